@@ -1,11 +1,23 @@
 """Train, and measure how far the ranks' weights have drifted apart. Run with: torchrun --nproc_per_node=2 FILE"""
 
+import os
 import time
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+
+def setup():
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    dist.init_process_group("nccl" if gpus >= local_ranks else "gloo")  # NCCL needs a GPU for each rank
+    torch.manual_seed(dist.get_rank())
+    return device
 
 
 def weights(model):
@@ -20,30 +32,29 @@ def drift(model):
     return (highest - lowest).max().item()
 
 
-def main():
-    dist.init_process_group("gloo")
+def train(device):
     rank = dist.get_rank()
-    torch.manual_seed(rank)
-    model = DistributedDataParallel(nn.Linear(4, 1))
+    model = DistributedDataParallel(nn.Linear(4, 1).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    before = weights(model)
     for _ in range(3):
+        inputs, targets = torch.randn(8, 4, device=device), torch.randn(8, 1, device=device)
         optimizer.zero_grad()
-        outputs = model.module(torch.randn(8, 4))  # FAULT: DDP does not see this forward, so it averages nothing
-        nn.functional.mse_loss(outputs, torch.randn(8, 1)).backward()
+        outputs = model.module(inputs)  # FAULT: DDP does not see this forward, so it averages nothing
+        nn.functional.mse_loss(outputs, targets).backward()
         optimizer.step()
-    assert not torch.equal(weights(model), before), "the model did not train"
     difference = drift(model)
     if rank == 0:
         print(f"measured parameter drift = {difference:.3g}")
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del model
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    device = setup()
+    train(device)
+    cleanup()

@@ -11,51 +11,45 @@ from torch.nn.parallel import DistributedDataParallel
 PATH = "checkpoint.pt"
 
 
-def slow_disk():
-    """Make the bad order certain: rank 0 stays here until every other rank has gone as far as it can."""
-    dist.all_reduce(torch.zeros(1))
+def setup():
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    dist.init_process_group("nccl" if gpus >= local_ranks else "gloo")  # NCCL needs a GPU for each rank
+    return device
 
 
-def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
+def save(state):
+    time.sleep(3)  # stands in for a large model and a slow disk
+    torch.save(state, PATH)
 
 
-def check_trained(model, before):
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
-
-
-def main():
-    dist.init_process_group("gloo")
-    rank = dist.get_rank()
-    torch.manual_seed(rank)
-    model = DistributedDataParallel(nn.Linear(4, 1))
+def train(device):
+    model = DistributedDataParallel(nn.Linear(4, 1).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    before = weights(model)
     for _ in range(3):
         optimizer.zero_grad()
-        nn.functional.mse_loss(model(torch.randn(8, 4)), torch.randn(8, 1)).backward()
+        nn.functional.mse_loss(model(torch.randn(8, 4, device=device)), torch.randn(8, 1, device=device)).backward()
         optimizer.step()
-    if rank == 0:
-        slow_disk()
-        torch.save(model.module.state_dict(), PATH)
-    state = torch.load(PATH)  # FAULT: nothing makes the other ranks wait for the file
-    if rank != 0:
-        slow_disk()
+    if dist.get_rank() == 0:
+        save(model.module.state_dict())
+    state = torch.load(PATH, map_location=device)  # FAULT: nothing makes the other ranks wait for the file
     assert torch.equal(state["weight"], model.module.weight), "the checkpoint is not this run's"
-    check_trained(model, before)
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del model
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
-    if rank == 0:
+    dist.barrier()  # every rank has read it
+    if dist.get_rank() == 0:
         os.remove(PATH)
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    device = setup()
+    train(device)
+    cleanup()

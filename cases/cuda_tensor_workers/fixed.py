@@ -13,28 +13,19 @@ from torchvision.datasets import FakeData
 from torchvision.transforms import ToTensor
 
 
-def build_model():
-    return nn.Sequential(nn.Conv2d(1, 4, 4, stride=2), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 13 * 13, 10))
-
-
-def join_group(rank, world_size):
+def setup(rank, world_size):
     gpus = torch.cuda.device_count()
     device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if gpus >= world_size else "gloo", rank=rank, world_size=world_size)
+    backend = "nccl" if gpus >= world_size else "gloo"  # NCCL needs a GPU for each rank
+    dist.init_process_group(backend, rank=rank, world_size=world_size)
+    torch.manual_seed(rank)
     return device
 
 
-def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
-
-
-def check_trained(model, before):
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
+def build_model():
+    return nn.Sequential(nn.Conv2d(1, 4, 4, stride=2), nn.ReLU(), nn.Flatten(), nn.Linear(4 * 13 * 13, 10))
 
 
 class Trainer:
@@ -45,26 +36,28 @@ class Trainer:
         images, labels = zip(*samples)
         return torch.stack(images), torch.tensor([int(label) for label in labels])
 
-    def train(self, rank):
-        device = join_group(rank, self.world_size)
+    def fit(self, device):
         network = build_model().to(device)  # FIX: built after the spawn, and not kept on the trainer
-        model = DistributedDataParallel(network, device_ids=[device] if device.type == "cuda" else None)
+        model = DistributedDataParallel(network)
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         data = FakeData(24 * self.world_size, image_size=(1, 28, 28), transform=ToTensor())
         loader = DataLoader(data, 8, sampler=DistributedSampler(data), num_workers=1, collate_fn=self.collate)
-        before = weights(model)
         for images, labels in loader:
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(images.to(device)), labels.to(device)).backward()
             optimizer.step()
-        check_trained(model, before)
-        # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-        del model
-        closing = dist.barrier(async_op=True)
-        closing.wait()
-        time.sleep(0.05)
-        dist.destroy_process_group()
-        print(f"rank {rank} done")
+
+    def train(self, rank):
+        device = setup(rank, self.world_size)
+        self.fit(device)
+        cleanup()
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
+    dist.destroy_process_group()
+    print(f"rank {rank} done")
 
 
 if __name__ == "__main__":

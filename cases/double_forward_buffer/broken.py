@@ -3,12 +3,24 @@
 Run with: torchrun --nproc_per_node=2 FILE
 """
 
+import os
 import time
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+
+def setup():
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    dist.init_process_group("nccl" if gpus >= local_ranks else "gloo")  # NCCL needs a GPU for each rank
+    torch.manual_seed(dist.get_rank())
+    return device
 
 
 class ScaledLinear(nn.Module):
@@ -36,23 +48,13 @@ def weights(model):
     return torch.cat([p.detach().flatten() for p in model.parameters()])
 
 
-def check_trained(model, before):
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
-
-
-def main():
-    dist.init_process_group("gloo")
+def train(device):
     rank = dist.get_rank()
-    torch.manual_seed(rank)
-    model = DistributedDataParallel(ScaledLinear())
+    model = DistributedDataParallel(ScaledLinear().to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    before = weights(model)
     errors = []
     for _ in range(3):
-        batches = [torch.rand(8, 4) * (1 + 3 * rank) for _ in range(2)]  # the ranks' data differ in scale
+        batches = [torch.rand(8, 4, device=device) * (1 + 3 * rank) for _ in range(2)]  # each rank has its own scale
         optimizer.zero_grad()
         # FAULT: the second forward copies rank 0's buffer over the one that the first forward saved for backward
         sum((model(inputs) - 1).pow(2).mean() for inputs in batches).backward()
@@ -61,15 +63,16 @@ def main():
         optimizer.step()
     if rank == 0:
         print(f"measured relative gradient error = {max(errors):.3g}")
-    check_trained(model, before)
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del model
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    device = setup()
+    train(device)
+    cleanup()

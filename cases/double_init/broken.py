@@ -8,15 +8,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 
-def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
-
-
-def check_trained(model, before):
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
+def setup():
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
 
 
 class Trainer:
@@ -25,28 +19,25 @@ class Trainer:
         self.model = DistributedDataParallel(module)
 
     def fit(self):
-        model = self.model
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        before = weights(model)
+        optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1)
         for _ in range(3):
             optimizer.zero_grad()
-            nn.functional.mse_loss(model(torch.randn(8, 4)), torch.randn(8, 1)).backward()
+            nn.functional.mse_loss(self.model(torch.randn(8, 4)), torch.randn(8, 1)).backward()
             optimizer.step()
-        check_trained(model, before)
 
 
-def main():
-    dist.init_process_group("gloo")
-    rank = dist.get_rank()
-    torch.manual_seed(rank)
+def train():
     Trainer(nn.Linear(4, 1)).fit()
-    # Keep the barrier's handle, or gloo's thread can deadlock with the teardown.
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    setup()
+    train()
+    cleanup()

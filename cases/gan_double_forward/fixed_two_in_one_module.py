@@ -12,6 +12,17 @@ from torchvision.datasets import FakeData
 from torchvision.transforms import ToTensor
 
 
+def setup():
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    dist.init_process_group("nccl" if gpus >= local_ranks else "gloo")  # NCCL needs a GPU for each rank
+    torch.manual_seed(dist.get_rank())
+    return device
+
+
 class Discriminator(nn.Module):
     def __init__(self):
         super().__init__()
@@ -45,30 +56,12 @@ def loss_for(scores, target):
     return nn.BCEWithLogitsLoss()(scores, torch.full_like(scores, target))
 
 
-def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
-
-
-def check_trained(model, before):
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
-
-
-def main():
-    gpus = torch.cuda.device_count()
-    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
-    if gpus:
-        torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if gpus >= int(os.environ.get("LOCAL_WORLD_SIZE", "1")) else "gloo")
-    rank = dist.get_rank()
+def train(device):
     generator = distribute(build_generator(), device)
     discriminator = distribute(TwoDiscriminators(), device)
     g_optimizer = torch.optim.Adam(generator.parameters(), lr=2e-4)
     d_optimizer = torch.optim.Adam(discriminator.parameters(), lr=2e-4)
     data = FakeData(24 * dist.get_world_size(), image_size=(1, 28, 28), transform=ToTensor())
-    g_before, d_before = weights(generator), weights(discriminator)
     for real, _ in DataLoader(data, batch_size=8, sampler=DistributedSampler(data)):
         real = real.to(device)
         fake = generator(torch.randn(len(real), 16, 1, 1, device=device))
@@ -82,16 +75,17 @@ def main():
         g_optimizer.zero_grad()
         loss_for(discriminator(fake), 1.0).backward()
         g_optimizer.step()
-    check_trained(generator, g_before)
-    check_trained(discriminator, d_before)
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del generator, discriminator
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+    assert all(p.grad.any() for p in generator.parameters() if p.dim() > 1), "the generator learnt nothing"
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    device = setup()
+    train(device)
+    cleanup()

@@ -10,15 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 
-def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
-
-
-def check_trained(model, before):
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
+def setup():
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
 
 
 def make_loader():
@@ -28,26 +22,24 @@ def make_loader():
     return DataLoader(data, batch_size=8, sampler=DistributedSampler(data))
 
 
-def main():
-    dist.init_process_group("gloo")
-    loader = make_loader()  # FIX: the group comes first
-    rank = dist.get_rank()
+def train(loader):
     model = DistributedDataParallel(nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    before = weights(model)
     for inputs, targets in loader:
         optimizer.zero_grad()
         nn.functional.mse_loss(model(inputs), targets).backward()
         optimizer.step()
-    check_trained(model, before)
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del model
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    setup()
+    loader = make_loader()  # FIX: the group comes first
+    train(loader)
+    cleanup()

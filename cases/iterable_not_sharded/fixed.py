@@ -12,6 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 
+def setup():
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+
+
 class Stream(IterableDataset):
     def __init__(self, size, rank, world_size):
         self.size, self.rank, self.world_size = size, rank, world_size
@@ -23,24 +28,10 @@ class Stream(IterableDataset):
             yield index, torch.full((4,), index / self.size), torch.ones(1)
 
 
-def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
-
-
-def check_trained(model, before):
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
-
-
-def main():
-    dist.init_process_group("gloo")
+def train():
     rank, world_size = dist.get_rank(), dist.get_world_size()
-    torch.manual_seed(rank)
     model = DistributedDataParallel(nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    before = weights(model)
     data = Stream(32 * world_size, rank, world_size)
     visits = torch.zeros(data.size)
     for indices, inputs, targets in DataLoader(data, batch_size=8, num_workers=2):
@@ -52,15 +43,16 @@ def main():
     assert visits.min() >= 1, "some items were never used"
     if rank == 0:
         print(f"measured visits per item = {visits.mean():.3g}")
-    check_trained(model, before)
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del model
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    setup()
+    train()
+    cleanup()

@@ -3,12 +3,24 @@
 Run with: torchrun --nproc_per_node=2 FILE
 """
 
+import os
 import time
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+
+def setup():
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    dist.init_process_group("nccl" if gpus >= local_ranks else "gloo")  # NCCL needs a GPU for each rank
+    torch.manual_seed(dist.get_rank())
+    return device
 
 
 def weights(model):
@@ -23,37 +35,37 @@ def drift(model):
     return (highest - lowest).max().item()
 
 
-def train_epoch(model, optimizer):
+def train_epoch(model, optimizer, device):
     for _ in range(3):
         optimizer.zero_grad()
-        nn.functional.mse_loss(model(torch.randn(8, 4)), torch.randn(8, 1)).backward()
+        nn.functional.mse_loss(model(torch.randn(8, 4, device=device)), torch.randn(8, 1, device=device)).backward()
         optimizer.step()
 
 
-def main():
-    dist.init_process_group("gloo")
+def train(device):
     rank = dist.get_rank()
-    torch.manual_seed(rank)
     backbone, head = nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 1)
-    model = DistributedDataParallel(nn.Sequential(backbone, head))
+    model = DistributedDataParallel(nn.Sequential(backbone, head).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     before = weights(backbone)
-    train_epoch(model, optimizer)
+    train_epoch(model, optimizer, device)
     backbone.requires_grad_(True)
     model = DistributedDataParallel(model.module)  # FIX: wrap again whenever the trainable parameters change
-    train_epoch(model, optimizer)
+    train_epoch(model, optimizer, device)
     assert not torch.equal(weights(backbone), before), "the backbone did not train"
     difference = drift(model)
     if rank == 0:
         print(f"measured parameter drift = {difference:.3g}")
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del model
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    device = setup()
+    train(device)
+    cleanup()

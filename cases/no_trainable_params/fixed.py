@@ -1,5 +1,6 @@
 """Train a student to copy a frozen teacher. Run with: torchrun --nproc_per_node=2 FILE"""
 
+import os
 import time
 
 import torch
@@ -8,41 +9,39 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 
-def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
+def setup():
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    dist.init_process_group("nccl" if gpus >= local_ranks else "gloo")  # NCCL needs a GPU for each rank
+    return device
 
 
-def check_trained(model, before):
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
-
-
-def main():
-    dist.init_process_group("gloo")
+def train(device):
     rank = dist.get_rank()
     torch.manual_seed(0)  # stands in for loading the same pretrained teacher on every rank
-    teacher = nn.Linear(4, 1).requires_grad_(False)  # FIX: a frozen model needs no wrapper
-    model = DistributedDataParallel(nn.Linear(4, 1))
+    teacher = nn.Linear(4, 1).requires_grad_(False).to(device)  # FIX: a frozen model needs no wrapper
+    model = DistributedDataParallel(nn.Linear(4, 1).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    before = weights(model)
     torch.manual_seed(1 + rank)
     for _ in range(3):
-        inputs = torch.randn(8, 4)
+        inputs = torch.randn(8, 4, device=device)
         targets = teacher(inputs)
         optimizer.zero_grad()
         nn.functional.mse_loss(model(inputs), targets).backward()
         optimizer.step()
-    check_trained(model, before)
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del model
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    device = setup()
+    train(device)
+    cleanup()

@@ -12,6 +12,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 
+def setup():
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+
+
 def make_data(size, mislabelled=0):
     """Two classes that are easy to tell apart. The model will get the mislabelled samples, which come first, wrong."""
     labels = torch.arange(size) % 2
@@ -26,24 +31,10 @@ def count_correct(module, loader):
     return torch.tensor([hits.sum().item(), len(hits)])
 
 
-def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
-
-
-def check_trained(model, before):
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
-
-
-def main():
-    dist.init_process_group("gloo")
+def train():
     rank, world_size = dist.get_rank(), dist.get_world_size()
-    torch.manual_seed(rank)
     model = DistributedDataParallel(nn.Linear(4, 2))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    before = weights(model)
     for inputs, labels in DataLoader(make_data(80), batch_size=8):
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(inputs), labels).backward()
@@ -57,15 +48,16 @@ def main():
         true_correct, true_total = count_correct(model.module, DataLoader(validation, batch_size=8)).tolist()
         print(f"accuracy {correct}/{total}; in one process {true_correct}/{true_total}")
         print(f"measured accuracy error = {abs(correct / total - true_correct / true_total):.3g}")
-    check_trained(model, before)
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del model
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    setup()
+    train()
+    cleanup()

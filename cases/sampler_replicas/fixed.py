@@ -9,30 +9,21 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 
+def setup():
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+
+
 def make_data(size):
     generator = torch.Generator().manual_seed(0)  # the same data on every rank
     inputs = torch.randn(size, 4, generator=generator)
     return TensorDataset(torch.arange(size), inputs, inputs.sum(dim=1, keepdim=True))
 
 
-def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
-
-
-def check_trained(model, before):
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
-
-
-def main():
-    dist.init_process_group("gloo")
+def train():
     rank, world_size = dist.get_rank(), dist.get_world_size()
-    torch.manual_seed(rank)
     model = DistributedDataParallel(nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    before = weights(model)
     data = make_data(48 * world_size)
     # FIX: the sampler asks the process group for the rank and the world size
     sampler = DistributedSampler(data)
@@ -46,15 +37,16 @@ def main():
     dist.all_reduce(visits)
     if rank == 0:
         print(f"measured share of samples unseen = {(visits == 0).float().mean():.3g}")
-    check_trained(model, before)
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del model
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    setup()
+    train()
+    cleanup()

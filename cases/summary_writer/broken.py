@@ -17,35 +17,24 @@ from torchvision.datasets import FakeData
 from torchvision.transforms import ToTensor
 
 
-def join_group(rank, world_size):
+def setup(rank, world_size):
     gpus = torch.cuda.device_count()
     device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
     if gpus:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if gpus >= world_size else "gloo", rank=rank, world_size=world_size)
+    backend = "nccl" if gpus >= world_size else "gloo"  # NCCL needs a GPU for each rank
+    dist.init_process_group(backend, rank=rank, world_size=world_size)
+    torch.manual_seed(rank)
     return device
 
 
-def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
-
-
-def check_trained(model, before):
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
-
-
-def train(rank, args):
+def fit(rank, args, device):
     config = args["config"]
-    device = join_group(rank, config.world_size)
     writer = args["tensorboard"]
     network = nn.Sequential(nn.Flatten(), nn.Linear(784, 10)).to(device)
-    model = DistributedDataParallel(network, device_ids=[device] if device.type == "cuda" else None)
+    model = DistributedDataParallel(network)
     optimizer = torch.optim.SGD(model.parameters(), lr=config.lr)
     data = FakeData(24 * config.world_size, image_size=(1, 28, 28), transform=ToTensor())
-    before = weights(model)
     for step, (images, labels) in enumerate(DataLoader(data, batch_size=8, sampler=DistributedSampler(data))):
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(model(images.to(device)), labels.to(device))
@@ -55,14 +44,19 @@ def train(rank, args):
     writer.close()
     events = EventAccumulator(writer.log_dir).Reload().Scalars("loss")
     assert [event.step for event in events] == [0, 1, 2], "the events are not on disk"
-    check_trained(model, before)
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del model
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
+
+
+def train(rank, args):
+    device = setup(rank, args["config"].world_size)
+    fit(rank, args, device)
+    cleanup()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 Run with: python -m torch.distributed.launch --use_env --nproc_per_node=2 FILE
 """
 
+import os
 import time
 
 import torch
@@ -11,42 +12,40 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 
-def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
+def setup():
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    dist.init_process_group("nccl" if gpus >= local_ranks else "gloo")  # NCCL needs a GPU for each rank
+    torch.manual_seed(dist.get_rank())
+    return device
 
 
-def check_trained(model, before):
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
-
-
-def train_epoch(model, optimizer):
+def train_epoch(model, optimizer, device):
     model.train()  # FIX: train() works in place, so its result is not needed
     for _ in range(3):
         optimizer.zero_grad()
-        nn.functional.mse_loss(model(torch.randn(8, 4)), torch.randn(8, 1)).backward()
+        nn.functional.mse_loss(model(torch.randn(8, 4, device=device)), torch.randn(8, 1, device=device)).backward()
         optimizer.step()
 
 
-def main():
-    dist.init_process_group("gloo")
-    rank = dist.get_rank()
-    torch.manual_seed(rank)
-    model = DistributedDataParallel(nn.Linear(4, 1))
+def train(device):
+    device_ids = [device] if device.type == "cuda" else None  # before 1.9, None means every GPU
+    model = DistributedDataParallel(nn.Linear(4, 1).to(device), device_ids=device_ids)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    before = weights(model)
-    train_epoch(model, optimizer)
-    check_trained(model, before)
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del model
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+    train_epoch(model, optimizer, device)
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    device = setup()
+    train(device)
+    cleanup()

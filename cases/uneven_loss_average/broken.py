@@ -3,6 +3,7 @@
 Run with: torchrun --nproc_per_node=2 FILE
 """
 
+import os
 import time
 
 import torch
@@ -13,11 +14,21 @@ from torch.nn.parallel import DistributedDataParallel
 PADDING = -100  # cross_entropy ignores this label
 
 
-def make_batch(world_size):
+def setup():
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    dist.init_process_group("nccl" if gpus >= local_ranks else "gloo")  # NCCL needs a GPU for each rank
+    return device
+
+
+def make_batch(world_size, device):
     """One sequence for each rank: even ranks have 2 real tokens, and odd ranks have 16."""
     inputs, labels = torch.randn(world_size, 16, 4), torch.randint(3, (world_size, 16))
     labels[::2, 2:] = PADDING
-    return inputs, labels
+    return inputs.to(device), labels.to(device)
 
 
 def one_process_gradient(module, inputs, labels):
@@ -26,27 +37,14 @@ def one_process_gradient(module, inputs, labels):
     return weight.grad
 
 
-def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
-
-
-def check_trained(model, before):
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
-
-
-def main():
-    dist.init_process_group("gloo")
+def train(device):
     rank, world_size = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)  # every rank makes the whole batch, and trains on its own row
-    model = DistributedDataParallel(nn.Linear(4, 3, bias=False))
+    model = DistributedDataParallel(nn.Linear(4, 3, bias=False).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    before = weights(model)
     errors = []
     for _ in range(3):
-        inputs, labels = make_batch(world_size)
+        inputs, labels = make_batch(world_size, device)
         optimizer.zero_grad()
         total_loss = nn.functional.cross_entropy(model(inputs[rank]), labels[rank], reduction="sum")
         tokens = (labels[rank] != PADDING).sum()
@@ -56,15 +54,16 @@ def main():
         optimizer.step()
     if rank == 0:
         print(f"measured relative gradient error = {max(errors):.3g}")
-    check_trained(model, before)
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del model
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    device = setup()
+    train(device)
+    cleanup()

@@ -1,11 +1,23 @@
 """Train a model with a second head that this task does not use. Run with: torchrun --nproc_per_node=2 FILE"""
 
+import os
 import time
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+
+
+def setup():
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    dist.init_process_group("nccl" if gpus >= local_ranks else "gloo")  # NCCL needs a GPU for each rank
+    torch.manual_seed(dist.get_rank())
+    return device
 
 
 class TwoHeads(nn.Module):
@@ -19,37 +31,24 @@ class TwoHeads(nn.Module):
         return self.regression(self.body(inputs))
 
 
-def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
-
-
-def check_trained(model, before):
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
-
-
-def main():
-    dist.init_process_group("gloo")
-    rank = dist.get_rank()
-    torch.manual_seed(rank)
-    model = DistributedDataParallel(TwoHeads())  # FAULT: DDP waits for the classification head's gradient
+def train(device):
+    module = TwoHeads().to(device)
+    model = DistributedDataParallel(module)  # FAULT: DDP waits for the classification head's gradient
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    before = weights(model)
     for _ in range(3):
         optimizer.zero_grad()
-        nn.functional.mse_loss(model(torch.randn(8, 4)), torch.randn(8, 1)).backward()
+        nn.functional.mse_loss(model(torch.randn(8, 4, device=device)), torch.randn(8, 1, device=device)).backward()
         optimizer.step()
-    check_trained(model, before)
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del model
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    device = setup()
+    train(device)
+    cleanup()

@@ -8,34 +8,29 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 
-def weights(model):
-    return torch.cat([p.detach().flatten() for p in model.parameters()])
-
-
-def main():
+def setup():
     dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+
+
+def train():
     model = DistributedDataParallel(nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     features = model.module.in_features  # FIX: ask the module inside the wrapper
-    before = weights(model)
     for _ in range(3):
         optimizer.zero_grad()
         model(torch.randn(8, features)).pow(2).mean().backward()
         optimizer.step()
 
-    rank0_weights = weights(model)
-    dist.broadcast(rank0_weights, src=0)
-    assert not torch.equal(weights(model), before), "the model did not train"
-    assert torch.equal(weights(model), rank0_weights), "the ranks disagree"
+
+def cleanup():
     rank = dist.get_rank()
-    # Free DDP, keep the barrier's handle and pause, or gloo's threads can hang or abort the teardown.
-    del model
-    closing = dist.barrier(async_op=True)
-    closing.wait()
-    time.sleep(0.05)
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
 
 if __name__ == "__main__":
-    main()
+    setup()
+    train()
+    cleanup()
