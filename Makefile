@@ -2,12 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
-MATRIX := 1.10.2 1.13.1 2.0.1 2.4.1 2.8.0 2.11.0 2.12.0 latest
+MATRIX := 1.10.2 1.13.1 2.0.1 2.4.1 2.8.0 2.11.0 2.12.0 2.14.1 latest
 
-.PHONY: run test lint docs matrix swap check-catalog benchmark
+.PHONY: run test lint docs matrix gpu-report swap teardown check-catalog benchmark
 
 run: $(READY)
-	$(BIN)/ddprepro run-all --tag forum
+	$(BIN)/ddprepro run-all --tag forum --torch affected
 
 test: $(READY)
 	$(BIN)/pytest
@@ -22,9 +22,16 @@ docs: $(READY)
 
 # Needs tens of gigabytes, and takes hours on two cores.
 matrix: $(READY)
-	$(BIN)/ddprepro matrix $(addprefix --torch ,$(MATRIX)) --json build/matrix.json
-	$(BIN)/ddprepro matrix train_returns_none --torch 1.6.0 --torch 1.7.0 --json build/matrix-oldest.json
+	$(BIN)/ddprepro matrix $(addprefix --torch ,$(MATRIX)) --device cpu --json build/matrix.json
+	$(BIN)/ddprepro matrix train_returns_none --torch 1.6.0 --torch 1.7.0 --device cpu --json build/matrix-oldest.json
 	$(BIN)/python -m tools.generate_docs build/matrix-oldest.json build/matrix.json
+
+# Installs nothing: a GPU machine may have no network, and has a torch of its own.
+gpu-report:
+	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m tools.gpu_report $(ARGS)
+
+teardown: $(READY)
+	$(BIN)/python -m tools.teardown cases/unused_parameters/fixed.py
 
 swap: $(READY)
 	$(BIN)/python -m tools.swap

@@ -2,6 +2,7 @@
 
 import difflib
 import math
+import sys
 from collections.abc import Iterable
 
 
@@ -15,6 +16,12 @@ class Interrupted(BaseException):
 
 class NodeLost(Exception):
     """Another node of the run never came, or has gone: exit status 1."""
+
+
+def require_linux() -> None:
+    """Call it before importing anything that runs scripts."""
+    if sys.platform != "linux":
+        raise UsageError("running scripts needs Linux (or WSL); list, explain, diagnose and merge work anywhere")
 
 
 def check_seconds(flag: str, seconds: float | None) -> None:

@@ -37,8 +37,7 @@ optimizer.step()
 del model
 """
 FINISH = """\
-closing = dist.barrier(async_op=True)
-closing.wait()
+dist.barrier()
 time.sleep(0.05)
 dist.destroy_process_group()
 print(f"rank {rank} done")

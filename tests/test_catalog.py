@@ -8,14 +8,16 @@ import pytest
 from builders import ROOT, script
 
 from ddprepro.catalog.case import load_case
-from ddprepro.catalog.selection import all_cases
+from ddprepro.catalog.selection import all_cases, find_case
 from ddprepro.catalog.versions import expectation_for
+from ddprepro.report.history import stored_reports
 from ddprepro.report.page import diff
-from tools.generate_docs import generated_pages, read_measurements
+from tools.generate_docs import generated_pages
 
 CASES = all_cases()
 KIND_TAGS = {"error": "error", "exit": "error", "hang": "hang", "wrong_result": "silent"}
 MOST_CHANGED_LINES = 12  # twice as many for an alternative fix, which may restructure the model
+TEMPLATE = load_case(ROOT / "ddprepro" / "template")
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 
 
@@ -46,6 +48,53 @@ def test_lint(case):
             assert "# FIX" in one.source()
 
 
+def functions(one):
+    source = one.source()
+    found = [node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)]
+    return {node.name: ast.get_source_segment(source, node) for node in found}
+
+
+@pytest.mark.parametrize("case", [*CASES, TEMPLATE], ids=lambda case: case.id)
+def test_each_script_is_setup_then_the_work_then_the_one_cleanup(case):
+    cleanup = functions(TEMPLATE.scripts[0])["cleanup"]
+    for one in case.scripts:
+        assert next(iter(functions(one))) == "setup"
+        assert functions(one)["cleanup"] == cleanup
+        rest = one.source().replace(cleanup, "")
+        assert rest.count(" cleanup()\n") == 1
+        assert "destroy_process_group" not in rest
+
+
+@each_case
+def test_a_case_uses_gpus_or_says_why_not(case):
+    assert bool(case.record.why_cpu) == (case.record.device == "cpu")
+    for one in case.scripts:
+        picks_a_gpu = all(word in functions(one)["setup"] for word in ('"nccl" if', "set_device"))
+        assert picks_a_gpu == (case.record.device == "any")
+
+
+def test_the_cases_about_the_wrapper_gradients_and_checkpoints_use_gpus():
+    about = [case for case in CASES if {"model", "gradients", "checkpoint"} & set(case.record.tags)]
+    on_cpu = {case.id for case in about if case.record.device == "cpu"}
+    assert on_cpu == {"rank0_validation", "shared_model_args", "sync_batchnorm_cpu"}
+    assert sum(case.record.device == "any" for case in CASES) >= 22
+
+
+@each_case
+def test_a_page_leaves_what_was_run_to_the_reports_and_advises_nothing_harmful(case):
+    text = case.page() + (case.folder / "case.toml").read_text()
+    assert not re.search(r"Seen on|(was|were) (not )?run\b(?! as)|not been run|DEBUG=DETAIL", text)
+
+
+def test_checkpoint_race_s_fix_is_the_barrier_alone():
+    def code(one):
+        return [line.partition("  #")[0].strip() for line in one.source().splitlines()]
+
+    broken, fixed = map(code, find_case("checkpoint_race").scripts)
+    fixed.remove("dist.barrier()")
+    assert fixed == broken
+
+
 @each_case
 def test_verdict_on_the_installed_torch(catalog_run, case):
     environment = catalog_run["environment"]
@@ -54,7 +103,7 @@ def test_verdict_on_the_installed_torch(catalog_run, case):
     if result["verdict"] == "skipped":
         assert broken.requires.gpus or broken.requires.cpu_build or broken.shm_size, result["reason"]
     else:
-        affected = expectation_for(case.record, environment["torch"], environment["python"])
+        affected = expectation_for(case.record, environment["torch"], environment["python"], environment["backend"])
         assert result["verdict"] == ("reproduced" if affected else "unaffected"), result
     assert not any(one["warm_disagreement"] for one in result["scripts"]), result
 
@@ -78,7 +127,7 @@ def test_generated_docs_are_current():
 
 
 def test_the_measured_matrix_covers_every_case_and_has_no_failing_cell():
-    runs = [run for report in read_measurements() for run in report.runs]
+    runs = [run for report in stored_reports() for run in report.runs]
     assert not any(run.failed for run in runs)
     assert {result.id for run in runs for result in run.cases} == {case.id for case in CASES}
 

@@ -173,3 +173,22 @@ for process in [multiprocessing.get_context("fork").Process(target=work, args=(r
     assert result["verdict"] == "fix_failed"
     assert script(result, "fixed")["returncode"] == 0
     assert "rank 1 ended with exit status 3" in script(result, "fixed")["seen"]
+
+
+SLOW = r"'(\w+\s*)+ x'"
+SLOW_PATTERNS = {
+    "message": (KEY_ERROR.replace('"no such setting"', SLOW), '{}["a" * 60]'),
+    "through": (f"{KEY_ERROR}through = {SLOW}", f"def {'a' * 60}():\n    {{}}['no such setting']\n{'a' * 60}()"),
+    "stderr": (f"[[expect]]\nkind = 'exit'\nstatus = 1\nrole = 'launcher'\nstderr = {SLOW}", "exit('a' * 60)"),
+}
+
+
+def test_a_pattern_that_backtracks_for_ever_is_an_error_of_its_case_alone(ddprepro, tmp_path):
+    for name, (expect, broken) in SLOW_PATTERNS.items():
+        write_case(tmp_path / name, expect=expect, broken=broken)
+    write_case(tmp_path / "quick")
+    cases = cases_of(ddprepro("run-all", "--cases-dir", tmp_path, "--json", "-"))
+    assert cases.pop("quick")["verdict"] == "reproduced"
+    for case in cases.values():
+        assert case["verdict"] == "error"
+        assert r"the pattern /(\w+\s*)+ x/ in case.toml is too slow" in case["reason"]

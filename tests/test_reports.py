@@ -10,7 +10,7 @@ from builders import CLI, HEALTHY, KEY_ERROR, ROOT, cases_of, script, started, w
 from markdown_it import MarkdownIt
 
 from ddprepro.catalog.case import load_case
-from ddprepro.report.merge import read_report
+from ddprepro.report.reading import read_report
 
 HOSTILE = "[bold red][rank0] <img src=x> ``` | *a* \\x1b[31m \\x00 \\udc80 ]]>"
 
@@ -56,9 +56,11 @@ def test_two_runs_at_once_write_nothing_unasked(tmp_path):
 
 def test_inherited_variables_are_cleared_and_a_shadowed_sitecustomize_runs(ddprepro, tmp_path):
     (tmp_path / "sitecustomize.py").write_text("marker = 'no such setting'")
-    broken = "import os, sitecustomize\nassert 'RANK' not in os.environ\n{}[sitecustomize.marker]"
+    broken = "import os, sitecustomize\nassert not {'RANK', 'PYTORCH_ALLOC_CONF'} & set(os.environ)\n"
+    broken += "{}[sitecustomize.marker]"
     case = write_case(tmp_path / "case", broken=broken)
     inherited = {"RANK": "7", "WORLD_SIZE": "9", "MASTER_PORT": "1", "PET_NNODES": "5", "PYTHONPATH": str(tmp_path)}
+    inherited["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     result = ddprepro("run", case, "--cold", "--json", "-", env=inherited)
     assert cases_of(result)["case"]["verdict"] == "reproduced"
 

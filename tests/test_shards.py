@@ -55,6 +55,11 @@ def test_merge_refuses_missing_and_repeated_shards(ddprepro, shards):
         (lambda report: report.update(interrupted=True), "was interrupted"),
         (lambda report: report.update(cases=[]), "each case once"),
         (lambda report: report.update(shard=None), "not a shard"),
+        (lambda report: report["shard"].update(count=10**12), "shard.count"),
+        (lambda report: report["shard"].update(index=3), "shard 3 of 2"),
+        (lambda report: report["shard"].update(index=0), "shard.index"),
+        (lambda report: report.update(extra=json.loads("[" * 400 + "]" * 400)), "levels deep"),
+        (lambda report: report.update(runs=[]), "different runs"),
         (lambda report: report.update(schema=2), "schema 2"),
         (lambda report: report.pop("environment"), "not a report of a run"),
     ],
@@ -64,3 +69,18 @@ def test_merge_refuses_a_shard_that_does_not_belong(ddprepro, shards, tmp_path, 
     spoil(report)
     (tmp_path / "spoilt.json").write_text(json.dumps(report))
     assert_usage_error(ddprepro("merge", shards[0], tmp_path / "spoilt.json"), words)
+
+
+@pytest.mark.parametrize(
+    ("shard", "words"),
+    [
+        ({"index": 1, "count": 1, "cases": []}, "no cases"),
+        ({"index": 1, "count": 999_999, "cases": ["a"]}, "and 999978 more"),
+        (None, "no cases"),
+    ],
+)
+@pytest.mark.parametrize("as_matrix", [False, True])
+def test_merge_refuses_what_adds_up_to_nothing(ddprepro, shards, tmp_path, shard, words, as_matrix):
+    report = {"schema": 1, "runs": []} if as_matrix else json.loads(shards[0].read_text()) | {"cases": []}
+    (tmp_path / "empty.json").write_text(json.dumps(report | {"shard": shard}))
+    assert_usage_error(ddprepro("merge", tmp_path / "empty.json"), words)

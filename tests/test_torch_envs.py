@@ -8,7 +8,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from builders import CLI, KEY_ERROR, assert_usage_error, started, wait_until, write_case
+from builders import CLI, KEY_ERROR, assert_usage_error, cases_of, started, wait_until, write_case
 
 from ddprepro.environment.machine import can_mount_private_shm
 from ddprepro.errors import UsageError
@@ -151,3 +151,40 @@ def test_a_matrix_outlives_a_version_that_cannot_be_built(ddprepro, case, tmp_pa
             ("9.9", 0, True),
             ("2.5.0", 1, False),
         ]
+
+
+@pytest.fixture
+def dated(tmp_path):
+    """Cases whose broken script fails everywhere, so that only the choice of torch is tested."""
+    ranges = {"a_current": "", "b_old": "<2.5", "c_older": "<2.4.1", "d_old_too": ">=2.0,<2.4.9", "e_ancient": "<2.0"}
+    no_fix = "[scripts.fixed.requires]\nmodules = ['absent']\n"
+    for name, torches in ranges.items():
+        write_case(tmp_path / "dated" / name, expect=f"{KEY_ERROR}torch = '{torches}'\n{no_fix}")
+    write_case(tmp_path / "dated" / "f_gpu", expect=f"{KEY_ERROR}torch = '<2.6'\n[requires]\ngpus = 1\n")
+    return ["run-all", "--cases-dir", tmp_path / "dated", "--torch", "affected", "--cold", "--json", "-"]
+
+
+def torches(result):
+    return {name: case["torch"] for name, case in cases_of(result).items()}
+
+
+def test_each_case_gets_the_installed_torch_or_the_newest_that_has_its_failure(ddprepro, dated, tmp_path, monkeypatch):
+    whole = ddprepro(*dated, "--junit", tmp_path / "junit.xml", "--markdown", tmp_path / "report.md")
+    report = json.loads(whole.stdout)
+    installed = report["environment"]["torch"]
+    expected = {"a_current": installed, "b_old": "2.4.1", "c_older": "2.4.0", "d_old_too": "2.4.1"}
+    expected |= {"e_ancient": installed, "f_gpu": installed}
+    assert list(torches(whole).items()) == list(expected.items())
+    assert [environment.version for environment in stored_environments()] == ["2.4.0", "2.4.1"]
+    assert [environment["torch"] for environment in report["environments"]] == [installed, "2.4.1", "2.4.0"]
+    assert "e_ancient fails on torch <2.0, and --torch can build no such environment" in whole.stderr
+    assert 'name="c_older [torch 2.4.0,' in (tmp_path / "junit.xml").read_text()
+    assert "| torch 2.4.0, cpu/gloo only |" in (tmp_path / "report.md").read_text()
+
+    unplug(monkeypatch)
+    for index in (1, 2):
+        (tmp_path / f"{index}.json").write_text(ddprepro(*dated, "--shard", f"{index}/2").stdout)
+    merged = ddprepro("merge", tmp_path / "1.json", tmp_path / "2.json", "--json", "-")
+    assert torches(merged) == expected | {"e_ancient": ""}
+    assert cases_of(merged)["e_ancient"]["verdict"] == "error"
+    assert "cannot be reached" in cases_of(merged)["e_ancient"]["reason"]

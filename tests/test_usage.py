@@ -32,6 +32,8 @@ from ddprepro.errors import UsageError
         ("run spectral_norm --python python3 --torch 2.11", ["not both"]),
         ("run spectral_norm --torch banana", ["such as 2.11"]),
         ("run spectral_norm --torch 1.2", ["reaches back to 1.6"]),
+        ("run spectral_norm --torch affected --nnodes 2", ["name one version"]),
+        ("matrix --torch affected", ["such as 2.11"]),
         ("run spectral_norm --nnodes 2", ["--node-rank"]),
         ("run spectral_norm --nnodes 2 --node-rank 2", ["from 0 to 1"]),
         ("run spectral_norm --nnodes 2 --node-rank 1 --rdzv-endpoint localhost:http", ["HOST:PORT"]),
@@ -72,6 +74,8 @@ def test_cuda_without_a_gpu(ddprepro):
         ('"error"', '"eror"', "'wrong_result'"),
         ('"no such setting"', '"("', "not a regular expression"),
         ('role = "launcher"', 'role = "launcher"\ntorch = "2.12"', "not a version range"),
+        ('"no such setting"', '"a{99999999999}"', "not a regular expression"),
+        ("title =", 'recommended = "broken"\ntitle =', "one of its fixes"),
         ('role = "launcher"', "", r"'expect\[1\].role' is missing"),
         ("scripts.broken", "scripts.fixed_other", "lacks its script"),
         ("scripts.broken", "scripts.other", "not 'other'"),
@@ -117,6 +121,18 @@ def test_explain_shows_the_page_and_the_diff(ddprepro):
     shown = ddprepro("explain", "spectral_norm").stdout
     assert "Cause" in shown
     assert "\n+        self.model = build_model()  # FIX" in shown
+
+
+@pytest.mark.parametrize(
+    ("case", "change"),
+    [
+        ("marked_ready_twice", "+            hidden = checkpoint(self.block, hidden, use_reentrant=False)"),
+        ("shm_exhausted", "- /dev/shm: 8m\n+ /dev/shm: 1g"),
+        ("invalid_device_ordinal", "+ ranks: 1"),
+    ],
+)
+def test_explain_shows_the_fix_that_the_page_recommends(ddprepro, case, change):
+    assert change in ddprepro("explain", case).stdout
 
 
 @pytest.mark.parametrize(("variables", "coloured"), [({}, True), ({"NO_COLOR": "1"}, False)])

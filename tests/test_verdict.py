@@ -4,7 +4,7 @@ import pytest
 
 from ddprepro.catalog.selection import find_case
 from ddprepro.environment.interpreter import Interpreter
-from ddprepro.environment.placement import missing_requirement, place
+from ddprepro.environment.placement import missing_requirement
 from ddprepro.evidence.model import Evidence, Frame, Output, Process, Raised, Wait
 from ddprepro.evidence.waits import is_deadlock
 from ddprepro.launch.plan import Plan, Rendezvous
@@ -28,11 +28,13 @@ def failing(*raised):
     return Evidence("exit", 1, processes=[Process("rank", rank, raised=[one]) for rank, one in enumerate(raised)])
 
 
-def plans(case_id, torch="2.11.0", gpus=0, ranks=2):
+def plans(case_id, torch="2.11.0", gpus=0, ranks=2, exclusive=()):
     case = find_case(case_id)
     names = {str(index): "a GPU" for index in range(gpus)}
-    interpreter = Interpreter("python", "3.11.0", torch, ["gloo", "nccl"], names, "", ["torchvision"])
-    return [Plan(case, script, interpreter, place(interpreter, ranks, case=case)) for script in case.scripts]
+    interpreter = Interpreter(
+        "python", "3.11.0", torch, ["gloo", "nccl"], names, "", ["torchvision"], False, [*exclusive]
+    )
+    return [Plan.of(case, script, interpreter, ranks) for script in case.scripts]
 
 
 @pytest.mark.parametrize(
@@ -74,6 +76,7 @@ def test_only_an_after_effect_may_precede_the_declared_error(earlier, verdict):
         ("spectral_norm", 4, "0,1", "nccl"),
         ("spectral_norm", 1, "0", "gloo"),
         ("spectral_norm", 0, "", "gloo"),
+        ("unused_parameters", 2, "0,1", "nccl"),
         ("uneven_inputs", 4, "", "gloo"),
     ],
 )
@@ -101,6 +104,51 @@ def test_strict(case_id, gpus, fails):
         judged.append(not_run(plan, missing) if missing else judge_script(plan, SUCCESS))
     assert (judge_case(plan, judged, strict=True).strict_failure is not None) == fails
     assert judge_case(plan, judged, strict=False).strict_failure is None
+
+
+DUPLICATE = Raised("DistBackendError", "Duplicate GPU detected : rank 0 and rank 1", [], 1.0)
+WRONG_GPU = Raised("RuntimeError", "Expected tensor on cuda:1 but found tensor on cuda:0", [], 1.0)
+
+
+@pytest.mark.parametrize(
+    ("torch", "gpus", "ranks", "declared"),
+    [
+        ("2.14.1", 2, 2, DUPLICATE),
+        ("2.16.0", 1, 2, DUPLICATE),
+        ("2.16.0", 2, 3, DUPLICATE),
+        ("2.15.0", 2, 2, WRONG_GPU),
+    ],
+)
+def test_an_expectation_may_differ_by_backend(torch, gpus, ranks, declared):
+    broken = plans("duplicate_gpu", torch, gpus, ranks)[0]
+    for raised in (DUPLICATE, WRONG_GPU):
+        assert judge_script(broken, failing(raised)).verdict == (
+            "reproduced" if raised is declared else "wrong_failure"
+        )
+
+
+@pytest.mark.parametrize(
+    ("case_id", "gpus", "backend", "skipped"),
+    [
+        ("spectral_norm", 2, "nccl", False),
+        ("spectral_norm", 1, "gloo", False),
+        ("cuda_tensor_workers", 2, "nccl", True),
+        ("duplicate_gpu", 2, "nccl", True),
+        ("invalid_device_ordinal", 2, "gloo", True),
+    ],
+)
+def test_no_two_processes_meet_on_an_exclusive_gpu(case_id, gpus, backend, skipped):
+    plan = plans(case_id, gpus=gpus, exclusive="01")[0]
+    assert (plan.placement.backend, bool(plan.placement.gpus)) == (backend, backend == "nccl")
+    missing = missing_requirement(plan.case, plan.script, plan.interpreter, plan.placement)
+    assert bool(missing) == skipped
+    assert not missing or "exclusive-process" in missing.reason
+
+
+def test_a_fix_may_start_fewer_ranks():
+    broken, _, fix = plans("invalid_device_ordinal", gpus=2)
+    assert (broken.placement.gpus, broken.placement.world_size) == (["0"], 2)
+    assert (fix.placement.gpus, fix.placement.world_size, fix.placement.backend) == (["0"], 1, "nccl")
 
 
 def test_a_failing_fix_fails_a_skipped_case():

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ddprepro.catalog.selection import all_cases, named_cases
 from ddprepro.environment.interpreter import inspect_interpreter, locate_python
 from ddprepro.environment.machine import default_jobs
-from ddprepro.environment.placement import missing_requirement, place
+from ddprepro.environment.placement import missing_requirement
 from ddprepro.launch.plan import Plan
 from ddprepro.launch.ports import reserved_port
 from ddprepro.verdict.judge import acceptable
@@ -44,7 +44,7 @@ def main() -> int:
     arguments = parser.parse_args()
     cases = named_cases(arguments.cases) or all_cases()
     interpreter = inspect_interpreter(locate_python(arguments.python), cases)
-    plans = [Plan(case, s, interpreter, place(interpreter, RANKS, case=case)) for case in cases for s in case.scripts]
+    plans = [Plan.of(case, s, interpreter, RANKS) for case in cases for s in case.scripts]
     plans = [plan for plan in plans if not missing_requirement(plan.case, plan.script, interpreter, plan.placement)]
     with ThreadPoolExecutor(default_jobs(RANKS)) as pool:
         results = list(zip(plans, pool.map(cases_named_by_check, plans), strict=True))

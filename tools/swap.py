@@ -14,7 +14,7 @@ from pathlib import Path
 from ddprepro.catalog.selection import all_cases
 from ddprepro.environment.interpreter import inspect_interpreter
 from ddprepro.environment.machine import default_jobs
-from ddprepro.environment.placement import missing_requirement, place
+from ddprepro.environment.placement import missing_requirement
 from ddprepro.launch.plan import Plan
 from ddprepro.launch.warm import WarmServer
 from ddprepro.supervise.execution import Limits, Peers, execute
@@ -33,7 +33,7 @@ def main() -> int:
     interpreter = inspect_interpreter(sys.executable, cases)
     plans = []
     for case in cases:
-        broken, fixed = (Plan(case, s, interpreter, place(interpreter, RANKS, case=case)) for s in case.scripts[:2])
+        broken, fixed = (Plan.of(case, s, interpreter, RANKS) for s in case.scripts[:2])
         runnable = not any(missing_requirement(case, p.script, interpreter, p.placement) for p in (broken, fixed))
         if runnable and all(acceptable(broken).values()):
             plans += [swapped(fixed, "broken"), swapped(broken, "fixed")]

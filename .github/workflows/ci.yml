@@ -16,6 +16,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
+      - name: Allow unshare -rm, which Ubuntu forbids by default and shm_exhausted needs
+        run: |
+          sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
+          unshare -rm mount -t tmpfs tmpfs /dev/shm
       - name: Install the small CPU build of torch
         run: |
           python -m venv .venv

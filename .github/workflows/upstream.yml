@@ -21,6 +21,10 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: "3.12"
+      - name: Allow unshare -rm, which Ubuntu forbids by default and shm_exhausted needs
+        run: |
+          sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
+          unshare -rm mount -t tmpfs tmpfs /dev/shm
       - run: pip install uv
       - if: matrix.channel == 'release'
         run: uv pip install --system --torch-backend cpu torch torchvision

@@ -28,6 +28,7 @@ class Script:
     cells: list[str] | None
     shm_size: str | None
     requires: Requirements
+    ranks: int | None = None
 
     def source(self) -> str:
         return self.path.read_text(encoding="utf-8-sig", errors="replace")
@@ -55,6 +56,10 @@ class Case:
     def measures(self) -> list[ExpectWrongResult]:
         return [expected for expected in self.record.expect if isinstance(expected, ExpectWrongResult)]
 
+    @property
+    def recommended_fix(self) -> Script:
+        return next(script for script in self.scripts if script.name == self.record.recommended)
+
     def page(self) -> str:
         try:
             return (self.folder / "README.md").read_text(encoding="utf-8-sig", errors="replace")
@@ -68,6 +73,10 @@ def load_case(folder: Path, trusted: bool = False) -> Case:
     on_disk = {path.stem for path in folder.glob("*.py") if _SCRIPT_NAME.fullmatch(path.stem)}
     others = (on_disk | set(record.scripts)) - {"broken", "fixed"}
     names = ["broken", "fixed", *sorted(others, key=lambda name: (name.startswith("control"), name))]
+    if record.recommended not in names or not record.recommended.startswith("fixed"):
+        raise UsageError(
+            f"{folder / 'case.toml'}: 'recommended' must name one of its fixes, not '{record.recommended}'"
+        )
     return Case(folder, record, [_script(folder, record, name) for name in names])
 
 
@@ -89,6 +98,7 @@ def _script(folder: Path, record: Record, name: str) -> Script:
         launcher=options.launcher or record.launcher,
         cells=options.cells or record.cells,
         shm_size=options.shm_size or record.shm_size,
+        ranks=options.ranks,
         requires=record.requires.model_copy(update=options.requires.model_dump(exclude_unset=True)),
     )
 
@@ -100,7 +110,7 @@ def _read_record(path: Path, trusted: bool) -> Record:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise UsageError(f"{path} is not UTF-8 text; save it as UTF-8") from None
-    except tomli.TOMLDecodeError as error:
+    except (tomli.TOMLDecodeError, RecursionError) as error:
         raise UsageError(f"{path} is not valid TOML: {error}") from None
     except ValidationError as error:
         # A misspelt key also shows as a missing one; the misspelling is the cause.

@@ -15,7 +15,7 @@ def _valid_pattern(text: str, info: ValidationInfo) -> str:
         return text
     try:
         re.compile(text)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"not a regular expression: {error}") from None
     return text
 
@@ -54,6 +54,7 @@ class Source(Table):
 class Requirements(Table):
     gpus: int = Field(default=0, ge=0)
     gpu_per_rank: bool = False
+    shared_gpu: bool = False
     modules: list[str] = []
     torch: VersionRange = ""
     python: VersionRange = ""
@@ -62,12 +63,13 @@ class Requirements(Table):
     cpu_build: bool = False
 
 
-class Versioned(Table):
+class Conditional(Table):
     torch: VersionRange = ""
     python: VersionRange = ""
+    backend: Literal["gloo", "nccl"] | None = None
 
 
-class ExpectError(Versioned):
+class ExpectError(Conditional):
     kind: Literal["error"]
     type: Names
     message: Pattern
@@ -75,7 +77,7 @@ class ExpectError(Versioned):
     through: Pattern | None = None
 
 
-class ExpectExit(Versioned):
+class ExpectExit(Conditional):
     kind: Literal["exit"]
     status: int | None = Field(default=None, ge=1, le=255)
     signal: Annotated[str, AfterValidator(_valid_signal)] | None = None
@@ -93,12 +95,12 @@ class ExpectExit(Versioned):
         return self.status or -signal.Signals[str(self.signal)].value
 
 
-class ExpectHang(Versioned):
+class ExpectHang(Conditional):
     kind: Literal["hang"]
     calls: Names
 
 
-class ExpectWrongResult(Versioned):
+class ExpectWrongResult(Conditional):
     kind: Literal["wrong_result"]
     measure: str = Field(min_length=1)
     healthy_min: float | None = None
@@ -127,6 +129,7 @@ class ScriptOptions(Table):
     launcher: Launcher | None = None
     cells: list[str] | None = None
     shm_size: ShmSize | None = None
+    ranks: int | None = Field(default=None, ge=1, le=64)
     requires: Requirements = Field(default_factory=Requirements)
 
 
@@ -138,6 +141,7 @@ class Record(Table):
     launcher: Launcher
     cells: list[str] | None = None
     device: Literal["any", "cpu"] = "any"
+    why_cpu: str = ""
     visible_gpus: int | None = Field(default=None, ge=1)
     shm_size: ShmSize | None = None
     rendezvous_env: bool = True
@@ -146,5 +150,6 @@ class Record(Table):
     one_host: bool = False
     requires: Requirements = Field(default_factory=Requirements)
     expect: list[Annotated[Expectation, Field(discriminator="kind")]] = Field(min_length=1)
+    recommended: str = "fixed"
     scripts: dict[str, ScriptOptions] = {}
     signature: Signature | None = None

@@ -1,6 +1,7 @@
 """Finding cases, and choosing among them."""
 
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -23,6 +24,15 @@ GROUPS = {
 
 def group_of(case: Case) -> str:
     return next((tag for tag in GROUPS if tag in case.record.tags), "")
+
+
+def is_built_in(case: Case) -> bool:
+    return case.folder.parent == BUILT_IN.resolve()
+
+
+def reference(case: Case) -> str:
+    """How to name the case on a command line."""
+    return case.id if is_built_in(case) else shlex.quote(str(case.folder))
 
 
 def _key(name: str) -> str:

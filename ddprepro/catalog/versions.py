@@ -33,16 +33,20 @@ def release_before(version: Version) -> str:
     return f"{version.major - 1}.{_LAST_MINOR.get(version.major - 1, 0)}"
 
 
-def expectation_for(record: Record, torch: str, python: str) -> Expectation | None:
-    return next((e for e in record.expect if in_range(torch, e.torch) and in_range(python, e.python)), None)
+def _fitting(record: Record, python: str, backend: str | None) -> list[Expectation]:
+    """A `backend` of None is one that is not known yet."""
+    return [e for e in record.expect if in_range(python, e.python) and (not backend or e.backend in (None, backend))]
 
 
-def fixed_upstream_in(record: Record, torch: str, python: str) -> Version | None:
+def expectation_for(record: Record, torch: str, python: str, backend: str | None = "gloo") -> Expectation | None:
+    return next((e for e in _fitting(record, python, backend) if in_range(torch, e.torch)), None)
+
+
+def fixed_upstream_in(record: Record, torch: str, python: str, backend: str) -> Version | None:
     """The newest declared end of the failure, if this torch is past it."""
     ends = [
         Version(bound.version)
-        for expected in record.expect
-        if in_range(python, expected.python)
+        for expected in _fitting(record, python, backend)
         for bound in SpecifierSet(expected.torch)
         if bound.operator == "<"
     ]
@@ -51,7 +55,7 @@ def fixed_upstream_in(record: Record, torch: str, python: str) -> Version | None
 
 def declared_ranges(record: Record) -> str:
     ranges = [
-        " with ".join(f"{name} {text}" for name, text in (("torch", e.torch), ("Python", e.python)) if text)
+        " with ".join(filter(None, [e.torch and f"torch {e.torch}", e.python and f"Python {e.python}", e.backend]))
         for e in record.expect
     ]
     return "all versions" if "" in ranges else "; ".join(ranges)

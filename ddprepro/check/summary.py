@@ -19,7 +19,7 @@ def _fix(finding: Finding, cases: list[Case]) -> str:
     if finding.fix or not case:
         return finding.fix
     paragraph = re.search(r"(?ms)^## Fix\s+(.+?)(\n\n|\Z)", case.page())
-    return one_line(paragraph[1], 600) if paragraph else case.scripts[1].does
+    return one_line(paragraph[1], 600) if paragraph else case.recommended_fix.does
 
 
 def as_report(observation: Observation, findings: list[Finding], cases: list[Case]) -> dict[str, Any]:

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from ddprepro.cli import options as o
-from ddprepro.errors import UsageError, check_seconds
+from ddprepro.errors import UsageError, check_seconds, require_linux
+from ddprepro.supervise.signals import raise_on_interrupt
 
 
 def check(
@@ -17,8 +18,6 @@ def check(
     json: o.Json = None,
 ) -> None:
     """Run your own training command, and point at what is wrong with it."""
-    from ddprepro.environment.machine import require_linux
-
     require_linux()
     from ddprepro.catalog.selection import all_cases
     from ddprepro.check.findings import find_all
@@ -33,6 +32,7 @@ def check(
     files.check_writable("--json", json)
     cases, console = all_cases(), open_console(stderr=True)
     request = CheckRequest(command, steps, timeout, stdout_to_stderr=json == files.STDOUT)
+    raise_on_interrupt()
     observation = observe_command(request, notify=lambda text: say(console, (text, "yellow")))
     findings = find_all(observation, cases)
     report = as_report(observation, findings, cases)

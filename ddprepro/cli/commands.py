@@ -1,4 +1,4 @@
-"""The command line. Each command imports what it needs when it runs, so that --help and list answer at once."""
+"""The commands. Each command imports what it needs when it runs, so that --help and list answer at once."""
 
 import atexit
 import contextlib
@@ -11,8 +11,7 @@ import typer
 from ddprepro import __version__
 from ddprepro.cli import browse, check, diagnose, env, run
 from ddprepro.errors import Interrupted, NodeLost, UsageError
-from ddprepro.supervise.signals import raise_on_interrupt
-from ddprepro.text import printable
+from ddprepro.report.wrapping import fitted, screen_width
 
 app = typer.Typer(
     help="Reproduce PyTorch DDP failures and their fixes, and find out which one you have.",
@@ -51,8 +50,7 @@ app.command("new")(browse.new)
 app.command("env")(env.env)
 
 
-def main() -> None:
-    raise_on_interrupt()
+def dispatch() -> None:
     # Most of a short command is importing, and most collections during imports, or at exit, find nothing.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
@@ -65,7 +63,8 @@ def main() -> None:
     try:
         app(prog_name="ddprepro")
     except (UsageError, NodeLost) as error:
-        print(f"ddprepro: {printable(str(error))}", file=sys.stderr)
+        width = screen_width(sys.stderr) if sys.stderr and sys.stderr.isatty() else None
+        print(*(text for text, _ in fitted([f"ddprepro: {error}"], width)), sep="", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except Interrupted:
         print("ddprepro: interrupted", file=sys.stderr)

@@ -5,6 +5,8 @@ from typing import Annotated
 import typer
 
 from ddprepro.cli import options as o
+from ddprepro.errors import require_linux
+from ddprepro.supervise.signals import raise_on_interrupt
 
 
 def env(
@@ -16,15 +18,15 @@ def env(
     ] = None,
 ) -> None:
     """Show the interpreter, its GPUs, which cases can run, and the environments built."""
-    from ddprepro.environment.machine import check_ranks, require_linux
-
     require_linux()
-    check_ranks(gpus)
     from ddprepro.catalog.selection import all_cases
     from ddprepro.environment.interpreter import inspect_interpreter, locate_python
+    from ddprepro.environment.machine import check_ranks
     from ddprepro.report.overview import show_interpreter, show_stored_environments
     from ddprepro.torch_envs.store import environments_to_remove
 
+    check_ranks(gpus)
+    raise_on_interrupt()
     if remove:
         for environment in environments_to_remove(remove):
             environment.remove()

@@ -30,12 +30,19 @@ Timeout = Annotated[
 Jobs = Annotated[
     int | None, typer.Option(metavar="N", help="Scripts to run at once. [default: what cores, memory and GPUs allow]")
 ]
-Cold = Annotated[bool, typer.Option("--cold", help="Start every script with the command that a user would type.")]
+Cold = Annotated[
+    bool,
+    typer.Option("--cold", help="Start every script with the command that a user would type, not in a quick fork."),
+]
 Verbose = Annotated[
     bool, typer.Option("--verbose", "-v", help="Show every script's command, and a failing script's stderr.")
 ]
 Torch = Annotated[
-    str | None, typer.Option(metavar="VERSION", help="Build or reuse an environment: 2.11.0, 2.11 or latest.")
+    str | None,
+    typer.Option(
+        metavar="VERSION",
+        help="Build or reuse an environment: 2.11.0, 2.11, latest, or affected (one with each case's failure).",
+    ),
 ]
 Python = Annotated[str | None, typer.Option(metavar="PATH", help="Test the torch of this interpreter.")]
 Json = Annotated[str | None, typer.Option(metavar="FILE", help="Write JSON; - is standard output.")]

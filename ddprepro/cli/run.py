@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from ddprepro.cli import options as o
+from ddprepro.errors import UsageError, require_linux
 
 
 def run(
@@ -33,6 +34,7 @@ def run(
 ) -> None:
     """Run cases' broken and fixed scripts, and check both."""
     given = dict(locals())
+    require_linux()
     from ddprepro.catalog.selection import named_cases
     from ddprepro.cli.run_flow import Request, run_request
 
@@ -64,6 +66,7 @@ def run_all(
 ) -> None:
     """Run every case, or those with a tag."""
     given = dict(locals())
+    require_linux()
     from ddprepro.catalog.selection import select_cases
     from ddprepro.cli.run_flow import Request, run_request
 
@@ -93,9 +96,9 @@ def matrix(
 ) -> None:
     """Run cases, cold, on several torch versions."""
     given = dict(locals(), torch=None, cold=True)
+    require_linux()
     from ddprepro.catalog.selection import named_cases, select_cases
     from ddprepro.cli.run_flow import Request, matrix_request
-    from ddprepro.errors import UsageError
 
     if cases and (tag or exclude):
         raise UsageError("name cases, or use --tag and --exclude, but not both")
@@ -110,7 +113,7 @@ def merge(
     markdown: o.Markdown = None,
 ) -> None:
     """Join the JSON reports of shards into one report."""
-    from ddprepro.cli.run_flow import merge_request
+    from ddprepro.cli.merge_flow import merge_request
     from ddprepro.report.files import Destinations
 
     raise typer.Exit(merge_request(reports, Destinations(json, junit, markdown)))

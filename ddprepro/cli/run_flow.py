@@ -1,8 +1,9 @@
-"""What run, run-all, matrix and merge do, step by step."""
+"""What run, run-all and matrix do, step by step."""
 
 import contextlib
 import shlex
 import sys
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,9 @@ from ddprepro.nodes.cluster import join_cluster
 from ddprepro.nodes.topology import Topology
 from ddprepro.report.console import open_console
 from ddprepro.report.files import Destinations
-from ddprepro.report.merge import merge_files
-from ddprepro.report.model import AnyReport, MatrixReport, Shard
+from ddprepro.report.model import AFFECTED, AnyReport, MatrixReport, RunReport, Shard
 from ddprepro.report.terminal import RunDisplay
+from ddprepro.running.affected import run_affected
 from ddprepro.running.cost import case_cost
 from ddprepro.running.logs import LogFolder
 from ddprepro.running.matrix import run_matrix
@@ -25,7 +26,7 @@ from ddprepro.running.options import RunOptions
 from ddprepro.running.shards import parse_shard, take_shard
 from ddprepro.running.suite import prepare_interpreter, run_suite
 from ddprepro.supervise.execution import Peers
-from ddprepro.supervise.signals import ignore_interrupts
+from ddprepro.supervise.signals import ignore_interrupts, raise_on_interrupt
 from ddprepro.torch_envs.recipe import parse_version
 from ddprepro.torch_envs.store import use_environment
 
@@ -39,15 +40,21 @@ class Request:
     topology: Topology | None
     shard: tuple[int, int] | None
     torch: str | None
-    python: str
+    python: str | None
     log_dir: Path | None
     verbose: bool
 
     @classmethod
     def of(cls, given: dict[str, Any]) -> "Request":
-        if given["torch"] is not None and given.get("python") is not None:
-            raise UsageError("give --torch or --python, not both")
-        nodes = given.get("nnodes", 1)
+        torch, python, nodes = given["torch"], given.get("python"), given.get("nnodes", 1)
+        if torch is not None and torch.strip().lower() == AFFECTED:
+            torch = AFFECTED
+            if nodes > 1:
+                raise UsageError("--torch affected does not work with --nnodes; name one version")
+        elif torch is not None:
+            if python is not None:
+                raise UsageError("give --torch VERSION or --python, not both")
+            torch = parse_version(torch)
         return cls(
             options=RunOptions(
                 ranks=given["gpus"],
@@ -63,14 +70,15 @@ class Request:
                 nodes, given.get("node_rank"), given.get("rdzv_endpoint"), given.get("rdzv_timeout", 0)
             ),
             shard=None if given["shard"] is None else parse_shard(given["shard"]),
-            torch=None if given["torch"] is None else parse_version(given["torch"]),
-            python=locate_python(given.get("python")),
+            torch=torch,
+            python=None if python is None else locate_python(python),
             log_dir=given["log_dir"],
             verbose=given["verbose"],
         )
 
     def display(self, brief: bool) -> RunDisplay:
-        return RunDisplay(open_console(stderr=self.destinations.use_stdout), self.verbose, brief)
+        console = open_console(stderr=self.destinations.use_stdout)
+        return RunDisplay(console, self.verbose, brief, name_torch=self.torch == AFFECTED)
 
 
 def run_request(cases: list[Case], request: Request) -> int:
@@ -80,8 +88,22 @@ def run_request(cases: list[Case], request: Request) -> int:
         cases = take_shard(cases, [case_cost(case, options.cold) for case in cases], *request.shard)
     reports_here = not request.topology or request.topology.node_rank == 0
     display = request.display(brief=not reports_here)
+    raise_on_interrupt()
+    started = time.monotonic()
+    with LogFolder(request.log_dir) as logs:
+        if request.torch == AFFECTED:
+            report = run_affected(cases, request.python, options, logs, display)
+        else:
+            report = _run_on_one_torch(cases, request, logs, display)
+        ignore_interrupts()
+    display.summary(report, time.monotonic() - started)
+    report.shard, report.requested_torch = shard, request.torch
+    return _conclude(report, request.destinations if reports_here else Destinations())
+
+
+def _run_on_one_torch(cases: list[Case], request: Request, logs: LogFolder, display: RunDisplay) -> RunReport:
+    options = request.options
     with contextlib.ExitStack() as stack:
-        logs = stack.enter_context(LogFolder(request.log_dir))
         python = stack.enter_context(use_environment(request.torch, display.note)) if request.torch else request.python
         interpreter = prepare_interpreter(python, cases, options)
         peers = Peers()
@@ -90,8 +112,7 @@ def run_request(cases: list[Case], request: Request) -> int:
         report = run_suite(cases, interpreter, options, logs, display, peers)
         ignore_interrupts()
         peers.finish(report)
-    report.shard, report.requested_torch = shard, request.torch
-    return _conclude(report, request.destinations if reports_here else Destinations())
+    return report
 
 
 def matrix_request(cases: list[Case], versions: list[str], drop_envs: bool, request: Request) -> int:
@@ -103,6 +124,7 @@ def matrix_request(cases: list[Case], versions: list[str], drop_envs: bool, requ
         report.shard = Shard(index=index, count=count, cases=[case.id for case in cases], versions=versions)
         cells = take_shard(cells, [case_cost(case, cold=True) for _, case in cells], index, count)
     display = request.display(brief=True)
+    raise_on_interrupt()
     with LogFolder(request.log_dir) as logs:
         try:
             run_matrix(cells, request.options, drop_envs, logs, display, into=report)
@@ -111,20 +133,6 @@ def matrix_request(cases: list[Case], versions: list[str], drop_envs: bool, requ
         ignore_interrupts()
     display.matrix(report)
     return _conclude(report, request.destinations)
-
-
-def merge_request(paths: list[str], destinations: Destinations) -> int:
-    report = merge_files(paths)
-    display = RunDisplay(open_console(stderr=destinations.use_stdout), brief=True)
-    for run in report.runs:
-        display.header(run.environment)
-        for case in run.cases:
-            display.case(case)
-        display.summary(run)
-    if isinstance(report, MatrixReport):
-        display.matrix(report)
-    destinations.write(report)
-    return int(report.failed or report.interrupted)
 
 
 def _conclude(report: AnyReport, destinations: Destinations) -> int:

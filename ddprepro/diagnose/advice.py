@@ -1,10 +1,9 @@
 """What to tell the user about a case, drawn from its page and its record."""
 
 import re
-import shlex
 
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.selection import BUILT_IN
+from ddprepro.catalog.selection import reference
 from ddprepro.diagnose.conclusion import hang_calls
 
 
@@ -14,7 +13,7 @@ def section(case: Case, heading: str) -> str:
 
 
 def fix(case: Case) -> str:
-    return section(case, "Fix") or next(script.does for script in case.scripts if script.name == "fixed")
+    return section(case, "Fix") or case.recommended_fix.does
 
 
 def tell_apart(case: Case) -> str:
@@ -22,11 +21,6 @@ def tell_apart(case: Case) -> str:
         return " ".join(case.record.signature.tell_apart.split())
     calls = hang_calls(case)
     return f"The ranks wait in {' and '.join(calls)}." if calls else ""
-
-
-def reference(case: Case) -> str:
-    """How to name the case on a command line."""
-    return case.id if case.folder.parent == BUILT_IN.resolve() else shlex.quote(str(case.folder))
 
 
 def run_command(case: Case) -> str:

@@ -1,12 +1,16 @@
 """A diagnosis for people, and as JSON."""
 
+import re
+import sys
 import textwrap
 from collections.abc import Iterator
 from itertools import groupby
 from typing import Any
 
+from ddprepro.catalog.selection import reference
 from ddprepro.diagnose import advice
 from ddprepro.diagnose.model import Diagnosis, Match, Note, Quote
+from ddprepro.report.wrapping import screen_width
 from ddprepro.text import one_line
 
 StyledLine = tuple[str, str]
@@ -95,9 +99,9 @@ def _in_full(match: Match) -> Iterator[StyledLine | Quote]:
     yield from sorted(match.evidence)
     sections = {
         "Is it this one?": "" if match.confidence == "certain" else _wrapped(advice.tell_apart(match.case)),
-        "Cause": textwrap.indent(advice.section(match.case, "Cause"), "  "),
-        "Fix": textwrap.indent(advice.fix(match.case), "  "),
-        "See it fail, and see the fix work": f"  {_command(match)}\n  ddprepro explain {advice.reference(match.case)}",
+        "Cause": _from_page(advice.section(match.case, "Cause")),
+        "Fix": _from_page(advice.fix(match.case)),
+        "See it fail, and see the fix work": f"  {_command(match)}\n  ddprepro explain {reference(match.case)}",
     }
     for heading, text in sections.items():
         if text:
@@ -124,7 +128,7 @@ def _command(match: Match) -> str:
 
 
 def _note_lines(note: Note) -> Iterator[StyledLine | Quote]:
-    yield "\n" + textwrap.fill(note.text, _WIDTH, break_on_hyphens=False, break_long_words=False), ""
+    yield "\n" + textwrap.fill(note.text, _width(), break_on_hyphens=False, break_long_words=False), ""
     yield from _where([] if note.rank is None else [note.rank], note.location)
     if note.quote:
         yield note.quote
@@ -147,5 +151,16 @@ def _as_ranges(numbers: list[int]) -> str:
     return one_line(", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs), _WIDTH)
 
 
+def _width() -> int:
+    return min(_WIDTH, screen_width(sys.stdout) or _WIDTH)
+
+
 def _wrapped(text: str) -> str:
-    return textwrap.fill(text, _WIDTH, initial_indent="  ", subsequent_indent="  ", break_on_hyphens=False)
+    return textwrap.indent(textwrap.fill(text, _width() - 2, break_on_hyphens=False, break_long_words=False), "  ")
+
+
+def _from_page(text: str) -> str:
+    """A page's own line breaks suit a log, but would leave a screen ragged."""
+    if not screen_width(sys.stdout) or re.search(r"(?m)^(```|[-*|] | {4})", text):
+        return textwrap.indent(text, "  ")
+    return "\n\n".join(map(_wrapped, text.split("\n\n")))

@@ -6,7 +6,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ddprepro.catalog.case import Case
 from ddprepro.environment.variables import PROBE_FOLDER, case_variables
@@ -14,6 +14,10 @@ from ddprepro.errors import UsageError
 from ddprepro.text import one_line
 
 _SECONDS_TO_ANSWER = 300
+
+
+class NoTorch(UsageError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Interpreter:
     gpu_problem: str
     modules: list[str]
     gpus_hidden: bool = False
+    exclusive_gpus: list[str] = field(default_factory=list)  # those that admit one process only
 
 
 def locate_python(path: str | None) -> str:
@@ -61,11 +66,12 @@ def inspect_interpreter(executable: str, cases: Iterable[Case], *, hide_gpus: bo
         said = one_line(answer.stderr.strip().rpartition("\n")[2]) or f"exit status {answer.returncode}"
         raise UsageError(f"{executable} is not a working Python 3.8 or later with torch ({said})") from None
     if "problem" in facts:
-        raise UsageError(f"{executable} {one_line(facts['problem'])}; install torch there, or use --torch VERSION")
+        advice = "name an interpreter that has torch with --python, or let --torch VERSION build one"
+        raise NoTorch(f"{executable} {one_line(facts['problem'])}; {advice}")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    facts["gpus"] = {
-        visible.split(",")[int(index)].strip() if visible else index: name for index, name in facts["gpus"].items()
-    }
+    ids = {index: visible.split(",")[int(index)].strip() if visible else index for index in facts["gpus"]}
+    facts["gpus"] = {ids[index]: name for index, name in facts["gpus"].items()}
+    facts["exclusive_gpus"] = [ids[str(index)] for index in facts["exclusive_gpus"]]
     if hide_gpus:
         facts["gpu_problem"] = "--device cpu was given"
     return Interpreter(executable=executable, gpus_hidden=hide_gpus, **facts)

@@ -6,7 +6,6 @@ import math
 import os
 import platform
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -17,11 +16,6 @@ from ddprepro.text import counted
 _MOST_RANKS = 64
 _BYTES_PER_PROCESS = 400 * 2**20  # what a process holds privately once it has imported torch
 _MOST_JOBS = 16
-
-
-def require_linux() -> None:
-    if sys.platform != "linux":
-        raise UsageError("running scripts needs Linux (or WSL); list, explain, diagnose and merge work anywhere")
 
 
 def _cgroup_limit(name: str) -> list[int]:

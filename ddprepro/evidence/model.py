@@ -38,6 +38,28 @@ class Raised:
     time: float
 
 
+@dataclass(frozen=True)
+class Replica:
+    """One rank's copy of a model, after its last step."""
+
+    group: list[int]  # the ranks that hold a copy; empty for all of them
+    steps: int
+    checksum: int
+    adjusted: bool  # something other than an optimizer changed it between steps, as local SGD's averaging does
+
+
+@dataclass(frozen=True)
+class Learning:
+    """What was wrong with a rank's optimizer steps."""
+
+    unreadable: bool = False
+    without_gradients: bool = False
+    unmoved: bool = False
+    nan: bool = False
+    unshared: bool = False
+    replicas: list[Replica] = field(default_factory=list)
+
+
 @dataclass
 class Process:
     role: Literal["launcher", "rank", "worker", "helper"] = "helper"
@@ -46,7 +68,9 @@ class Process:
     backend: str | None = None
     built_ddp: bool = False
     steps: int = 0
+    learning: Learning = field(default_factory=Learning)
     raised: list[Raised] = field(default_factory=list)
+    raised_in_threads: list[Raised] = field(default_factory=list)
     returncode: int | None = None
     ended_at: float = 0.0
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ddprepro.evidence.model import Output
+from ddprepro.patterns import first_match
 from ddprepro.text import one_line, printable
 
 _CHUNK_BYTES = 2**20
@@ -35,11 +36,8 @@ def read_output(stdout: Path, stderr: Path, measures: list[str], stderr_patterns
             if len(seen) > _MOST_VALUES:  # the extremes decide, and a NaN is never healthy
                 numbers = sorted(value for value in seen if value == value)
                 seen[:] = numbers[:1] + numbers[-1:] + [value for value in seen if value != value][:1]
-    matches: dict[str, str] = {}
-    for chunk in _chunks(stderr) if stderr_patterns else ():
-        for pattern in stderr_patterns:
-            if pattern not in matches and (found := re.search(pattern, chunk)):
-                matches[pattern] = one_line(found[0])
+    found = {pattern: first_match(pattern, _chunks(stderr)) for pattern in stderr_patterns}
+    matches = {pattern: one_line(text) for pattern, text in found.items() if text is not None}
     return Output(sorted(done), values, matches, read_tail(stderr))
 
 

@@ -5,7 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from ddprepro.evidence.events import Event, read_events, read_frames, read_published
-from ddprepro.evidence.model import Process, Raised
+from ddprepro.evidence.model import Learning, Process, Raised, Replica
 from ddprepro.text import printable
 
 _MOST_EXCEPTIONS_EACH = 20
@@ -14,13 +14,13 @@ _MOST_EXCEPTIONS_EACH = 20
 def read_processes(folder: Path, returncode: int | None, base: Path) -> list[Process]:
     """`returncode` is that of the command itself, which no probed process reaps."""
     facts: dict[int, dict[str, Event]] = defaultdict(dict)
-    raised: dict[int, list[Raised]] = defaultdict(list)
+    raised: dict[tuple[int, str], list[Raised]] = defaultdict(list)
     for event in read_events(folder):
-        if event["event"] != "raised":
+        if event["event"] not in ("raised", "thread_raised"):
             facts[event.get("child") or event["pid"]].setdefault(event["event"], event)
-        elif len(raised[event["pid"]]) < _MOST_EXCEPTIONS_EACH:
+        elif len(raised[event["pid"], event["event"]]) < _MOST_EXCEPTIONS_EACH:
             frames = read_frames(event["frames"], base)
-            raised[event["pid"]].append(
+            raised[event["pid"], event["event"]].append(
                 Raised(printable(event["type"]), printable(event["message"]), frames, event["time"])
             )
 
@@ -28,7 +28,13 @@ def read_processes(folder: Path, returncode: int | None, base: Path) -> list[Pro
     processes: dict[int, Process] = {}
     for pid in started:
         own = facts[pid]
-        process = Process(raised=raised[pid], built_ddp="ddp" in own, steps=read_published(folder, pid, "steps") or 0)
+        process = Process(
+            built_ddp="ddp" in own,
+            steps=read_published(folder, pid, "steps") or 0,
+            learning=_read_learning(folder, pid),
+            raised=raised[pid, "raised"],
+            raised_in_threads=raised[pid, "thread_raised"],
+        )
         # A fork server's children are launched by one process and born of another.
         parent = own["launched"]["pid"] if "launched" in own else own["start"]["parent"]
         _assign_role(process, own, processes.get(parent), is_first=not processes)
@@ -38,6 +44,14 @@ def read_processes(folder: Path, returncode: int | None, base: Path) -> list[Pro
             process.returncode, process.ended_at = returncode, time.time()
         processes[pid] = process
     return list(processes.values())
+
+
+def _read_learning(folder: Path, pid: int) -> Learning:
+    facts = read_published(folder, pid, "learning")
+    if facts is None:
+        return Learning(unreadable=True)
+    replicas = [Replica(**replica) for replica in facts.pop("replicas")]
+    return Learning(replicas=replicas, **facts)
 
 
 def _assign_role(process: Process, own: dict[str, Event], parent: Process | None, is_first: bool) -> None:

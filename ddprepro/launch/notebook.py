@@ -1,4 +1,7 @@
-"""A program that runs cells in a real Jupyter kernel: `python -m ddprepro.launch.notebook PYTHON CELLS_AS_JSON`."""
+"""A program that runs cells in a real Jupyter kernel: `python notebook.py PYTHON CELLS_AS_JSON NAME=VALUE`.
+
+The variable is set for the kernel. This file imports nothing of ddprepro, so that it runs from an uninstalled checkout.
+"""
 
 import json
 import os
@@ -12,8 +15,6 @@ from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
-
-from ddprepro.environment.variables import EVIDENCE_VARIABLE
 
 # The supervisor owns the time limit.
 _SECONDS_TO_START = 86400
@@ -49,9 +50,10 @@ def _private_kernel(python: str, home: Path) -> AsyncKernelManager:
     )
 
 
-def main(python: str, cells: list[str]) -> int:
+def main(python: str, cells: list[str], variable: str) -> int:
     home = Path(tempfile.mkdtemp())
-    os.environ.update({"IPYTHONDIR": str(home), EVIDENCE_VARIABLE: os.environ.pop("KERNEL_EVIDENCE")})
+    name, _, value = variable.partition("=")
+    os.environ.update({"IPYTHONDIR": str(home), name: value})
     v4: Any = nbformat.v4
     notebook = v4.new_notebook(cells=[v4.new_code_cell(cell) for cell in cells])
     client = _EchoingClient(notebook, km=_private_kernel(python, home), startup_timeout=_SECONDS_TO_START)
@@ -66,4 +68,4 @@ def main(python: str, cells: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1], json.loads(sys.argv[2])))
+    sys.exit(main(sys.argv[1], json.loads(sys.argv[2]), sys.argv[3]))

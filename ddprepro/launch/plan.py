@@ -11,8 +11,10 @@ from ddprepro.catalog.case import Case, Script
 from ddprepro.catalog.versions import in_range
 from ddprepro.environment.interpreter import Interpreter
 from ddprepro.environment.machine import private_shm_prefix
-from ddprepro.environment.placement import Placement
+from ddprepro.environment.placement import Placement, place
 from ddprepro.environment.variables import EVIDENCE_VARIABLE, case_variables
+
+_NOTEBOOK_DRIVER = Path(__file__).resolve().with_name("notebook.py")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,10 @@ class Plan:
     script: Script
     interpreter: Interpreter
     placement: Placement
+
+    @classmethod
+    def of(cls, case: Case, script: Script, interpreter: Interpreter, ranks: int, nodes: int = 1) -> "Plan":
+        return cls(case, script, interpreter, place(interpreter, script.ranks or ranks, nodes, case))
 
     @property
     def can_start_warm(self) -> bool:
@@ -59,9 +65,9 @@ class Plan:
     def command(self, rendezvous: Rendezvous) -> list[str]:
         """What runs, in a copy of the case's folder."""
         if self.script.launcher == "notebook":
-            driver = [sys.executable, "-m", "ddprepro.launch.notebook", self.interpreter.executable]
-            # The probe belongs in the kernel, so the driver gets its variable under another name.
-            hand_over = f'KERNEL_EVIDENCE="${EVIDENCE_VARIABLE}" {EVIDENCE_VARIABLE}= exec "$@"'
+            driver = [sys.executable, str(_NOTEBOOK_DRIVER), self.interpreter.executable]
+            # The probe belongs in the kernel, so the driver gets its variable as an argument.
+            hand_over = f'{EVIDENCE_VARIABLE}= exec "$@" "{EVIDENCE_VARIABLE}=${EVIDENCE_VARIABLE}"'
             cells = json.dumps(self._cells(self.script.path.name))
             return self._in_namespace(["sh", "-c", hand_over, "sh", *driver, cells])
         return self._in_namespace([*self._launcher(rendezvous), self.script.path.name])

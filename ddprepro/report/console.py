@@ -6,6 +6,7 @@ import sys
 from rich.console import Console
 from rich.text import Text
 
+from ddprepro.report.wrapping import Styled, fitted, fitted_command, screen_width
 from ddprepro.text import printable
 
 
@@ -18,11 +19,19 @@ def open_console(stderr: bool = False) -> Console:
         highlight=False,
         # rich keeps bold under NO_COLOR; people who set it want no escape codes in their logs.
         color_system=None if os.environ.get("NO_COLOR") else "auto",
-        width=None if stream.isatty() else 120,
+        width=screen_width(stream) or 120,
     )
 
 
-def say(console: Console, *parts: str | tuple[str, str]) -> None:
-    """Prints one unwrapped line, from plain strings and (text, style) pairs."""
-    styled = [(part, "") if isinstance(part, str) else part for part in parts]
-    console.print(Text.assemble(*((printable(text), style) for text, style in styled)), soft_wrap=True)
+def say(console: Console, *parts: str | Styled) -> None:
+    """Prints one line, from plain strings and (text, style) pairs."""
+    console.print(Text.assemble(*fitted(parts, _width(console))), soft_wrap=True)
+
+
+def say_command(console: Console, line: str) -> None:
+    console.print(Text(fitted_command(printable(line), _width(console)), "dim"), soft_wrap=True)
+
+
+def _width(console: Console) -> int | None:
+    # While a progress bar is up, sys.stdout is rich's stand-in for it.
+    return screen_width(sys.__stderr__ if console.stderr else sys.__stdout__)

@@ -18,7 +18,8 @@ def _mark(test: TestCase, kind: type, message: str, details: str = "") -> None:
 
 def _test(run: RunReport, case: CaseResult) -> TestCase:
     # GitLab drops tests with equal names, and ignores properties.
-    setting = f"torch {run.environment.torch}, {placement_label(case)}, {run.environment.world_size} ranks"
+    where = run.environment_of(case)
+    setting = f"torch {where.torch}, {placement_label(case)}, {where.world_size} ranks"
     test = TestCase(one_line(f"{case.id} [{setting}]"), "ddprepro", case.seconds)
     message, details = f"{case.verdict.value}: {case.reason}", "\n".join(case_lines(case))
     if case.failed:
@@ -33,7 +34,7 @@ def _test(run: RunReport, case: CaseResult) -> TestCase:
 def render(report: AnyReport) -> str:
     document = JUnitXml("ddprepro")
     for run in report.runs:
-        suite = TestSuite(one_line(run.environment.describe()))
+        suite = TestSuite(one_line(run.describe_environments(), 1000))
         suite.add_testcases([_test(run, case) for case in run.cases])
         if run.error or run.interrupted:  # or an unfinished run would look green
             test = TestCase(one_line(f"the whole run [torch {run.environment.torch}]"), "ddprepro", 0)

@@ -5,21 +5,29 @@ from collections.abc import Sequence
 from ddprepro.report.model import AnyReport, CaseResult, RunReport, ScriptResult, Verdict
 
 
-def placement_label(case: CaseResult) -> str:
-    return f"{case.device}/{case.backend}" + (" only" if case.cpu_only else "")
+def placement_label(case: CaseResult, with_torch: bool = False) -> str:
+    if not case.device:
+        return "not run"
+    torch = f"torch {case.torch}, " if with_torch else ""
+    return f"{torch}{case.device}/{case.backend}" + (" only" if case.cpu_only else "")
+
+
+def seconds_taken(case: CaseResult) -> float:
+    return case.seconds if case.elapsed is None else case.elapsed
 
 
 def script_lines(script: ScriptResult, with_command: bool) -> list[str]:
     if script.outcome in ("not_run", "error"):
         return [f"not run: {script.seen}"]
-    timing = f"({script.start}, {script.seconds:.1f} s)"
+    timing = f"({script.seconds:.1f} s)"
     first, *rest = script.seen.split("\n")
     if script.outcome == "unexpected":
         lines = [f"expected: {script.expected}", f"seen:     {first} {timing}", *(f"{'':10}{line}" for line in rest)]
     else:
         lines = [f"{script.does + ': ' if script.does else ''}{first} {timing}", *rest]
     if script.warm_disagreement:
-        lines += f"warm and cold disagree; the warm start gave: {script.warm_disagreement}".splitlines()
+        lines.append("warm and cold disagree. Cold, by the real command, decides and is shown above.")
+        lines += f"Warm, in a fork of a process that had imported torch: {script.warm_disagreement}".splitlines()
     if script.logs:
         lines.append(f"logs: {' '.join(script.logs)}")
     if with_command or script.outcome == "unexpected":
@@ -45,7 +53,7 @@ def _cell(run: RunReport, case_id: str) -> str:
         return f"{case.verdict.value} (--strict)"
     if case.verdict is Verdict.UNAFFECTED and case.reason.startswith("fixed upstream"):
         return "fixed upstream"
-    wrong_result = case.verdict is Verdict.REPRODUCED and case.scripts[0].returncode == 0
+    wrong_result = case.verdict is Verdict.REPRODUCED and any(s.returncode == 0 for s in case.scripts[:1])
     return "reproduced (silent)" if wrong_result else case.verdict.value
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ddprepro.report.lines import case_lines, matrix_rows, placement_label
+from ddprepro.report.lines import case_lines, matrix_rows, placement_label, seconds_taken
 from ddprepro.report.model import AnyReport, CaseResult, RunReport, Verdict
 from ddprepro.text import one_line, printable
 
@@ -25,7 +25,7 @@ def _details(case: CaseResult, suffix: str = "") -> str:
 
 
 def _status(run: RunReport) -> str:
-    return escaped(f"{run.environment.describe()}: {run.summary()}" + (f". Error: {run.error}" if run.error else ""))
+    return escaped(f"{run.describe_environments()}: {run.summary()}" + (f". Error: {run.error}" if run.error else ""))
 
 
 def matrix_sections(report: AnyReport, order: Sequence[str] = ()) -> list[str]:
@@ -50,9 +50,8 @@ def render(report: AnyReport) -> str:
         for case in report.cases:
             verdict = f"**{case.verdict.value}**" if case.failed else case.verdict.value
             reason = case.reason + (f"; --strict: {case.strict_failure}" if case.strict_failure else "")
-            rows.append(
-                [escaped(case.id), verdict, escaped(reason), escaped(placement_label(case)), f"{case.seconds:.1f}"]
-            )
+            where = placement_label(case, with_torch=bool(report.environments))
+            rows.append([escaped(case.id), verdict, escaped(reason), escaped(where), f"{seconds_taken(case):.1f}"])
         sections = [_status(report), table(rows), *map(_details, report.cases)]
     else:
         sections = matrix_sections(report)

@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ddprepro.text import counted
 
+MOST_SHARDS = 999_999
+AFFECTED = "affected"  # as requested_torch: each case chose its own
 Outcome = Literal["failed_as_declared", "succeeded", "unexpected", "not_run", "error"]
 
 
@@ -70,7 +72,10 @@ class CaseResult(Stored):
     title: str = ""
     verdict: Verdict
     reason: str
-    seconds: float
+    seconds: float  # the sum of its scripts', which may run side by side
+    elapsed: float | None = None  # from the start of its first script to the end of its last
+    torch: str = ""
+    python: str = ""
     device: str = ""
     backend: str = ""
     cpu_only: bool = False
@@ -93,6 +98,10 @@ class Environment(Stored):
     gpu_problem: str = ""
     hardware: str = ""
 
+    @classmethod
+    def unbuilt(cls, torch: str, world_size: int) -> "Environment":
+        return cls(python="", torch=torch, device="", backend="", world_size=world_size)
+
     def describe(self) -> str:
         if not self.python:
             return f"torch {self.torch}"
@@ -106,8 +115,8 @@ class Environment(Stored):
 
 
 class Shard(Stored):
-    index: int
-    count: int
+    index: int = Field(ge=1)
+    count: int = Field(ge=1, le=MOST_SHARDS)
     cases: list[str]  # the whole selection, of which this report holds a part
     versions: list[str] = []
 
@@ -124,6 +133,7 @@ class RunReport(Report):
     requested_torch: str | None = None
     error: str | None = None  # what ended the run early, or kept it from starting
     environment: Environment
+    environments: list[Environment] = []  # under --torch affected, every one that was used
     cases: list[CaseResult]
 
     @property
@@ -133,6 +143,13 @@ class RunReport(Report):
     @property
     def runs(self) -> list["RunReport"]:
         return [self]
+
+    def environment_of(self, case: CaseResult) -> Environment:
+        used = (one for one in self.environments if (one.torch, one.python) == (case.torch, case.python))
+        return next(used, self.environment)
+
+    def describe_environments(self) -> str:
+        return "; ".join(environment.describe() for environment in self.environments or [self.environment])
 
     def summary(self) -> str:
         counts = Counter(case.verdict for case in self.cases)

@@ -6,6 +6,7 @@ from ddprepro.catalog.case import Case
 from ddprepro.environment import machine
 from ddprepro.environment.interpreter import Interpreter
 from ddprepro.environment.placement import missing_requirement, place
+from ddprepro.launch.plan import Plan
 from ddprepro.report.console import open_console, say
 from ddprepro.text import counted
 from ddprepro.torch_envs.store import stored_environments
@@ -14,7 +15,7 @@ from ddprepro.torch_envs.store import stored_environments
 def show_interpreter(interpreter: Interpreter, cases: list[Case], ranks: int) -> None:
     console = open_console()
     placement = place(interpreter, ranks)
-    gpus = [f"{gpu}: {name}" for gpu, name in interpreter.gpus.items()] + [interpreter.gpu_problem]
+    gpus = [f"{gpu}: {name}" for gpu, name in interpreter.gpus.items()] + [placement.gpu_problem]
     facts = {
         "interpreter": f"{interpreter.executable} (Python {interpreter.python})",
         "torch": interpreter.torch,
@@ -28,8 +29,8 @@ def show_interpreter(interpreter: Interpreter, cases: list[Case], ranks: int) ->
 
     skipped: dict[str, str] = {}
     for case in cases:
-        where = place(interpreter, ranks, case=case)
         for script in case.scripts:
+            where = Plan.of(case, script, interpreter, ranks).placement
             if script.is_essential and (missing := missing_requirement(case, script, interpreter, where)):
                 skipped.setdefault(case.id, missing.reason)
     runnable = [case.id for case in cases if case.id not in skipped]

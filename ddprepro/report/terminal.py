@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from ddprepro.report.console import say
-from ddprepro.report.lines import case_lines, matrix_rows, placement_label
+from ddprepro.report.console import say, say_command
+from ddprepro.report.lines import case_lines, matrix_rows, placement_label, seconds_taken
 from ddprepro.report.model import AnyReport, CaseResult, Environment, RunReport, Verdict
 from ddprepro.text import one_line
 
@@ -17,9 +17,10 @@ def _style(failed: bool, verdict: Verdict | None = None) -> str:
 
 
 class RunDisplay:
-    def __init__(self, console: Console, verbose: bool = False, brief: bool = False) -> None:
+    def __init__(self, console: Console, verbose: bool = False, brief: bool = False, name_torch: bool = False) -> None:
         """A `brief` display gives a passing case one line."""
         self._console, self._verbose, self._brief = console, verbose, brief and not verbose
+        self._name_torch = name_torch
         self._progress: Progress | None = None
 
     def note(self, text: str) -> None:
@@ -57,10 +58,10 @@ class RunDisplay:
             (f"{case.verdict.value:10}", _style(case.failed, case.verdict)),
             (f"  {case.id}", "bold"),
             f": {case.reason} ",
-            (f"({placement_label(case)}, {case.seconds:.1f} s)", "dim"),
+            (f"({placement_label(case, self._name_torch)}, {seconds_taken(case):.1f} s)", "dim"),
         )
         for line in case_lines(case, all_commands=self._verbose) if in_full else ():
-            say(self._console, (f"  {line}", "dim" if line.lstrip().startswith("$ ") else ""))
+            (say_command if line.lstrip().startswith("$ ") else say)(self._console, f"  {line}")
         for script in case.scripts if self._verbose else ():
             for line in script.stderr_tail.splitlines():
                 say(self._console, (f"  {script.name} stderr | {line}", "dim"))
@@ -80,7 +81,7 @@ class RunDisplay:
         for number, row in enumerate(rows):
             cells = []
             for column, cell in enumerate(row):
-                style = "bold red" if "--strict" in cell else styles.get(cell.split()[0], "bold red")
+                style = "bold red" if "--strict" in cell else styles.get(cell.partition(" ")[0], "bold red")
                 cells.append((cell.ljust(widths[column] + 2), style if number and column else "bold"))
             say(self._console, *cells)
         for run in report.runs:

@@ -1,5 +1,7 @@
 """Running cases on one torch version after another."""
 
+import time
+
 from ddprepro.catalog.case import Case
 from ddprepro.errors import Interrupted, UsageError
 from ddprepro.report.model import Environment, MatrixReport, RunReport
@@ -22,13 +24,15 @@ def run_matrix(
     for version in dict.fromkeys(version for version, _ in cells):
         cases = [case for cell_version, case in cells if cell_version == version]
         # This stands in the report until the version has run, so that one that cannot be built keeps its column.
-        unbuilt = Environment(python="", torch=version, device="", backend="", world_size=options.ranks)
+        unbuilt = Environment.unbuilt(version, options.ranks)
         into.runs.append(RunReport(environment=unbuilt, cases=[], requested_torch=version, interrupted=True))
         try:
             with use_environment(version, display.note, drop=drop_envs) as python:
                 interpreter = prepare_interpreter(python, cases, options)
+                started = time.monotonic()
                 into.runs[-1] = run_suite(cases, interpreter, options, logs, display, Peers())
                 into.runs[-1].requested_torch = version
+                display.summary(into.runs[-1], time.monotonic() - started)
         except UsageError as error:
             into.runs[-1].error, into.runs[-1].interrupted = str(error), False
             display.summary(into.runs[-1])

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ddprepro.environment.machine import check_ranks, require_linux
+from ddprepro.environment.machine import check_ranks
 from ddprepro.errors import UsageError, check_seconds
 
 
@@ -17,7 +17,6 @@ class RunOptions:
     nodes: int = 1
 
     def __post_init__(self) -> None:
-        require_linux()
         check_ranks(self.ranks)
         check_seconds("--timeout", self.timeout)
         if self.jobs is not None and self.jobs < 1:

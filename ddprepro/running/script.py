@@ -9,6 +9,7 @@ from ddprepro.environment.placement import missing_requirement
 from ddprepro.errors import Interrupted, NodeLost
 from ddprepro.launch.plan import Plan
 from ddprepro.launch.warm import WarmServer
+from ddprepro.patterns import SlowPattern
 from ddprepro.running.logs import LogFolder
 from ddprepro.running.options import RunOptions
 from ddprepro.supervise.execution import Limits, Peers, execute
@@ -53,13 +54,13 @@ class ScriptRunner:
         name = plan.script.name + ("-warm" if server else "")
         stem = self.logs.path / f"torch-{plan.interpreter.torch}" / plan.case.id / name
         limits = Limits(self.options.seconds_per_script, _deadlock_after(plan), self.stop)
-        takes_turns = plan.placement.gpus and self.options.jobs is None
+        takes_turns = plan.placement.exclusive or (plan.placement.gpus and self.options.jobs is None)
         with self._gpus if takes_turns else contextlib.nullcontext():
             if self.stop.is_set():
                 raise Interrupted
             try:
                 judged = judge_script(plan, execute(plan, stem, limits, self.peers, server))
-            except OSError as error:
+            except (OSError, SlowPattern) as error:
                 if plan.placement.nodes > 1:  # the others would wait for this node's evidence for ever
                     raise NodeLost(f"this node could not run {plan.case.id}: {error}") from None
                 return could_not_run(plan, str(error))

@@ -1,7 +1,9 @@
 """Running a list of cases on one interpreter."""
 
+import sys
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from ddprepro.catalog.case import Case
@@ -11,6 +13,7 @@ from ddprepro.environment.placement import missing_requirement, place
 from ddprepro.errors import Interrupted, NodeLost, UsageError
 from ddprepro.launch.plan import Plan
 from ddprepro.launch.warm import WarmServer
+from ddprepro.report.history import caveat
 from ddprepro.report.model import CaseResult, Environment, RunReport
 from ddprepro.report.terminal import RunDisplay
 from ddprepro.running.cost import script_cost
@@ -21,10 +24,12 @@ from ddprepro.supervise.execution import Peers
 from ddprepro.verdict.judge import Judged, judge_case
 
 
-def prepare_interpreter(executable: str, cases: list[Case], options: RunOptions) -> Interpreter:
-    interpreter = inspect_interpreter(executable, cases, hide_gpus=options.device == "cpu")
-    if options.device == "cuda" and not interpreter.gpus:
-        raise UsageError(f"--device cuda needs a GPU, but {interpreter.gpu_problem}")
+def prepare_interpreter(executable: str | None, cases: list[Case], options: RunOptions) -> Interpreter:
+    """An `executable` of None is ddprepro's own."""
+    interpreter = inspect_interpreter(executable or sys.executable, cases, hide_gpus=options.device == "cpu")
+    placement = place(interpreter, options.ranks)
+    if options.device == "cuda" and not placement.gpus:
+        raise UsageError(f"--device cuda needs a GPU, but {placement.gpu_problem}")
     return interpreter
 
 
@@ -38,7 +43,7 @@ def describe_environment(interpreter: Interpreter, options: RunOptions) -> Envir
         world_size=placement.world_size,
         nodes=placement.nodes,
         gpus=[interpreter.gpus[gpu] for gpu in placement.gpus],
-        gpu_problem=interpreter.gpu_problem,
+        gpu_problem=placement.gpu_problem,
         hardware=machine.hardware(),
     )
 
@@ -47,16 +52,11 @@ def run_suite(
     cases: list[Case], interpreter: Interpreter, options: RunOptions, logs: LogFolder, display: RunDisplay, peers: Peers
 ) -> RunReport:
     """An interruption, or the loss of a node, ends the run with the results so far."""
-    started = time.monotonic()
     report = RunReport(environment=describe_environment(interpreter, options), cases=[])
     display.header(report.environment)
-    plans = [
-        Plan(case, script, interpreter, place(interpreter, options.ranks, options.nodes, case))
-        for case in cases
-        for script in case.scripts
-    ]
+    plans = [Plan.of(case, s, interpreter, options.ranks, options.nodes) for case in cases for s in case.scripts]
     runner = ScriptRunner(options, logs, peers)
-    results = _Results(cases, options.strict, display)
+    results = _Results(cases, report.environment, options.strict, display)
     # Nodes must take the scripts one at a time, in the same order.
     pool = ThreadPoolExecutor(1 if options.nodes > 1 else options.jobs or machine.default_jobs(options.ranks))
     try:
@@ -73,7 +73,6 @@ def run_suite(
         if runner.server:
             runner.server.close()
     report.cases = results.finish()
-    display.summary(report, time.monotonic() - started)
     return report
 
 
@@ -86,22 +85,42 @@ def _start_server(plans: list[Plan], options: RunOptions) -> WarmServer | None:
     return WarmServer(warm[0].interpreter.executable, warm) if warm and not options.cold else None
 
 
+@dataclass(frozen=True)
+class _Finished:
+    plan: Plan
+    judged: Judged
+    started: float
+    ended: float
+
+
+def _run_timed(runner: ScriptRunner, plan: Plan) -> _Finished:
+    started = time.monotonic()
+    return _Finished(plan, runner.run(plan), started, time.monotonic())
+
+
 class _Results:
     """Gathers scripts into cases, and shows the cases in their given order, whatever order they end in."""
 
-    def __init__(self, cases: list[Case], strict: bool, display: RunDisplay) -> None:
+    def __init__(self, cases: list[Case], environment: Environment, strict: bool, display: RunDisplay) -> None:
         self._ids = [case.id for case in cases]
-        self._strict, self._display = strict, display
-        self._scripts: dict[str, dict[str, Judged]] = {case.id: {} for case in cases}
+        self._environment, self._strict, self._display = environment, strict, display
+        self._scripts: dict[str, dict[str, _Finished]] = {case.id: {} for case in cases}
         self._cases: dict[str, CaseResult] = {}
         self._shown = 0
 
-    def add(self, plan: Plan, judged: Judged) -> None:
-        scripts = self._scripts[plan.case.id]
-        scripts[plan.script.name] = judged
-        if len(scripts) == len(plan.case.scripts):
-            ordered = [scripts[script.name] for script in plan.case.scripts]
-            self._cases[plan.case.id] = judge_case(plan, ordered, self._strict)
+    def _conclude(self, scripts: list[_Finished]) -> CaseResult:
+        result = judge_case(scripts[0].plan, [script.judged for script in scripts], self._strict)
+        result.reason += caveat(scripts[0].plan.case, result, self._environment)
+        ran = [script for script in scripts if script.judged.result.start]
+        result.elapsed = round(max(s.ended for s in ran) - min(s.started for s in ran), 3) if ran else 0.0
+        return result
+
+    def add(self, finished: _Finished) -> None:
+        case = finished.plan.case
+        scripts = self._scripts[case.id]
+        scripts[finished.plan.script.name] = finished
+        if len(scripts) == len(case.scripts):
+            self._cases[case.id] = self._conclude([scripts[script.name] for script in case.scripts])
         while self._shown < len(self._ids) and self._ids[self._shown] in self._cases:
             self._shown += 1
             self._display.case(self._cases[self._ids[self._shown - 1]])
@@ -120,8 +139,8 @@ def _run_plans(
     for plan in plans:
         costs[plan.case.id] = costs.get(plan.case.id, 0) + script_cost(plan.case, plan.script, runner.server is None)
     longest_first = sorted(plans, key=lambda plan: -costs[plan.case.id])
-    pending = {pool.submit(runner.run, plan): plan for plan in longest_first}
-    ended: SimpleQueue[Future[Judged]] = SimpleQueue()
+    pending = {pool.submit(_run_timed, runner, plan): plan for plan in longest_first}
+    ended: SimpleQueue[Future[_Finished]] = SimpleQueue()
     for future in pending:
         future.add_done_callback(ended.put)
     while pending:
@@ -131,4 +150,5 @@ def _run_plans(
             future = ended.get(timeout=0.25)
         except Empty:
             continue
-        results.add(pending.pop(future), future.result())
+        del pending[future]
+        results.add(future.result())

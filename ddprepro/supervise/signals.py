@@ -1,6 +1,9 @@
-"""Turning Ctrl-C and SIGTERM into one exception."""
+"""What Ctrl-C and SIGTERM do."""
 
+import contextlib
+import os
 import signal
+from collections.abc import Callable
 
 from ddprepro.errors import Interrupted
 
@@ -13,12 +16,27 @@ def ignore_interrupts() -> None:
         signal.signal(number, lambda *_: None)
 
 
+def _on_interrupt(handler: Callable[[int, object], None]) -> None:
+    for number in _SIGNALS:
+        # Under nohup, SIGHUP is ignored on purpose.
+        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, handler)
+
+
+def exit_on_interrupt() -> None:
+    """While there is nothing to clean up. An exception raised in an import may be swallowed, or become another."""
+
+    def leave(*_: object) -> None:
+        with contextlib.suppress(OSError):
+            os.write(2, b"ddprepro: interrupted\n")
+        os._exit(130)
+
+    _on_interrupt(leave)
+
+
 def raise_on_interrupt() -> None:
     def interrupt(number: int, _: object) -> None:
         ignore_interrupts()
         raise Interrupted(number)
 
-    for number in _SIGNALS:
-        # Under nohup, SIGHUP is ignored on purpose.
-        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, interrupt)
+    _on_interrupt(interrupt)

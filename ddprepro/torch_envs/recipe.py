@@ -49,7 +49,9 @@ def parse_version(text: str) -> str:
     if version == "latest":
         return version
     if not re.fullmatch(r"\d{1,3}\.\d{1,3}(\.\d{1,3})?", version):
-        raise UsageError(f"--torch takes a version such as 2.11 or 2.11.0, or latest, not '{text}'")
+        raise UsageError(
+            f"--torch takes a version such as 2.11 or 2.11.0, or latest (in a run, also affected), not '{text}'"
+        )
     if not in_range(version, f">={_OLDEST}"):
         raise UsageError(f"--torch reaches back to {_OLDEST}.0, and {version} is older")
     return version
@@ -68,19 +70,24 @@ def _pins(requirements: list[str], python: str, *flags: str, variables: dict[str
     return [line for line in answer.splitlines() if re.match(r"[\w.-]+==", line)]
 
 
-def find_release(request: str) -> Release:
+def newest_release(allowed: str) -> Release | None:
     """Asked once for each Python, because each sees only the releases that have a wheel for it."""
     newest: dict[str, Version] = {}
     for python in _PYTHONS:
         try:
-            pin = _pins([f"torch{version_range(request)}"], python, "--no-deps")[0]
+            pin = _pins([f"torch>={_OLDEST}", f"torch{allowed}"], python, "--no-deps")[0]
         except uv.NoSolution:
             continue
         newest[python] = release_of(pin.partition("==")[2])
     if not newest:
-        raise UsageError(f"the package index has no torch {request} for this platform")
+        return None
     version = max(newest.values())
     return Release(str(version), [python for python in newest if newest[python] == version])
+
+
+def preferred_pythons(release: Release) -> list[str]:
+    installed = installed_pythons()
+    return sorted(release.pythons, key=lambda python: python not in installed)
 
 
 def _user_chose_an_index() -> bool:
@@ -110,7 +117,7 @@ def choose_recipe(release: Release) -> Recipe:
     requirements += [package for package, torches in _PACKAGES.items() if in_range(release.version, torches)]
     installed = installed_pythons()
     problem = None
-    for python in sorted(release.pythons, key=lambda python: python not in installed):
+    for python in preferred_pythons(release):
         try:
             return Recipe(installed.get(python, python), python, *_resolve(requirements, python))
         except uv.NoSolution as error:

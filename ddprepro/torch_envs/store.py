@@ -8,14 +8,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from ddprepro.catalog.versions import in_range, release_of
 from ddprepro.environment.cache import cache_folder
 from ddprepro.errors import UsageError
 from ddprepro.torch_envs import uv
 from ddprepro.torch_envs.build import build
-from ddprepro.torch_envs.recipe import Release, find_release, is_exact, parse_version, version_range
+from ddprepro.torch_envs.recipe import Release, is_exact, newest_release, parse_version, version_range
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,10 @@ class StoredEnvironment:
     @property
     def is_ready(self) -> bool:
         return self.marker.exists() and self.python.exists()  # the link dangles once its Python is uninstalled
+
+    @property
+    def python_version(self) -> str:
+        return next(self.folder.glob("lib/python3.*")).name.removeprefix("python")
 
     def size(self) -> int:
         return sum(
@@ -80,21 +82,35 @@ def environments_to_remove(requests: list[str]) -> list[StoredEnvironment]:
     return list(dict.fromkeys(chosen))
 
 
+def newest_available(allowed: str, notify: uv.Notify) -> Release | None:
+    """The newest release in a range of versions: by the package index or, without one, among those built."""
+    try:
+        return newest_release(allowed)
+    except uv.NoNetwork:
+        ready = [built for built in stored_environments() if built.is_ready and in_range(built.version, allowed)]
+        if not ready:
+            raise
+        notify(f"The package index cannot be reached: using torch {ready[-1].version}, the newest one built that fits")
+        return Release(ready[-1].version, [ready[-1].python_version])
+
+
+def _find(request: str, notify: uv.Notify) -> Release:
+    if release := newest_available(version_range(request), notify):
+        return release
+    raise UsageError(f"the package index has no torch {request} for this platform")
+
+
 def _choose(request: str, notify: uv.Notify) -> tuple[StoredEnvironment, Release | None]:
     ready = [environment for environment in stored_environments(request) if environment.is_ready]
     if ready and is_exact(request):
         return ready[-1], None
-    try:
-        release = find_release(request)
-    except uv.NoNetwork:
-        if not ready:
-            raise
-        notify(f"The package index cannot be reached: using torch {ready[-1].version}, the newest one built that fits")
-        return ready[-1], None
+    release = _find(request, notify)
     return StoredEnvironment(release.version), release
 
 
 def _ensure_built(environment: StoredEnvironment, release: Release | None, notify: uv.Notify, drop: bool) -> None:
+    from filelock import FileLock, Timeout  # like uv, needed only to build
+
     lock = FileLock(f"{environment.folder}.build")
     try:
         held = lock.acquire(timeout=0)
@@ -106,7 +122,7 @@ def _ensure_built(environment: StoredEnvironment, release: Release | None, notif
             return
         environment.discard()
         try:
-            build(release or find_release(environment.version), environment.folder, notify, keep_downloads=not drop)
+            build(release or _find(environment.version, notify), environment.folder, notify, keep_downloads=not drop)
             environment.marker.touch()
         finally:
             if not environment.is_ready:

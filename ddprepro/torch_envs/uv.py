@@ -7,8 +7,6 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from uv import find_uv_bin
-
 from ddprepro.errors import UsageError
 from ddprepro.supervise.job import Job
 from ddprepro.text import one_line
@@ -40,10 +38,18 @@ def _failure(output: str) -> UsageError:
     return NoSolution(said) if "No solution found" in output else UsageError(f"uv failed: {said}")
 
 
+def _command(*arguments: str) -> list[str]:
+    try:
+        from uv import find_uv_bin  # here, so that everything but --torch works without it
+    except ImportError:
+        raise UsageError("--torch needs uv to build an environment: pip install uv") from None
+    return [find_uv_bin(), "--color=never", *arguments]
+
+
 def ask(*arguments: str, stdin: str = "", variables: Mapping[str, str] | None = None) -> str:
     """A quick call, in the user's folder and environment so that their uv settings apply."""
     answer = subprocess.run(
-        [find_uv_bin(), "--color=never", *arguments],
+        _command(*arguments),
         input=stdin,
         env=variables,
         capture_output=True,
@@ -57,7 +63,7 @@ def ask(*arguments: str, stdin: str = "", variables: Mapping[str, str] | None = 
 
 def work(*arguments: str, notify: Notify) -> None:
     """A long call, which passes on uv's progress and never outlives this process."""
-    command = [find_uv_bin(), "--color=never", *arguments]
+    command = _command(*arguments)
     output = ""
     with tempfile.TemporaryDirectory(prefix="ddp") as scratch:
         # A pipe, since a full disk would swallow the very message that says so.

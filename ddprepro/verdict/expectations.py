@@ -1,13 +1,13 @@
 """Whether evidence shows a declared failure, or a success."""
 
-import re
-
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.record import Expectation, ExpectError, ExpectExit, ExpectHang, ExpectWrongResult
 from ddprepro.evidence.cause import Failure, failures
 from ddprepro.evidence.model import Evidence, describe_returncode
-from ddprepro.evidence.waits import describe_waits, name_ranks
+from ddprepro.evidence.waits import describe_waits
+from ddprepro.patterns import first_match
 from ddprepro.text import counted, one_line
+from ddprepro.verdict.training import dead_thread, false_training, unfinished_work
 
 _ROLES = {"launcher": "the launching process", "rank": "a rank", "worker": "a DataLoader worker"}
 
@@ -24,7 +24,7 @@ def describe_expectation(expected: Expectation | None) -> str:
             return f"every rank stuck, in {' and '.join(expected.calls)}"
         case ExpectWrongResult():
             return f"exit status 0 with {expected.measure} outside the healthy range ({_healthy_range(expected)})"
-    return "every rank finishes, and the script's own checks hold"
+    return "every rank finishes its work"
 
 
 def _healthy_range(expected: ExpectWrongResult) -> str:
@@ -60,19 +60,6 @@ def crash(evidence: Evidence) -> str | None:
     return None
 
 
-def _unfinished_work(case: Case, world_size: int, evidence: Evidence) -> str | None:
-    members = [process for process in evidence.processes if process.world_size == world_size]
-    duties = {f"joined a process group of {world_size}": {process.rank for process in members}}
-    if case.record.trains:
-        duties["built a DistributedDataParallel"] = {process.rank for process in members if process.built_ddp}
-        duties["took an optimizer step"] = {process.rank for process in members if process.steps}
-    duties["printed 'rank N done'"] = set(evidence.output.done_ranks)
-    for duty, ranks in duties.items():
-        if idle := [rank for rank in range(world_size) if rank not in ranks]:
-            return f"exit status 0, but {name_ranks(idle)} never {duty}"
-    return None
-
-
 def bad_measurement(case: Case, evidence: Evidence) -> str | None:
     for expected in case.measures:
         value = measurement(expected, evidence)
@@ -85,7 +72,13 @@ def bad_measurement(case: Case, evidence: Evidence) -> str | None:
 
 def shortfall(case: Case, world_size: int, evidence: Evidence) -> str | None:
     """Why this is not a success, or None if it is one."""
-    return crash(evidence) or _unfinished_work(case, world_size, evidence) or bad_measurement(case, evidence)
+    return (
+        crash(evidence)
+        or dead_thread(evidence)
+        or unfinished_work(case, world_size, evidence)
+        or bad_measurement(case, evidence)
+        or false_training(case, world_size, evidence)
+    )
 
 
 def describe_success(case: Case, world_size: int, evidence: Evidence) -> str:
@@ -101,12 +94,10 @@ def _is_declared(expected: ExpectError | ExpectExit, failure: Failure) -> bool:
     raised = failure.raised
     if isinstance(expected, ExpectExit):
         return raised is None and failure.process.returncode == expected.returncode
-    return (
-        raised is not None
-        and raised.type in expected.type
-        and re.search(expected.message, raised.message) is not None
-        and (not expected.through or any(re.search(expected.through, f"{f.file}:{f.function}") for f in raised.frames))
-    )
+    if raised is None or raised.type not in expected.type or first_match(expected.message, [raised.message]) is None:
+        return False
+    route = [f"{frame.file}:{frame.function}" for frame in raised.frames]
+    return not expected.through or first_match(expected.through, route) is not None
 
 
 def declared_failure(expected: ExpectError | ExpectExit, evidence: Evidence) -> Failure | None:
@@ -128,7 +119,7 @@ def shows(expected: Expectation, case: Case, world_size: int, evidence: Evidence
         )
     if isinstance(expected, ExpectWrongResult):
         value = measurement(expected, evidence)
-        finished = not crash(evidence) and not _unfinished_work(case, world_size, evidence)
+        finished = not crash(evidence) and not unfinished_work(case, world_size, evidence)
         return finished and value is not None and not expected.is_healthy(value)
     if isinstance(expected, ExpectExit) and expected.stderr not in evidence.output.stderr_matches:
         return False

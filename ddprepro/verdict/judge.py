@@ -1,11 +1,10 @@
 """From evidence to one script's outcome, and from those to the case's verdict."""
 
 import math
-import shlex
 from dataclasses import dataclass
 
 from ddprepro.catalog.record import Expectation, ExpectError, ExpectExit
-from ddprepro.catalog.selection import BUILT_IN
+from ddprepro.catalog.selection import reference
 from ddprepro.catalog.versions import (
     declared_ranges,
     expectation_for,
@@ -34,13 +33,13 @@ class Judged:
 
 def acceptable(plan: Plan) -> dict[str, Expectation | None]:
     """What the script may do, by the torch that it would be behaving as: a boundary's pre-release has two."""
-    torch, python = plan.interpreter.torch, plan.interpreter.python
+    torch, python, backend = plan.interpreter.torch, plan.interpreter.python, plan.placement.backend
     if not plan.script.is_broken:
         return {torch: None}
-    expected = expectation_for(plan.case.record, torch, python)
+    expected = expectation_for(plan.case.record, torch, python, backend)
     if is_prerelease(torch):
         before = release_before(release_of(torch))
-        earlier = expectation_for(plan.case.record, before, python)
+        earlier = expectation_for(plan.case.record, before, python, backend)
         if earlier != expected:
             return {str(release_of(torch)): expected, before: earlier}
     return {torch: expected}
@@ -126,11 +125,10 @@ def _judge_as(plan: Plan, torch: str, expected: Expectation | None, evidence: Ev
 
 def _why_unaffected(plan: Plan, torch: str) -> str:
     case = plan.case
-    fixed = fixed_upstream_in(case.record, torch, plan.interpreter.python)
+    fixed = fixed_upstream_in(case.record, torch, plan.interpreter.python, plan.placement.backend)
     if not fixed:
         return f"fails only on {declared_ranges(case.record)}"
-    name = case.id if case.folder.parent == BUILT_IN else shlex.quote(str(case.folder))
-    return f"fixed upstream in {fixed}; see it fail: ddprepro run {name} --torch {release_before(fixed)}"
+    return f"fixed upstream in {fixed}; see it fail: ddprepro run {reference(case)} --torch {release_before(fixed)}"
 
 
 def _side_by_side(broken: ScriptResult, fixed: ScriptResult) -> str:
@@ -145,7 +143,7 @@ def _side_by_side(broken: ScriptResult, fixed: ScriptResult) -> str:
 
 
 def judge_case(plan: Plan, scripts: list[Judged], strict: bool) -> CaseResult:
-    """`plan` is that of any of the case's scripts."""
+    """`plan` is that of the broken script."""
     gravity = [Verdict.ERROR, Verdict.WRONG_FAILURE, Verdict.REGRESSED, Verdict.NOT_REPRODUCED, Verdict.FIX_FAILED]
     gravity += [Verdict.SKIPPED, Verdict.UNAFFECTED, Verdict.REPRODUCED]
     verdict, reason = min(((s.verdict, s.reason) for s in scripts if s.verdict), key=lambda v: gravity.index(v[0]))
@@ -158,6 +156,8 @@ def judge_case(plan: Plan, scripts: list[Judged], strict: bool) -> CaseResult:
         verdict=verdict,
         reason=reason,
         seconds=round(sum(result.seconds for result in results), 3),
+        torch=plan.interpreter.torch,
+        python=plan.interpreter.python,
         device=plan.placement.device,
         backend=next((result.backend for result in results if result.backend), plan.placement.backend),
         cpu_only=plan.case.record.device == "cpu",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import importlib.util
 import json
@@ -10,6 +11,10 @@ import platform
 import sys
 import warnings
 from typing import Any
+
+# From cuda.h.
+_ATTRIBUTE_COMPUTE_MODE = 20
+_MODE_EXCLUSIVE_PROCESS = 3
 
 
 def _try_gpus(torch: Any) -> tuple[dict[int, str], str]:
@@ -37,6 +42,18 @@ def _try_gpus(torch: Any) -> tuple[dict[int, str], str]:
     return working, problem
 
 
+def _is_exclusive(index: int) -> bool:
+    """torch does not tell a GPU's compute mode, so the driver that it has loaded is asked."""
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:  # ROCm
+        return False
+    device, mode = ctypes.c_int(), ctypes.c_int()
+    driver.cuDeviceGet(ctypes.byref(device), index)
+    driver.cuDeviceGetAttribute(ctypes.byref(mode), _ATTRIBUTE_COMPUTE_MODE, device)
+    return mode.value == _MODE_EXCLUSIVE_PROCESS
+
+
 def _describe(modules: list[str]) -> dict[str, Any]:
     try:
         import torch
@@ -53,6 +70,7 @@ def _describe(modules: list[str]) -> dict[str, Any]:
         "torch": version,
         "backends": [name for name in ("gloo", "nccl", "mpi") if getattr(dist, f"is_{name}_available")()],
         "gpus": gpus,
+        "exclusive_gpus": [index for index in gpus if _is_exclusive(index)],
         "gpu_problem": gpu_problem,
         "modules": [name for name in modules if importlib.util.find_spec(name.partition(".")[0])],
     }

@@ -13,14 +13,14 @@ _MOST_CHARACTERS = 8000
 exception_observers: list[Callable[[BaseException], None]] = []
 
 
-def record_exception(error: BaseException) -> None:
+def record_exception(error: BaseException, event: str = "raised") -> None:
     try:
         message = str(error)
     except Exception:
         message = "<its __str__ failed>"
     if len(message) > _MOST_CHARACTERS:
         message = message[: _MOST_CHARACTERS // 2] + "\n...\n" + message[-_MOST_CHARACTERS // 2 :]
-    emit("raised", type=type(error).__name__, message=message, frames=frames.of_traceback(error.__traceback__))
+    emit(event, type=type(error).__name__, message=message, frames=frames.of_traceback(error.__traceback__))
     for observer in exception_observers:
         notify(observer, error)
 
@@ -67,6 +67,21 @@ def _cell_failed(_: Any, exc_tuple: Any = None, *__: Any, **___: Any) -> None:
     error = (exc_tuple or sys.exc_info())[1]
     if error and not isinstance(error, SystemExit):
         record_exception(error)
+
+
+def _thread_failed(*_: Any) -> None:
+    error = sys.exc_info()[1]
+    if error and not isinstance(error, SystemExit):
+        record_exception(error, "thread_raised")
+
+
+def _thread_starting(thread: Any) -> None:
+    # Unlike threading.excepthook, which it calls, a script does not replace this.
+    observe(thread, "_invoke_excepthook", before=_thread_failed)
+
+
+def watch_threads() -> None:
+    when_imported("threading", lambda m: observe(m.Thread, "start", before=_thread_starting))
 
 
 def install() -> None:

@@ -1,4 +1,4 @@
-"""Records that a process joined a group, built a DDP and stepped an optimizer."""
+"""Records that a process joined a group and stepped an optimizer."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from . import frames, stacks
 from .events import emit, own_file
 from .patching import notify, observe, when_imported
 
+before_step_observers: list[Callable[[Any], None]] = []
 step_observers: list[Callable[[Any, int], None]] = []
 _steps = 0
 
@@ -20,10 +21,6 @@ def _joined(*_: Any, **__: Any) -> None:
     c10d = sys.modules["torch.distributed.distributed_c10d"]
     emit("joined", rank=c10d.get_rank(), world_size=c10d.get_world_size(), backend=str(c10d.get_backend()))
     stacks.start_sampling(c10d.get_rank(), c10d.get_world_size())
-
-
-def _built_ddp(*_: Any, **__: Any) -> None:
-    emit("ddp")
 
 
 @functools.lru_cache(maxsize=None)
@@ -40,6 +37,11 @@ def _is_inner_step() -> bool:
     return sum(code.co_name == "wrapper" and code.co_filename.endswith("optim/optimizer.py") for code in codes) > 1
 
 
+def _stepping(optimizer: Any, *_: Any, **__: Any) -> None:
+    for observer in before_step_observers:
+        notify(observer, optimizer)
+
+
 def _stepped(optimizer: Any) -> None:
     global _steps
     if _is_inner_step():
@@ -52,6 +54,8 @@ def _stepped(optimizer: Any) -> None:
 
 def _watch_optimizers(module: Any) -> None:
     if hasattr(module, "register_optimizer_step_post_hook"):
+        if before_step_observers:
+            module.register_optimizer_step_pre_hook(_stepping)
         module.register_optimizer_step_post_hook(lambda optimizer, *_: notify(_stepped, optimizer))
         return
 
@@ -59,7 +63,7 @@ def _watch_optimizers(module: Any) -> None:
     def watch_class(_: None, optimizer: Any, *__: Any, **___: Any) -> None:
         kind = type(optimizer)
         if not getattr(kind.step, "ddprepro_watched", False):
-            observe(kind, "step", after=lambda _, optimizer, *__, **___: _stepped(optimizer))
+            observe(kind, "step", before=_stepping, after=lambda _, optimizer, *__, **___: _stepped(optimizer))
             kind.step.ddprepro_watched = True
 
     observe(module.Optimizer, "__init__", after=watch_class)
@@ -74,7 +78,4 @@ def _forget_steps() -> None:
 def install() -> None:
     os.register_at_fork(after_in_child=_forget_steps)
     when_imported("torch.distributed.distributed_c10d", lambda m: observe(m, "init_process_group", after=_joined))
-    when_imported(
-        "torch.nn.parallel.distributed", lambda m: observe(m.DistributedDataParallel, "__init__", after=_built_ddp)
-    )
     when_imported("torch.optim.optimizer", _watch_optimizers)

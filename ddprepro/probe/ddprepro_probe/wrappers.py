@@ -7,11 +7,10 @@ import sys
 import weakref
 from typing import Any
 
-from .. import frames, stacks
-from ..events import emit
-from ..patching import observe, when_imported
+from . import frames
+from .events import emit
+from .patching import observe, when_imported
 
-_ACCELERATORS = ("cuda", "xpu", "mtia", "npu")
 _numbers = itertools.count()
 
 
@@ -53,17 +52,11 @@ def stepped_by(optimizer: Any) -> list[tuple[Wrapper, Any]]:
 
 
 def _built(_: None, ddp: Any, *__: Any, **___: Any) -> None:
+    emit("ddp")
     _wrappers[:] = [*(wrapper for wrapper, _ in living()), Wrapper(ddp)]
-
-
-def _report_progress(progress: dict[str, Any]) -> None:
-    progress["evaluating"] = int(any(not ddp.module.training for _, ddp in living()))
-    askers = [getattr(sys.modules.get(f"torch.{kind}"), "is_initialized", None) for kind in _ACCELERATORS]
-    progress["accelerated"] = int(any(is_initialized() for is_initialized in askers if is_initialized))
 
 
 def install() -> None:
     when_imported(
         "torch.nn.parallel.distributed", lambda m: observe(m.DistributedDataParallel, "__init__", after=_built)
     )
-    stacks.progress_reporters.append(_report_progress)

@@ -5,10 +5,9 @@ from __future__ import annotations
 import zlib
 from typing import Any
 
-from .. import frames, training
+from .. import frames, training, wrappers
 from ..events import emit
 from ..patching import observe, when_imported
-from . import wrappers
 
 _received_cuda: dict[int, str] = {}  # by address: a name for the memory that is the same in every process
 _seen: set[Any] = set()

@@ -9,9 +9,8 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, Iterator
 
-from .. import frames, stacks, training
+from .. import frames, stacks, training, wrappers
 from ..patching import observe, when_imported
-from . import wrappers
 
 _MOST_SAMPLES = 4096
 _VALUES_PER_TENSOR = 128

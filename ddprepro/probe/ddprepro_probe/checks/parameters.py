@@ -3,31 +3,17 @@
 from __future__ import annotations
 
 import re
-import sys
-import zlib
 from traceback import walk_tb
 from typing import Any
 
-from .. import failures, frames, training
+from .. import failures, frames, training, wrappers
+from ..checksums import checksum
 from ..events import emit
-from . import wrappers
-
-_INTEGERS = {1: "int8", 2: "int16", 4: "int32", 8: "int64", 16: "int64"}
 
 
 def _is_sampled(step: int) -> bool:
     """Each of the first 8 steps, then 4 in each doubling, and at least every 512th. The same on every rank."""
     return step % min(512, 1 << max(0, step.bit_length() - 3)) == 0
-
-
-def _checksum(parameter: Any) -> int:
-    torch = sys.modules["torch"]
-    values = parameter.detach()
-    if torch.__version__.startswith(("1.6.", "1.7.")):  # no view of another dtype
-        return zlib.crc32(values.cpu().contiguous().numpy().tobytes())
-    # Summing the bits as integers is exact, so it depends on no thread count or order of addition.
-    integer = getattr(torch, _INTEGERS[values.element_size()])
-    return int(values.view(integer).sum(dtype=integer))
 
 
 def _why_ranks_may_differ(ddp: Any) -> str | None:
@@ -57,7 +43,7 @@ def _after_step(optimizer: Any, _: int) -> None:
         wrapper.emit(
             "checksums",
             step=wrapper.steps,
-            sums={name: _checksum(parameter) for name, parameter in plain.items()},
+            sums={name: checksum(parameter) for name, parameter in plain.items()},
             late=sorted({name for name, p in plain.items() if p.requires_grad} - set(wrapper.synchronised)),
             position=frames.user_position(),
             built_at=wrapper.position,

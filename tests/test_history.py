@@ -1,0 +1,85 @@
+"""Where a case has been run comes from stored reports. The GPU reports here are made up, and stay in tmp_path."""
+
+import json
+
+import pytest
+from builders import write_case
+
+from ddprepro.catalog.case import load_case
+from ddprepro.catalog.selection import find_case
+from ddprepro.environment.interpreter import Interpreter
+from ddprepro.report import history
+from ddprepro.report.history import Setting
+from ddprepro.report.model import CaseResult, Environment, RunReport, ScriptResult
+from tools import gpu_report
+from tools.generate_docs import generated_pages, store_measurements
+
+CASE = find_case("ddp_attribute")
+
+
+def report(gpus, ranks, verdict="reproduced", broken_start="cold"):
+    where = {"device": "cuda" if gpus else "cpu", "backend": "nccl" if gpus >= ranks else "gloo"}
+    scripts = [
+        ScriptResult(name=name, outcome="succeeded", seen="/home/me/secret", start=start)
+        for name, start in (("broken", broken_start), ("fixed", "cold"))
+    ]
+    return RunReport(
+        command="ddprepro run '--json=/home/me/a b.json' --gpus 2 --log-dir /home/me",
+        environment=Environment(python="3.12.1", torch="2.11.0+cu130", world_size=ranks, gpus=["X"] * gpus, **where),
+        cases=[CaseResult(id=CASE.id, verdict=verdict, reason="", seconds=1, scripts=scripts, **where)],
+    )
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    folder = tmp_path / "measured"
+    monkeypatch.setattr(history, "MEASURED", folder)
+    history.stored_reports.cache_clear()
+
+    def add(name, run):
+        (tmp_path / name).write_text(json.dumps(run.model_dump(mode="json", by_alias=True)))
+        store_measurements([str(tmp_path / name)], folder)
+        return {path.name: path.read_text() for path in folder.iterdir()}
+
+    yield add
+    history.stored_reports.cache_clear()
+
+
+def test_each_setting_is_told_apart_and_a_newer_report_replaces_only_its_own_cells(store):
+    store("cpu.json", report(0, 2))
+    store("old.json", report(1, 2, "wrong_failure"))
+    assert history.describe_trials(CASE, Setting.SHARED_GPU) == "failed, on torch 2.11.0"
+    store("shared.json", report(1, 2))
+    stored = store("alone.json", report(1, 1, "skipped", broken_start=None))
+    assert set(stored) == {"cpu.json", "shared.json", "alone.json"}
+    assert "/home/me" not in "".join(stored.values())
+    assert '"ddprepro run --gpus 2"' in stored["cpu.json"]
+    pages = {path.name: text for path, text in generated_pages().items()}
+    assert (
+        "| ddp_attribute | run | run, on torch 2.11.0 | fix only, on torch 2.11.0 | never run |"
+        in pages["where-run.md"]
+    )
+    assert "| ddp_attribute | reproduced |\n" in pages["matrix.md"]
+
+
+def test_a_failure_in_a_setting_that_is_new_to_the_case_says_so(store, tmp_path):
+    def caveat(run, case=CASE):
+        return history.caveat(case, run.cases[0], run.environment)
+
+    store("shared.json", report(1, 2))
+    assert "never been run on NCCL with a GPU for each rank" in caveat(report(2, 2, "fix_failed"))
+    assert caveat(report(2, 2)) == caveat(report(1, 2, "fix_failed")) == ""
+    assert caveat(report(2, 2, "fix_failed"), load_case(write_case(tmp_path / CASE.id))) == ""
+
+
+@pytest.mark.parametrize(
+    ("gpus", "exclusive", "runs"),
+    [
+        ("3", "", [(1, ["3"]), (2, ["3"])]),
+        ("345", "", [(1, ["3"]), (2, ["3"]), (2, ["3", "4"])]),
+        ("34", "34", [(1, ["3"]), (2, ["3", "4"])]),
+    ],
+)
+def test_gpu_report_runs_what_the_gpus_allow(gpus, exclusive, runs):
+    interpreter = Interpreter("python", "3.12.1", "2.11.0", [], dict.fromkeys(gpus, "X"), "", [], False, [*exclusive])
+    assert list(gpu_report.settings(interpreter).values()) == runs

@@ -1,0 +1,116 @@
+"""What a person sees: at 80 columns, off Linux, and after an early Ctrl-C."""
+
+import fcntl
+import json
+import os
+import pty
+import re
+import struct
+import subprocess
+import sys
+import termios
+
+import pytest
+from builders import CLI, ROOT, assert_usage_error, started
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ddprepro.report.wrapping import fitted, fitted_command
+from ddprepro.text import printable
+
+STORED = ROOT / "tests" / "stored" / "1" / "run.json"
+
+
+def on_a_terminal(*arguments):
+    screen, terminal = pty.openpty()
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
+    with started([*CLI, *arguments], stdout=terminal, stderr=terminal, env=os.environ | {"TERM": "dumb"}):
+        os.close(terminal)
+        shown = b""
+        with pytest.raises(OSError):  # the end of a terminal's output
+            while True:
+                shown += os.read(screen, 65536)
+    os.close(screen)
+    return printable(shown.decode())
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["run", "unused_parameters", "bypass_wrapper", "--verbose"],
+        ["list"],
+        ["explain", "gan_double_forward"],
+        ["diagnose", "LOG"],
+        [
+            "check",
+            "--",
+            sys.executable,
+            "-c",
+            "import multiprocessing as m; [m.set_start_method('fork') for _ in 'ab']",
+        ],
+        ["merge", STORED],
+        ["run", "spectral_norm", "--torch", "a version that is not one, and makes a long message"],
+    ],
+    ids=lambda arguments: str(arguments[0]),
+)
+def test_at_80_columns_only_a_single_long_word_overflows(arguments, tmp_path):
+    (tmp_path / "log").write_text("RuntimeError: Expected to mark a variable ready only once. " + "and so on " * 20)
+    shown = on_a_terminal(*(tmp_path / "log" if word == "LOG" else word for word in arguments))
+    lines = shown.rpartition("ddprepro check:")[2].splitlines()  # the job's own output is not ours to wrap
+    assert len(lines) > 1
+    assert [line for line in lines if len(line.rstrip()) > 80 and len(line.strip(" $\\").split()) > 1] == []
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(st.text("ab- \n", max_size=60), st.sampled_from(["", "bold"])), max_size=5))
+def test_wrapping_keeps_every_word_and_its_style(parts):
+    wrapped = fitted(parts, 20)
+    assert "".join(text for text, _ in wrapped).split() == "".join(text for text, _ in parts).split()
+    letters = [[(c, style) for text, style in each for c in text if not c.isspace()] for each in (parts, wrapped)]
+    assert letters[0] == letters[1]
+
+
+def test_a_wrapped_command_can_be_pasted():
+    command = "printf '[%s]' 'one  argument' " + "word " * 20 + "$'a b\\nc'"
+    wrapped = fitted_command(f"  $ {command}", 30)
+    assert max(map(len, wrapped.splitlines())) <= 30
+    assert subprocess.check_output(["bash", "-c", wrapped[4:]]) == subprocess.check_output(["bash", "-c", command])
+
+
+def test_no_case_reads_as_longer_than_the_run(ddprepro):
+    result = ddprepro("run", "marked_ready_twice", "--jobs=3", "--json", "-")
+    (case,) = json.loads(result.stdout)["cases"]
+    shown, whole = (float(re.search(text, result.stderr)[1]) for text in (r"/gloo, (\S+) s\)", r"reproduced in (\S+)"))
+    assert shown == pytest.approx(case["elapsed"], abs=0.051)
+    assert shown <= whole
+    assert case["seconds"] == pytest.approx(sum(script["seconds"] for script in case["scripts"]), abs=0.01)
+    assert "warm" not in result.stderr
+
+
+def after(prelude, *arguments):
+    code = f"import os, sys\n{prelude}\nfrom ddprepro.cli import main\nmain()"
+    return subprocess.run([sys.executable, "-c", code, *map(str, arguments)], capture_output=True, text=True)
+
+
+ELSEWHERE = """
+import subprocess, typer
+sys.platform = "darwin"
+del os.sched_getaffinity
+sys.modules.update(dict.fromkeys(["fcntl", "psutil", "resource", "multiprocessing.reduction"]))
+"""
+
+
+def test_off_linux_merge_works():
+    assert "reproduced" in after(ELSEWHERE, "merge", STORED).stdout
+
+
+@pytest.mark.parametrize("command", ["run spectral_norm", "run-all", "matrix --torch 2.11", "env", "check true"])
+def test_off_linux_running_says_that_it_needs_linux(command):
+    assert_usage_error(after(ELSEWHERE, *command.split()), "needs Linux")
+
+
+@pytest.mark.parametrize("module", ["ddprepro.errors", "typer", "pydantic_core", "rich.console", "psutil"])
+def test_ctrl_c_during_an_import_prints_no_traceback(module):
+    interrupts = f"sys.addaudithook(lambda e, a: e == 'import' and a[0] == {module!r} and os.kill(os.getpid(), 2))"
+    result = after(interrupts, "run", "spectral_norm")
+    assert (result.returncode, "Traceback" in result.stderr) == (130, False)

@@ -1,0 +1,126 @@
+"""A fix must really train, in whichever sound way."""
+
+import importlib.metadata
+
+import pytest
+from builders import FINISH, JOIN, cases_of, script, write_case
+
+from ddprepro.catalog.versions import in_range
+
+PLAIN = "torch.manual_seed(0)\nmodel = torch.nn.Linear(4, 2)\ntorch.manual_seed(1 + rank)\n"
+WRAPPED = PLAIN + "model = torch.nn.parallel.DistributedDataParallel(model)\n"
+SGD = "torch.optim.SGD(model.parameters(), lr=0.1)"
+BACKWARD = "loss = model(torch.randn(3, 4)).pow(2).mean(); loss.backward()"
+ROUND = BACKWARD.replace("model(", "model.module(")
+ROUND_ON_SAME_DATA = ROUND.replace("randn", "ones")
+AVERAGE = "for p in model.parameters(): dist.all_reduce(p.grad); p.grad /= 2"
+DIES = "import threading\nthread = threading.Thread(target={}.pop, args=[7])\nthread.start()\nthread.join()\n"
+
+
+def training(*step, model=WRAPPED, optimizer=SGD, then=""):
+    body = ["optimizer.zero_grad()", *step, *([] if "step(" in "".join(step) else ["optimizer.step()"])]
+    loop = "for step in range(4):\n" + "".join(f"    {line}\n" for line in body)
+    return f"{JOIN}{model}optimizer = {optimizer}\n{loop}{then}del model, optimizer\n{FINISH}"
+
+
+IMPOSTORS = {
+    "no_backward": (training("model(torch.randn(3, 4))"), "never stepped with gradients"),
+    "made_up_gradients": (training("for p in model.parameters(): p.grad = p.detach() * 0 + 1"), "from a backward"),
+    "cleared_gradients": (training(BACKWARD, "optimizer.zero_grad(set_to_none=True)"), "never stepped with gradients"),
+    "no_learning_rate": (training(BACKWARD, optimizer=SGD.replace("0.1", "0.0")), "never changed a weight"),
+    "nan": (training(BACKWARD.replace("mean()", "mean() * float('nan')")), "NaN"),
+    "round_the_wrapper": (training(ROUND), "without a forward through DDP"),
+    "round_it_on_the_same_data": (training(ROUND_ON_SAME_DATA), "without a forward through DDP"),
+    "round_it_and_logging": (training(ROUND_ON_SAME_DATA, "dist.all_reduce(loss.detach())"), "without a forward"),
+    "round_it_after_one_step": (training(f"if step: {ROUND_ON_SAME_DATA}", f"else: {BACKWARD}"), "without a forward"),
+    "round_it_and_gathering": (training(ROUND, "dist.all_reduce(torch.ones(9))"), "different weights"),
+    "never_syncs": (training(f"with model.no_sync(): {BACKWARD}"), "without a forward through DDP"),
+    "alone": (training(BACKWARD, model=PLAIN), "never built a DistributedDataParallel or used FSDP"),
+    "own_learning_rate": (training(BACKWARD, optimizer=SGD.replace("0.1", "0.1 + rank")), "different weights"),
+    "thread_dies": (training(BACKWARD, then=DIES), "a thread died of KeyError in rank"),
+    "thread_dies_quietly": (
+        training(BACKWARD, then="import threading\nthreading.excepthook = id\n" + DIES),
+        "a thread died of KeyError in rank",
+    ),
+}
+FLATTENED = (
+    "flat = torch.cat([p.grad.flatten() for p in model.parameters()]); dist.all_reduce(flat, async_op=True).wait()",
+    "for p, part in zip(model.parameters(), flat.split([8, 2])): p.grad = part.view_as(p) / 2",
+)
+FUNCTIONAL = "for p in model.parameters(): p.grad = funcol.all_reduce(p.grad, 'sum', dist.group.WORLD) / 2"
+SOUND = {
+    "by_hand": training(BACKWARD, AVERAGE, model=PLAIN),
+    "by_hand_beside_a_wrapper": training(ROUND, AVERAGE),
+    "by_hand_flattened": training(BACKWARD, *FLATTENED, model=PLAIN),
+    "by_hand_functional": training(
+        BACKWARD, FUNCTIONAL, model=PLAIN + "import torch.distributed._functional_collectives as funcol\n"
+    ),
+    "accumulating": training(f"with model.no_sync(): {BACKWARD}", BACKWARD),
+    "closure": training(
+        "def closure():",
+        "    optimizer.zero_grad(); loss = model(torch.ones(4)).pow(2).sum(); loss.backward(); return loss",
+        "optimizer.step(closure)",
+        optimizer="torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=2)",
+    ),
+    "zero": training(
+        BACKWARD,
+        model=WRAPPED + "from torch.distributed.optim import ZeroRedundancyOptimizer as Zero\n",
+        optimizer="Zero(model.parameters(), torch.optim.Adam, lr=0.1)",
+    ),
+    "local_sgd": training(
+        f"with model.no_sync(): {BACKWARD}",
+        "optimizer.step()",
+        "for p in model.parameters() if step == 1 else (): dist.all_reduce(p.data); p.data /= 2",
+    ),
+    "a_group_each": training(
+        BACKWARD,
+        model=PLAIN + "own = [dist.new_group([r]) for r in range(2)][rank]\n"
+        "model = torch.nn.parallel.DistributedDataParallel(model, process_group=own)\n",
+    ),
+    "master_weights": training(
+        "model.zero_grad()",
+        BACKWARD,
+        "for p, m in zip(model.parameters(), masters): m.grad = p.grad.double()",
+        "optimizer.step()",
+        "for p, m in zip(model.parameters(), masters): p.data.copy_(m)",
+        model=WRAPPED + "masters = [p.detach().double() for p in model.parameters()]\n",
+        optimizer="torch.optim.SGD(masters, lr=0.1)",
+    ),
+    "compiled": training(BACKWARD, model=WRAPPED + "model = torch.compile(model, backend='eager')\n"),
+    "thread_exits": training(BACKWARD, then=DIES.replace("{}.pop", "sys.exit")),
+}
+if in_range(importlib.metadata.version("torch"), ">=2.8"):
+    # With one output, the second rank's shards are empty.
+    for name, outputs in (("fsdp2", "2"), ("fsdp2_with_an_empty_shard", "1")):
+        SOUND[name] = training(
+            BACKWARD,
+            model=PLAIN.replace("4, 2", f"4, {outputs}") + "from torch.distributed import device_mesh, fsdp\n"
+            "fsdp.fully_shard(model, mesh=device_mesh.init_device_mesh('cpu', (2,)))\n",
+        )
+    SOUND["fsdp1"] = training(
+        BACKWARD,
+        model=PLAIN + "from torch.distributed import fsdp\n"
+        "model = fsdp.FullyShardedDataParallel(model, device_id=torch.device('cpu'), use_orig_params=True)\n",
+    )
+
+
+@pytest.fixture(scope="module")
+def cases(ddprepro, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("training")
+    for name, fixed in (SOUND | {name: source for name, (source, _) in IMPOSTORS.items()}).items():
+        write_case(folder / name, fixed=fixed)
+    write_case(folder / "need_not_train", fixed=JOIN + FINISH, top="trains = false")
+    return cases_of(ddprepro("run-all", "--cases-dir", folder, "--json", "-"))
+
+
+@pytest.mark.parametrize("name", IMPOSTORS)
+def test_a_fix_that_only_looks_like_training_fails(cases, name):
+    fixed = script(cases[name], "fixed")
+    assert (cases[name]["verdict"], fixed["returncode"]) == ("fix_failed", 0), fixed
+    assert IMPOSTORS[name][1] in fixed["seen"]
+
+
+@pytest.mark.parametrize("name", [*SOUND, "need_not_train"])
+def test_sound_training_passes(cases, name):
+    fixed = script(cases[name], "fixed")
+    assert (cases[name]["verdict"], fixed["warm_disagreement"]) == ("reproduced", None), fixed
