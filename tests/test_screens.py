@@ -70,6 +70,18 @@ def test_wrapping_keeps_every_word_and_its_style(parts):
     assert letters[0] == letters[1]
 
 
+def test_a_wide_matrix_and_a_long_diff_line_stay_readable(ddprepro, tmp_path):
+    report = json.loads(STORED.read_text())
+    runs = [report | {"environment": report["environment"] | {"torch": f"2.{minor}.0"}} for minor in range(9)]
+    (tmp_path / "wide.json").write_text(json.dumps({"schema": 1, "runs": runs}))
+    lines = ddprepro("merge", tmp_path / "wide.json", env={"COLUMNS": "80"}).stdout.splitlines()
+    headers = [line.split()[1:] for line in lines if line.startswith("case ")]
+    assert len(headers) > 1
+    assert [version for header in headers for version in header] == [f"2.{minor}.0" for minor in range(9)]
+    shown = ddprepro("explain", "gan_double_forward", env={"COLUMNS": "80"}).stdout
+    assert re.search(r"(?m)^\+ .*# FIX:\n\+ +one forward takes both batches", shown)
+
+
 def test_a_wrapped_command_can_be_pasted():
     command = "printf '[%s]' 'one  argument' " + "word " * 20 + "$'a b\\nc'"
     wrapped = fitted_command(f"  $ {command}", 30)
@@ -93,7 +105,7 @@ def after(prelude, *arguments):
 
 
 ELSEWHERE = """
-import subprocess, typer
+import subprocess, typer, zoneinfo
 sys.platform = "darwin"
 del os.sched_getaffinity
 sys.modules.update(dict.fromkeys(["fcntl", "psutil", "resource", "multiprocessing.reduction"]))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import subprocess
 import zipfile
@@ -188,3 +189,13 @@ def test_each_case_gets_the_installed_torch_or_the_newest_that_has_its_failure(d
     assert torches(merged) == expected | {"e_ancient": ""}
     assert cases_of(merged)["e_ancient"]["verdict"] == "error"
     assert "cannot be reached" in cases_of(merged)["e_ancient"]["reason"]
+
+
+def test_an_installed_torch_that_lacks_a_module_is_passed_over_for_one_that_has_it(ddprepro, tmp_path):
+    no_fix = "[scripts.fixed.requires]\nmin_ranks = 9\n"
+    case = write_case(tmp_path / "case", expect=f"{KEY_ERROR}[requires]\nmodules = ['easydict']\n{no_fix}")
+    with use_environment("2.4.0", print) as python:
+        command = ["run", case, "--torch", "affected", "--python", python, "--cold", "--json", "-"]
+        assert torches(ddprepro(*command)) == {"case": "2.4.0"}
+        shutil.rmtree(next(Path(python).parent.parent.glob("lib/*/site-packages/easydict")))
+        assert torches(ddprepro(*command)) == {"case": "2.5.0"}

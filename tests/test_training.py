@@ -14,6 +14,9 @@ BACKWARD = "loss = model(torch.randn(3, 4)).pow(2).mean(); loss.backward()"
 ROUND = BACKWARD.replace("model(", "model.module(")
 ROUND_ON_SAME_DATA = ROUND.replace("randn", "ones")
 AVERAGE = "for p in model.parameters(): dist.all_reduce(p.grad); p.grad /= 2"
+LOGS_TWO = "dist.all_reduce(torch.tensor([loss.item(), 3.0]))"
+HEAD = "head = torch.nn.Linear(2, 1)\n"
+HEAD_SGD = SGD.replace("model", "head") + "\n"
 DIES = "import threading\nthread = threading.Thread(target={}.pop, args=[7])\nthread.start()\nthread.join()\n"
 
 
@@ -24,16 +27,37 @@ def training(*step, model=WRAPPED, optimizer=SGD, then=""):
 
 
 IMPOSTORS = {
-    "no_backward": (training("model(torch.randn(3, 4))"), "never stepped with gradients"),
+    "no_backward": (training("model(torch.randn(3, 4))"), "never had a gradient"),
     "made_up_gradients": (training("for p in model.parameters(): p.grad = p.detach() * 0 + 1"), "from a backward"),
-    "cleared_gradients": (training(BACKWARD, "optimizer.zero_grad(set_to_none=True)"), "never stepped with gradients"),
+    "cleared_gradients": (training(BACKWARD, "optimizer.zero_grad(set_to_none=True)"), "never had a gradient"),
     "no_learning_rate": (training(BACKWARD, optimizer=SGD.replace("0.1", "0.0")), "never changed a weight"),
     "nan": (training(BACKWARD.replace("mean()", "mean() * float('nan')")), "NaN"),
     "round_the_wrapper": (training(ROUND), "without a forward through DDP"),
     "round_it_on_the_same_data": (training(ROUND_ON_SAME_DATA), "without a forward through DDP"),
     "round_it_and_logging": (training(ROUND_ON_SAME_DATA, "dist.all_reduce(loss.detach())"), "without a forward"),
     "round_it_after_one_step": (training(f"if step: {ROUND_ON_SAME_DATA}", f"else: {BACKWARD}"), "without a forward"),
-    "round_it_and_gathering": (training(ROUND, "dist.all_reduce(torch.ones(9))"), "different weights"),
+    "round_it_and_gathering": (training(ROUND, "dist.all_reduce(torch.ones(99))"), "different weights"),
+    "round_it_and_logging_two": (training(ROUND_ON_SAME_DATA, LOGS_TWO), "without a forward"),
+    "round_it_and_clamping": (
+        training(ROUND, "dist.all_reduce(torch.ones(99))", "optimizer.step()", "model.module.bias.data.mul_(0.5)"),
+        "different weights",
+    ),
+    "zeroed_gradients_and_decay": (
+        training(BACKWARD, "optimizer.zero_grad(set_to_none=False)", optimizer=SGD.replace("SGD", "AdamW")),
+        "never had a gradient",
+    ),
+    "second_optimizer_without_backward": (
+        training(BACKWARD, "optimizer.step()", "idle.step()", model=WRAPPED + HEAD + "idle = " + HEAD_SGD),
+        "never had a gradient",
+    ),
+    "head_outside_the_wrapper": (
+        training(
+            BACKWARD.replace("model(", "head(model(").replace("4))", "4)))"),
+            model=WRAPPED + HEAD,
+            optimizer=SGD.replace("model.parameters()", "[*model.parameters(), *head.parameters()]"),
+        ),
+        "different weights",
+    ),
     "never_syncs": (training(f"with model.no_sync(): {BACKWARD}"), "without a forward through DDP"),
     "alone": (training(BACKWARD, model=PLAIN), "never built a DistributedDataParallel or used FSDP"),
     "own_learning_rate": (training(BACKWARD, optimizer=SGD.replace("0.1", "0.1 + rank")), "different weights"),
@@ -54,6 +78,18 @@ SOUND = {
     "by_hand_flattened": training(BACKWARD, *FLATTENED, model=PLAIN),
     "by_hand_functional": training(
         BACKWARD, FUNCTIONAL, model=PLAIN + "import torch.distributed._functional_collectives as funcol\n"
+    ),
+    "each_rank_steps_a_part": training(
+        "model.zero_grad()",
+        BACKWARD,
+        AVERAGE,
+        "optimizer.step()",
+        "for owner, p in enumerate(model.parameters()): dist.broadcast(p.data, owner)",
+        model=PLAIN.replace("Linear(4, 2)", "Sequential(*(torch.nn.Linear(4, 4, bias=False) for _ in range(2)))"),
+        optimizer=SGD.replace("model", "model[rank]"),
+    ),
+    "a_step_before_wrapping": training(
+        BACKWARD, model=f"{PLAIN}{BACKWARD}\n{SGD}.step()\nmodel = torch.nn.parallel.DistributedDataParallel(model)\n"
     ),
     "accumulating": training(f"with model.no_sync(): {BACKWARD}", BACKWARD),
     "closure": training(
@@ -97,6 +133,9 @@ if in_range(importlib.metadata.version("torch"), ">=2.8"):
             model=PLAIN.replace("4, 2", f"4, {outputs}") + "from torch.distributed import device_mesh, fsdp\n"
             "fsdp.fully_shard(model, mesh=device_mesh.init_device_mesh('cpu', (2,)))\n",
         )
+    SOUND["replicate"] = training(
+        BACKWARD, model=PLAIN + "from torch.distributed._composable import replicate\nreplicate(model)\n"
+    )
     SOUND["fsdp1"] = training(
         BACKWARD,
         model=PLAIN + "from torch.distributed import fsdp\n"

@@ -97,9 +97,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument(
-        "--starve", action="store_true", help="no load, but gloo's threads yield to the rank's own"
-    )
+    parser.add_argument("--starve", action="store_true", help="no load, but gloo's threads yield to the rank's own")
     parser.add_argument("scripts", nargs="+")
     arguments = parser.parse_args()
     os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="", MASTER_ADDR="127.0.0.1")

@@ -67,7 +67,6 @@ def train(device):
         g_optimizer.zero_grad()
         loss_for(discriminator(fake), 1.0).backward()
         g_optimizer.step()
-    assert all(p.grad.any() for p in generator.parameters() if p.dim() > 1), "the generator learnt nothing"
 
 
 def cleanup():

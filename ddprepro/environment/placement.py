@@ -76,6 +76,11 @@ def missing_on_this_machine(case: Case, script: Script, placement: Placement) ->
     return None
 
 
+def absent_modules(script: Script, interpreter: Interpreter) -> list[str]:
+    modules = script.requires.modules + (["ipykernel"] if script.launcher == "notebook" else [])
+    return [name for name in modules if name not in interpreter.modules]
+
+
 def _missing_in_interpreter(script: Script, interpreter: Interpreter) -> Missing | None:
     needs = script.requires
     if not in_range(interpreter.torch, needs.torch):
@@ -84,7 +89,6 @@ def _missing_in_interpreter(script: Script, interpreter: Interpreter) -> Missing
         return Missing(f"needs Python {needs.python}")
     if needs.cpu_build and "nccl" in interpreter.backends:
         return Missing("needs a build of torch without NCCL")
-    modules = needs.modules + (["ipykernel"] if script.launcher == "notebook" else [])
-    if absent := [name for name in modules if name not in interpreter.modules]:
+    if absent := absent_modules(script, interpreter):
         return Missing(f"needs the module {', '.join(absent)}", fails_strict=True)
     return None

@@ -43,9 +43,10 @@ class Replica:
     """One rank's copy of a model, after its last step."""
 
     group: list[int]  # the ranks that hold a copy; empty for all of them
+    size: int
     steps: int
     checksum: int
-    adjusted: bool  # something other than an optimizer changed it between steps, as local SGD's averaging does
+    may_differ: bool  # it is averaged between steps, as in local SGD, or each rank may own a part
 
 
 @dataclass(frozen=True)

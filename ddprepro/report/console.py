@@ -25,13 +25,13 @@ def open_console(stderr: bool = False) -> Console:
 
 def say(console: Console, *parts: str | Styled) -> None:
     """Prints one line, from plain strings and (text, style) pairs."""
-    console.print(Text.assemble(*fitted(parts, _width(console))), soft_wrap=True)
+    console.print(Text.assemble(*fitted(parts, width_of(console))), soft_wrap=True)
 
 
 def say_command(console: Console, line: str) -> None:
-    console.print(Text(fitted_command(printable(line), _width(console)), "dim"), soft_wrap=True)
+    console.print(Text(fitted_command(printable(line), width_of(console)), "dim"), soft_wrap=True)
 
 
-def _width(console: Console) -> int | None:
+def width_of(console: Console) -> int | None:
     # While a progress bar is up, sys.stdout is rich's stand-in for it.
     return screen_width(sys.__stderr__ if console.stderr else sys.__stdout__)

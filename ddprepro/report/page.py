@@ -1,6 +1,8 @@
 """A case's page and its diffs."""
 
 import difflib
+import sys
+import textwrap
 
 from rich.markdown import Markdown
 
@@ -8,6 +10,7 @@ from ddprepro.catalog.case import Case, Script
 from ddprepro.catalog.selection import is_built_in
 from ddprepro.report.console import open_console, say
 from ddprepro.report.history import describe_trials, settings_for
+from ddprepro.report.wrapping import screen_width
 from ddprepro.text import printable
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
@@ -29,6 +32,15 @@ def _how_started(script: Script) -> list[str]:
     return [f"{name}: {fact}" for name, fact in facts.items() if fact]
 
 
+def _folded(line: str, width: int | None) -> list[str]:
+    """Each piece keeps the line's mark, or it would read as unchanged."""
+    if width is None or len(line) <= width:
+        return [line]
+    code = line[1:]
+    indent = line[0] + " " * min(len(code) - len(code.lstrip()) + 4, width // 2)
+    return textwrap.wrap(line, width, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
+
+
 def show_page(case: Case) -> None:
     console = open_console()
     console.print(Markdown(printable(case.page()), hyperlinks=False))
@@ -36,7 +48,8 @@ def show_page(case: Case) -> None:
     say(console, "\n", ("The fix", "bold"), f": {fix.does}" if fix.does else "")
     starts = [line for line in difflib.ndiff(_how_started(broken), _how_started(fix)) if line[0] in "+-"]
     for line in starts + diff(broken, fix):
-        say(console, (line, _DIFF_STYLES.get(line[:1], "")))
+        for piece in _folded(printable(line), screen_width(sys.stdout)):
+            say(console, (piece, _DIFF_STYLES.get(line[:1], "")))
     console.print()
     for script in case.scripts[1:]:
         if script is not fix:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
-from ddprepro.report.console import say, say_command
+from ddprepro.report.console import say, say_command, width_of
 from ddprepro.report.lines import case_lines, matrix_rows, placement_label, seconds_taken
 from ddprepro.report.model import AnyReport, CaseResult, Environment, RunReport, Verdict
 from ddprepro.text import one_line
@@ -14,6 +14,16 @@ from ddprepro.text import one_line
 
 def _style(failed: bool, verdict: Verdict | None = None) -> str:
     return "bold red" if failed else "bold yellow" if verdict is Verdict.SKIPPED else "bold green"
+
+
+def _blocks(widths: list[int], screen: int | None) -> list[list[int]]:
+    """A table's columns in groups that fit the screen, each led by the first column."""
+    blocks = [[0]]
+    for column in range(1, len(widths)):
+        if screen and len(blocks[-1]) > 1 and sum(widths[other] + 2 for other in [*blocks[-1], column]) > screen:
+            blocks.append([0])
+        blocks[-1].append(column)
+    return blocks
 
 
 class RunDisplay:
@@ -77,13 +87,15 @@ class RunDisplay:
         rows = matrix_rows(report)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         styles = {"reproduced": "green", "fixed": "cyan", "unaffected": "cyan", "skipped": "yellow", "not": "dim"}
-        self._console.print()
-        for number, row in enumerate(rows):
-            cells = []
-            for column, cell in enumerate(row):
-                style = "bold red" if "--strict" in cell else styles.get(cell.partition(" ")[0], "bold red")
-                cells.append((cell.ljust(widths[column] + 2), style if number and column else "bold"))
-            say(self._console, *cells)
+        for columns in _blocks(widths, width_of(self._console)):
+            self._console.print()
+            for number, row in enumerate(rows):
+                cells = []
+                for column in columns:
+                    cell = row[column]
+                    style = "bold red" if "--strict" in cell else styles.get(cell.partition(" ")[0], "bold red")
+                    cells.append((cell.ljust(widths[column] + 2), style if number and column else "bold"))
+                say(self._console, *cells)
         for run in report.runs:
             if run.error:
                 say(self._console, (f"torch {run.environment.torch}: ", "bold red"), run.error)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.versions import declared_ranges, expectation_for, in_range, release_of
 from ddprepro.environment.interpreter import Interpreter, NoTorch
-from ddprepro.environment.placement import missing_on_this_machine
+from ddprepro.environment.placement import absent_modules, missing_on_this_machine
 from ddprepro.errors import Interrupted, UsageError
 from ddprepro.launch.plan import Plan
 from ddprepro.report.model import AFFECTED, CaseResult, Environment, RunReport, Verdict
@@ -16,7 +16,7 @@ from ddprepro.running.logs import LogFolder
 from ddprepro.running.options import RunOptions
 from ddprepro.running.suite import describe_environment, prepare_interpreter, run_suite
 from ddprepro.supervise.execution import Peers
-from ddprepro.torch_envs.recipe import Release, preferred_pythons
+from ddprepro.torch_envs.recipe import MODULES, Release, preferred_pythons
 from ddprepro.torch_envs.store import newest_available, use_environment
 
 _INSTALLED = ""
@@ -44,7 +44,10 @@ def _choose(case: Case, installed: Interpreter | None, options: RunOptions, newe
     if installed:
         broken = Plan.of(case, case.scripts[0], installed, options.ranks)
         backend = broken.placement.backend
-        if _has_failure(case, installed.torch, installed.python, backend):
+        essential = [script for script in case.scripts if script.is_essential]
+        # A torch with no torchvision beside it need not mean a skip: a built environment has the catalog's modules.
+        absent = {name for script in essential for name in absent_modules(script, installed)}
+        if _has_failure(case, installed.torch, installed.python, backend) and not (absent and absent <= MODULES):
             return _INSTALLED
         if missing_on_this_machine(case, broken.script, broken.placement):  # it would be skipped on any torch
             return _INSTALLED

@@ -26,6 +26,7 @@ _PACKAGES = {
     "numpy<2": "<2.3",  # built against NumPy 1
     "setuptools<59.6": "<1.11",  # these import pkg_resources and distutils.version
 }
+MODULES = {re.split("[<>]", package)[0] for package, torches in _PACKAGES.items() if not torches}
 _INDEX_VARIABLES = ("UV_INDEX", "UV_DEFAULT_INDEX", "UV_INDEX_URL", "UV_EXTRA_INDEX_URL", "UV_FIND_LINKS")
 _COMPILE = ("pip", "compile", "-", "--python", sys.executable, "--only-binary=:all:", "--no-header", "--no-annotate")
 

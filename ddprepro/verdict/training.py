@@ -42,7 +42,9 @@ def false_training(case: Case, world_size: int, evidence: Evidence) -> str | Non
     by_hand = "and exchanged no gradients by hand"
     flaws = {
         "had weights that ddprepro could not read": [p for p in ranks if p.learning.unreadable],
-        "never stepped with gradients from a backward pass": [p for p in ranks if p.learning.without_gradients],
+        "stepped an optimizer that never had a gradient from a backward pass": [
+            p for p in ranks if p.learning.without_gradients
+        ],
         "ended with weights that are NaN": [p for p in ranks if p.learning.nan],
         # One rank's shard may be empty.
         "never changed a weight": ranks if all(p.learning.unmoved for p in ranks) else [],
@@ -60,14 +62,14 @@ def false_training(case: Case, world_size: int, evidence: Evidence) -> str | Non
 
 def _disagreeing(ranks: list[Process]) -> list[Process]:
     """The holders of a model whose copies differ. Under join(), those that took fewer steps catch up later."""
-    copies: dict[tuple[tuple[int, ...], int, int], list[tuple[Process, Replica]]] = defaultdict(list)
+    copies: dict[tuple[object, ...], list[tuple[Process, Replica]]] = defaultdict(list)
     for process in ranks:
-        models_in: Counter[tuple[int, ...]] = Counter()
+        alike: Counter[tuple[object, ...]] = Counter()
         for replica in process.learning.replicas:
-            group = tuple(replica.group)
-            models_in[group] += 1
-            copies[group, models_in[group], replica.steps].append((process, replica))
+            kind = (*replica.group, replica.size)
+            alike[kind] += 1
+            copies[kind, alike[kind], replica.steps].append((process, replica))
     for holders in copies.values():
-        if len({replica.checksum for _, replica in holders}) > 1 and not any(r.adjusted for _, r in holders):
+        if len({replica.checksum for _, replica in holders}) > 1 and not any(r.may_differ for _, r in holders):
             return [process for process, _ in holders]
     return []

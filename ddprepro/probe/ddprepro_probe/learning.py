@@ -2,36 +2,50 @@
 
 from __future__ import annotations
 
-import re
 import sys
 import weakref
 from collections import Counter
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from . import training, wrappers
+from . import traffic, training, wrappers
 from .checksums import checksum
 from .events import publish
 from .patching import observe, when_imported
 
-_MOVES_DATA = re.compile(r"_?(all_?(reduce|gather|to_?all)|reduce|gather|broadcast|send|recv)")
 
-_facts = {"backward": False, "moved": False, "nan": False, "by_hand": False, "through_wrapper": False, "round": False}
-_backwards = 0
-_largest_exchange = 0  # in numbers, of the collectives called since the first backward
-_reducing_forwards: Counter[int] = Counter()  # by the id of each parameter
-
-
+@dataclass
 class _Optimizer:
-    def __init__(self) -> None:
-        self.before_step: list[int] = []
-        self.backwards_seen = 0
-        self.gradients_used: Counter[int] = Counter()  # by the id of each parameter
+    """What has been seen of one optimizer's steps."""
+
+    backwards_seen: int = 0
+    exchanged_seen: int = 0
+    gradients_used: Counter[int] = field(default_factory=Counter)  # by the id of each wrapped parameter
+    had_gradient: bool = False
+    moved: bool = False
+    nan: bool = False
+    sharded: bool = False
+    reduced_by_hand: bool = False
+    went_round_wrapper: bool = False
 
 
-# Keyed by the optimizer; and by the DDP or, where there is none, the optimizer.
-_optimizers: weakref.WeakKeyDictionary[Any, _Optimizer] = weakref.WeakKeyDictionary()
-_replica_of: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
-_replicas: list[dict[str, Any]] = []
+@dataclass
+class _Replica:
+    """Parameters that other ranks hold a copy of, as they were after their last step."""
+
+    group: list[int]
+    size: int
+    steps: int = 0
+    checksum: int = 0
+    may_differ: bool = False
+
+
+# The lists keep the records of optimizers and wrappers that have been freed.
+_optimizers: list[_Optimizer] = []
+_replicas: list[_Replica] = []
+_record_of: weakref.WeakKeyDictionary[Any, _Optimizer] = weakref.WeakKeyDictionary()
+_replica_of: weakref.WeakKeyDictionary[Any, _Replica] = weakref.WeakKeyDictionary()
+_before: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
 
 
 def _is_sharded(parameter: Any) -> bool:
@@ -53,20 +67,31 @@ def _parameters(optimizer: Any) -> list[Any]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def _replicated(optimizer: Any) -> list[tuple[dict[str, Any], int]]:
-    """For each model in this step that other ranks hold a copy of: its record, and its checksum now."""
+def _size(parameters: list[Any]) -> int:
+    return sum(parameter.numel() for parameter in parameters)
+
+
+def _wrapped_ids() -> set[int]:
+    return {number for wrapper, _ in wrappers.living() for number in wrapper.parameter_ids}
+
+
+def _replicated(optimizer: Any) -> list[tuple[_Replica, int]]:
+    """The record and the present checksum of each DDP in this step, and of the step's parameters outside any."""
     models = []
     for wrapper, ddp in wrappers.stepped_by(optimizer):
         ignored = getattr(ddp, "parameters_to_ignore", ())
         models.append((ddp, wrapper.group, [p for name, p in ddp.module.named_parameters() if name not in ignored]))
-    if not wrappers.living():
-        models.append((optimizer, [], _parameters(optimizer)))
+    groups = {tuple(wrapper.group) for wrapper, _ in wrappers.living()} or {()}
+    if len(groups) == 1:  # or else there is no telling which ranks should agree
+        wrapped = _wrapped_ids()
+        models.append((optimizer, list(groups.pop()), [p for p in _parameters(optimizer) if id(p) not in wrapped]))
     found = []
     for owner, group, parameters in models:
-        if not any(map(_is_sharded, parameters)):
+        if parameters and not any(map(_is_sharded, parameters)):
             if owner not in _replica_of:
-                _replica_of[owner] = {"group": group, "steps": 0, "checksum": 0, "adjusted": False}
+                _replica_of[owner] = _Replica(group, _size(parameters))
                 _replicas.append(_replica_of[owner])
+            _replica_of[owner].may_differ |= owner is optimizer and traffic.seen.partitioned
             found.append((_replica_of[owner], hash(tuple(_checksums(parameters)))))
     return found
 
@@ -80,86 +105,66 @@ def _is_capturing() -> bool:
 def _before_step(optimizer: Any) -> None:
     if _is_capturing():
         return
-    _optimizers.setdefault(optimizer, _Optimizer()).before_step = _checksums(_parameters(optimizer))
-    for replica, now in _replicated(optimizer):
-        replica["adjusted"] |= replica["steps"] > 0 and now != replica["checksum"]
+    _before[optimizer] = _checksums(_parameters(optimizer))
+    if optimizer in _record_of:
+        between_steps = traffic.seen.exchanged_by_last_backward - _record_of[optimizer].exchanged_seen
+        for replica, now in _replicated(optimizer):  # local SGD averages the weights now and then
+            replica.may_differ |= replica.steps > 0 and now != replica.checksum and between_steps >= replica.size
 
 
-def _note_how_gradients_were_shared(state: _Optimizer, trained: list[Any]) -> None:
-    # One number is a loss for the log, or a flag, unless no gradient is any larger.
-    _facts["by_hand"] |= _largest_exchange >= min(2, max(parameter.numel() for parameter in trained))
-    _facts["through_wrapper"] |= bool(_reducing_forwards) or any(map(_is_sharded, trained))
-    if state.backwards_seen < _backwards:
-        state.backwards_seen = _backwards
-        wrapped = {number for wrapper, _ in wrappers.living() for number in wrapper.parameter_ids}
-        state.gradients_used.update(wrapped.intersection(map(id, trained)))
-        # DDP reduces a gradient once for each forward of its own.
-        _facts["round"] |= bool(state.gradients_used - _reducing_forwards)
+def _note_gradients(record: _Optimizer, trained: list[Any]) -> None:
+    isnan = sys.modules["torch"].isnan
+    record.sharded |= any(map(_is_sharded, trained))  # and then this rank's share may be empty
+    record.had_gradient = record.had_gradient or record.sharded or any((_local(p.grad) != 0).any() for p in trained)
+    record.nan = any(isnan(_local(parameter)).any() for parameter in trained)
+    record.reduced_by_hand |= traffic.seen.exchanged - record.exchanged_seen >= _size(trained)
+    record.gradients_used.update(_wrapped_ids().intersection(map(id, trained)))
+    # DDP reduces a gradient once for each forward of its own.
+    record.went_round_wrapper |= bool(record.gradients_used - traffic.seen.reducing_forwards)
 
 
 def _after_step(optimizer: Any, _: int) -> None:
     if _is_capturing():
         return
-    state, parameters = _optimizers[optimizer], _parameters(optimizer)
-    _facts["moved"] |= _checksums(parameters) != state.before_step
-    if trained := [parameter for parameter in parameters if parameter.grad is not None]:
-        _facts["backward"] |= _backwards > 0
-        _facts["nan"] = any(bool(sys.modules["torch"].isnan(_local(parameter)).any()) for parameter in trained)
-        _note_how_gradients_were_shared(state, trained)
+    if optimizer not in _record_of:
+        _record_of[optimizer] = _Optimizer()
+        _optimizers.append(_record_of[optimizer])
+    record, parameters = _record_of[optimizer], _parameters(optimizer)
+    record.moved |= _checksums(parameters) != _before[optimizer]
+    trained = [parameter for parameter in parameters if parameter.grad is not None]
+    if trained and record.backwards_seen < traffic.seen.backwards:
+        _note_gradients(record, trained)
+    record.backwards_seen, record.exchanged_seen = traffic.seen.backwards, traffic.seen.exchanged
     for replica, now in _replicated(optimizer):
-        replica.update(steps=replica["steps"] + 1, checksum=now)
-    shared = _facts["by_hand"] or (_facts["through_wrapper"] and not _facts["round"])
-    publish(
-        "learning",
-        {
-            "without_gradients": not _facts["backward"],
-            "unmoved": not _facts["moved"],
-            "nan": _facts["nan"],
-            "unshared": not shared,
-            "replicas": _replicas,
-        },
-    )
+        replica.steps, replica.checksum = replica.steps + 1, now
+    _publish()
 
 
-def _count_backward(*_: Any, **__: Any) -> None:
-    global _backwards
-    _backwards += 1
+def _publish() -> None:
+    shared_at_all = traffic.seen.reducing_forwards or any(one.sharded or one.reduced_by_hand for one in _optimizers)
+    went_round = any(one.went_round_wrapper and not one.reduced_by_hand for one in _optimizers)
+    facts = {
+        "without_gradients": not all(one.had_gradient for one in _optimizers),
+        "unmoved": not any(one.moved for one in _optimizers),
+        "nan": any(one.nan for one in _optimizers),
+        "unshared": went_round or not shared_at_all,
+        "replicas": [asdict(replica) for replica in _replicas],
+    }
+    publish("learning", facts)
 
 
-def _count_forward(ddp: Any, *_: Any, **__: Any) -> None:
-    if sys.modules["torch"].is_grad_enabled() and ddp.require_backward_grad_sync:
-        _reducing_forwards.update(map(id, ddp.module.parameters()))
-
-
-def _size(value: Any) -> int:
-    if isinstance(value, (list, tuple)):
-        return max(map(_size, value), default=0)
-    return value.numel() if isinstance(value, sys.modules["torch"].Tensor) else 0
-
-
-def _note_exchange(*arguments: Any, **keywords: Any) -> None:
-    global _largest_exchange
-    if _backwards:
-        _largest_exchange = max(_largest_exchange, _size([*arguments, *keywords.values()]))
-
-
-def _watch_autograd(module: Any) -> None:
-    for name in ("backward", "grad"):
-        observe(module, name, before=_count_backward)
-
-
-def _watch_exchanges(owner: Any) -> None:
-    for name in filter(_MOVES_DATA.match, dir(owner)):
-        if callable(getattr(owner, name)):
-            observe(owner, name, before=_note_exchange)
+def _forget_unwrapped_steps(*_: Any, **__: Any) -> None:
+    """A first DDP copies rank 0's weights over whatever each rank had trained alone."""
+    if not traffic.seen.reducing_forwards:
+        _replicas.clear()
+        _replica_of.clear()
 
 
 def install() -> None:
+    traffic.install()
     training.before_step_observers.append(_before_step)
     training.step_observers.append(_after_step)
-    when_imported("torch.autograd", _watch_autograd)
     when_imported(
-        "torch.nn.parallel.distributed", lambda m: observe(m.DistributedDataParallel, "forward", before=_count_forward)
+        "torch.nn.parallel.distributed",
+        lambda module: observe(module.DistributedDataParallel, "__init__", after=_forget_unwrapped_steps),
     )
-    when_imported("torch.distributed.distributed_c10d", lambda m: _watch_exchanges(m.ProcessGroup))
-    when_imported("torch.distributed._functional_collectives", _watch_exchanges)
