@@ -62,6 +62,7 @@ def test_the_harness_alone_is_small_and_works_with_another_interpreter_s_torch(h
     assert sum(path.lstat().st_size for path in harness_alone.rglob("*")) < 150e6
     assert not list(harness_alone.glob("lib/*/site-packages/torch*"))
     assert_usage_error(installed("run", "ddp_attribute"), "--python", "--torch")
+    assert "Environments built by --torch" in installed("env").stdout
     run = installed("run", "ddp_attribute", "--python", sys.executable, "--json", "-")
     assert cases_of(run)["ddp_attribute"]["verdict"] == "reproduced"
     assert "the CPU: run, on torch" in installed("explain", "ddp_attribute").stdout

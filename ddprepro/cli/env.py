@@ -20,8 +20,9 @@ def env(
     """Show the interpreter, its GPUs, which cases can run, and the environments built."""
     require_linux()
     from ddprepro.catalog.selection import all_cases
-    from ddprepro.environment.interpreter import inspect_interpreter, locate_python
+    from ddprepro.environment.interpreter import NoTorch, inspect_interpreter, locate_python
     from ddprepro.environment.machine import check_ranks
+    from ddprepro.report.console import open_console, say
     from ddprepro.report.overview import show_interpreter, show_stored_environments
     from ddprepro.torch_envs.store import environments_to_remove
 
@@ -34,5 +35,10 @@ def env(
         print("uv keeps its downloads, which share disk space with environments, until 'uv cache clean'.")
         return
     cases = all_cases(cases_dir)
-    show_interpreter(inspect_interpreter(locate_python(python), cases), cases, gpus)
+    try:
+        show_interpreter(inspect_interpreter(locate_python(python), cases), cases, gpus)
+    except NoTorch as absent:
+        if python:
+            raise
+        say(open_console(), str(absent))  # as after installing the harness alone
     show_stored_environments()
