@@ -59,7 +59,7 @@ def test_an_object_with_no_path_is_named_by_its_holder(check):
     [
         ("unused_parameters", "got no gradient: classification.weight, classification.bias"),
         ("rank0_validation", "rank 0 in DDP.forward at"),
-        ("early_stop_one_rank", "left the training loop first: at job.py:33"),
+        ("early_stop_one_rank", "left the training loop first: at job.py:34"),
         ("late_parameters", "frozen or absent when DDP was built"),
         ("missing_set_epoch", "the same order in all 3 training epochs"),
         ("sampler_replicas", "splits the data 4 ways"),
