@@ -10,7 +10,6 @@ import pytest
 def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DDPREPRO_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        patch.delenv("COLUMNS", raising=False)
         yield
 
 

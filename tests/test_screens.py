@@ -70,16 +70,20 @@ def test_wrapping_keeps_every_word_and_its_style(parts):
     assert letters[0] == letters[1]
 
 
-def test_a_wide_matrix_and_a_long_diff_line_stay_readable(ddprepro, tmp_path):
+def test_a_wide_matrix_and_a_long_diff_line_stay_readable(tmp_path):
     report = json.loads(STORED.read_text())
     runs = [report | {"environment": report["environment"] | {"torch": f"2.{minor}.0"}} for minor in range(9)]
     (tmp_path / "wide.json").write_text(json.dumps({"schema": 1, "runs": runs}))
-    lines = ddprepro("merge", tmp_path / "wide.json", env={"COLUMNS": "80"}).stdout.splitlines()
+    lines = on_a_terminal("merge", tmp_path / "wide.json").splitlines()
     headers = [line.split()[1:] for line in lines if line.startswith("case ")]
     assert len(headers) > 1
     assert [version for header in headers for version in header] == [f"2.{minor}.0" for minor in range(9)]
-    shown = ddprepro("explain", "gan_double_forward", env={"COLUMNS": "80"}).stdout
+    shown = on_a_terminal("explain", "gan_double_forward")
     assert re.search(r"(?m)^\+ .*# FIX:\n\+ +one forward takes both batches", shown)
+
+
+def test_a_pipe_gets_whole_lines(ddprepro):
+    assert ddprepro("list", env={"COLUMNS": "40"}).stdout == ddprepro("list").stdout
 
 
 def test_a_wrapped_command_can_be_pasted():
@@ -124,5 +128,6 @@ def test_off_linux_running_says_that_it_needs_linux(command):
 @pytest.mark.parametrize("module", ["ddprepro.errors", "typer", "pydantic_core", "rich.console", "psutil"])
 def test_ctrl_c_during_an_import_prints_no_traceback(module):
     interrupts = f"sys.addaudithook(lambda e, a: e == 'import' and a[0] == {module!r} and os.kill(os.getpid(), 2))"
-    result = after(interrupts, "run", "spectral_norm")
+    as_in_a_terminal = "import signal; signal.signal(2, signal.default_int_handler)"  # a background job ignores it
+    result = after(f"{as_in_a_terminal}\n{interrupts}", "run", "spectral_norm")
     assert (result.returncode, "Traceback" in result.stderr) == (130, False)

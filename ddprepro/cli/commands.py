@@ -63,8 +63,7 @@ def dispatch() -> None:
     try:
         app(prog_name="ddprepro")
     except (UsageError, NodeLost) as error:
-        width = screen_width(sys.stderr) if sys.stderr and sys.stderr.isatty() else None
-        print(*(text for text, _ in fitted([f"ddprepro: {error}"], width)), sep="", file=sys.stderr)
+        print(*(text for text, _ in fitted([f"ddprepro: {error}"], screen_width(sys.stderr))), sep="", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except Interrupted:
         print("ddprepro: interrupted", file=sys.stderr)

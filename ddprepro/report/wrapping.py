@@ -16,10 +16,10 @@ _SHELL_WORD = re.compile(r"""(?:'[^']*'|"[^"]*"|\S)+""")
 
 
 def screen_width(stream: TextIO | None) -> int | None:
-    columns = os.environ.get("COLUMNS", "")
-    if columns.isdecimal():
-        return max(_NARROWEST, int(columns[:6]))
-    return max(_NARROWEST, os.get_terminal_size(stream.fileno()).columns or 80) if stream and stream.isatty() else None
+    """COLUMNS is not asked: readline sets it for every child of a program that has loaded it, piped or not."""
+    if not stream or not stream.isatty():
+        return None
+    return max(_NARROWEST, os.get_terminal_size(stream.fileno()).columns or 80)
 
 
 def _wrap_line(line: str, width: int) -> str:
