@@ -1,16 +1,14 @@
 """A case's page and its diffs."""
 
 import difflib
-import sys
 import textwrap
 
 from rich.markdown import Markdown
 
 from ddprepro.catalog.case import Case, Script
 from ddprepro.catalog.selection import is_built_in
-from ddprepro.report.console import open_console, say
+from ddprepro.report.console import open_console, say, width_of
 from ddprepro.report.history import describe_trials, settings_for
-from ddprepro.report.wrapping import screen_width
 from ddprepro.text import printable
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
@@ -48,7 +46,7 @@ def show_page(case: Case) -> None:
     say(console, "\n", ("The fix", "bold"), f": {fix.does}" if fix.does else "")
     starts = [line for line in difflib.ndiff(_how_started(broken), _how_started(fix)) if line[0] in "+-"]
     for line in starts + diff(broken, fix):
-        for piece in _folded(printable(line), screen_width(sys.stdout)):
+        for piece in _folded(printable(line), width_of(console)):
             say(console, (piece, _DIFF_STYLES.get(line[:1], "")))
     console.print()
     for script in case.scripts[1:]:
