@@ -94,3 +94,8 @@ def started(command, **options):
             yield process
         finally:
             process.kill()
+
+
+def can_run(line):
+    """For what needs a privilege or a program that a machine may lack."""
+    return subprocess.run(line, shell=True, capture_output=True).returncode == 0

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from ddprepro.check.hangs import hangs, is_certain_deadlock
+from ddprepro.check.hangs import hangs
 from ddprepro.check.loops import early_exits
 from ddprepro.check.observation import Observation
 from ddprepro.evidence.model import Frame, Wait
@@ -46,23 +46,6 @@ def test_source_that_cannot_be_read_has_no_early_exits(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("lines", "progress", "certain"),
-    [
-        ((1, 1), {"accelerated": 0}, True),
-        ((1, 1), {"accelerated": 1}, False),
-        ((1, 1), {}, False),
-        ((1, 2), {"accelerated": 1}, True),
-    ],
-)
-def test_ranks_on_one_line_may_be_waiting_for_their_devices(lines, progress, certain):
-    waits = [
-        Wait(rank, "barrier", Frame("a.py", line, "main", ""), 60.0, world_size=2, progress=progress)
-        for rank, line in enumerate(lines)
-    ]
-    assert is_certain_deadlock(waits) == certain
-
-
-@pytest.mark.parametrize(
     ("earlier", "line", "call"),
     [
         ("handle = dist.all_reduce(total, async_op=True)", "handle.wait()  # the sum", "wait"),
@@ -92,7 +75,7 @@ def test_the_loaders_tell_why_a_rank_left_the_loop(tmp_path, left, stayed, case)
         Wait(rank, call, Frame("a.py", rank, "main", ""), 60.0, progress={"exhausted": exhausted, "batches": batches})
         for rank, (call, (exhausted, batches)) in enumerate([("barrier", left), ("backward", stayed)])
     ]
-    (finding,) = hangs(Observation("deadlock", None, [], waits, {}, "", tmp_path))
+    (finding,) = hangs(Observation("deadlock", tmp_path, deadlock=waits))
     assert finding.case == case
 
 

@@ -9,6 +9,10 @@ from ddprepro.text import counted
 
 
 def coverage(observation: Observation) -> tuple[list[str], list[str]]:
+    if (
+        observation.evidence_lost
+    ):  # a missing record no longer shows that something did not happen, nor that all was well
+        return [], [f"part of the job, since {observation.evidence_lost}"]
     if not observation.processes:
         return [], ["the probe never loaded: it needs Python 3.8+ on this host, and a PYTHONPATH that is honoured"]
     checked = [f"exceptions and pickling in {counted(len(observation.processes), 'Python interpreter')}"]
@@ -32,19 +36,23 @@ def coverage(observation: Observation) -> tuple[list[str], list[str]]:
             f"only {name_ranks(ranks)} of {world_size} ran here: each node checks its own, and ends no hang"
         )
     elif any("nccl" in (process.backend or "") for process in members):
-        unchecked.append("hangs: a rank that waits for NCCL may keep a CPU busy, and is then shown but not ended")
-    elif "stacks" not in faulty:
+        unchecked.append("deadlock: NCCL's work and transfers cannot be seen, so a hang is shown but not ended")
+    elif observation.obstacles:
+        unchecked.append(
+            f"deadlock: a hang might have been shown but not proved, as {'; '.join(observation.obstacles)}"
+        )
+    elif not faulty & {"stacks", "progress"}:
         checked.append(f"deadlock among {name_ranks(ranks)}")
     if len(members) > len(ranks):
         unchecked.append("the command ran several jobs; ranks were compared with each other in the first only")
     if not any(process.built_ddp for process in members):
         return checked, [*unchecked, "no DistributedDataParallel was built, so parameters and data were not checked"]
-    if not any(process.steps for process in members):
+    if not observation.of("stepped"):
         return checked, [*unchecked, "no optimizer step was taken, so parameters and data were not checked"]
 
     steps = {events[0]["step"] for events in silent.compared_steps(observation)}
     passes = Counter(event["pid"] for event in observation.of("training_pass") if event["sampler"])
-    if not faulty & {"buffers", "crossing", "wrappers"}:
+    if not faulty & {"buffers", "crossing", "steps", "wrappers"}:
         checked.append("buffers between forwards, and shared storage")
     no_loader = None if observation.of("training_pass") else "no DataLoader fed the training"
     for seen, made, why_not in [

@@ -10,15 +10,26 @@ from ddprepro.evidence.model import Raised, describe_returncode, last_user_frame
 from ddprepro.evidence.waits import name_ranks
 from ddprepro.text import one_line
 
+_SECONDS_OF_AFTER_EFFECTS = (-0.5, 60.0)  # around an interruption, which the job may have met before ddprepro did
+
+
+def recovered_from(observation: Observation) -> list[str]:
+    """What went wrong before the restart, in a job that then finished."""
+    if observation.returncode != 0:
+        return []
+    return [failure.describe() for failure in failures(observation.processes) if failure.process.replaced][:1]
+
 
 def first_failure(observation: Observation) -> Failure | None:
     found = failures(observation.processes)
     if stops := observation.of("stopped"):  # what follows the stop, such as a missing checkpoint, is of our making
         found = [failure for failure in found if failure.time < stops[0]["time"]]
-    if observation.returncode == 0:  # the job dealt with any failure of a helper or a worker
-        found = [failure for failure in found if failure.process.role in ("rank", "launcher")]
-    if observation.ending == "interrupted":
+    if observation.returncode == 0:  # the job dealt with any failure of a helper, a worker or an earlier attempt
+        found = [f for f in found if f.process.role in ("rank", "launcher") and not f.process.replaced]
+    if observation.interrupted_at:
+        start, end = (observation.interrupted_at + seconds for seconds in _SECONDS_OF_AFTER_EFFECTS)
         found = [f for f in found if f.raised and f.raised.type != "KeyboardInterrupt" and not f.is_after_effect]
+        found = [failure for failure in found if not start < failure.time < end]
     return next(iter(found), None)
 
 

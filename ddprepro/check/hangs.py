@@ -6,9 +6,8 @@ from pathlib import Path
 from ddprepro.check.loops import early_exits
 from ddprepro.check.observation import Finding, Observation, some_of
 from ddprepro.evidence.model import Wait
-from ddprepro.evidence.waits import describe_waits, is_deadlock
+from ddprepro.evidence.waits import describe_waits
 
-_SECONDS_TO_PROVE_A_DEADLOCK = 10.0
 _IN_A_STEP = ("backward", "DDP.forward")
 _POINT_TO_POINT = ("send", "recv", "send_object_list", "recv_object_list")
 
@@ -18,13 +17,6 @@ _Cause = tuple[str | None, str, str]
 
 def _in_one_place(waits: list[Wait]) -> bool:
     return len({(wait.call, wait.frame) for wait in waits}) == 1
-
-
-def is_certain_deadlock(waits: list[Wait]) -> bool:
-    if not is_deadlock(waits, _SECONDS_TO_PROVE_A_DEADLOCK):
-        return False
-    # Ranks that are all on one line may be waiting for their devices, and not for each other.
-    return not _in_one_place(waits) or not any(wait.progress.get("accelerated", True) for wait in waits)
 
 
 def _why_one_left_the_loop(leaver: Wait, stayer: Wait, base: Path) -> _Cause:
@@ -74,11 +66,13 @@ def _cause(waits: list[Wait], base: Path) -> _Cause:
 
 
 def hangs(observation: Observation) -> Iterator[Finding]:
-    waits = observation.waits
-    if observation.ending == "deadlock":
+    if waits := observation.deadlock:
         case, location, why = _cause(waits, observation.base)
-        message = "every rank waits for another, so the job was ended"
+        message = "every rank waits for another" + (
+            ", so the job was ended" if observation.ending == "deadlock" else ""
+        )
         yield Finding(case, message, location, [*describe_waits(waits), why])
     elif observation.ending == "timeout":
-        message = "the time limit passed, with no deadlock proved"
-        yield Finding(None, message, waits[0].frame.location if waits else None, describe_waits(waits))
+        waits, message = observation.waits, "the time limit passed, with no deadlock proved"
+        doubts = observation.doubts if all(wait.call for wait in waits) else []
+        yield Finding(None, message, waits[0].frame.location if waits else None, describe_waits(waits) + doubts)

@@ -1,6 +1,6 @@
-"""What one checked command left behind, and what can be found in it."""
+"""What is asked of a check, what the command left behind, and what can be found in it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -8,6 +8,16 @@ from ddprepro.evidence.events import Event, read_frames
 from ddprepro.evidence.model import Process, Wait
 
 CheckEnding = Literal["exit", "deadlock", "timeout", "steps", "interrupted"]
+
+
+@dataclass(frozen=True)
+class CheckRequest:
+    command: list[str]
+    variables: dict[str, str]
+    steps: int | None
+    timeout: float | None
+    end_a_deadlock: bool
+    stdout_to_stderr: bool
 
 
 @dataclass(frozen=True)
@@ -20,14 +30,27 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Leftover:
+    pid: int
+    command: str
+
+
+@dataclass(frozen=True)
 class Observation:
     ending: CheckEnding
-    returncode: int | None
-    processes: list[Process]
-    waits: list[Wait]
-    events: dict[str, list[Event]]
-    stderr: str
     base: Path
+    returncode: int | None = None  # None if ddprepro ended the job
+    job_status: int = 0  # as a shell would give it, whoever ended the job
+    processes: list[Process] = field(default_factory=list)
+    waits: list[Wait] = field(default_factory=list)  # at the last look
+    deadlock: list[Wait] = field(default_factory=list)  # when one was proved
+    doubts: list[str] = field(default_factory=list)  # why none was proved at the last look
+    obstacles: list[str] = field(default_factory=list)  # what stood in the way of a proof at any time
+    events: dict[str, list[Event]] = field(default_factory=dict)
+    stderr: str = ""
+    interrupted_at: float | None = None
+    left_running: list[Leftover] = field(default_factory=list)
+    evidence_lost: str | None = None
 
     def of(self, kind: str) -> list[Event]:
         return self.events.get(kind, [])

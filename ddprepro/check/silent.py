@@ -1,5 +1,7 @@
 """Findings about faults that raise nothing."""
 
+import base64
+import struct
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
@@ -23,8 +25,8 @@ def _peers(events: list[Event], *keys: str) -> list[list[Event]]:
 
 def _first_runs(observation: Observation, kind: str) -> list[Event]:
     """A command may run several jobs in turn. Only the first process to hold each rank is compared with its peers."""
-    owners: dict[int, int] = {}
-    return [event for event in observation.of(kind) if owners.setdefault(event["rank"], event["pid"]) == event["pid"]]
+    owners = {event["rank"]: event["pid"] for event in reversed(observation.of("joined"))}
+    return [event for event in observation.of(kind) if owners.get(event["rank"]) == event["pid"]]
 
 
 def shared_parameters(observation: Observation) -> Iterator[Finding]:
@@ -39,22 +41,31 @@ def shared_parameters(observation: Observation) -> Iterator[Finding]:
 
 
 def compared_steps(observation: Observation) -> list[list[Event]]:
-    return _peers(_first_runs(observation, "checksums"), "step")
+    return sorted(_peers(_first_runs(observation, "checksums"), "step"), key=lambda events: events[0]["step"])
+
+
+def _sums_by_name(event: Event, layouts: dict[int, Event]) -> dict[str, tuple[int]]:
+    sums = struct.iter_unpack("<I", base64.b64decode(event["sums"]))
+    return dict(zip(layouts[event["layout"]]["names"].split("\n"), sums, strict=False))
 
 
 def parameter_drift(observation: Observation) -> Iterator[Finding]:
     reported = set()
+    layouts = {event["layout"]: event for event in observation.of("layout")}
     for first, *others in compared_steps(observation):
         for other in others:
-            differing = [
-                name for name, checksum in first["sums"].items() if other["sums"].get(name, checksum) != checksum
-            ]
-            if not differing or first["wrapper"] in reported:
+            if first["wrapper"] in reported or first["sums"] == other["sums"]:
+                continue
+            if not layouts.keys() >= {first["layout"], other["layout"]}:  # a full disk can spoil a line of the log
+                continue
+            ours, theirs = _sums_by_name(first, layouts), _sums_by_name(other, layouts)
+            differing = [name for name, checksum in ours.items() if theirs.get(name, checksum) != checksum]
+            if not differing:
                 continue
             reported.add(first["wrapper"])
             message = f"parameters differ between ranks {first['rank']} and {other['rank']} after step {first['step']}"
             evidence = [f"differing: {some_of(differing)}"]
-            if set(differing) <= set(first["late"]):
+            if set(differing) <= set(layouts[first["layout"]]["late"].split("\n")):
                 built = observation.location(first, "built_at")
                 evidence.append(f"they were frozen or absent when DDP was built at {built}, so it never averages them")
                 yield Finding("late_parameters", message, observation.location(first), evidence)
@@ -91,7 +102,9 @@ def sampler_faults(observation: Observation) -> Iterator[Finding]:
             )
             found["sampler_replicas", location] = message, [effect]
         if sampler["shuffle"] and len(events) > 1 and len({event["sampler"]["order"] for event in events}) == 1:
-            message = f"a shuffling DistributedSampler gave the same order in all {len(events)} training epochs"
+            message = (
+                f"a shuffling DistributedSampler gave the same order in all {len(events)} training epochs compared"
+            )
             found["missing_set_epoch", location] = message, ["its epoch never changed"]
     for (case, location), (message, evidence) in found.items():
         yield Finding(case, message, location, evidence)

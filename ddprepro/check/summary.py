@@ -7,6 +7,7 @@ from rich.console import Console
 
 from ddprepro.catalog.case import Case
 from ddprepro.check.coverage import coverage
+from ddprepro.check.errors import recovered_from
 from ddprepro.check.observation import Finding, Observation
 from ddprepro.evidence.model import describe_returncode
 from ddprepro.evidence.waits import describe_waits
@@ -31,21 +32,27 @@ def as_report(observation: Observation, findings: list[Finding], cases: list[Cas
         "not_checked": not_checked,
         "ending": observation.ending,
         "returncode": observation.returncode,
+        "recovered_from": recovered_from(observation),
+        "left_running": [vars(leftover) for leftover in observation.left_running],
     }
 
 
 def show_report(console: Console, report: dict[str, Any], observation: Observation) -> None:
+    own_end = f"the command ended with {describe_returncode(observation.returncode or 0)}"
     ending = {
-        "exit": f"the command ended with {describe_returncode(observation.returncode or 0)}",
+        "exit": own_end,
         "steps": "stopped by --steps",
         "deadlock": "ended in a deadlock",
         "timeout": "stopped by --timeout",
-        "interrupted": "interrupted",
+        "interrupted": f"interrupted; {own_end}",
     }[observation.ending]
     findings = report["findings"]
-    headline = (
-        counted(len(findings), "finding") if findings else "no findings" if report["checked"] else "nothing checked"
-    )
+    if findings:
+        headline = counted(len(findings), "finding")
+    elif observation.evidence_lost:
+        headline = "no findings in what was recorded"
+    else:
+        headline = "no findings" if report["checked"] else "nothing checked"
     style = "bold red" if findings else "bold green" if report["checked"] else "bold yellow"
     say(console, ("\nddprepro check: ", "bold"), (headline, style), f" ({ending})")
     for finding in findings:
@@ -57,10 +64,14 @@ def show_report(console: Console, report: dict[str, Any], observation: Observati
             say(console, ("  Fix: ", "bold"), finding["fix"])
         if finding["case"]:
             say(console, (f"  More: ddprepro explain {finding['case']}", "dim"))
-    if observation.ending == "interrupted":
+    if observation.ending == "interrupted" and not observation.deadlock:
         for line in describe_waits(observation.waits):
             say(console, "  ", line)
     console.print()
+    for failure in report["recovered_from"]:
+        say(console, ("Recovered: ", "bold yellow"), f"torchrun restarted the job after this: {failure}")
+    for leftover in observation.left_running:
+        say(console, ("Left running: ", "bold yellow"), f"process {leftover.pid}, {leftover.command}")
     if report["checked"]:
         say(console, ("Checked: ", "bold"), "; ".join(report["checked"]))
     for line in report["not_checked"]:

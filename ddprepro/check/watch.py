@@ -1,116 +1,78 @@
-"""Running the user's command, unchanged, under the keeper and the probe."""
+"""Watching the user's command until it is over, or is to be ended."""
 
 import os
-import shutil
 import signal
-import tempfile
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
-from ddprepro.check.hangs import is_certain_deadlock
-from ddprepro.check.observation import CheckEnding, Observation
-from ddprepro.check.stderr_relay import StderrRelay
-from ddprepro.environment.variables import EVIDENCE_VARIABLE, with_probe
-from ddprepro.errors import Interrupted, UsageError
-from ddprepro.evidence.events import Event, read_events
+from ddprepro.check.command import SECONDS_TO_WIND_UP, Command
+from ddprepro.check.observation import CheckEnding, CheckRequest
+from ddprepro.check.proof import SECONDS_TO_PROVE, Proof
+from ddprepro.check.scratch import has_reached_its_steps, remove_old_stacks
 from ddprepro.evidence.model import Wait
-from ddprepro.evidence.processes import read_processes
-from ddprepro.evidence.waits import describe_waits, read_waits
-from ddprepro.supervise.job import Job
-from ddprepro.supervise.signals import ignore_interrupts
+from ddprepro.evidence.waits import all_wait, describe_waits, read_waits
 
-_SECONDS_BEFORE_A_NOTICE = 60.0
-_SECONDS_TO_WIND_UP = 30.0  # for the job's own handlers, which may be saving a checkpoint
-_MOST_EVENTS_OF_A_KIND = 20_000
+_POLL_SECONDS = 0.5
+_SECONDS_IN_ONE_CALL = 60.0  # before a notice, for ranks that may be busy, or waiting for another node
+_SECONDS_BEFORE_A_HINT = 2.0
 
 
-@dataclass(frozen=True)
-class CheckRequest:
-    command: list[str]
-    steps: int | None
-    timeout: float | None
-    stdout_to_stderr: bool
+class Watch:
+    def __init__(self, request: CheckRequest, folder: Path, base: Path, notify: Callable[[str], None]) -> None:
+        self.proof = Proof(base)
+        self.waits: list[Wait] = []
+        self.waits_before_interruption: list[Wait] = []
+        self.deadlock: list[Wait] = []
+        self.fault: str | None = None
+        self._request, self._folder, self._base, self._notify = request, folder, base, notify
+        self._started = time.monotonic()
+        self._stopped_at: float | None = None
+        self._interrupted_at: float | None = None
+        self._said: set[str] = set()
 
+    def wait_for(self, command: Command) -> CheckEnding | None:
+        """Why the job is to be ended, or None once it has ended by itself."""
+        while True:
+            is_over = command.is_over(within=_POLL_SECONDS)
+            interrupted_at = command.last_signalled(signal.SIGINT, signal.SIGTERM)
+            if not interrupted_at or interrupted_at != self._interrupted_at:
+                self._interrupted_at, self.waits_before_interruption = interrupted_at, self.waits
+            if is_over:
+                return None
+            if interrupted_at and time.time() - interrupted_at > _SECONDS_BEFORE_A_HINT:
+                self._say_once(f"waiting for the command; to force an end: kill -KILL {os.getpid()}", [], [])
+            try:
+                self._look_at_ranks()
+            except Exception as error:  # raising would end the user's job
+                self.fault = f"{type(error).__name__}: {error}"
+            if reason := self._reason_to_end():
+                return reason
 
-def _read_waits_or_note_why_not(folder: Path, faults: list[Event]) -> list[Wait]:
-    try:
-        return read_waits(folder, Path.cwd())
-    except Exception as error:  # raising would end the user's job
-        faults[:] = [{"topic": "stacks", "message": f"{type(error).__name__}: {error}"}]
-        return []
+    def _say_once(self, headline: str, waits: list[Wait], reasons: list[str]) -> None:
+        text = "\n  ".join([f"ddprepro: {headline}", *describe_waits(waits)])
+        if text not in self._said:
+            self._said.add(text)
+            self._notify("\n  ".join([text, *reasons]))
 
+    def _look_at_ranks(self) -> None:
+        waits = self.waits = read_waits(self._folder, self._base)
+        remove_old_stacks(self._folder)
+        self.proof.update(waits)
+        in_one_call = bool(waits) and all(wait.call and wait.here_for > _SECONDS_IN_ONE_CALL for wait in waits)
+        if self.proof.is_complete:
+            self.deadlock = waits
+            if not self._request.end_a_deadlock:
+                self._say_once("the ranks are in a deadlock, and are left as they are:", waits, [])
+        elif in_one_call or (self.proof.doubts and all_wait(waits, SECONDS_TO_PROVE)):
+            self._say_once("every rank here is waiting, but may yet go on:", waits, self.proof.doubts)
 
-def _watch(
-    job: Job, folder: Path, request: CheckRequest, notify: Callable[[str], None], faults: list[Event]
-) -> tuple[CheckEnding, list[Wait]]:
-    started, stopped_at, noticed = time.monotonic(), None, False
-    waits: list[Wait] = []
-    try:
-        while not job.has_exited(within=0.5):
-            now, waits = time.monotonic(), _read_waits_or_note_why_not(folder, faults)
-            if request.steps and any(folder.glob("*.stopped")):
-                stopped_at = stopped_at or now
-                if now - stopped_at > _SECONDS_TO_WIND_UP:
-                    return "steps", []
-            elif is_certain_deadlock(waits):
-                return "deadlock", waits
-            if request.timeout and now - started > request.timeout:
-                return "timeout", waits
-            stuck = bool(waits) and all(wait.call and wait.here_for > _SECONDS_BEFORE_A_NOTICE for wait in waits)
-            if stuck and not noticed:
-                places = "".join(f"\n  {line}" for line in describe_waits(waits))
-                notify(f"ddprepro: every rank here has waited for a minute, but may yet go on:{places}")
-            noticed = stuck
-    except Interrupted as interruption:
-        if interruption.args == (signal.SIGINT,):  # a terminal sent it to the job as well
-            job.has_exited(within=_SECONDS_TO_WIND_UP / 3)
-        return "interrupted", waits
-    return "exit", []
-
-
-def _read_events_by_kind(folder: Path) -> dict[str, list[Event]]:
-    events: dict[str, list[Event]] = {}
-    for event in read_events(folder):
-        kept = events.setdefault(event["event"], [])
-        kept.append(event)
-        if len(kept) > _MOST_EVENTS_OF_A_KIND:  # a long job keeps its beginning and its end
-            del kept[_MOST_EVENTS_OF_A_KIND // 2 : -_MOST_EVENTS_OF_A_KIND // 4]
-    return events
-
-
-def observe_command(request: CheckRequest, notify: Callable[[str], None]) -> Observation:
-    if not shutil.which(request.command[0]):
-        hint = "; to run a script, write: ddprepro check -- python FILE" if request.command[0].endswith(".py") else ""
-        raise UsageError(f"'{request.command[0]}' is not a command that can be run{hint}")
-    with tempfile.TemporaryDirectory(prefix="ddp", ignore_cleanup_errors=True) as name:
-        folder = Path(name)
-        variables = with_probe(dict(os.environ)) | {
-            EVIDENCE_VARIABLE: name,
-            "DDPREPRO_CHECK": "1",
-            "DDPREPRO_STEPS": str(request.steps or ""),
-        }
-        with StderrRelay(folder) as relay:
-            stdout = relay.path if request.stdout_to_stderr else None
-            with Job(
-                request.command,
-                variables,
-                Path.cwd(),
-                stdout,
-                relay.path,
-                scratch=folder,
-                foreground=True,
-                grace=_SECONDS_TO_WIND_UP,
-            ) as job:
-                faults: list[Event] = []
-                ending, waits = _watch(job, folder, request, notify, faults)
-                ignore_interrupts()
-                if job.returncode is None:
-                    notify(f"ddprepro: ending the job ({ending}); any error that it prints now is an after-effect")
-                processes = read_processes(folder, job.returncode, Path.cwd())
-                events = _read_events_by_kind(folder)
-                events.setdefault("probe_fault", []).extend(faults)
-        if ending == "exit" and "stopped" in events:
-            ending = "steps"
-        return Observation(ending, job.returncode, processes, waits, events, relay.text, Path.cwd())
+    def _reason_to_end(self) -> CheckEnding | None:
+        now = time.monotonic()
+        if self._request.steps and has_reached_its_steps(self._folder):
+            self._stopped_at = self._stopped_at or now
+            if now - self._stopped_at > SECONDS_TO_WIND_UP:
+                return "steps"
+        elif self.proof.is_complete and self._request.end_a_deadlock:
+            return "deadlock"
+        return "timeout" if self._request.timeout and now - self._started > self._request.timeout else None

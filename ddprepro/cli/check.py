@@ -1,12 +1,17 @@
 """The check command."""
 
+from enum import Enum
 from typing import Annotated
 
 import typer
 
 from ddprepro.cli import options as o
 from ddprepro.errors import UsageError, check_seconds, require_linux
-from ddprepro.supervise.signals import raise_on_interrupt
+
+
+class OnDeadlock(str, Enum):
+    end = "end"
+    report = "report"
 
 
 def check(
@@ -15,28 +20,48 @@ def check(
     timeout: Annotated[
         float | None, typer.Option(metavar="S", help="End the run after S seconds, and show where each rank was.")
     ] = None,
+    on_deadlock: Annotated[
+        OnDeadlock, typer.Option(help="End a job whose deadlock is proved, or only report it.")
+    ] = OnDeadlock.end,
+    job_status: Annotated[
+        bool, typer.Option("--job-status", help="Exit with the command's own status, whatever is found.")
+    ] = False,
     json: o.Json = None,
 ) -> None:
     """Run your own training command, and point at what is wrong with it."""
     require_linux()
+    import psutil
+
     from ddprepro.catalog.selection import all_cases
     from ddprepro.check.findings import find_all
+    from ddprepro.check.observation import CheckRequest
+    from ddprepro.check.observe import observe_command
     from ddprepro.check.summary import as_report, show_report
-    from ddprepro.check.watch import CheckRequest, observe_command
     from ddprepro.report import files
-    from ddprepro.report.console import open_console, say
+    from ddprepro.report.console import open_lossy_stderr, say
 
     if steps is not None and steps < 1:
         raise UsageError(f"--steps must be at least 1, not {steps}")
     check_seconds("--timeout", timeout)
     files.check_writable("--json", json)
-    cases, console = all_cases(), open_console(stderr=True)
-    request = CheckRequest(command, steps, timeout, stdout_to_stderr=json == files.STDOUT)
-    raise_on_interrupt()
+    cases, console = all_cases(), open_lossy_stderr()
+    request = CheckRequest(
+        command,
+        psutil.Process().environ(),  # as it was given: in the C locale, Python adds LC_CTYPE to os.environ
+        steps,
+        timeout,
+        end_a_deadlock=on_deadlock is OnDeadlock.end,
+        stdout_to_stderr=json == files.STDOUT,
+    )
     observation = observe_command(request, notify=lambda text: say(console, (text, "yellow")))
     findings = find_all(observation, cases)
     report = as_report(observation, findings, cases)
     show_report(console, report, observation)
-    if json:
-        files.write(json, files.as_json(report))
-    raise typer.Exit(130 if observation.ending == "interrupted" else int(bool(findings)))
+    status = 130 if observation.ending == "interrupted" else int(bool(findings))
+    try:
+        if json:
+            files.write(json, files.as_json(report))
+    except UsageError as error:
+        say(console, f"ddprepro: {error}")
+        status = 2
+    raise typer.Exit(observation.job_status if job_status else status)

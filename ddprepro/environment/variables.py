@@ -18,8 +18,8 @@ _CLEARED_PREFIXES = ("MASTER_", "PET_", "ROLE_", "TORCHELASTIC_", "DDPREPRO_")
 
 
 def with_probe(variables: dict[str, str]) -> dict[str, str]:
-    inherited = [os.path.abspath(entry) for entry in variables.get("PYTHONPATH", "").split(os.pathsep) if entry]
-    return variables | {"PYTHONPATH": os.pathsep.join([str(PROBE_FOLDER), *inherited])}
+    inherited = variables.get("PYTHONPATH")
+    return variables | {"PYTHONPATH": f"{PROBE_FOLDER}{os.pathsep}{inherited}" if inherited else str(PROBE_FOLDER)}
 
 
 def case_variables() -> dict[str, str]:
@@ -28,6 +28,9 @@ def case_variables() -> dict[str, str]:
         for name, value in os.environ.items()
         if name not in _CLEARED and not name.startswith(_CLEARED_PREFIXES)
     }
+    # A case runs in a scratch copy of its folder, where a relative entry would mean something else.
+    entries = filter(None, kept.get("PYTHONPATH", "").split(os.pathsep))
+    kept["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, entries))
     return with_probe(kept) | {
         "PYTHONUNBUFFERED": "1",
         "OMP_NUM_THREADS": "1",

@@ -12,8 +12,8 @@ from ddprepro.text import printable
 Event = dict[str, Any]
 
 
-def read_events(folder: Path) -> Iterator[Event]:
-    with contextlib.suppress(FileNotFoundError), (folder / "events").open("rb") as file:
+def read_events(folder: Path, log: str = "events") -> Iterator[Event]:
+    with contextlib.suppress(FileNotFoundError), (folder / log).open("rb") as file:
         for line in file:
             with contextlib.suppress(ValueError):  # the last line may be half written
                 yield json.loads(line)

@@ -1,5 +1,6 @@
 """The facts that a verdict is made from."""
 
+import math
 import re
 import signal
 from dataclasses import dataclass, field
@@ -74,6 +75,7 @@ class Process:
     raised_in_threads: list[Raised] = field(default_factory=list)
     returncode: int | None = None
     ended_at: float = 0.0
+    replaced: bool = False  # torchrun started another in its place
 
     @property
     def name(self) -> str:
@@ -93,6 +95,10 @@ class Wait:
     here_for: float = 0.0  # seconds with the same stack
     world_size: int = 0
     progress: dict[str, int] = field(default_factory=dict)
+    threads: list[str] = field(default_factory=list)  # others, which could make a distributed call
+    alone_for: float = math.inf  # seconds without such a thread
+    pid: int = 0
+    callers: list[Frame] = field(default_factory=list)  # its frames outside torch and the standard library
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,22 @@ def read_processes(folder: Path, returncode: int | None, base: Path) -> list[Pro
         elif not processes:
             process.returncode, process.ended_at = returncode, time.time()
         processes[pid] = process
+    _mark_replaced(processes, {pid: facts[pid]["start"] for pid in started})
     return list(processes.values())
+
+
+def _mark_replaced(processes: dict[int, Process], starts: dict[int, Event]) -> None:
+    """torchrun counts its restarts, except those for a change of nodes; then it is the parent of both attempts."""
+    ranks = {
+        pid: start for pid, start in starts.items() if processes[pid].role == "rank" and start["restarts"] is not None
+    }
+    most_restarts = max((start["restarts"] for start in ranks.values()), default=0)
+    last_start = {start["parent"]: start["time"] for start in ranks.values() if start["parent"] in processes}
+    for pid, start in ranks.items():
+        has_successor = 0 < processes[pid].ended_at < last_start.get(start["parent"], 0)
+        processes[pid].replaced = start["restarts"] < most_restarts or (
+            has_successor and bool(processes[pid].returncode)
+        )
 
 
 def _read_learning(folder: Path, pid: int) -> Learning:

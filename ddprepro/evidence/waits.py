@@ -47,6 +47,10 @@ def blocking_call(frames: list[Frame], base: Path) -> str | None:
     return None if call in _NOT_A_DEADLOCK else call
 
 
+def _is_a_caller(frame: Frame) -> bool:
+    return "/torch/" not in f"/{frame.file}" and ("-packages/" in frame.file or not is_library_file(frame.file))
+
+
 def read_waits(folder: Path, base: Path) -> list[Wait]:
     waits = []
     for path in folder.glob("*.stack"):
@@ -54,14 +58,23 @@ def read_waits(folder: Path, base: Path) -> list[Wait]:
         # While the probe records an uncaught exception, or stops at exit, the program has no frame left.
         if sample and sample["frames"] and time.monotonic() - sample.pop("sampled_at") < _FRESH_SECONDS:
             frames = read_frames(sample.pop("frames"), base)
-            waits.append(Wait(call=blocking_call(frames, base), frame=last_user_frame(frames) or frames[-1], **sample))
+            call, frame = blocking_call(frames, base), last_user_frame(frames) or frames[-1]
+            waits.append(Wait(call=call, frame=frame, callers=list(filter(_is_a_caller, frames)), **sample))
     return sorted(waits, key=lambda wait: wait.rank)
 
 
+def is_everyone(waits: list[Wait]) -> bool:
+    return bool(waits) and sorted(wait.rank for wait in waits) == list(range(waits[0].world_size))
+
+
+def all_wait(waits: list[Wait], seconds: float) -> bool:
+    """Every rank has been motionless inside a distributed call."""
+    return is_everyone(waits) and all(wait.call and wait.still_for >= seconds for wait in waits)
+
+
 def is_deadlock(waits: list[Wait], seconds: float) -> bool:
-    """Every rank has been motionless inside a distributed call, so none is left to release the others."""
-    everyone = bool(waits) and sorted(wait.rank for wait in waits) == list(range(waits[0].world_size))
-    return everyone and all(wait.call and wait.still_for >= seconds for wait in waits)
+    """No rank, and no thread of one, is left to release the others."""
+    return all_wait(waits, seconds) and all(wait.alone_for >= seconds for wait in waits)
 
 
 def describe_waits(waits: list[Wait]) -> list[str]:

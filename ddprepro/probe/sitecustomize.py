@@ -5,20 +5,29 @@ import importlib.util
 import os
 import sys
 
+_HERE = os.path.dirname(os.path.abspath(__file__))
+
 
 def _start_probe() -> None:
     folder = os.environ.get("DDPREPRO_EVIDENCE")
-    # A user's job may start helpers on a Python older than the probe's syntax.
-    if folder and sys.version_info[:2] >= (3, 8):
+    # A user's job may start helpers on a Python older than the probe's syntax, or after the check is over.
+    if folder and os.path.isdir(folder) and sys.version_info[:2] >= (3, 8):
         from ddprepro_probe import events, hooks
 
         events.record_into(folder)
         hooks.install()
 
 
+def _restore_path() -> None:
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+    # With none set, a script's PYTHONPATH=$PYTHONPATH:src has an empty entry, for the working folder, where it now has
+    # ours. Since the script may have allowed for that, the folder goes last, where it hides nothing.
+    if os.environ.get("DDPREPRO_NO_PYTHONPATH") and os.pathsep in os.environ["PYTHONPATH"]:
+        sys.path.append(os.getcwd())
+
+
 def _run_shadowed() -> None:
-    here = os.path.dirname(os.path.abspath(__file__))
-    elsewhere = [entry for entry in sys.path if os.path.abspath(entry) != here]
+    elsewhere = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", elsewhere)
     if spec and spec.loader:
         module = importlib.util.module_from_spec(spec)
@@ -29,4 +38,6 @@ def _run_shadowed() -> None:
 try:
     _start_probe()
 finally:
+    if os.environ.get("DDPREPRO_CHECK"):
+        _restore_path()
     _run_shadowed()

@@ -1,7 +1,10 @@
 """The terminal, where nothing is ever read as markup."""
 
+import contextlib
+import io
 import os
 import sys
+from typing import Any, TextIO
 
 from rich.console import Console
 from rich.text import Text
@@ -10,9 +13,25 @@ from ddprepro.report.wrapping import Styled, fitted, fitted_command, screen_widt
 from ddprepro.text import printable
 
 
-def open_console(stderr: bool = False) -> Console:
+class _LossyFile(io.FileIO):
+    def write(self, data: Any, /) -> int:
+        with contextlib.suppress(OSError):
+            return super().write(data) or len(data)
+        return len(data)
+
+
+def open_lossy_stderr() -> Console:
+    """Drops what it cannot write, where rich would end the program: the reader may have gone, or the disk be full."""
+    if not sys.stderr:
+        return Console(quiet=True)
+    file = io.BufferedWriter(_LossyFile(sys.stderr.fileno(), "w", closefd=False))
+    return open_console(stderr=True, file=io.TextIOWrapper(file, sys.stderr.encoding, errors="replace"))
+
+
+def open_console(stderr: bool = False, file: TextIO | None = None) -> Console:
     stream = sys.stderr if stderr else sys.stdout
     return Console(
+        file=file,
         stderr=stderr,
         markup=False,
         emoji=False,

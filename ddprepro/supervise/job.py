@@ -28,33 +28,29 @@ class Job:
         stderr: Path | None,
         *,
         scratch: Path | None = None,
-        foreground: bool = False,
-        grace: float = 1.0,
         warm_keeper: socket.socket | None = None,
         **for_warm_start: Any,
     ) -> None:
-        """`scratch` is removed if the harness dies. A `foreground` job keeps this terminal and standard input."""
+        """`scratch` is removed if the harness dies."""
         self.returncode: int | None = None
         self._keeper: subprocess.Popen[bytes] | None = None
-        self._control = warm_keeper or self._start_keeper(foreground)
+        self._control = warm_keeper or self._start_keeper()
         order = {
             "command": list(command),
             "env": dict(variables),
             "cwd": cwd,
-            "streams": [None if foreground else os.devnull, stdout, stderr],
+            "streams": [os.devnull, stdout, stderr],
             "scratch": scratch,
-            "foreground": foreground,
-            "grace": grace,
         }
         self._control.sendall(json.dumps(order | for_warm_start, default=str).encode() + b"\n")
 
-    def _start_keeper(self, foreground: bool) -> socket.socket:
+    def _start_keeper(self) -> socket.socket:
         ours, theirs = socket.socketpair()
         with theirs:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-I", "-S", "-c", _START_KEEPER, str(theirs.fileno()), str(PROBE_FOLDER)],
                 pass_fds=[theirs.fileno()],
-                stderr=None if foreground else subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
             )
         return ours
 

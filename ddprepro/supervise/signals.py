@@ -8,6 +8,12 @@ from collections.abc import Callable
 from ddprepro.errors import Interrupted
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hasattr(signal, "SIGHUP") else []))
+# For a command that is to inherit them, as under nohup. Python has already ignored these two by itself.
+IGNORED_AT_START = [
+    number.value
+    for number in signal.Signals
+    if signal.getsignal(number) == signal.SIG_IGN and number.name not in ("SIGPIPE", "SIGXFSZ")
+]
 
 
 def ignore_interrupts() -> None:

@@ -1,62 +1,140 @@
-"""The evidence folder: one append-only log that every process shares, and a few small files per process."""
+"""The evidence folder: two append-only logs that every process shares, and a few small files per process.
+
+The logs have limits, so that a job of any length fits in a small folder. As `events` grows it stops taking the comings
+and goings of processes, and then anything that is not from a rank.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import time
 from typing import Any
 
+_ROOM_FOR_ROUTINE = 1_000_000
+_ROOM_FOR_ANY_PROCESS = 4_000_000
+_ROOM_FOR_RANKS = 6_000_000
+_ROOM_FOR_MEASUREMENTS = 16_000_000
+
 _folder = ""
 _log = -1
 _log_inode = -1
 _faulty: set[str] = set()
+_introduction: list[bytes] = []  # held back until this process has something else to say
+_is_rank = False
 
 
 def record_into(folder: str) -> None:
     global _folder
     _folder = folder
-    _open_log()
     announce_process()
 
 
-def _open_log() -> None:
+def _open_log(name: str) -> int:
+    return os.open(os.path.join(_folder, name), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+
+
+def _event_log() -> int:
+    """Held open, because a process that has run out of descriptors must still be able to say so."""
     global _log, _log_inode
-    # Held open, because a process that has run out of descriptors must still be able to say so.
-    with contextlib.suppress(OSError):
-        _log = os.open(os.path.join(_folder, "events"), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-        _log_inode = os.fstat(_log).st_ino
-
-
-def _log_is_open() -> bool:
     # A program that closes every descriptor may have reused this number for a file of its own.
+    with contextlib.suppress(OSError):
+        if os.fstat(_log).st_ino == _log_inode:
+            return _log
+    _log = _open_log("events")
+    _log_inode = os.fstat(_log).st_ino
+    return _log
+
+
+def _note_loss(error_number: int | None) -> None:
+    """Renaming the harness's file works even on a full disk. No number means that a log is at its limit."""
+    with contextlib.suppress(OSError):
+        os.rename(os.path.join(_folder, "intact"), os.path.join(_folder, f"lost.{error_number or 0}"))
+
+
+def record_of(event: str, **facts: Any) -> dict[str, Any]:
+    return {"event": event, "pid": os.getpid(), "time": time.time(), **facts}
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    return json.dumps(record).encode() + b"\n"
+
+
+def _append(log: int, lines: bytes, room: int) -> bool:
+    if os.fstat(log).st_size + len(lines) > room:
+        return False
+    if os.write(log, lines) < len(lines):
+        raise OSError(errno.ENOSPC, "a short write")
+    return True
+
+
+def _log_event(lines: bytes, room: int) -> bool:
     try:
-        return os.fstat(_log).st_ino == _log_inode
-    except OSError:
+        return bool(_folder) and _append(_event_log(), lines, room)
+    except OSError as error:
+        _note_loss(error.errno)
         return False
 
 
 def emit(event: str, **facts: Any) -> None:
-    if not _folder:
-        return
-    if not _log_is_open():
-        _open_log()
-    line = json.dumps({"event": event, "pid": os.getpid(), "time": time.time(), **facts})
-    with contextlib.suppress(OSError):
-        os.write(_log, line.encode() + b"\n")
+    global _is_rank
+    _is_rank |= event == "joined"
+    room = _ROOM_FOR_RANKS if _is_rank and event != "reaped" else _ROOM_FOR_ANY_PROCESS
+    if _log_event(b"".join([*_introduction, _line(record_of(event, **facts))]), room):
+        _introduction.clear()
+    elif _folder:
+        _note_loss(None)
+
+
+def emit_routine(event: str, **facts: Any) -> None:
+    _log_event(_line(record_of(event, **facts)), _ROOM_FOR_ROUTINE)
+
+
+def introduce(event: str, **facts: Any) -> None:
+    line = _line(record_of(event, **facts))
+    if not _log_event(line, _ROOM_FOR_ROUTINE):
+        _introduction.append(line)
 
 
 def announce_process() -> None:
+    global _is_rank
+    _is_rank = False
+    _introduction.clear()
     rank = os.environ.get("RANK", "") if "LOCAL_RANK" in os.environ else ""
-    emit("start", parent=os.getppid(), launched_rank=int(rank) if rank.isdigit() else None)
+    restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "")
+    introduce(
+        "start",
+        parent=os.getppid(),
+        launched_rank=int(rank) if rank.isdigit() else None,
+        restarts=int(restarts) if restarts.isdigit() else None,
+    )
 
 
-def own_file(name: str) -> str:
+def measure(record: dict[str, Any]) -> bool:
+    """Logs what is to be compared between ranks, apart from the events, so that it cannot crowd out a failure."""
+    try:
+        with open(_open_log("measurements"), "ab") as log:
+            if _append(log.fileno(), _line(record), _ROOM_FOR_MEASUREMENTS):
+                return True
+        _note_loss(None)
+    except OSError as error:
+        _note_loss(error.errno)
+    return False
+
+
+def _own_file(name: str) -> str:
     return os.path.join(_folder, f"{os.getpid()}.{name}")
 
 
-def count_files(name: str) -> int:
+def mark(name: str) -> None:
+    """An empty file, which a full disk still has room for."""
+    with contextlib.suppress(OSError):
+        open(_own_file(name), "w").close()
+
+
+def count_marks(name: str) -> int:
     return sum(entry.endswith(f".{name}") for entry in os.listdir(_folder))
 
 
@@ -64,11 +142,13 @@ def publish(name: str, value: Any) -> None:
     """Replace this process's latest `name`, for facts that change too often to log."""
     if not _folder:
         return
-    path = own_file(name)
-    with contextlib.suppress(OSError):
+    path = _own_file(name)
+    try:
         with open(path + ".new", "w") as file:
-            json.dump(value, file)
+            file.write(json.dumps(value))
         os.replace(path + ".new", path)
+    except OSError as error:
+        _note_loss(error.errno)
 
 
 def report_fault(topic: str, error: Exception) -> None:

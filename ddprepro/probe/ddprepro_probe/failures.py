@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import Any, Callable
 
 from . import frames
-from .events import emit
-from .patching import notify, observe, when_imported
+from .events import emit, emit_routine, introduce
+from .patching import notify, observe, observe_once, when_imported
 
 _MOST_CHARACTERS = 8000
+_reaped: weakref.WeakSet[Any] = weakref.WeakSet()
 exception_observers: list[Callable[[BaseException], None]] = []
 
 
@@ -43,18 +45,18 @@ def _child_started(process: Any, *_: Any, **__: Any) -> None:
     target = getattr(process, "_target", None)
     name = f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}"
     spawn_index = process._args[1] if name == "torch.multiprocessing.spawn._wrap" else None
-    emit("child", spawn_index=spawn_index, loader_worker=name.endswith("worker._worker_loop"))
-    observe(process, "run", failed=_child_failed)
+    introduce("child", spawn_index=spawn_index, loader_worker=name.endswith("worker._worker_loop"))
+    observe_once(process, "run", failed=_child_failed)
 
 
 def _child_launched(_: None, popen: Any, *__: Any) -> None:
-    emit("launched", child=popen.pid)
+    emit_routine("launched", child=popen.pid)
 
 
 def _child_reaped(_: Any, popen: Any, *__: Any, **___: Any) -> None:
-    if popen.returncode is not None and not vars(popen).get("_ddprepro_reaped"):
-        popen._ddprepro_reaped = True
-        emit("reaped", child=popen.pid, returncode=popen.returncode)
+    if popen.returncode is not None and popen not in _reaped:
+        _reaped.add(popen)
+        (emit if popen.returncode else emit_routine)("reaped", child=popen.pid, returncode=popen.returncode)
 
 
 def _watch_multiprocessing(module: Any) -> None:

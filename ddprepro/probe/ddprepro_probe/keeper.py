@@ -6,8 +6,6 @@ line, answers with the exit status, and takes any further byte, or the end of th
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import json
 import os
 import select
@@ -15,57 +13,14 @@ import shutil
 import signal
 import socket
 import sys
-import time
 import traceback
 from typing import Any, Callable, Dict
 
+from . import descendants
+
 Job = Dict[str, Any]
-_PR_SET_CHILD_SUBREAPER = 36
 _SECONDS_TO_LEAVE = 0.3
-
-
-def returncode_of(status: int) -> int:
-    return -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-
-
-def _descendants() -> list[int]:
-    children: dict[int, list[int]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
-            children.setdefault(int(file.read().rpartition(b")")[2].split()[1]), []).append(int(name))
-    family = [os.getpid()]
-    for pid in family:
-        family.extend(children.pop(pid, []))
-    return family[1:]
-
-
-def _childless_within(seconds: float) -> bool:
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            if os.waitpid(-1, os.WNOHANG)[0]:
-                continue
-        except ChildProcessError:
-            return True
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(0.005)
-
-
-def _signal_descendants(number: int) -> None:
-    for pid in _descendants():
-        with contextlib.suppress(OSError):
-            os.kill(pid, number)
-
-
-def _end_descendants(grace: float) -> None:
-    _signal_descendants(signal.SIGTERM)
-    if _childless_within(grace):
-        return
-    for _ in range(100):  # bounded, since a process stuck in a driver ignores even SIGKILL
-        _signal_descendants(signal.SIGKILL)
-        if _childless_within(0.1):
-            return
+_SECONDS_AFTER_SIGTERM = 1.0
 
 
 def _wait(root: int, control: socket.socket) -> int | None:
@@ -78,7 +33,7 @@ def _wait(root: int, control: socket.socket) -> int | None:
     while True:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid == root:
-            return returncode_of(status)
+            return descendants.returncode_of(status)
         if not pid:
             ready = select.select([control.fileno(), woken], [], [])[0]
             if control.fileno() in ready or signal.SIGTERM in os.read(woken, 256):
@@ -112,9 +67,8 @@ def keep(control: socket.socket, run: Callable[[Job], None]) -> None:
     if not line.endswith(b"\n"):
         return
     job = json.loads(line)
-    if not job["foreground"]:
-        os.setsid()
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    os.setsid()
+    descendants.adopt_orphans()
     root = os.fork()
     if not root:
         try:
@@ -133,8 +87,10 @@ def keep(control: socket.socket, run: Callable[[Job], None]) -> None:
         control.sendall(json.dumps(returncode).encode() + b"\n")
     except OSError:
         harness_is_gone = True
-    if returncode is None or not _childless_within(_SECONDS_TO_LEAVE):
-        _end_descendants(job["grace"])
+    if returncode is None or not descendants.gone_within(_SECONDS_TO_LEAVE):
+        descendants.signal_all(signal.SIGTERM)
+        if not descendants.gone_within(_SECONDS_AFTER_SIGTERM):
+            descendants.kill_all()
     if harness_is_gone and job["scratch"]:
         shutil.rmtree(job["scratch"], ignore_errors=True)
 

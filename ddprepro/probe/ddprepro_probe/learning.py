@@ -8,8 +8,8 @@ from collections import Counter
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from . import traffic, training, wrappers
-from .checksums import checksum
+from . import devices, traffic, training, wrappers
+from .checksums import sum_of_bits
 from .events import publish
 from .patching import observe, when_imported
 
@@ -60,7 +60,7 @@ def _local(parameter: Any) -> Any:
 
 
 def _checksums(parameters: list[Any]) -> list[int]:
-    return [checksum(_local(parameter)) for parameter in parameters]
+    return devices.read_at_once([sum_of_bits(_local(parameter)) for parameter in parameters])
 
 
 def _parameters(optimizer: Any) -> list[Any]:
@@ -96,14 +96,8 @@ def _replicated(optimizer: Any) -> list[tuple[_Replica, int]]:
     return found
 
 
-def _is_capturing() -> bool:
-    """Reading a tensor would break the capture of a CUDA graph."""
-    cuda = sys.modules["torch.cuda"]
-    return bool(cuda.is_initialized() and getattr(cuda, "is_current_stream_capturing", bool)())
-
-
 def _before_step(optimizer: Any) -> None:
-    if _is_capturing():
+    if devices.is_capturing():
         return
     _before[optimizer] = _checksums(_parameters(optimizer))
     if optimizer in _record_of:
@@ -123,8 +117,9 @@ def _note_gradients(record: _Optimizer, trained: list[Any]) -> None:
     record.went_round_wrapper |= bool(record.gradients_used - traffic.seen.reducing_forwards)
 
 
-def _after_step(optimizer: Any, _: int) -> None:
-    if _is_capturing():
+def _after_step(optimizer: Any, steps: int) -> None:
+    publish("steps", steps)
+    if devices.is_capturing():
         return
     if optimizer not in _record_of:
         _record_of[optimizer] = _Optimizer()

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import inspect
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from typing import Any, Callable
+from typing import Any, Callable, Optional
 
 from .events import report_fault
 
+Observer = Optional[Callable[..., None]]
+# warnings and logging pass over a frame whose file's name has these words, so a stacklevel still finds the real caller.
+_HIDDEN_FILE = f"{__file__} (hidden, like importlib._bootstrap)"
 _watchers: dict[str, list[dict[str, Callable[..., None]]]] = {}
 
 
@@ -28,6 +33,7 @@ class _Finder:
         if spec and isinstance(spec.loader, SourceFileLoader):
             for observers in _watchers[name]:
                 observe(spec.loader, "exec_module", **observers)
+            _only_once(spec.loader, "exec_module", own=None)
         return spec
 
 
@@ -47,14 +53,31 @@ def when_imported(name: str, hook: Callable[[Any], None]) -> None:
 def observe(
     owner: Any,
     name: str,
-    before: Callable[..., None] | None = None,
-    after: Callable[..., None] | None = None,
-    failed: Callable[..., None] | None = None,
+    before: Observer = None,
+    after: Observer = None,
+    failed: Observer = None,
 ) -> None:
     """Call `before(*args)`, then `after(result, *args)` or `failed(error, *args)`, around each call of `owner.name`."""
-    original = getattr(owner, name)
+    setattr(owner, name, _wrap(getattr(owner, name), before, after, failed))
 
-    @functools.wraps(original)
+
+def observe_once(instance: Any, name: str, **observers: Callable[..., None]) -> None:
+    """Leaves nothing among the instance's attributes, which the program may copy or pickle, once the call has begun."""
+    own = vars(instance).get(name)
+    observe(instance, name, **observers)
+    _only_once(instance, name, own)
+
+
+def _only_once(instance: Any, name: str, own: Any) -> None:
+    def restore(*_: Any, **__: Any) -> None:
+        delattr(instance, name)
+        if own:
+            setattr(instance, name, own)
+
+    observe(instance, name, before=restore)
+
+
+def _wrap(original: Any, before: Observer, after: Observer, failed: Observer) -> Callable[..., Any]:
     def observed(*args: Any, **kwargs: Any) -> Any:
         if before:
             notify(before, *args, **kwargs)
@@ -70,4 +93,10 @@ def observe(
             notify(after, result, *args, **kwargs)
         return result
 
-    setattr(owner, name, observed)
+    observed.__code__ = observed.__code__.replace(co_filename=_HIDDEN_FILE)
+    functools.update_wrapper(observed, original)
+    # Unlike inspect.signature, getfullargspec does not follow __wrapped__.
+    if not hasattr(original, "__wrapped__"):
+        with contextlib.suppress(TypeError, ValueError):  # a native function may have no signature
+            vars(observed)["__signature__"] = inspect.signature(original)
+    return observed

@@ -11,11 +11,12 @@ import time
 from types import CodeType
 from typing import Any, Callable
 
-from . import frames
+from . import frames, threads
 from .events import publish
 from .patching import notify
 
 _INTERVAL = 0.2
+_LONGEST_GAP = 5.0  # between samples; after a longer one, as when the job was suspended, nothing is known
 # A blocked thread uses no CPU at all; the allowance covers a spurious wake-up.
 _THREAD_ALLOWANCE = 0.0005
 # gloo's event loop wakes 100 times a second even when nothing moves; a transfer costs far more.
@@ -29,7 +30,7 @@ progress_reporters: list[Callable[[dict[str, Any]], None]] = []
 
 def start_sampling(rank: int, world_size: int) -> None:
     global _sampling_pid, _turn
-    _identity.update(rank=rank, world_size=world_size)
+    _identity.update(pid=os.getpid(), rank=rank, world_size=world_size)
     if _sampling_pid != os.getpid():
         _sampling_pid, _turn = os.getpid(), _thread.allocate_lock()
         atexit.register(_stop_sampling)
@@ -67,30 +68,33 @@ def _stop_sampling() -> None:
 
 def _sample(thread: int, native_id: int, clock: int) -> None:
     last_stack, last_thread_cpu, last_process_cpu = None, 0.0, 0.0
-    arrived = still_since = time.monotonic()
+    arrived = still_since = alone_since = last_time = time.monotonic()
     while True:
         time.sleep(_INTERVAL)
         with _turn:
             others = _all_threads()
+            del others[_thread.get_ident()]
             stack = others.pop(thread, None)
             if not stack:
                 return
             now = time.monotonic()
             thread_cpu, process_cpu = time.clock_gettime(clock), time.process_time() - time.thread_time()
-            if stack != last_stack:
+            if stack != last_stack or now - last_time > _LONGEST_GAP:
                 arrived = now
             if (
-                stack != last_stack
+                arrived == now
                 or thread_cpu - last_thread_cpu > _THREAD_ALLOWANCE
                 or process_cpu - last_process_cpu > _PROCESS_ALLOWANCE
                 or not _is_asleep(native_id)
-                # Another thread of the user's could yet make the call that the other ranks wait for.
-                or any(frames.is_user_file(code.co_filename) for other in others.values() for code, _ in other)
             ):
                 still_since = now
-            times = {"still_for": now - still_since, "here_for": now - arrived, "sampled_at": now}
+            company = threads.that_could_call(others)
+            if company:
+                alone_since = now
+            times = {"still_for": now - still_since, "here_for": now - arrived, "alone_for": now - alone_since}
             progress: dict[str, Any] = {}
             for reporter in progress_reporters:
                 notify(reporter, progress)
-            publish("stack", {"frames": frames.describe(stack), "progress": progress, **times, **_identity})
-            last_stack, last_thread_cpu, last_process_cpu = stack, thread_cpu, process_cpu
+            sample = {"frames": frames.describe(stack), "progress": progress, "threads": company, "sampled_at": now}
+            publish("stack", {**sample, **times, **_identity})
+            last_stack, last_thread_cpu, last_process_cpu, last_time = stack, thread_cpu, process_cpu, now

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
-import mmap
 import os
 import sys
 from typing import Any, Callable
 
 from . import frames, stacks
-from .events import emit, own_file
+from .events import emit
 from .patching import notify, observe, when_imported
 
 before_step_observers: list[Callable[[Any], None]] = []
@@ -23,18 +21,14 @@ def _joined(*_: Any, **__: Any) -> None:
     stacks.start_sampling(c10d.get_rank(), c10d.get_world_size())
 
 
-@functools.lru_cache(maxsize=None)
-def _counter() -> mmap.mmap:
-    """A mapped file, so that counting a step costs no system call."""
-    with open(own_file("steps"), "w+b", buffering=0) as file:
-        file.write(b"%20d" % 0)
-        return mmap.mmap(file.fileno(), 0)
-
-
 def _is_inner_step() -> bool:
     """ZeroRedundancyOptimizer and its like step another optimizer inside their own step."""
-    codes = (frame.f_code for frame in frames.enclosing(sys._getframe()))
-    return sum(code.co_name == "wrapper" and code.co_filename.endswith("optim/optimizer.py") for code in codes) > 1
+    steps = 0
+    for frame in frames.enclosing(sys._getframe()):
+        code = frame.f_code
+        if code.co_name == "wrapper" and code.co_filename.endswith("optim/optimizer.py"):
+            steps += 1
+    return steps > 1
 
 
 def _stepping(optimizer: Any, *_: Any, **__: Any) -> None:
@@ -47,7 +41,6 @@ def _stepped(optimizer: Any) -> None:
     if _is_inner_step():
         return
     _steps += 1
-    _counter()[:] = b"%20d" % _steps
     for observer in step_observers:
         notify(observer, optimizer, _steps)
 
@@ -72,7 +65,6 @@ def _watch_optimizers(module: Any) -> None:
 def _forget_steps() -> None:
     global _steps
     _steps = 0
-    _counter.cache_clear()
 
 
 def install() -> None:

@@ -17,7 +17,8 @@ from importlib.machinery import SourceFileLoader
 from typing import NoReturn
 
 from . import events, private_shm, quick_imports
-from .keeper import Job, returncode_of
+from .descendants import returncode_of
+from .keeper import Job
 
 
 def _become_fresh_interpreter(script: str) -> types.ModuleType:

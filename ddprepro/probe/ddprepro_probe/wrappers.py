@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
+import os
 import sys
 import weakref
 from typing import Any
 
 from . import frames
-from .events import emit
+from .events import emit, record_of
 from .patching import observe, when_imported
 
 _numbers = itertools.count()
@@ -31,8 +32,8 @@ class Wrapper:
         else:
             self.group = sorted(c10d._pg_group_ranks[ddp.process_group])
 
-    def emit(self, event: str, **facts: Any) -> None:
-        emit(event, wrapper=self.number, rank=self.rank, group=self.group, **facts)
+    def record(self, event: str, **facts: Any) -> dict[str, Any]:
+        return record_of(event, wrapper=self.number, rank=self.rank, group=self.group, **facts)
 
 
 _wrappers: list[Wrapper] = []
@@ -44,19 +45,24 @@ def living() -> list[tuple[Wrapper, Any]]:
 
 
 def stepped_by(optimizer: Any) -> list[tuple[Wrapper, Any]]:
-    return [
-        (wrapper, ddp)
-        for wrapper, ddp in living()
-        if any(id(p) in wrapper.parameter_ids for group in optimizer.param_groups for p in group["params"])
-    ]
+    stepped = []
+    for wrapper in _wrappers:
+        ddp = wrapper.reference()
+        for group in optimizer.param_groups if ddp is not None else ():
+            if not wrapper.parameter_ids.isdisjoint(map(id, group["params"])):
+                stepped.append((wrapper, ddp))
+                break
+    return stepped
 
 
 def _built(_: None, ddp: Any, *__: Any, **___: Any) -> None:
-    emit("ddp")
+    if not _wrappers:
+        emit("ddp")
     _wrappers[:] = [*(wrapper for wrapper, _ in living()), Wrapper(ddp)]
 
 
 def install() -> None:
+    os.register_at_fork(after_in_child=_wrappers.clear)
     when_imported(
         "torch.nn.parallel.distributed", lambda m: observe(m.DistributedDataParallel, "__init__", after=_built)
     )

@@ -2,24 +2,39 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
-from .. import frames
+from .. import devices, frames
 from ..events import emit
 from ..patching import observe, when_imported
+from . import readings
+
+
+class _Broadcast(NamedTuple):
+    """One onto a buffer that a graph may hold."""
+
+    buffer: weakref.ref[Any]
+    references: int
+    changed: Any  # a truth value, on the buffer's device
+    position: list[dict[str, Any]]
+
 
 _saved: list[tuple[str, Any, Any]] = []  # name, buffer, and its value before the broadcast
-_overwritten: dict[str, tuple[Any, int, list[dict[str, Any]]]] = {}  # buffer (weakly), its references, the forward
-_forwarded: weakref.WeakSet[Any] = weakref.WeakSet()  # wrappers that have had a forward since the last backward
+_broadcasts: dict[str, _Broadcast] = {}
+_unread: dict[str, Any] = {}  # whether backward has used a changed buffer, since the last reading
+_forwarded: set[int] = set()  # the ids of wrappers that have had a forward since the last backward
 _reported: set[str] = set()
 
 
 def _before_broadcast(ddp: Any) -> None:
     _saved.clear()
-    if ddp not in _forwarded:
-        _forwarded.add(ddp)
+    if id(ddp) not in _forwarded:
+        _forwarded.add(id(ddp))
+        return
+    if devices.is_capturing():
         return
     batch_norm = sys.modules["torch.nn.modules.batchnorm"]._NormBase
     for prefix, module in ddp.module.named_modules():
@@ -27,36 +42,54 @@ def _before_broadcast(ddp: Any) -> None:
         if isinstance(module, batch_norm) and module.training:
             continue
         for name, buffer in module.named_buffers(prefix, recurse=False):
-            if buffer._use_count() > 1:  # a reference besides Python's: a graph's, perhaps
+            if buffer._use_count() > 1 and name not in _reported:  # a reference besides Python's: a graph's, perhaps
                 _saved.append((name, buffer, buffer.detach().clone()))
 
 
 def _after_broadcast(*_: Any) -> None:
     for name, buffer, before in _saved:
-        if name not in _reported and ((buffer != before) & (before == before)).any():
-            _overwritten[name] = weakref.ref(buffer), buffer._use_count(), frames.user_position()
+        changed = ((buffer != before) & (before == before)).any()
+        earlier = _broadcasts.get(name)
+        if earlier and earlier.buffer() is buffer:
+            changed |= earlier.changed
+        _broadcasts[name] = _Broadcast(weakref.ref(buffer), buffer._use_count(), changed, frames.user_position())
     _saved.clear()
 
 
-def _released() -> list[str]:
-    """The overwritten buffers that a graph has let go of."""
-    buffers = {name: (reference(), references) for name, (reference, references, _) in _overwritten.items()}
-    return [
-        name for name, (buffer, references) in buffers.items() if buffer is None or buffer._use_count() < references
-    ]
+def _take_released() -> dict[str, _Broadcast]:
+    """The broadcasts onto buffers that a graph has let go of."""
+    released = {}
+    for name, broadcast in list(_broadcasts.items()):
+        buffer = broadcast.buffer()
+        if buffer is None or buffer._use_count() < broadcast.references:
+            released[name] = _broadcasts.pop(name)
+    return released
+
+
+def _report(name: str, position: list[dict[str, Any]], answer: list[int]) -> None:
+    del _unread[name]
+    if answer[0]:
+        _reported.add(name)
+        emit("buffer_overwritten", name=name, position=position)
 
 
 def _before_backward(*_: Any, **__: Any) -> None:
-    for name in _released():  # its graph was dropped unused
-        del _overwritten[name]
+    if _broadcasts:
+        _take_released()  # their graphs were dropped unused
 
 
 def _after_backward(*_: Any, **__: Any) -> None:
-    for name in _released():
-        _reported.add(name)
-        emit("buffer_overwritten", name=name, position=_overwritten[name][2])
-    _overwritten.clear()
     _forwarded.clear()
+    if not _broadcasts:
+        return
+    used = {} if devices.is_capturing() else _take_released()
+    _broadcasts.clear()
+    for name, broadcast in used.items():
+        changed = broadcast.changed
+        _unread[name] = changed | _unread[name].to(changed.device) if name in _unread else changed
+        readings.request(name, [_unread[name]], functools.partial(_report, name, broadcast.position))
+    if used and not devices.in_use():  # nothing to wait for
+        readings.deliver()
 
 
 def _watch(module: Any) -> None:

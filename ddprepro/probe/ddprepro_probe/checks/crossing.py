@@ -5,12 +5,13 @@ from __future__ import annotations
 import zlib
 from typing import Any
 
-from .. import frames, training, wrappers
-from ..events import emit
+from .. import frames, wrappers
+from ..events import emit, measure
 from ..patching import observe, when_imported
+from . import steps
 
 _received_cuda: dict[int, str] = {}  # by address: a name for the memory that is the same in every process
-_seen: set[Any] = set()
+_seen: set[str] = set()
 
 
 def _shared_mappings() -> list[tuple[int, int, str, int]]:
@@ -23,19 +24,18 @@ def _shared_mappings() -> list[tuple[int, int, str, int]]:
     return mappings
 
 
-def _after_step(optimizer: Any, _: int) -> None:
-    for wrapper, ddp in wrappers.stepped_by(optimizer):
-        if wrapper in _seen:
-            continue
-        _seen.add(wrapper)
-        trained = {
-            name: p for name, p in ddp.module.named_parameters() if p.requires_grad and type(p).__name__ == "Parameter"
-        }
-        memory = {name: _received_cuda[p.data_ptr()] for name, p in trained.items() if p.data_ptr() in _received_cuda}
-        on_host = {name: p.data_ptr() for name, p in trained.items() if p.device.type == "cpu" and p.is_shared()}
-        for start, end, file, offset in _shared_mappings() if on_host else ():
-            memory.update({name: f"{file}+{offset + at - start}" for name, at in on_host.items() if start <= at < end})
-        wrapper.emit("storage", memory=memory, position=wrapper.position)
+def _find_shared_memory(wrapper: wrappers.Wrapper, ddp: Any) -> None:
+    if wrapper.steps > 1:
+        return
+    trained = {
+        name: p for name, p in ddp.module.named_parameters() if p.requires_grad and type(p).__name__ == "Parameter"
+    }
+    memory = {name: _received_cuda[p.data_ptr()] for name, p in trained.items() if p.data_ptr() in _received_cuda}
+    on_host = {name: p.data_ptr() for name, p in trained.items() if p.device.type == "cpu" and p.is_shared()}
+    for start, end, file, offset in _shared_mappings() if on_host else ():
+        memory.update({name: f"{file}+{offset + at - start}" for name, at in on_host.items() if start <= at < end})
+    if memory:
+        measure(wrapper.record("storage", memory=memory, position=wrapper.position))
 
 
 def _received(tensor: Any, *args: Any) -> None:
@@ -61,6 +61,6 @@ def _watch_cuda(cuda: Any) -> None:
 
 
 def install() -> None:
-    training.step_observers.append(_after_step)
+    steps.sample_observers.append(_find_shared_memory)
     when_imported("torch.multiprocessing.reductions", lambda m: observe(m, "rebuild_cuda_tensor", after=_received))
     when_imported("torch.cuda", _watch_cuda)

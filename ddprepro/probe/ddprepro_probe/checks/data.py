@@ -6,20 +6,25 @@ import itertools
 import sys
 import weakref
 import zlib
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, Iterator
 
-from .. import frames, stacks, training, wrappers
+from .. import frames, stacks, wrappers
+from ..events import measure
 from ..patching import observe, when_imported
+from . import steps
 
 _MOST_SAMPLES = 4096
 _VALUES_PER_TENSOR = 128
+_MOST_PASSES = 20  # of one loop; a long job has any number
 _serials = itertools.count()
 _sources: dict[int, tuple[Any, int]] = {}  # by id, since a dataset may be a tensor, whose == gives no truth value
 _passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()  # by iterator
 _fetched: Pass | None = None  # the source of the latest batch, until a step takes it
 _training: Pass | None = None
 _samples_left = _MOST_SAMPLES
+_logged_passes: Counter[tuple[int, str]] = Counter()  # by wrapper and loop
 
 
 def _source_of(sampler: Any) -> int:
@@ -95,21 +100,23 @@ def _ran_out(_: BaseException, iterator: Any) -> None:
         _passes[iterator].exhausted = True
 
 
-def _after_step(optimizer: Any, _: int) -> None:
+def _after_step(wrapper: wrappers.Wrapper, _: Any) -> None:
     global _fetched, _training, _samples_left
     current = _fetched
-    stepped = wrappers.stepped_by(optimizer) if current and not current.exhausted else None
-    if not current or not stepped:
+    if not current or current.exhausted:
         return
-    wrapper, _fetched = stepped[0][0], None
+    _fetched = None
     if not current.trained:
         current.trained = True
-        wrapper.emit("training_pass", **current.facts)
+        loop = wrapper.number, str(current.facts["position"])
+        _logged_passes[loop] += 1
+        if _logged_passes[loop] <= _MOST_PASSES:
+            measure(wrapper.record("training_pass", **current.facts))
         if _training:
             _samples_left = 0
     _training = current
     if current.fingerprints and _samples_left > 0:
-        wrapper.emit("samples", fingerprints=current.fingerprints[:_samples_left])
+        measure(wrapper.record("samples", fingerprints=current.fingerprints[:_samples_left]))
         _samples_left -= len(current.fingerprints)
     current.fingerprints = []
 
@@ -126,5 +133,5 @@ def _watch(module: Any) -> None:
 
 def install() -> None:
     when_imported("torch.utils.data.dataloader", _watch)
-    training.step_observers.append(_after_step)
+    steps.observers.append(_after_step)
     stacks.progress_reporters.append(_report_progress)

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import base64
 import re
+import struct
+import weakref
+import zlib
 from traceback import walk_tb
 from typing import Any
 
-from .. import failures, frames, training, wrappers
-from ..checksums import checksum
-from ..events import emit
+from .. import failures, frames, wrappers
+from ..checksums import sum_of_bits
+from ..events import emit, measure, publish
+from . import readings, steps
 
-
-def _is_sampled(step: int) -> bool:
-    """Each of the first 8 steps, then 4 in each doubling, and at least every 512th. The same on every rank."""
-    return step % min(512, 1 << max(0, step.bit_length() - 3)) == 0
+_LARGEST_PRIME_IN_32_BITS = 2**32 - 5
+_said: set[str] = set()
+_logged_layouts: set[int] = set()
+# Two for each wrapper, since a rank may be one sample ahead of its peers when the job ends.
+_latest: weakref.WeakKeyDictionary[wrappers.Wrapper, list[dict[str, Any]]] = weakref.WeakKeyDictionary()
 
 
 def _why_ranks_may_differ(ddp: Any) -> str | None:
@@ -24,30 +30,46 @@ def _why_ranks_may_differ(ddp: Any) -> str | None:
     return None
 
 
-def _after_step(optimizer: Any, _: int) -> None:
-    for wrapper, ddp in wrappers.stepped_by(optimizer):
-        wrapper.steps += 1
-        if not _is_sampled(wrapper.steps):
-            continue
-        reason = _why_ranks_may_differ(ddp)
-        if reason:
+def _log_layout(wrapper: wrappers.Wrapper, parameters: dict[str, Any]) -> int | None:
+    """The names are logged once. Returns the number that stands for them, or None if there was no room."""
+    late = sorted({name for name, p in parameters.items() if p.requires_grad} - set(wrapper.synchronised))
+    names, late_names = "\n".join(parameters), "\n".join(late)
+    layout = zlib.crc32(f"{names}\0{late_names}".encode())
+    if layout in _logged_layouts or measure(wrapper.record("layout", layout=layout, names=names, late=late_names)):
+        _logged_layouts.add(layout)
+        return layout
+    return None
+
+
+def _store(wrapper: wrappers.Wrapper, record: dict[str, Any], sums: list[int]) -> None:
+    packed = struct.pack(f"<{len(sums)}I", *(value % _LARGEST_PRIME_IN_32_BITS for value in sums))
+    record["sums"] = base64.b64encode(packed).decode()
+    # Of the samples between the doublings' own, and of those that a full log refuses, only the latest are kept.
+    if record["step"] % steps.stride_at(record["step"]) or not measure(record):
+        _latest[wrapper] = [*_latest.get(wrapper, [])[-1:], record]
+        publish("checksums", [kept for records in _latest.values() for kept in records])
+
+
+def _sample(wrapper: wrappers.Wrapper, ddp: Any) -> None:
+    reason = _why_ranks_may_differ(ddp)
+    if reason:
+        if reason not in _said:
+            _said.add(reason)
             emit("not_checked", topic="parameters", message=reason)
-            continue
-        ignored = getattr(ddp, "parameters_to_ignore", ())
-        # A sharded parameter is a tensor subclass, whose sum could be a collective.
-        plain = {
-            name: parameter
-            for name, parameter in ddp.module.named_parameters()
-            if name not in ignored and type(parameter).__name__ == "Parameter"
-        }
-        wrapper.emit(
-            "checksums",
-            step=wrapper.steps,
-            sums={name: checksum(parameter) for name, parameter in plain.items()},
-            late=sorted({name for name, p in plain.items() if p.requires_grad} - set(wrapper.synchronised)),
-            position=frames.user_position(),
-            built_at=wrapper.position,
+        return
+    ignored = getattr(ddp, "parameters_to_ignore", ())
+    # A sharded parameter is a tensor subclass, whose sum could be a collective.
+    plain = {
+        name: parameter
+        for name, parameter in ddp.module.named_parameters()
+        if name not in ignored and type(parameter).__name__ == "Parameter"
+    }
+    layout = _log_layout(wrapper, plain)
+    if layout is not None:
+        record = wrapper.record(
+            "checksums", step=wrapper.steps, layout=layout, position=frames.user_position(), built_at=wrapper.position
         )
+        readings.request(wrapper, list(map(sum_of_bits, plain.values())), lambda sums: _store(wrapper, record, sums))
 
 
 def _name_unused(error: BaseException) -> None:
@@ -65,5 +87,5 @@ def _name_unused(error: BaseException) -> None:
 
 
 def install() -> None:
-    training.step_observers.append(_after_step)
+    steps.sample_observers.append(_sample)
     failures.exception_observers.append(_name_unused)

@@ -1,20 +1,37 @@
-"""Adds to each stack sample whether the rank is evaluating, and whether it uses an accelerator."""
+"""Adds to each stack sample what the stack cannot show: the model's mode, and what else could end a wait."""
 
 from __future__ import annotations
 
-import sys
+import os
+import re
+from datetime import timedelta
 from typing import Any
 
-from .. import stacks, wrappers
+from .. import devices, stacks, wrappers
+from ..patching import observe, when_imported
 
-_ACCELERATORS = ("cuda", "xpu", "mtia", "npu")
+_DEFAULT_TIMEOUT = timedelta(minutes=30)  # gloo's
+# NCCL moves nothing until CUDA is in use, and with no backend named torch picks from these two.
+_PLAIN_BACKEND_WORDS = {"cpu", "cuda", "gloo", "nccl", "undefined"}
+_groups = {"short_timeout": 0, "other_backend": 0}
+
+
+def _making_group(*args: Any, **kwargs: Any) -> None:
+    backend = args[3] if len(args) > 3 else kwargs.get("backend")
+    _groups["other_backend"] |= not _PLAIN_BACKEND_WORDS.issuperset(re.findall(r"\w+", str(backend).lower()))
+    _groups["short_timeout"] |= (kwargs.get("timeout") or _DEFAULT_TIMEOUT) < _DEFAULT_TIMEOUT
 
 
 def _report(progress: dict[str, Any]) -> None:
+    progress.update(_groups)
     progress["evaluating"] = int(any(not ddp.module.training for _, ddp in wrappers.living()))
-    askers = [getattr(sys.modules.get(f"torch.{kind}"), "is_initialized", None) for kind in _ACCELERATORS]
-    progress["accelerated"] = int(any(is_initialized() for is_initialized in askers if is_initialized))
+    progress["accelerated"] = int(bool(devices.in_use()))
+    allowed, used = (int(os.environ.get(f"TORCHELASTIC_{name}", 0)) for name in ("MAX_RESTARTS", "RESTART_COUNT"))
+    progress["restarts_left"] = allowed - used
 
 
 def install() -> None:
     stacks.progress_reporters.append(_report)
+    when_imported(
+        "torch.distributed.distributed_c10d", lambda m: observe(m, "_new_process_group_helper", before=_making_group)
+    )

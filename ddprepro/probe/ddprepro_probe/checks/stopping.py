@@ -8,7 +8,8 @@ import time
 from typing import Any
 
 from .. import training
-from ..events import count_files, emit, publish
+from ..events import count_marks, emit, mark
+from ..patching import notify
 
 _SECONDS_FOR_OTHERS = 20.0
 _SECONDS_FOR_OTHER_NODES = 2.0
@@ -20,7 +21,7 @@ def _wait_for_other_ranks() -> None:
     world_size = c10d.get_world_size() if c10d and c10d.is_initialized() else 1
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
     deadline = time.monotonic() + _SECONDS_FOR_OTHERS
-    while count_files("stopped") < local_size and time.monotonic() < deadline:
+    while count_marks("stopped") < local_size and time.monotonic() < deadline:
         time.sleep(0.02)
     if local_size < world_size:
         time.sleep(_SECONDS_FOR_OTHER_NODES)
@@ -28,8 +29,8 @@ def _wait_for_other_ranks() -> None:
 
 def _after_step(_: Any, steps: int) -> None:
     if steps >= int(os.environ["DDPREPRO_STEPS"]):
-        publish("stopped", steps)
-        _wait_for_other_ranks()
+        mark("stopped")
+        notify(_wait_for_other_ranks)
         emit("stopped")
         raise SystemExit(0)
 

@@ -1,0 +1,102 @@
+"""The harness's end of an escort: the user's command, which gets every signal that this process gets."""
+
+import contextlib
+import fcntl
+import functools
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddprepro.environment.variables import PROBE_FOLDER
+from ddprepro.errors import UsageError
+from ddprepro.supervise.signals import IGNORED_AT_START
+
+SECONDS_TO_WIND_UP = 30.0  # for the handlers of a job that ddprepro ends, which may be saving a checkpoint
+_END_THE_JOB = 0  # as in the escort
+_PASSED_ON = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    returncode: int
+    left_running: list[int]
+    stderr: str
+
+
+def _inherited_descriptors() -> list[int]:
+    inherited = []
+    for number in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # the listing's own is closed by now
+            if os.get_inheritable(number):
+                inherited.append(number)
+    return inherited
+
+
+class Command:
+    """Blocks this process's signals for good, so that none can cut the report short either."""
+
+    def __init__(self, words: list[str], variables: dict[str, str], scratch: Path, stdout_to_stderr: bool) -> None:
+        self._signalled_at: dict[int, float] = {}
+        inherited = _inherited_descriptors()
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+        self._control, theirs = socket.socketpair()
+        with theirs:  # above 2, so as not to be taken for a standard stream that was closed
+            descriptor = fcntl.fcntl(theirs, fcntl.F_DUPFD, 3)
+        settings = {
+            "descriptor": descriptor,
+            "inherited": inherited,
+            "ignored": IGNORED_AT_START,
+            "blocked": list(map(int, blocked)),
+            "stdout_to_stderr": stdout_to_stderr,
+            "scratch": str(scratch),
+            "wind_up": SECONDS_TO_WIND_UP,
+        }
+        start = f"import sys; sys.path.append({str(PROBE_FOLDER)!a}); from ddprepro_probe.escort import main"
+        # The escort's command line has the command's words and not ddprepro's name. So `pkill -f` signals the escort
+        # just when it signals the command, which is how the escort knows whether to pass the signal on.
+        python = [os.path.realpath(sys.executable), "-I", "-S", "-c", "import os; exec(os.environ['ESCORT_START'])"]
+        self._escort = subprocess.Popen(
+            [*python, *words],
+            env=variables | {"ESCORT_START": f"{start}; main(**{settings!a})"},
+            pass_fds=[*inherited, descriptor],
+        )
+        os.close(descriptor)
+        threading.Thread(target=self._pass_signals_on, daemon=True).start()
+
+    def _pass_signals_on(self) -> None:
+        while True:
+            received = signal.sigwaitinfo(_PASSED_ON)
+            # Not ours to pass on: the SIGPIPE of a write of our own, and the escort's SIGCONT.
+            if received.si_pid not in (os.getpid(), self._escort.pid):
+                self._signalled_at[received.si_signo] = time.time()
+                self._order(received.si_signo)
+
+    def _order(self, order: int) -> None:
+        with contextlib.suppress(OSError):  # the command is over
+            self._control.send(bytes([order]))
+
+    def last_signalled(self, *numbers: int) -> float | None:
+        return max(filter(None, map(self._signalled_at.get, numbers)), default=None)
+
+    def end(self) -> None:
+        self._order(_END_THE_JOB)
+
+    def is_over(self, within: float) -> bool:
+        return bool(select.select([self._control], [], [], within)[0])
+
+    @functools.cached_property
+    def outcome(self) -> Outcome:
+        """Waits for it. The escort lives on while something that was left running may write to standard error."""
+        try:
+            with self._control, self._control.makefile("rb") as answer:
+                return Outcome(**json.loads(answer.readline()))
+        except (OSError, ValueError):
+            raise UsageError("the command's parent process was killed; the command may still be running") from None
