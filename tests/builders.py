@@ -12,6 +12,8 @@ import psutil
 
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-m", "ddprepro"]
+JOBS = ROOT / "tests" / "jobs"
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
 
 KEY_ERROR = """
 [[expect]]
@@ -53,6 +55,11 @@ def write_case(folder, broken=RAISES, fixed=HEALTHY, expect=KEY_ERROR, launcher=
     for name, source in {"broken": broken, "fixed": fixed, **others}.items():
         (folder / f"{name}.py").write_text(textwrap.dedent(source))
     return folder
+
+
+def job(folder, source):
+    (folder / "job.py").write_text(source)
+    return "job.py"
 
 
 def cases_of(result):

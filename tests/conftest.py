@@ -29,6 +29,19 @@ def ddprepro():
     return run
 
 
+@pytest.fixture
+def check(ddprepro, tmp_path):
+    def run(*command, flags=(), **options):
+        report = tmp_path / "check.json"
+        result = ddprepro("check", "--json", report, *flags, "--", *command, cwd=tmp_path, **options)
+        result.report = json.loads(report.read_text())
+        result.cases = [finding["case"] for finding in result.report["findings"]]
+        assert result.returncode == int(bool(result.cases)), result.stderr
+        return result
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def catalog_run(ddprepro, tmp_path_factory):
     """The JSON report of one real run of the whole catalog, with every script's logs kept."""

@@ -9,30 +9,9 @@ from importlib.metadata import version
 
 import psutil
 import pytest
-from builders import CLI, FINISH, JOIN, ROOT, TRAIN, is_alive, started, wait_until
+from builders import CLI, FINISH, JOBS, JOIN, ROOT, TORCHRUN, TRAIN, is_alive, job, started, wait_until
 
 from ddprepro.catalog.versions import in_range
-
-JOBS = ROOT / "tests" / "jobs"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-
-
-@pytest.fixture
-def check(ddprepro, tmp_path):
-    def run(*command, flags=(), **options):
-        report = tmp_path / "check.json"
-        result = ddprepro("check", "--json", report, *flags, "--", *command, cwd=tmp_path, **options)
-        result.report = json.loads(report.read_text())
-        result.cases = [finding["case"] for finding in result.report["findings"]]
-        assert result.returncode == int(bool(result.cases)), result.stderr
-        return result
-
-    return run
-
-
-def job(tmp_path, source):
-    (tmp_path / "job.py").write_text(source)
-    return "job.py"
 
 
 def test_paths_to_every_unpicklable_object(check):

@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 
 import psutil
 import pytest
-from builders import CLI, ROOT, can_run, started, wait_until
+from builders import CLI, JOBS, can_run, started, wait_until
 
-HEALTHY = ROOT / "tests" / "jobs" / "healthy"
+HEALTHY = JOBS / "healthy"
 OUR_WORDS = re.compile(r"ddprepro: .*\n(  .*\n)*|\nddprepro check: (.*\n)*?((Checked|Not checked): .*\n)+")
 EVERY_SIGNAL = sorted(signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD, signal.SIGCONT})
 SLOW_LINK = "ip link set lo up mtu 1500 && tc qdisc add dev lo root tbf rate 4mbit burst 32k latency 400ms"
@@ -94,7 +94,7 @@ print("carried on")
 """
 WAITS = "import pathlib, time; pathlib.Path('ready').touch(); time.sleep(600)"
 
-JOBS = {
+TABLE = {
     "every signal, to ddprepro": signalled(to_it(*EVERY_SIGNAL)),
     "every signal, to the group": signalled(to_its_group(*EVERY_SIGNAL)),
     "a signal to each process": signalled(to_each_process(signal.SIGUSR1)),
@@ -181,16 +181,16 @@ def runs(request, tmp_path_factory):
     chosen = [item.callspec.params["name"] for item in request.session.items if item.module is request.module]
     with ThreadPoolExecutor(8) as pool:
         found = {}
-        for name in filter(lambda name: can_run(JOBS[name].needs), chosen):
+        for name in filter(lambda name: can_run(TABLE[name].needs), chosen):
             plain, checked = tmp_path_factory.mktemp("plain"), tmp_path_factory.mktemp("checked")
-            job = JOBS[name]
+            job = TABLE[name]
             found[name] = pool.submit(run, job, plain, False), pool.submit(run, job, checked, True), checked
         yield found
 
 
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize("name", TABLE)
 def test_a_job_prints_writes_and_returns_the_same(runs, name):
-    job = JOBS[name]
+    job = TABLE[name]
     if name not in runs:
         pytest.skip(f"needs: {job.needs}")
     plain, checked, folder = runs[name]

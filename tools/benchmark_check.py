@@ -1,47 +1,114 @@
-"""What `check` adds to a training run of about a minute."""
+"""What `check` costs: `python -m tools.benchmark_check [training] [quick_steps] [long_job]`."""
 
+import contextlib
+import os
 import re
+import resource
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
+from dataclasses import dataclass
 from pathlib import Path
+
+import psutil
 
 from tools.measure import CLI
 
-SCRIPT = Path(__file__).parent.parent / "tests" / "jobs" / "convnet.py"
-TRAINING_SECONDS = 50
-PAIRS = 5
+JOBS = Path(__file__).parent.parent / "tests" / "jobs"
+CHECK = [*CLI, "check", "--"]
+PAIRS = 6
 
 
-def _run(prefix: list[str], steps: int) -> tuple[float, float, str]:
-    """The whole time, the training loop's, and a digest of the final weights."""
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--nproc_per_node=2",
-        str(SCRIPT),
-        str(steps),
-    ]
-    started = time.monotonic()
-    output = subprocess.run([*prefix, *command], capture_output=True, text=True, check=True).stdout
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    cpu_seconds: float  # of every process, ddprepro's own included
+    loop_seconds: float
+    weights: str
+
+
+def _torchrun(script: str, ranks: int, *arguments: int) -> list[str]:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
+    return [*launcher, str(JOBS / script), *map(str, arguments)]
+
+
+def _children_cpu() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+def _run(command: list[str]) -> Run:
+    started, cpu = time.monotonic(), _children_cpu()
+    variables = os.environ | {"OMP_NUM_THREADS": "1"}
+    output = subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stdout
     found = re.search(r"weights (\w+) after ([\d.]+) s", output)
     assert found, output
-    return time.monotonic() - started, float(found[2]), found[1]
+    return Run(time.monotonic() - started, _children_cpu() - cpu, float(found[2]), found[1])
+
+
+def _compare(script: str, ranks: int, seconds: float) -> None:
+    steps = round(1000 * seconds / _run(_torchrun(script, ranks, 1000)).loop_seconds)
+    command = _torchrun(script, ranks, steps)
+    pairs = []
+    for index in range(PAIRS):  # each goes first in turn, so that a drift in the machine's speed falls on both
+        if index % 2:
+            checked, plain = _run(CHECK + command), _run(command)
+        else:
+            plain, checked = _run(command), _run(CHECK + command)
+        pairs.append((plain, checked))
+    step = statistics.mean(plain.loop_seconds for plain, _ in pairs) / steps
+    same = len({run.weights for pair in pairs for run in pair}) == 1
+    print(f"{script}: {steps} steps of {step * 1000:.2f} ms on {ranks} ranks; same weights: {same}")
+    for measure in ("seconds", "cpu_seconds", "loop_seconds"):
+        without = [getattr(plain, measure) for plain, _ in pairs]
+        added = [getattr(checked, measure) / getattr(plain, measure) - 1 for plain, checked in pairs]
+        error = statistics.stdev(added) / PAIRS**0.5
+        print(
+            f"  {measure}: {min(without):.1f} to {max(without):.1f} without; "
+            f"check adds {statistics.mean(added):+.1%}, standard error {error:.1%}",
+            flush=True,
+        )
+
+
+def training() -> None:
+    _compare("convnet.py", ranks=2, seconds=60)
+
+
+def quick_steps() -> None:
+    # One rank, since two spend most of so short a step in waiting for each other, which hides the probe's share.
+    _compare("quick_steps.py", ranks=1, seconds=20)
+
+
+def _peak_megabytes(pid: int) -> float:
+    found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())
+    return int(found[1]) * 1024 / 1e6 if found else 0
+
+
+def long_job() -> None:
+    steps, parameters = 300_000, 4_000
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
+        command = CHECK + _torchrun("long_job.py", 2, steps, parameters)
+        harness = psutil.Popen(command, env=os.environ | {"TMPDIR": folder}, stderr=log)
+        scratch = 0.0
+        memory: dict[int, float] = {}
+        while harness.poll() is None:
+            with contextlib.suppress(OSError, psutil.Error):
+                for process in [harness, *harness.children()]:
+                    memory[process.pid] = max(memory.get(process.pid, 0), _peak_megabytes(process.pid))
+                scratch = max(scratch, sum(path.stat().st_blocks for path in Path(folder).glob("ddp*/*")) * 512 / 1e6)
+            time.sleep(0.02)
+        log.seek(0)
+        found = re.search(r"parameters differ.*", log.read())
+    print(f"long_job.py: {steps} steps, {parameters} parameters; {found[0] if found else 'THE DRIFT WAS MISSED'}")
+    print(f"  scratch {scratch:.1f} MB; memory of ddprepro and its escort {sum(memory.values()):.0f} MB")
 
 
 def main() -> None:
-    steps = round(200 * TRAINING_SECONDS / _run([], 200)[1])
-    check = [*CLI, "check", "--"]
-    plain, checked = [], []
-    for _ in range(PAIRS):  # in turn, so that a drift in the machine's speed falls on both
-        plain.append(_run([], steps))
-        checked.append(_run(check, steps))
-    without, within = (statistics.mean(run[0] for run in runs) for runs in (plain, checked))
-    print(f"{steps} steps: {[round(r[0], 1) for r in plain]} s plain, {[round(r[0], 1) for r in checked]} s checked")
-    print(f"overhead {within / without - 1:+.1%}; same weights: {len({run[2] for run in plain + checked}) == 1}")
+    parts = {"training": training, "quick_steps": quick_steps, "long_job": long_job}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
 
 
 if __name__ == "__main__":

@@ -97,6 +97,9 @@ class Command:
         """Waits for it. The escort lives on while something that was left running may write to standard error."""
         try:
             with self._control, self._control.makefile("rb") as answer:
-                return Outcome(**json.loads(answer.readline()))
+                outcome = Outcome(**json.loads(answer.readline()))
         except (OSError, ValueError):
             raise UsageError("the command's parent process was killed; the command may still be running") from None
+        with contextlib.suppress(subprocess.TimeoutExpired):  # once reaped, the job counts in `time ddprepro check`
+            self._escort.wait(0 if outcome.left_running else 1)
+        return outcome

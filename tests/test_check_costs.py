@@ -1,0 +1,87 @@
+"""What `check` takes from a job: room on a disk, and waits for a device. `make benchmark` measures the rest."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from builders import CLI, JOBS, JOIN, TORCHRUN, can_run, job
+
+# CI has no GPU. This shows what the probe asks of torch, on CPU tensors, when torch says that CUDA is in use.
+COUNTS_READS = """\
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+class Scaled(nn.Sequential):
+    def forward(self, inputs):
+        return super().forward(inputs) * self.scale
+
+class Calls(TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        caller = sys._getframe(1)
+        if "ddprepro_probe" in caller.f_code.co_filename and "hidden" not in caller.f_code.co_filename:
+            calls.append(function.__name__)
+        return function(*args, **kwargs or {})
+
+network = Scaled(*(nn.Linear(2, 2) for _ in range(5)))
+network.register_buffer("scale", torch.ones(1))
+model = nn.parallel.DistributedDataParallel(network)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+torch.cuda.is_current_stream_capturing = lambda: step == 12
+reads = []
+for step in range(1, 15):
+    calls = []
+    torch.cuda.is_initialized = lambda: "ddprepro_probe" in sys._getframe(1).f_code.co_filename
+    with Calls():
+        (model(torch.ones(2)) + model(torch.ones(2))).sum().backward()
+        optimizer.step()
+    reads.append(sum(name in ("item", "tolist", "cpu", "numpy", "__int__", "__bool__") for name in calls))
+    assert bool(calls) != (step == 12), (step, calls)
+print(reads)
+"""
+
+
+def test_one_read_in_a_sampled_step_and_no_work_during_a_capture(check, tmp_path):
+    result = check(*TORCHRUN, "--nproc_per_node=1", job(tmp_path, JOIN + COUNTS_READS))
+    assert result.cases == [], result.stderr
+    assert json.loads(result.stdout) == [1, 1, 1, 1, 1, 1, 1, 1, 0, 1, 0, 0, 0, 1]
+    assert "the probe failed" not in result.stderr
+
+
+def test_a_long_job_keeps_a_small_record_and_its_late_drift_is_found(check):
+    line = '"$@" && du -sb "$DDPREPRO_EVIDENCE"'
+    result = check("sh", "-c", line, "sh", *TORCHRUN, JOBS / "long_job.py", "20000", "100")
+    assert result.report["findings"][0]["message"].endswith("after step 19456")
+    assert result.report["findings"][0]["evidence"][0] == "differing: decoder_layers_0_attention_projection.weight"
+    assert int(result.stdout.split()[0]) < 600_000
+
+
+def test_a_failure_is_seen_after_any_number_of_processes(check, tmp_path):
+    source = """\
+import os, subprocess, sys
+for _ in range(9000):
+    os.waitpid(os.fork() or os._exit(0), 0)
+print(os.path.getsize(os.environ["DDPREPRO_EVIDENCE"] + "/events"))
+subprocess.run([sys.executable, "-c", "{}['the key']"], check=True)
+"""
+    result = check(sys.executable, job(tmp_path, source))
+    assert 999_000 < int(result.stdout) <= 1_000_000
+    assert result.report["findings"][0]["message"].startswith("KeyError in a helper process")
+
+
+@pytest.mark.skipif(not can_run("unshare -m mount -t tmpfs small /tmp"), reason="needs the right to mount")
+def test_a_full_scratch_disk_is_named_and_steps_still_stops(tmp_path):
+    (tmp_path / "small").mkdir()
+    fill = 'cat /dev/zero > "$TMPDIR/filler"; unset TMPDIR; exec "$@"'
+    check = [*CLI, "check", "--steps=3", "--timeout=300", "--json=-", "--", "sh", "-c", fill, "sh"]
+    mount = 'mount -t tmpfs -o size=64k small small && TMPDIR=$PWD/small exec "$@"'
+    command = ["unshare", "-m", "sh", "-c", mount, "sh", *check, *TORCHRUN, JOBS / "quick_steps.py", "100000000"]
+    report = json.loads(subprocess.run(command, cwd=tmp_path, capture_output=True).stdout)
+    assert (report["ending"], report["returncode"], report["findings"], report["checked"]) == ("steps", 0, [], [])
+    assert f"the scratch disk, {tmp_path}/small, was full" in report["not_checked"][0]
+
+
+def test_a_scratch_folder_that_is_cleared_away_is_named(check):
+    result = check("sh", "-c", f'rm -r "$DDPREPRO_EVIDENCE"; sleep 1; {sys.executable} -c "print(1)"')
+    assert (result.cases, result.stdout) == ([], "1\n")
+    assert "was removed" in result.report["not_checked"][0]
