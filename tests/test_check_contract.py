@@ -60,11 +60,16 @@ def signalled(when_ready, saving=0, said=""):
     return Job(f"exec $CHECK $PYTHON $JOBS/signalled.py {saving}", when_ready=when_ready, said=said)
 
 
+def at_a_terminal(line, keys, **others):
+    return Job(f"$PYTHON $JOBS/typist.py {shlex.quote(line)} {shlex.quote(keys)}", **others)
+
+
 def patient(why, said, before="", **others):
     return Job(f"{before} $CHECK $PYTHON $JOBS/patient.py {why}", said=said, **others)
 
 
-IMPORTS = {"here.py": "print('here')", "src/lib.py": "print('lib')", "bin/job.py": "import here, lib"}
+IMPORTS = {"here.py": "print('here')", "src/lib.py": "print('lib')", "bin/job.py": "import here, lib, rich"}
+IMPORTS["rich.py"] = "print('ahead of the installed one')"
 ALTERNATES = "import os\nfor i in range(4000): os.write(1 + i % 2, b'%d\\n' % i)"
 TRAINER = """\
 import threading, time
@@ -91,6 +96,19 @@ try:
 except KeyboardInterrupt:
     time.sleep(12)
 print("carried on")
+"""
+CURSES = """\
+import curses, pathlib
+pathlib.Path("key").write_text(curses.wrapper(lambda screen: screen.addstr("ready") or screen.getkey()))
+"""
+PAGER = """\
+import os, pathlib, termios, tty
+keyboard = os.open(os.ttyname(2), os.O_RDONLY)  # as less does
+modes = termios.tcgetattr(keyboard)
+tty.setcbreak(keyboard)
+print("ready", flush=True)
+pathlib.Path("key").write_bytes(os.read(keyboard, 1))
+termios.tcsetattr(keyboard, termios.TCSADRAIN, modes)
 """
 WAITS = "import pathlib, time; pathlib.Path('ready').touch(); time.sleep(600)"
 
@@ -143,7 +161,15 @@ TABLE = {
         before="PYTHONPATH=site-packages",
         files={"site-packages/trainer.py": TRAINER},
     ),
-    "a time-out that is caught": patient("caught_timeout", "may catch it at"),
+    "a time-out that is caught": patient("caught_timeout", "a time-out of its own"),
+    "a handler's exceptions": Job("$CHECK $PYTHON $JOBS/preempted.py"),
+    "Ctrl-C in a shell's loop": at_a_terminal(
+        "for i in 1 2; do $CHECK sh -c 'echo ready; exec sleep 20'; touch went_on; done",
+        "\x03",
+        status=128 + signal.SIGINT,
+    ),
+    "curses": at_a_terminal(python(CURSES) + " && stty -a | grep -o ' icanon' > modes", "k"),
+    "a pager": at_a_terminal(python(PAGER) + " && stty -a | grep -o ' icanon' > modes", "q"),
 }
 
 
@@ -201,5 +227,6 @@ def test_a_job_prints_writes_and_returns_the_same(runs, name):
     report = json.loads((folder / "report.json").read_text())
     assert job.status or not report["findings"]
     if "patient.py" in job.line:
-        assert "may yet go on:\n  rank" in said
-        assert name == "a slow link" or not any(line.startswith("deadlock") for line in report["checked"])
+        assert re.search(r"ddprepro: every rank .*\n  rank.* in \w+ at .*patient.py", said)
+    if "thread" in job.said or "not one of the ranks" in job.said:
+        assert not any(line.startswith("deadlock") for line in report["checked"])

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -31,15 +32,32 @@ def test_idle_housekeeping_threads_do_not_spoil_a_proof(check, tmp_path):
 
 
 def test_a_deadlock_can_be_reported_and_left(tmp_path):
-    # torch's time-out ends the ranks, after the proof. That they see it shows that nothing else ended them.
-    source = JOIN.replace('"gloo"', '"gloo", timeout=__import__("datetime").timedelta(seconds=25)') + DEADLOCK
-    command = [*CLI, "check", "--on-deadlock=report", "--json=-", "--", *TORCHRUN, job(tmp_path, source)]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    report = json.loads(result.stdout)
-    assert result.stderr.count("in a deadlock, and are left as they are:\n  ranks 0-1 in recv at job.py:6") == 1
-    assert (report["ending"], result.returncode) == ("exit", 1)
-    assert "Timed out" in result.stderr
-    assert report["findings"][-1]["message"] == "every rank waits for another"
+    command = [
+        *CLI,
+        "check",
+        "--on-deadlock=report",
+        "--json=report.json",
+        "--",
+        *TORCHRUN,
+        job(tmp_path, JOIN + DEADLOCK),
+    ]
+    with started(command, cwd=tmp_path) as harness:
+        assert any("the job is left running" in line for line in harness.stderr)
+        assert harness.stderr.readline().startswith("  ranks 0-1 in recv at job.py:6")
+        time.sleep(3)
+        harness.terminate()
+        assert "ending the job" not in harness.stderr.read()
+        assert harness.wait() == 130
+    (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
+    assert finding["message"] == "every rank waits for another"
+
+
+def test_an_error_in_the_handler_of_an_interruption_is_a_finding():
+    code = f"import signal; signal.signal(15, lambda *_: open('no/such/checkpoint', 'w')); {SLEEPS}"
+    with started([*CLI, "check", "--", sys.executable, "-c", code]) as harness:
+        assert harness.stdout.readline() == "ready\n"
+        harness.terminate()
+        assert "1 finding (interrupted; the command ended with exit status 1)" in harness.stderr.read()
 
 
 def test_a_job_that_torchrun_restarted_has_recovered(check, tmp_path):

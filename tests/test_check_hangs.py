@@ -6,11 +6,10 @@ import time
 import pytest
 from builders import started
 
-from ddprepro.check.catching import may_catch
 from ddprepro.check.hangs import hangs
 from ddprepro.check.loops import early_exits
 from ddprepro.check.observation import Observation
-from ddprepro.check.proof import Proof
+from ddprepro.check.proof import Proof, reprieve
 from ddprepro.evidence.model import Frame, Wait
 from ddprepro.evidence.waits import blocking_call, read_waits
 
@@ -94,35 +93,23 @@ def test_a_rank_that_is_sampled_with_no_frame_of_its_own_is_not_waiting(tmp_path
     ("progress", "facts", "doubt"),
     [
         ({}, {}, None),
-        ({"short_timeout": 1}, {}, None),
         ({"accelerated": 1}, {}, "uses a GPU"),
         ({"other_backend": 1}, {}, "uses a backend"),
-        ({"restarts_left": 1}, {}, "torchrun would restart"),
         ({}, {"threads": ["Thread-1"], "alone_for": 0.0}, "another thread"),
         ({}, {"pid": 2**30}, "cannot be read"),
     ],
 )
-def test_motionless_ranks_are_no_proof_while_something_could_release_them(tmp_path, progress, facts, doubt):
+def test_motionless_ranks_are_no_proof_while_something_could_release_them(progress, facts, doubt):
     with started(["sleep", "600"]) as rank:
         facts = {"world_size": 1, "pid": rank.pid, "progress": {"accelerated": 0} | progress} | facts
-        proof = Proof(tmp_path)
+        proof = Proof()
         for _ in range(20):
             proof.update([Wait(0, "barrier", Frame("a.py", 1, "main", ""), 60.0, **facts)])
     assert proof.is_complete == (doubt is None)
     assert [doubt in found for found in proof.doubts] == ([True] if doubt else [])
 
 
-@pytest.mark.parametrize(
-    ("source", "caught"),
-    [
-        ("try:\n    wait()\nexcept RuntimeError:\n    pass", True),
-        ("with contextlib.suppress(Exception):\n    wait()", True),
-        ("try:\n    wait()\nexcept Exception:\n    log()\n    raise", False),
-        ("try:\n    wait()\nfinally:\n    close()", False),
-        ("try: load()\nexcept OSError: wait()", False),
-        ("not Python at all", True),
-    ],
-)
-def test_only_a_handler_that_carries_on_catches_a_time_out(tmp_path, source, caught):
-    (tmp_path / "a.py").write_text(source)
-    assert may_catch(Frame("a.py", 2, "main", ""), tmp_path) == caught
+@pytest.mark.parametrize(("restarts_left", "spared"), [(0, False), (1, True)])
+def test_a_deadlock_is_left_to_a_torchrun_that_would_restart_the_job(restarts_left, spared):
+    wait = Wait(0, "barrier", Frame("a.py", 1, "main", ""), 60.0, progress={"restarts_left": restarts_left})
+    assert bool(reprieve([wait])) == spared

@@ -21,6 +21,7 @@ from ddprepro.supervise.signals import IGNORED_AT_START
 
 SECONDS_TO_WIND_UP = 30.0  # for the handlers of a job that ddprepro ends, which may be saving a checkpoint
 _END_THE_JOB = 0  # as in the escort
+_SENT_BY_THE_KERNEL = 0x80  # SI_KERNEL, as a terminal's signals are
 _PASSED_ON = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}
 
 
@@ -44,6 +45,7 @@ class Command:
     """Blocks this process's signals for good, so that none can cut the report short either."""
 
     def __init__(self, words: list[str], variables: dict[str, str], scratch: Path, stdout_to_stderr: bool) -> None:
+        self.had_ctrl_c = False
         self._signalled_at: dict[int, float] = {}
         inherited = _inherited_descriptors()
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
@@ -77,6 +79,7 @@ class Command:
             # Not ours to pass on: the SIGPIPE of a write of our own, and the escort's SIGCONT.
             if received.si_pid not in (os.getpid(), self._escort.pid):
                 self._signalled_at[received.si_signo] = time.time()
+                self.had_ctrl_c |= (received.si_signo, received.si_code) == (signal.SIGINT, _SENT_BY_THE_KERNEL)
                 self._order(received.si_signo)
 
     def _order(self, order: int) -> None:

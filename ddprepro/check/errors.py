@@ -10,14 +10,20 @@ from ddprepro.evidence.model import Raised, describe_returncode, last_user_frame
 from ddprepro.evidence.waits import name_ranks
 from ddprepro.text import one_line
 
-_SECONDS_OF_AFTER_EFFECTS = (-0.5, 60.0)  # around an interruption, which the job may have met before ddprepro did
-
 
 def recovered_from(observation: Observation) -> list[str]:
     """What went wrong before the restart, in a job that then finished."""
     if observation.returncode != 0:
         return []
     return [failure.describe() for failure in failures(observation.processes) if failure.process.replaced][:1]
+
+
+def _comes_of_a_signal(failure: Failure, signalled_at: float) -> bool:
+    raised = failure.raised
+    if not raised or raised.type == "KeyboardInterrupt" or failure.is_after_effect:
+        return True
+    # A signal to the whole group also ends a DataLoader's workers, perhaps a moment before ddprepro gets it.
+    return raised.time > signalled_at - 0.5 and any("torch/utils/data/" in frame.file for frame in raised.frames)
 
 
 def first_failure(observation: Observation) -> Failure | None:
@@ -27,9 +33,7 @@ def first_failure(observation: Observation) -> Failure | None:
     if observation.returncode == 0:  # the job dealt with any failure of a helper, a worker or an earlier attempt
         found = [f for f in found if f.process.role in ("rank", "launcher") and not f.process.replaced]
     if observation.interrupted_at:
-        start, end = (observation.interrupted_at + seconds for seconds in _SECONDS_OF_AFTER_EFFECTS)
-        found = [f for f in found if f.raised and f.raised.type != "KeyboardInterrupt" and not f.is_after_effect]
-        found = [failure for failure in found if not start < failure.time < end]
+        found = [failure for failure in found if not _comes_of_a_signal(failure, observation.interrupted_at)]
     return next(iter(found), None)
 
 

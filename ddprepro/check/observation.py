@@ -49,6 +49,7 @@ class Observation:
     events: dict[str, list[Event]] = field(default_factory=dict)
     stderr: str = ""
     interrupted_at: float | None = None
+    died_of_ctrl_c: bool = False
     left_running: list[Leftover] = field(default_factory=list)
     evidence_lost: str | None = None
 

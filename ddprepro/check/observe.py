@@ -40,7 +40,7 @@ def _describe_leftovers(pids: list[int]) -> list[Leftover]:
 
 
 def observe_command(request: CheckRequest, notify: Callable[[str], None]) -> Observation:
-    base = Path.cwd()
+    base = Path("/proc/self/cwd").readlink()  # unlike cwd(), it has an answer for a folder that was removed
     with scratch.scratch_folder() as folder:
         command, watch = _start(request, folder), Watch(request, folder, base, notify)
         forced = watch.wait_for(command)
@@ -51,7 +51,7 @@ def observe_command(request: CheckRequest, notify: Callable[[str], None]) -> Obs
             notify(f"ddprepro: ending the job ({forced}); any error that it prints now is an after-effect")
             command.end()
         outcome = command.outcome
-        own_ending: CheckEnding = "steps" if scratch.has_reached_its_steps(folder) else "exit"
+        own_ending: CheckEnding = "steps" if "stopped" in events or scratch.has_reached_its_steps(folder) else "exit"
         evidence_lost = scratch.why_evidence_was_lost(folder)
 
     if watch.fault:
@@ -72,6 +72,7 @@ def observe_command(request: CheckRequest, notify: Callable[[str], None]) -> Obs
         events=events,
         stderr=outcome.stderr,
         interrupted_at=interrupted_at,
+        died_of_ctrl_c=command.had_ctrl_c and returncode == -signal.SIGINT,
         left_running=_describe_leftovers(outcome.left_running),
         evidence_lost=evidence_lost,
     )

@@ -1,12 +1,10 @@
-"""Proving that nothing can release the ranks. That they are motionless is not enough."""
+"""Proving that no rank can be released by a call. That they are motionless is not enough."""
 
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 import psutil
 
-from ddprepro.check.catching import may_catch
 from ddprepro.check.connections import Connection, leaving_the_job, read_connections
 from ddprepro.evidence.model import Wait
 from ddprepro.evidence.waits import all_wait, is_deadlock, is_everyone
@@ -18,7 +16,7 @@ _QUIET_LOOKS = 8
 _SECONDS_BETWEEN_ROUTINE_LOOKS = 10.0
 
 
-def _obstacles_in(wait: Wait, base: Path) -> Iterator[tuple[str, str]]:
+def _obstacles_in(wait: Wait) -> Iterator[tuple[str, str]]:
     """What could release this rank, or hide its progress: a kind, and its description."""
     rank, progress = f"rank {wait.rank}", wait.progress
     if progress.get("accelerated", True):
@@ -27,29 +25,31 @@ def _obstacles_in(wait: Wait, base: Path) -> Iterator[tuple[str, str]]:
         yield "backend", f"{rank} uses a backend whose transfers cannot be seen"
     if wait.threads:
         yield "thread", f"{rank} has another thread that could make a call: {one_line(', '.join(wait.threads))}"
-    if progress.get("restarts_left", 0) > 0:
-        yield "restart", "torchrun would restart the job after the process group's time-out"
-    if progress.get("short_timeout") and wait.call:
-        for frame in wait.callers:
-            if may_catch(frame, base):
-                yield "timeout", f"{rank} has shortened its time-out, and may catch it at {frame.location}"
+
+
+def reprieve(waits: list[Wait]) -> str | None:
+    """Why a job in a deadlock may yet finish: torch ends a wait with an error in the end, and some jobs expect that."""
+    if any(wait.progress.get("short_timeout") for wait in waits):
+        return "the job has set a time-out of its own, and may survive it"
+    if any(wait.progress.get("restarts_left", 0) > 0 for wait in waits):
+        return "torchrun will restart the job after the process group's time-out"
+    return None
 
 
 class Proof:
     """Give it the ranks' places about twice a second."""
 
-    def __init__(self, base: Path) -> None:
+    def __init__(self) -> None:
         self.is_complete = False
         self.doubts: list[str] = []  # about the present wait
         self.obstacles: dict[str, str] = {}  # by kind, from the whole run
-        self._base = base
         self._quiet_looks = 0
         self._connections: set[Connection] = set()
         self._looked_at = 0.0
 
     def update(self, waits: list[Wait]) -> None:
         self.is_complete = False
-        obstacles = dict(found for wait in reversed(waits) for found in _obstacles_in(wait, self._base))
+        obstacles = dict(found for wait in reversed(waits) for found in _obstacles_in(wait))
         self.obstacles = obstacles | self.obstacles
         self.doubts = list(obstacles.values())
         waiting = all_wait(waits, _SECONDS_BEFORE_A_CLOSE_LOOK)

@@ -8,25 +8,26 @@ from pathlib import Path
 
 from ddprepro.check.command import SECONDS_TO_WIND_UP, Command
 from ddprepro.check.observation import CheckEnding, CheckRequest
-from ddprepro.check.proof import SECONDS_TO_PROVE, Proof
+from ddprepro.check.proof import SECONDS_TO_PROVE, Proof, reprieve
 from ddprepro.check.scratch import has_reached_its_steps, remove_old_stacks
 from ddprepro.evidence.model import Wait
-from ddprepro.evidence.waits import all_wait, describe_waits, read_waits
+from ddprepro.evidence.waits import all_wait, describe_waits, is_everyone, read_waits
 
 _POLL_SECONDS = 0.5
 _SECONDS_IN_ONE_CALL = 60.0  # before a notice, for ranks that may be busy, or waiting for another node
 _SECONDS_BEFORE_A_HINT = 2.0
+_SECONDS_TO_RECOVER = 60.0  # ranks that all outlive a deadlock by this long were not undone by it
 
 
 class Watch:
     def __init__(self, request: CheckRequest, folder: Path, base: Path, notify: Callable[[str], None]) -> None:
-        self.proof = Proof(base)
+        self.proof = Proof()
         self.waits: list[Wait] = []
         self.waits_before_interruption: list[Wait] = []
         self.deadlock: list[Wait] = []
         self.fault: str | None = None
         self._request, self._folder, self._base, self._notify = request, folder, base, notify
-        self._started = time.monotonic()
+        self._started = self._deadlocked_at = time.monotonic()
         self._stopped_at: float | None = None
         self._interrupted_at: float | None = None
         self._said: set[str] = set()
@@ -61,11 +62,16 @@ class Watch:
         self.proof.update(waits)
         in_one_call = bool(waits) and all(wait.call and wait.here_for > _SECONDS_IN_ONE_CALL for wait in waits)
         if self.proof.is_complete:
-            self.deadlock = waits
-            if not self._request.end_a_deadlock:
-                self._say_once("the ranks are in a deadlock, and are left as they are:", waits, [])
+            self.deadlock, self._deadlocked_at = waits, time.monotonic()
+            if reason := self._reason_to_spare():
+                self._say_once("every rank waits for another, and the job is left running:", waits, [reason])
+        elif self.deadlock and is_everyone(waits) and time.monotonic() - self._deadlocked_at > _SECONDS_TO_RECOVER:
+            self.deadlock = []
         elif in_one_call or (self.proof.doubts and all_wait(waits, SECONDS_TO_PROVE)):
             self._say_once("every rank here is waiting, but may yet go on:", waits, self.proof.doubts)
+
+    def _reason_to_spare(self) -> str | None:
+        return reprieve(self.waits) if self._request.end_a_deadlock else "--on-deadlock is report"
 
     def _reason_to_end(self) -> CheckEnding | None:
         now = time.monotonic()
@@ -73,6 +79,6 @@ class Watch:
             self._stopped_at = self._stopped_at or now
             if now - self._stopped_at > SECONDS_TO_WIND_UP:
                 return "steps"
-        elif self.proof.is_complete and self._request.end_a_deadlock:
+        elif self.proof.is_complete and not self._reason_to_spare():
             return "deadlock"
         return "timeout" if self._request.timeout and now - self._started > self._request.timeout else None

@@ -7,6 +7,7 @@ import typer
 
 from ddprepro.cli import options as o
 from ddprepro.errors import UsageError, check_seconds, require_linux
+from ddprepro.supervise.signals import stop_the_calling_shell
 
 
 class OnDeadlock(str, Enum):
@@ -64,4 +65,6 @@ def check(
     except UsageError as error:
         say(console, f"ddprepro: {error}")
         status = 2
+    if observation.died_of_ctrl_c:
+        stop_the_calling_shell()
     raise typer.Exit(observation.job_status if job_status else status)

@@ -98,7 +98,6 @@ class Wait:
     threads: list[str] = field(default_factory=list)  # others, which could make a distributed call
     alone_for: float = math.inf  # seconds without such a thread
     pid: int = 0
-    callers: list[Frame] = field(default_factory=list)  # its frames outside torch and the standard library
 
 
 @dataclass(frozen=True)

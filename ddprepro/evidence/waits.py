@@ -47,10 +47,6 @@ def blocking_call(frames: list[Frame], base: Path) -> str | None:
     return None if call in _NOT_A_DEADLOCK else call
 
 
-def _is_a_caller(frame: Frame) -> bool:
-    return "/torch/" not in f"/{frame.file}" and ("-packages/" in frame.file or not is_library_file(frame.file))
-
-
 def read_waits(folder: Path, base: Path) -> list[Wait]:
     waits = []
     for path in folder.glob("*.stack"):
@@ -58,8 +54,7 @@ def read_waits(folder: Path, base: Path) -> list[Wait]:
         # While the probe records an uncaught exception, or stops at exit, the program has no frame left.
         if sample and sample["frames"] and time.monotonic() - sample.pop("sampled_at") < _FRESH_SECONDS:
             frames = read_frames(sample.pop("frames"), base)
-            call, frame = blocking_call(frames, base), last_user_frame(frames) or frames[-1]
-            waits.append(Wait(call=call, frame=frame, callers=list(filter(_is_a_caller, frames)), **sample))
+            waits.append(Wait(call=blocking_call(frames, base), frame=last_user_frame(frames) or frames[-1], **sample))
     return sorted(waits, key=lambda wait: wait.rank)
 
 

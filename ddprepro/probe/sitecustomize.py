@@ -19,11 +19,10 @@ def _start_probe() -> None:
 
 
 def _restore_path() -> None:
-    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-    # With none set, a script's PYTHONPATH=$PYTHONPATH:src has an empty entry, for the working folder, where it now has
-    # ours. Since the script may have allowed for that, the folder goes last, where it hides nothing.
-    if os.environ.get("DDPREPRO_NO_PYTHONPATH") and os.pathsep in os.environ["PYTHONPATH"]:
-        sys.path.append(os.getcwd())
+    # With none set, a script's PYTHONPATH=$PYTHONPATH:src makes an empty entry, for the working folder, where ours is.
+    was_empty = os.environ.get("DDPREPRO_NO_PYTHONPATH") and os.pathsep in os.environ["PYTHONPATH"]
+    place = sys.path.index(_HERE)
+    sys.path[place : place + 1] = [os.getcwd()] if was_empty else []
 
 
 def _run_shadowed() -> None:
@@ -38,6 +37,6 @@ def _run_shadowed() -> None:
 try:
     _start_probe()
 finally:
-    if os.environ.get("DDPREPRO_CHECK"):
+    if os.environ.get("DDPREPRO_CHECK") and _HERE in sys.path:
         _restore_path()
     _run_shadowed()

@@ -46,3 +46,11 @@ def raise_on_interrupt() -> None:
         raise Interrupted(number)
 
     _on_interrupt(interrupt)
+
+
+def stop_the_calling_shell() -> None:
+    """After Ctrl-C, a shell leaves its loop or script only if its child died of SIGINT. It shows that as status 130."""
+    if os.getsid(0) != os.getpid():  # or else no shell shares this terminal
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        signal.raise_signal(signal.SIGINT)

@@ -31,11 +31,15 @@ def children() -> list[int]:
     return _children_by_parent().get(os.getpid(), [])
 
 
-def signal_all(number: int) -> None:
+def everyone() -> list[int]:
     by_parent, family = _children_by_parent(), [os.getpid()]
     for pid in family:
         family.extend(by_parent.pop(pid, []))
-    for pid in family[1:]:
+    return family[1:]
+
+
+def signal_all(number: int) -> None:
+    for pid in everyone():
         send(pid, number)
 
 

@@ -48,10 +48,12 @@ def _event_log() -> int:
     return _log
 
 
-def _note_loss(error_number: int | None) -> None:
-    """Renaming the harness's file works even on a full disk. No number means that a log is at its limit."""
+def _note_loss(error: OSError | None) -> None:
+    """Renaming the harness's file works even on a full disk. No error means that a log is at its limit."""
+    if error and not error.errno:
+        raise error  # not the system's, but such as the TimeoutError of the program's own signal handler
     with contextlib.suppress(OSError):
-        os.rename(os.path.join(_folder, "intact"), os.path.join(_folder, f"lost.{error_number or 0}"))
+        os.rename(os.path.join(_folder, "intact"), os.path.join(_folder, f"lost.{error.errno if error else 0}"))
 
 
 def record_of(event: str, **facts: Any) -> dict[str, Any]:
@@ -74,7 +76,7 @@ def _log_event(lines: bytes, room: int) -> bool:
     try:
         return bool(_folder) and _append(_event_log(), lines, room)
     except OSError as error:
-        _note_loss(error.errno)
+        _note_loss(error)
         return False
 
 
@@ -120,7 +122,7 @@ def measure(record: dict[str, Any]) -> bool:
                 return True
         _note_loss(None)
     except OSError as error:
-        _note_loss(error.errno)
+        _note_loss(error)
     return False
 
 
@@ -148,7 +150,7 @@ def publish(name: str, value: Any) -> None:
             file.write(json.dumps(value))
         os.replace(path + ".new", path)
     except OSError as error:
-        _note_loss(error.errno)
+        _note_loss(error)
 
 
 def report_fault(topic: str, error: Exception) -> None:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import os
 import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
+from traceback import walk_tb
 from typing import Any, Callable, Optional
 
 from .events import report_fault
@@ -17,10 +19,22 @@ _HIDDEN_FILE = f"{__file__} (hidden, like importlib._bootstrap)"
 _watchers: dict[str, list[dict[str, Callable[..., None]]]] = {}
 
 
+def _is_from_a_signal_handler(error: Exception) -> bool:
+    """Python runs a handler in the middle of any code, ours included, and gives it the frame that it interrupted."""
+    for frame, _ in walk_tb(error.__traceback__):
+        if frame.f_back and not frame.f_code.co_filename.startswith(os.path.dirname(__file__)):
+            for value in frame.f_locals.values():
+                if any(argument is frame.f_back for argument in (value if type(value) is tuple else [value])):
+                    return True
+    return False
+
+
 def notify(observer: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     try:
         observer(*args, **kwargs)
     except Exception as error:
+        if _is_from_a_signal_handler(error):
+            raise
         report_fault(observer.__module__.rpartition(".")[2], error)
 
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import os
 import select
 import stat
 import sys
-import termios
 import threading
-import tty
+
+from .terminal import Terminal
 
 _KEPT_BYTES = 2**19
 _MOST_READS_OF_A_BACKLOG = 64
+_MILLISECONDS_BETWEEN_LOOKS = 100  # at a terminal's modes, whose changes wake nobody
 
 
 class Tap:
@@ -62,16 +62,13 @@ class _Relay(Tap):
     def __init__(self, with_stdout: bool) -> None:
         # Two streams that share a destination must share the way there, or their lines would change places.
         super().__init__(with_stdout or bool(sys.stdout and os.path.sameopenfile(1, 2)))
-        self._is_terminal = os.isatty(2)
-        self._reader, self._writer = os.openpty() if self._is_terminal else os.pipe()
+        self._terminal = Terminal() if os.isatty(2) else None
+        self._reader, self._writer = (self._terminal.ours, self._terminal.theirs) if self._terminal else os.pipe()
         self._is_open = True
         self._head, self._tail = bytearray(), bytearray()
         self._turn = threading.Lock()
         self._thread = threading.Thread(target=self._relay)
         os.set_blocking(self._reader, False)
-        if self._is_terminal:
-            tty.setraw(self._writer)
-            self.resize()
 
     def connect(self) -> None:
         os.dup2(self._writer, 2)
@@ -82,9 +79,8 @@ class _Relay(Tap):
         self._thread.start()
 
     def resize(self) -> None:
-        if self._is_terminal and self._is_open:
-            with contextlib.suppress(OSError):
-                fcntl.ioctl(self._reader, termios.TIOCSWINSZ, fcntl.ioctl(2, termios.TIOCGWINSZ, bytes(8)))
+        if self._terminal and self._is_open:
+            self._terminal.copy_size()
 
     def _pass_on(self) -> bool:
         """False if there was nothing to read. Raises OSError when either side has gone."""
@@ -102,12 +98,23 @@ class _Relay(Tap):
                 data = data[os.write(2, data) :]
         return True
 
-    def _relay(self) -> None:
-        ends = select.poll()
+    def _wait_for_output(self) -> None:
+        """Raises OSError when the reader of standard error has gone."""
+        terminal, ends = self._terminal, select.poll()
         ends.register(self._reader, select.POLLIN)
-        ends.register(2, 0)  # reported all the same when its reader has gone
+        ends.register(2, select.POLLIN if terminal and terminal.wants_keys else 0)
+        news = dict(ends.poll(_MILLISECONDS_BETWEEN_LOOKS if terminal else None)).get(2, 0)
+        if news & ~select.POLLIN:
+            raise BrokenPipeError
+        if terminal:
+            terminal.copy_modes()
+            if news and terminal.wants_keys:
+                terminal.copy_keys()
+
+    def _relay(self) -> None:
         with contextlib.suppress(OSError):
-            while 2 not in dict(ends.poll()):
+            while True:
+                self._wait_for_output()
                 with self._turn:
                     self._pass_on()
         with self._turn:

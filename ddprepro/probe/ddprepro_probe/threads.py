@@ -13,6 +13,8 @@ _HOUSEKEEPING = (
     ("tensorboard/summary/writer/event_file_writer.py", "run"),
     ("tensorboardX/event_file_writer.py", "run"),
     ("rich/live.py", "run"),
+    ("callbacks/progress/rich_progress.py", "run"),  # Lightning's
+    ("strategies/launchers/subprocess_script.py", "run"),  # Lightning's
     ("logging/handlers.py", "_monitor"),
     ("multiprocessing/queues.py", "_feed"),
     ("multiprocessing/resource_sharer.py", "_serve"),

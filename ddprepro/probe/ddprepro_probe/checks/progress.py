@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import re
 from datetime import timedelta
@@ -16,10 +17,15 @@ _PLAIN_BACKEND_WORDS = {"cpu", "cuda", "gloo", "nccl", "undefined"}
 _groups = {"short_timeout": 0, "other_backend": 0}
 
 
+def _setting_a_timeout(*args: Any, **kwargs: Any) -> None:
+    timeouts = [value for value in (*args, *kwargs.values()) if isinstance(value, timedelta)]
+    _groups["short_timeout"] |= any(timeout < _DEFAULT_TIMEOUT for timeout in timeouts)
+
+
 def _making_group(*args: Any, **kwargs: Any) -> None:
     backend = args[3] if len(args) > 3 else kwargs.get("backend")
     _groups["other_backend"] |= not _PLAIN_BACKEND_WORDS.issuperset(re.findall(r"\w+", str(backend).lower()))
-    _groups["short_timeout"] |= (kwargs.get("timeout") or _DEFAULT_TIMEOUT) < _DEFAULT_TIMEOUT
+    _setting_a_timeout(*args, **kwargs)
 
 
 def _report(progress: dict[str, Any]) -> None:
@@ -30,8 +36,13 @@ def _report(progress: dict[str, Any]) -> None:
     progress["restarts_left"] = allowed - used
 
 
+def _watch(c10d: Any) -> None:
+    observe(c10d, "_new_process_group_helper", before=_making_group)
+    for name in ("barrier", "set_timeout", "_set_pg_timeout"):
+        if hasattr(c10d, name) and "timeout" in inspect.signature(getattr(c10d, name)).parameters:
+            observe(c10d, name, before=_setting_a_timeout)
+
+
 def install() -> None:
     stacks.progress_reporters.append(_report)
-    when_imported(
-        "torch.distributed.distributed_c10d", lambda m: observe(m, "_new_process_group_helper", before=_making_group)
-    )
+    when_imported("torch.distributed.distributed_c10d", _watch)
