@@ -68,8 +68,8 @@ def patient(why, said, before="", **others):
     return Job(f"{before} $CHECK $PYTHON $JOBS/patient.py {why}", said=said, **others)
 
 
-IMPORTS = {"here.py": "print('here')", "src/lib.py": "print('lib')", "bin/job.py": "import here, lib, rich"}
-IMPORTS["rich.py"] = "print('ahead of the installed one')"
+IMPORTS = {"here.py": "print('here')", "src/lib.py": "print('lib')", "bin/job.py": "import here, lib, tqdm"}
+IMPORTS["tqdm.py"] = "print('ahead of the installed one')"
 ALTERNATES = "import os\nfor i in range(4000): os.write(1 + i % 2, b'%d\\n' % i)"
 TRAINER = """\
 import threading, time

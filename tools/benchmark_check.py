@@ -3,12 +3,12 @@
 import contextlib
 import os
 import re
-import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,30 +34,28 @@ def _torchrun(script: str, ranks: int, *arguments: int) -> list[str]:
     return [*launcher, str(JOBS / script), *map(str, arguments)]
 
 
-def _children_cpu() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def _run(command: list[str]) -> Run:
-    started, cpu = time.monotonic(), _children_cpu()
-    variables = os.environ | {"OMP_NUM_THREADS": "1"}
-    output = subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stdout
+    started, variables = time.monotonic(), os.environ | {"OMP_NUM_THREADS": "1"}
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
+        assert job.stdout
+        output, usage = job.stdout.read(), os.wait4(job.pid, 0)[2]
     found = re.search(r"weights (\w+) after ([\d.]+) s", output)
     assert found, output
-    return Run(time.monotonic() - started, _children_cpu() - cpu, float(found[2]), found[1])
+    return Run(time.monotonic() - started, usage.ru_utime + usage.ru_stime, float(found[2]), found[1])
 
 
 def _compare(script: str, ranks: int, seconds: float) -> None:
     steps = round(1000 * seconds / _run(_torchrun(script, ranks, 1000)).loop_seconds)
     command = _torchrun(script, ranks, steps)
     pairs = []
-    for index in range(PAIRS):  # each goes first in turn, so that a drift in the machine's speed falls on both
-        if index % 2:
-            checked, plain = _run(CHECK + command), _run(command)
-        else:
-            plain, checked = _run(command), _run(CHECK + command)
-        pairs.append((plain, checked))
+    # A drift in the machine's speed must fall on both: they run side by side if they fit, and each goes first in turn.
+    with ThreadPoolExecutor(2 if 2 * ranks <= len(os.sched_getaffinity(0)) else 1) as pool:
+        for index in range(PAIRS):
+            if index % 2:
+                checked, plain = pool.map(_run, [CHECK + command, command])
+            else:
+                plain, checked = pool.map(_run, [command, CHECK + command])
+            pairs.append((plain, checked))
     step = statistics.mean(plain.loop_seconds for plain, _ in pairs) / steps
     same = len({run.weights for pair in pairs for run in pair}) == 1
     print(f"{script}: {steps} steps of {step * 1000:.2f} ms on {ranks} ranks; same weights: {same}")
@@ -78,7 +76,7 @@ def training() -> None:
 
 def quick_steps() -> None:
     # One rank, since two spend most of so short a step in waiting for each other, which hides the probe's share.
-    _compare("quick_steps.py", ranks=1, seconds=20)
+    _compare("quick_steps.py", ranks=1, seconds=30)
 
 
 def _peak_megabytes(pid: int) -> float:

@@ -43,6 +43,9 @@ def read_connections(waits: list[Wait]) -> set[Connection]:
     """Raises OSError or psutil.Error if a rank cannot be looked at."""
     tables: dict[str, list[tuple[str, str, str, str]]] = {}
     pids, found = {wait.pid for wait in waits}, set()
+    # torchrun's agent holds the store, which only helps to set groups up.
+    ports = {psutil.Process(pid).environ().get("MASTER_PORT", "") for pid in pids}
+    stores = tuple(f":{int(port):04X}" for port in ports if port.isdigit())
     for wait in waits:
         process, namespace = psutil.Process(wait.pid), os.readlink(f"/proc/{wait.pid}/ns/net")
         if namespace not in tables:
@@ -50,11 +53,8 @@ def read_connections(waits: list[Wait]) -> set[Connection]:
         own = _sockets(wait.pid)
         if process.ppid() not in pids:
             own -= _sockets(process.ppid())  # what a fork copied, such as a notebook kernel's
-        # torchrun's agent holds the store, which only helps to set groups up.
-        port = process.environ().get("MASTER_PORT", "")
-        store = f":{int(port):04X}" if port.isdigit() else None
         for inode, here, there, queues in tables[namespace]:
-            if inode in own and not (store and (here.endswith(store) or there.endswith(store))):
+            if inode in own and not here.endswith(stores) and not there.endswith(stores):
                 unsent, unread = (int(queue, 16) for queue in queues.split(":"))
                 found.add(Connection(wait.rank, here, there, unsent, unread))
     return found

@@ -89,14 +89,13 @@ class _Escort:
             self.returncode = descendants.returncode_of(status)
 
     def _pass_on(self, number: int) -> None:
-        if number == signal.SIGWINCH:
-            self.tap.resize()
+        resized = number == signal.SIGWINCH and self.tap.resize()  # after the command was told, so it is told again
         sent_to_all = signal.sigtimedwait([number], _SECONDS_BETWEEN_RECIPIENTS)
         self.unclaimed.discard(number)
         overtaken = number in _STOPS and signal.SIGCONT in signal.sigpending()
         if self.returncode is not None or overtaken:
             return
-        if not sent_to_all or os.getpgid(self.command) != os.getpgrp():
+        if resized or not sent_to_all or os.getpgid(self.command) != os.getpgrp():
             descendants.send(self.command, number)
 
     def obey(self, seconds: float) -> None:

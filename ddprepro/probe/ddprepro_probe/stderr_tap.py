@@ -30,8 +30,8 @@ class Tap:
     def start(self) -> None:
         pass
 
-    def resize(self) -> None:
-        pass
+    def resize(self) -> bool:
+        return False
 
     def text(self) -> str:
         return ""
@@ -78,9 +78,8 @@ class _Relay(Tap):
         os.close(self._writer)
         self._thread.start()
 
-    def resize(self) -> None:
-        if self._terminal and self._is_open:
-            self._terminal.copy_size()
+    def resize(self) -> bool:
+        return bool(self._terminal and self._is_open and self._terminal.copy_size())
 
     def _pass_on(self) -> bool:
         """False if there was nothing to read. Raises OSError when either side has gone."""

@@ -25,9 +25,13 @@ class Terminal:
         self._modes = self._first_modes = termios.tcgetattr(self.ours)
         self.copy_size()
 
-    def copy_size(self) -> None:
+    def copy_size(self) -> bool:
+        """Whether it had changed."""
         with contextlib.suppress(OSError):
-            fcntl.ioctl(self.ours, termios.TIOCSWINSZ, fcntl.ioctl(2, termios.TIOCGWINSZ, bytes(8)))
+            old, new = (fcntl.ioctl(end, termios.TIOCGWINSZ, bytes(8)) for end in (self.ours, 2))
+            fcntl.ioctl(self.ours, termios.TIOCSWINSZ, new)
+            return new != old
+        return False
 
     def copy_modes(self) -> None:
         """curses sets them through standard output. less does too, and opens that terminal by name for its keys."""

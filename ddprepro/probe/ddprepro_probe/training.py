@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
+import weakref
 from typing import Any, Callable
 
 from . import frames, stacks
@@ -13,6 +15,7 @@ from .patching import notify, observe, when_imported
 before_step_observers: list[Callable[[Any], None]] = []
 step_observers: list[Callable[[Any, int], None]] = []
 _steps = 0
+_is_nested: dict[int, bool] = {}  # by the optimizer's id
 
 
 def _joined(*_: Any, **__: Any) -> None:
@@ -23,12 +26,8 @@ def _joined(*_: Any, **__: Any) -> None:
 
 def _is_inner_step() -> bool:
     """ZeroRedundancyOptimizer and its like step another optimizer inside their own step."""
-    steps = 0
-    for frame in frames.enclosing(sys._getframe()):
-        code = frame.f_code
-        if code.co_name == "wrapper" and code.co_filename.endswith("optim/optimizer.py"):
-            steps += 1
-    return steps > 1
+    codes = (frame.f_code for frame in frames.enclosing(sys._getframe()))
+    return sum(code.co_name == "wrapper" and code.co_filename.endswith("optim/optimizer.py") for code in codes) > 1
 
 
 def _stepping(optimizer: Any, *_: Any, **__: Any) -> None:
@@ -36,9 +35,13 @@ def _stepping(optimizer: Any, *_: Any, **__: Any) -> None:
         notify(observer, optimizer)
 
 
-def _stepped(optimizer: Any) -> None:
+def _stepped(optimizer: Any, *_: Any) -> None:
     global _steps
-    if _is_inner_step():
+    # Walking the stack is most of what a step costs us. An inner step ends first, so one look settles it.
+    if id(optimizer) not in _is_nested:
+        _is_nested[id(optimizer)] = _is_inner_step()
+        weakref.finalize(optimizer, _is_nested.pop, id(optimizer)).atexit = False
+    if _is_nested[id(optimizer)] and _is_inner_step():
         return
     _steps += 1
     for observer in step_observers:
@@ -49,7 +52,7 @@ def _watch_optimizers(module: Any) -> None:
     if hasattr(module, "register_optimizer_step_post_hook"):
         if before_step_observers:
             module.register_optimizer_step_pre_hook(_stepping)
-        module.register_optimizer_step_post_hook(lambda optimizer, *_: notify(_stepped, optimizer))
+        module.register_optimizer_step_post_hook(functools.partial(notify, _stepped))
         return
 
     # Before torch 2.0 there is no hook, so each optimizer class is watched when it is first used.
