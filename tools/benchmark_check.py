@@ -18,7 +18,6 @@ from tools.measure import CLI
 
 JOBS = Path(__file__).parent.parent / "tests" / "jobs"
 CHECK = [*CLI, "check", "--"]
-PAIRS = 6
 
 
 @dataclass(frozen=True)
@@ -44,13 +43,13 @@ def _run(command: list[str]) -> Run:
     return Run(time.monotonic() - started, usage.ru_utime + usage.ru_stime, float(found[2]), found[1])
 
 
-def _compare(script: str, ranks: int, seconds: float) -> None:
+def _compare(script: str, ranks: int, seconds: float, times: int) -> None:
     steps = round(1000 * seconds / _run(_torchrun(script, ranks, 1000)).loop_seconds)
     command = _torchrun(script, ranks, steps)
     pairs = []
     # A drift in the machine's speed must fall on both: they run side by side if they fit, and each goes first in turn.
     with ThreadPoolExecutor(2 if 2 * ranks <= len(os.sched_getaffinity(0)) else 1) as pool:
-        for index in range(PAIRS):
+        for index in range(times):
             if index % 2:
                 checked, plain = pool.map(_run, [CHECK + command, command])
             else:
@@ -62,7 +61,7 @@ def _compare(script: str, ranks: int, seconds: float) -> None:
     for measure in ("seconds", "cpu_seconds", "loop_seconds"):
         without = [getattr(plain, measure) for plain, _ in pairs]
         added = [getattr(checked, measure) / getattr(plain, measure) - 1 for plain, checked in pairs]
-        error = statistics.stdev(added) / PAIRS**0.5
+        error = statistics.stdev(added) / times**0.5
         print(
             f"  {measure}: {min(without):.1f} to {max(without):.1f} without; "
             f"check adds {statistics.mean(added):+.1%}, standard error {error:.1%}",
@@ -71,12 +70,12 @@ def _compare(script: str, ranks: int, seconds: float) -> None:
 
 
 def training() -> None:
-    _compare("convnet.py", ranks=2, seconds=60)
+    _compare("convnet.py", ranks=2, seconds=60, times=6)
 
 
 def quick_steps() -> None:
     # One rank, since two spend most of so short a step in waiting for each other, which hides the probe's share.
-    _compare("quick_steps.py", ranks=1, seconds=30)
+    _compare("quick_steps.py", ranks=1, seconds=30, times=12)
 
 
 def _peak_megabytes(pid: int) -> float:

@@ -38,10 +38,11 @@ def _stepping(optimizer: Any, *_: Any, **__: Any) -> None:
 def _stepped(optimizer: Any, *_: Any) -> None:
     global _steps
     # Walking the stack is most of what a step costs us. An inner step ends first, so one look settles it.
-    if id(optimizer) not in _is_nested:
-        _is_nested[id(optimizer)] = _is_inner_step()
-        weakref.finalize(optimizer, _is_nested.pop, id(optimizer)).atexit = False
-    if _is_nested[id(optimizer)] and _is_inner_step():
+    key = id(optimizer)
+    if key not in _is_nested:
+        _is_nested[key] = _is_inner_step()
+        weakref.finalize(optimizer, _is_nested.pop, key).atexit = False
+    if _is_nested[key] and _is_inner_step():
         return
     _steps += 1
     for observer in step_observers:

@@ -22,7 +22,7 @@ class Wrapper:
         self.position = frames.user_position()
         self.parameter_ids = {id(parameter) for parameter in ddp.module.parameters()}
         self.synchronised = [name for name, parameter in ddp.module.named_parameters() if parameter.requires_grad]
-        self.steps = 0
+        self.steps, self.next_sample = 0, 1
         c10d = sys.modules["torch.distributed.distributed_c10d"]
         self.rank = c10d.get_rank()
         if hasattr(c10d, "get_process_group_ranks"):

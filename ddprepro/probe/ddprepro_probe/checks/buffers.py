@@ -29,7 +29,14 @@ _forwarded: set[int] = set()  # the ids of wrappers that have had a forward sinc
 _reported: set[str] = set()
 
 
+@functools.lru_cache(maxsize=None)
+def _watch_backward() -> None:
+    """Only a job that has buffers pays for this."""
+    observe(sys.modules["torch.autograd"], "backward", before=_before_backward, after=_after_backward)
+
+
 def _before_broadcast(ddp: Any) -> None:
+    _watch_backward()
     _saved.clear()
     if id(ddp) not in _forwarded:
         _forwarded.add(id(ddp))
@@ -96,7 +103,6 @@ def _watch(module: Any) -> None:
     # Before 2.12 autograd notices by itself, and raises.
     if tuple(map(int, sys.modules["torch"].__version__.split(".")[:2])) >= (2, 12):
         observe(module.DistributedDataParallel, "_sync_buffers", before=_before_broadcast, after=_after_broadcast)
-        observe(sys.modules["torch.autograd"], "backward", before=_before_backward, after=_after_backward)
 
 
 def install() -> None:

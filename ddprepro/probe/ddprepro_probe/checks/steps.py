@@ -27,7 +27,10 @@ def _after_step(optimizer: Any, steps: int) -> None:
         wrapper.steps += 1
         for observer in observers:
             notify(observer, wrapper, ddp)
-        if wrapper.steps % min(_LONGEST_STRIDE, stride_at(wrapper.steps)) == 0 and not devices.is_capturing():
+        if wrapper.steps < wrapper.next_sample:
+            continue
+        wrapper.next_sample += min(_LONGEST_STRIDE, stride_at(wrapper.steps))
+        if not devices.is_capturing():
             sampled = True
             for observer in sample_observers:
                 notify(observer, wrapper, ddp)
