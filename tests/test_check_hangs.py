@@ -84,7 +84,7 @@ def test_the_loaders_tell_why_a_rank_left_the_loop(tmp_path, left, stayed, case)
 def test_a_rank_that_is_sampled_with_no_frame_of_its_own_is_not_waiting(tmp_path):
     frames = [{"file": "a.py", "line": 1, "function": "main", "source": ""}]
     for rank, own in enumerate([[], frames]):
-        sample = {"frames": own, "rank": rank, "still_for": 0.0, "sampled_at": time.monotonic() + 60}
+        sample = {"frames": own, "rank": rank, "still_for": 0.0, "next_due": time.monotonic() + 60}
         (tmp_path / f"{rank}.stack").write_text(json.dumps(sample))
     assert [wait.rank for wait in read_waits(tmp_path, tmp_path)] == [1]
 

@@ -22,7 +22,6 @@ CHECK = [*CLI, "check", "--"]
 
 @dataclass(frozen=True)
 class Run:
-    seconds: float
     cpu_seconds: float  # of every process, ddprepro's own included
     loop_seconds: float
     weights: str
@@ -34,21 +33,21 @@ def _torchrun(script: str, ranks: int, *arguments: int) -> list[str]:
 
 
 def _run(command: list[str]) -> Run:
-    started, variables = time.monotonic(), os.environ | {"OMP_NUM_THREADS": "1"}
+    variables = os.environ | {"OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
         assert job.stdout
         output, usage = job.stdout.read(), os.wait4(job.pid, 0)[2]
     found = re.search(r"weights (\w+) after ([\d.]+) s", output)
     assert found, output
-    return Run(time.monotonic() - started, usage.ru_utime + usage.ru_stime, float(found[2]), found[1])
+    return Run(usage.ru_utime + usage.ru_stime, float(found[2]), found[1])
 
 
 def _compare(script: str, ranks: int, seconds: float, times: int) -> None:
     steps = round(1000 * seconds / _run(_torchrun(script, ranks, 1000)).loop_seconds)
     command = _torchrun(script, ranks, steps)
     pairs = []
-    # A drift in the machine's speed must fall on both: they run side by side if they fit, and each goes first in turn.
-    with ThreadPoolExecutor(2 if 2 * ranks <= len(os.sched_getaffinity(0)) else 1) as pool:
+    # A drift in the machine's speed must fall on both: they run side by side, and each starts first in turn.
+    with ThreadPoolExecutor(2) as pool:
         for index in range(times):
             if index % 2:
                 checked, plain = pool.map(_run, [CHECK + command, command])
@@ -58,7 +57,7 @@ def _compare(script: str, ranks: int, seconds: float, times: int) -> None:
     step = statistics.mean(plain.loop_seconds for plain, _ in pairs) / steps
     same = len({run.weights for pair in pairs for run in pair}) == 1
     print(f"{script}: {steps} steps of {step * 1000:.2f} ms on {ranks} ranks; same weights: {same}")
-    for measure in ("seconds", "cpu_seconds", "loop_seconds"):
+    for measure in ("cpu_seconds", "loop_seconds"):
         without = [getattr(plain, measure) for plain, _ in pairs]
         added = [getattr(checked, measure) / getattr(plain, measure) - 1 for plain, checked in pairs]
         error = statistics.stdev(added) / times**0.5
@@ -70,7 +69,7 @@ def _compare(script: str, ranks: int, seconds: float, times: int) -> None:
 
 
 def training() -> None:
-    _compare("convnet.py", ranks=2, seconds=60, times=6)
+    _compare("convnet.py", ranks=2, seconds=55, times=4)
 
 
 def quick_steps() -> None:

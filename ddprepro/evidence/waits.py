@@ -7,8 +7,8 @@ from pathlib import Path
 from ddprepro.evidence.events import read_frames, read_published
 from ddprepro.evidence.model import Frame, Wait, is_library_file, last_user_frame
 
-# An older sample is from a rank that has died, or whose sampler cannot run: it proves nothing.
-_FRESH_SECONDS = 1.0
+# A sample whose successor is later than this is from a rank that has died, or whose sampler cannot run: it proves nothing.
+_SECONDS_LATE = 0.8
 _C10D = "torch/distributed/distributed_c10d.py"
 _DDP = "torch/nn/parallel/distributed.py"
 # These end by themselves, or wait for processes that may not have come yet.
@@ -52,7 +52,7 @@ def read_waits(folder: Path, base: Path) -> list[Wait]:
     for path in folder.glob("*.stack"):
         sample = read_published(folder, int(path.stem), "stack")
         # While the probe records an uncaught exception, or stops at exit, the program has no frame left.
-        if sample and sample["frames"] and time.monotonic() - sample.pop("sampled_at") < _FRESH_SECONDS:
+        if sample and sample["frames"] and time.monotonic() - sample.pop("next_due") < _SECONDS_LATE:
             frames = read_frames(sample.pop("frames"), base)
             waits.append(Wait(call=blocking_call(frames, base), frame=last_user_frame(frames) or frames[-1], **sample))
     return sorted(waits, key=lambda wait: wait.rank)

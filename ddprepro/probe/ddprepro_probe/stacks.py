@@ -16,11 +16,13 @@ from .events import publish
 from .patching import notify
 
 _INTERVAL = 0.2
+# A sample takes a millisecond from a rank and so from its peers, which a user's job should seldom pay.
+_INTERVAL_WHILE_MOVING = 1.0 if os.environ.get("DDPREPRO_CHECK") else _INTERVAL
 _LONGEST_GAP = 5.0  # between samples; after a longer one, as when the job was suspended, nothing is known
 # A blocked thread uses no CPU at all; the allowance covers a spurious wake-up.
-_THREAD_ALLOWANCE = 0.0005
+_THREAD_ALLOWANCE = 0.0025  # of one core
 # gloo's event loop wakes 100 times a second even when nothing moves; a transfer costs far more.
-_PROCESS_ALLOWANCE = 0.02
+_PROCESS_ALLOWANCE = 0.1
 _sampling_pid = 0
 _turn = _thread.allocate_lock()  # held during a sample, and for good from exit on
 _identity: dict[str, int] = {}
@@ -69,8 +71,9 @@ def _stop_sampling() -> None:
 def _sample(thread: int, native_id: int, clock: int) -> None:
     last_stack, last_thread_cpu, last_process_cpu = None, 0.0, 0.0
     arrived = still_since = alone_since = last_time = time.monotonic()
+    interval = _INTERVAL
     while True:
-        time.sleep(_INTERVAL)
+        time.sleep(interval)
         with _turn:
             others = _all_threads()
             del others[_thread.get_ident()]
@@ -83,8 +86,8 @@ def _sample(thread: int, native_id: int, clock: int) -> None:
                 arrived = now
             if (
                 arrived == now
-                or thread_cpu - last_thread_cpu > _THREAD_ALLOWANCE
-                or process_cpu - last_process_cpu > _PROCESS_ALLOWANCE
+                or thread_cpu - last_thread_cpu > _THREAD_ALLOWANCE * interval
+                or process_cpu - last_process_cpu > _PROCESS_ALLOWANCE * interval
                 or not _is_asleep(native_id)
             ):
                 still_since = now
@@ -95,6 +98,7 @@ def _sample(thread: int, native_id: int, clock: int) -> None:
             progress: dict[str, Any] = {}
             for reporter in progress_reporters:
                 notify(reporter, progress)
-            sample = {"frames": frames.describe(stack), "progress": progress, "threads": company, "sampled_at": now}
-            publish("stack", {**sample, **times, **_identity})
+            interval = _INTERVAL_WHILE_MOVING if still_since == now else _INTERVAL
+            sample = {"frames": frames.describe(stack), "progress": progress, "threads": company}
+            publish("stack", {**sample, **times, **_identity, "next_due": now + interval})
             last_stack, last_thread_cpu, last_process_cpu, last_time = stack, thread_cpu, process_cpu, now
