@@ -7,7 +7,7 @@ from pathlib import Path
 from ddprepro.evidence.events import read_frames, read_published
 from ddprepro.evidence.model import Frame, Wait, is_library_file, last_user_frame
 
-# A sample whose successor is later than this is from a rank that has died, or whose sampler cannot run: it proves nothing.
+# If the next sample is this late, the rank has died or its sampler cannot run, and the last one proves nothing.
 _SECONDS_LATE = 0.8
 _C10D = "torch/distributed/distributed_c10d.py"
 _DDP = "torch/nn/parallel/distributed.py"
