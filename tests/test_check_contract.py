@@ -41,7 +41,7 @@ def to_its_group(*numbers):
 def to_each_process(number):
     def send(pid):  # as Slurm and systemd do
         for process in [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]:
-            process.send_signal(number)
+            os.kill(process.pid, number)
 
     return send
 

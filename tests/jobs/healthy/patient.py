@@ -10,12 +10,12 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-SECONDS = 14
+SECONDS = 18
 
 
 def slow_link(rank):
     """For a link of 4 Mbit/s."""
-    numbers = torch.ones(900_000)
+    numbers = torch.ones(1_100_000)
     dist.all_reduce(numbers)
     return numbers.sum().item()
 
