@@ -9,9 +9,8 @@ from ddprepro.text import counted
 
 
 def coverage(observation: Observation) -> tuple[list[str], list[str]]:
-    if (
-        observation.evidence_lost
-    ):  # a missing record no longer shows that something did not happen, nor that all was well
+    # A missing record then shows neither that something did not happen, nor that all was well.
+    if observation.evidence_lost:
         return [], [f"part of the job, since {observation.evidence_lost}"]
     if not observation.processes:
         return [], ["the probe never loaded: it needs Python 3.8+ on this host, and a PYTHONPATH that is honoured"]

@@ -55,10 +55,9 @@ def _mark_replaced(processes: dict[int, Process], starts: dict[int, Event]) -> N
     most_restarts = max((start["restarts"] for start in ranks.values()), default=0)
     last_start = {start["parent"]: start["time"] for start in ranks.values() if start["parent"] in processes}
     for pid, start in ranks.items():
-        has_successor = 0 < processes[pid].ended_at < last_start.get(start["parent"], 0)
-        processes[pid].replaced = start["restarts"] < most_restarts or (
-            has_successor and bool(processes[pid].returncode)
-        )
+        process = processes[pid]
+        has_successor = bool(process.returncode) and process.ended_at < last_start.get(start["parent"], 0)
+        process.replaced = start["restarts"] < most_restarts or has_successor
 
 
 def _read_learning(folder: Path, pid: int) -> Learning:
