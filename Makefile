@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 MATRIX := 1.10.2 1.13.1 2.0.1 2.4.1 2.8.0 2.11.0 2.12.0 2.14.1 latest
 
-.PHONY: run test lint docs matrix gpu-report swap teardown check-catalog benchmark
+.PHONY: run test test-quick lint docs matrix gpu-report swap teardown check-catalog benchmark
 
 run: $(READY)
 	$(BIN)/ddprepro run-all --tag forum --torch affected
@@ -12,10 +12,14 @@ run: $(READY)
 test: $(READY)
 	$(BIN)/pytest
 
+test-quick: $(READY)
+	$(BIN)/pytest -m quick
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 
 docs: $(READY)
 	$(BIN)/python -m tools.generate_docs

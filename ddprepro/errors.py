@@ -21,7 +21,9 @@ class NodeLost(Exception):
 def require_linux() -> None:
     """Call it before importing anything that runs scripts."""
     if sys.platform != "linux":
-        raise UsageError("running scripts needs Linux (or WSL); list, explain, diagnose and merge work anywhere")
+        raise UsageError(
+            "running scripts needs Linux (or WSL); list, explain, diagnose, merge and check --from work anywhere"
+        )
 
 
 def check_seconds(flag: str, seconds: float | None) -> None:

@@ -5,6 +5,14 @@ import sys
 
 import pytest
 
+pytest.register_assert_rewrite("rule_tools")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("quick"):
+            item.add_marker(pytest.mark.timeout(60))
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):

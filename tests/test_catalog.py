@@ -3,6 +3,7 @@
 import ast
 import re
 import subprocess
+from pathlib import Path
 
 import pytest
 from builders import ROOT, script
@@ -10,18 +11,22 @@ from builders import ROOT, script
 from ddprepro.catalog.case import load_case
 from ddprepro.catalog.selection import all_cases, find_case
 from ddprepro.catalog.versions import expectation_for
-from ddprepro.report.history import stored_reports
-from ddprepro.report.page import diff
+from ddprepro.cli.screens.page import diff
+from ddprepro.diagnose import diagnose_sources
+from ddprepro.diagnose.sources import open_sources
+from ddprepro.reproduce.results.history import measured_runs
 from tools.generate_docs import generated_pages
 
 CASES = all_cases()
+HANGS = {case.id for case in CASES if case.hang_calls}
 KIND_TAGS = {"error": "error", "exit": "error", "hang": "hang", "wrong_result": "silent"}
 MOST_CHANGED_LINES = 12  # twice as many for an alternative fix, which may restructure the model
-TEMPLATE = load_case(ROOT / "ddprepro" / "template")
+TEMPLATE = load_case(ROOT / "ddprepro" / "catalog" / "template")
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 
 
 @each_case
+@pytest.mark.quick
 def test_lint(case):
     assert load_case(case.folder, trusted=False) == case
     page = case.page()
@@ -55,6 +60,7 @@ def functions(one):
 
 
 @pytest.mark.parametrize("case", [*CASES, TEMPLATE], ids=lambda case: case.id)
+@pytest.mark.quick
 def test_each_script_is_setup_then_the_work_then_the_one_cleanup(case):
     cleanup = functions(TEMPLATE.scripts[0])["cleanup"]
     for one in case.scripts:
@@ -66,6 +72,7 @@ def test_each_script_is_setup_then_the_work_then_the_one_cleanup(case):
 
 
 @each_case
+@pytest.mark.quick
 def test_a_case_uses_gpus_or_says_why_not(case):
     assert bool(case.record.why_cpu) == (case.record.device == "cpu")
     for one in case.scripts:
@@ -73,6 +80,7 @@ def test_a_case_uses_gpus_or_says_why_not(case):
         assert picks_a_gpu == (case.record.device == "any")
 
 
+@pytest.mark.quick
 def test_the_cases_about_the_wrapper_gradients_and_checkpoints_use_gpus():
     about = [case for case in CASES if {"model", "gradients", "checkpoint"} & set(case.record.tags)]
     on_cpu = {case.id for case in about if case.record.device == "cpu"}
@@ -81,11 +89,13 @@ def test_the_cases_about_the_wrapper_gradients_and_checkpoints_use_gpus():
 
 
 @each_case
+@pytest.mark.quick
 def test_a_page_leaves_what_was_run_to_the_reports_and_advises_nothing_harmful(case):
     text = case.page() + (case.folder / "case.toml").read_text()
     assert not re.search(r"Seen on|(was|were) (not )?run\b(?! as)|not been run|DEBUG=DETAIL", text)
 
 
+@pytest.mark.quick
 def test_checkpoint_race_s_fix_is_the_barrier_alone():
     def code(one):
         return [line.partition("  #")[0].strip() for line in one.source().splitlines()]
@@ -108,6 +118,21 @@ def test_verdict_on_the_installed_torch(catalog_run, case):
     assert not any(one["warm_disagreement"] for one in result["scripts"]), result
 
 
+def test_diagnose_of_real_output_names_its_case_first_and_a_success_matches_nothing(catalog_run):
+    wrong, failures = [], 0
+    for case in catalog_run["cases"]:
+        for one in case["scripts"]:
+            failed = one["outcome"] == "failed_as_declared" and one["returncode"] and case["id"] not in HANGS
+            logs = [log for log in one["logs"] if Path(log).stat().st_size]
+            if failed or (one["outcome"] == "succeeded" and logs):
+                first = [match.case.id for match in diagnose_sources(open_sources(logs), CASES).matches[:1]]
+                failures += bool(failed)
+                if first != ([case["id"]] if failed else []):
+                    wrong.append((case["id"], one["name"], first))
+    assert wrong == []
+    assert failures >= 20
+
+
 def test_the_cuda_case_runs_its_fix_on_any_machine(catalog_run):
     (result,) = (result for result in catalog_run["cases"] if result["id"] == "cuda_tensor_workers")
     assert script(result, "fixed")["outcome"] == "succeeded"
@@ -121,18 +146,21 @@ def test_the_command_shown_repeats_the_failure(catalog_run, case_id, tmp_path):
     assert broken["exception"]["message"][:20] in by_hand.stdout + by_hand.stderr
 
 
+@pytest.mark.quick
 def test_generated_docs_are_current():
     for path, text in generated_pages().items():
         assert path.read_text() == text, "run: make docs"
 
 
+@pytest.mark.quick
 def test_the_measured_matrix_covers_every_case_and_has_no_failing_cell():
-    runs = [run for report in stored_reports() for run in report.runs]
+    runs = measured_runs()
     assert not any(run.failed for run in runs)
     assert {result.id for run in runs for result in run.cases} == {case.id for case in CASES}
 
 
+@pytest.mark.quick
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("cases/*/README.md")]:
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("cases/**/README.md")]:
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page}: {target}"

@@ -1,90 +1,21 @@
-"""`ddprepro check` on real jobs. `make check-catalog` does the same for every case."""
+"""`ddprepro check` on real jobs. Each rule has its own tests in rules/, and `make check-catalog` tries every case."""
 
 import json
-import re
 import signal
 import subprocess
 import sys
-from importlib.metadata import version
 
 import psutil
 import pytest
 from builders import CLI, FINISH, JOBS, JOIN, ROOT, TORCHRUN, TRAIN, is_alive, job, started, wait_until
 
-from ddprepro.catalog.versions import in_range
 
-
-def test_paths_to_every_unpicklable_object(check):
-    result = check(sys.executable, JOBS / "unpicklable.py")
-    messages = {finding["case"]: finding["message"].partition(", so")[0] for finding in result.report["findings"]}
-    assert messages == {
-        "summary_writer": "args[1]['tensorboard'] is a SummaryWriter, which holds a lock",
-        "spectral_norm": "self.model.conv1 is parametrized",
-        "local_function_pickle": "args[1]['schedule'] is <lambda>, which has no importable name",
-    }
-    assert "dropped" not in result.stderr
-    assert all(re.search(r"unpicklable.py:\d+$", finding["location"]) for finding in result.report["findings"])
-    assert any("too many" in line for line in result.report["not_checked"])
-
-
-def test_an_object_with_no_path_is_named_by_its_holder(check):
-    code = "import collections, multiprocessing as mp; counts = collections.defaultdict(lambda: 0)\n"
-    result = check(sys.executable, "-c", code + "mp.get_context('spawn').Process(args=(counts,)).start()")
-    assert result.report["findings"][0]["message"].startswith("args[0] is a defaultdict, which holds <lambda>")
-
-
-@pytest.mark.parametrize(
-    ("case", "evidence"),
-    [
-        ("unused_parameters", "got no gradient: classification.weight, classification.bias"),
-        ("rank0_validation", "rank 0 in DDP.forward at"),
-        ("early_stop_one_rank", "left the training loop first: at job.py:34"),
-        ("late_parameters", "frozen or absent when DDP was built"),
-        ("missing_set_epoch", "the same order in all 3 training epochs"),
-        ("sampler_replicas", "splits the data 4 ways"),
-    ],
-)
-def test_a_case_is_named_with_its_evidence(check, tmp_path, case, evidence):
-    result = check(*TORCHRUN, job(tmp_path, (ROOT / "cases" / case / "broken.py").read_text()))
-    assert result.cases == [case]
-    assert evidence in result.stderr
-    assert result.report["findings"][0]["location"].startswith("job.py:")
-    assert result.report["findings"][0]["fix"]
-
-
-def test_ranks_that_all_wait_on_one_line(check, tmp_path):
-    result = check(*TORCHRUN, job(tmp_path, JOIN + "dist.recv(torch.ones(1), 1 - rank)"))
-    assert (result.cases, result.report["ending"]) == ([None], "deadlock")
-    assert "ranks 0-1 in recv at job.py:6" in result.stderr
-
-
-def test_a_rank_that_leaves_early_is_named(check, tmp_path):
-    result = check(*TORCHRUN, job(tmp_path, JOIN + TRAIN + "dist.barrier()\nos._exit(0) if rank else dist.barrier()"))
-    assert result.cases == [None]
-    assert "rank 1 ended with exit status 0 while this one still needed it" in result.stderr
-
-
-def test_a_new_sampler_in_each_epoch_repeats_its_order(check, tmp_path):
-    epochs = """\
-from torch.utils.data import DataLoader, DistributedSampler
-data = torch.arange(64.0).reshape(32, 2)
-for _ in range(3):
-    for inputs in DataLoader(data, 4, sampler=DistributedSampler(data)):
-        model(inputs).sum().backward()
-        optimizer.step()
-del model
-"""
-    result = check(*TORCHRUN, job(tmp_path, JOIN + TRAIN.replace("del model\n", epochs) + FINISH))
-    assert result.cases == ["missing_set_epoch"]
-
-
-def test_an_overwritten_buffer(check):
-    result = check(*TORCHRUN, ROOT / "cases" / "double_forward_buffer" / "broken.py")
-    if in_range(version("torch"), ">=2.12"):
-        assert result.cases == ["double_forward_buffer"]
-        assert "overwritten with rank 0's value: scale" in result.stderr
-    else:
-        assert "modified by an inplace operation" in result.report["findings"][0]["message"]
+def test_a_finding_under_torchrun_has_its_rule_its_case_and_its_fix(check, tmp_path):
+    result = check(*TORCHRUN, job(tmp_path, (ROOT / "cases" / "unused_parameters" / "broken.py").read_text()))
+    (finding,) = result.report["findings"]
+    assert (finding["rule"], finding["case"], result.report["advice"]) == ("parameters_unused", "unused_parameters", [])
+    assert f"parameters_unused at {finding['location']}" in result.stderr
+    assert f"  Fix: {finding['fix']}\n  More: ddprepro explain unused_parameters" in result.stderr
 
 
 def test_correct_but_unusual_code_is_clean(check):

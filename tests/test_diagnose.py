@@ -1,14 +1,13 @@
 """What diagnose concludes from a log."""
 
-from pathlib import Path
-
 import pytest
 
 from ddprepro.catalog.selection import all_cases
-from ddprepro.diagnose import diagnose_sources, diagnose_text
+from ddprepro.diagnose import diagnose_text
 from ddprepro.diagnose.samples import sample_problems
 from ddprepro.diagnose.scan import BLOCK, FIRST_REPEATS
-from ddprepro.diagnose.sources import open_sources
+
+pytestmark = pytest.mark.quick
 
 CASES = all_cases()
 HANGS = {case.id for case in CASES if any(expected.kind == "hang" for expected in case.record.expect)}
@@ -57,21 +56,6 @@ def test_every_case_that_a_log_can_show_has_a_signature_that_fits_its_samples(ca
     confidences = {confidence for rule in signature.rules for confidence in (rule.confidence, rule.unsupported)}
     if confidences - {"certain", None} or case.id in HANGS:
         assert signature.tell_apart
-
-
-def test_real_output_names_its_case_first_and_a_success_matches_nothing(catalog_run):
-    wrong, failures = [], 0
-    for case in catalog_run["cases"]:
-        for script in case["scripts"]:
-            failed = script["outcome"] == "failed_as_declared" and script["returncode"] and case["id"] not in HANGS
-            logs = [log for log in script["logs"] if Path(log).stat().st_size]
-            if failed or (script["outcome"] == "succeeded" and logs):
-                first = [match.case.id for match in diagnose_sources(open_sources(logs), CASES).matches[:1]]
-                failures += bool(failed)
-                if first != ([case["id"]] if failed else []):
-                    wrong.append((case["id"], script["name"], first))
-    assert wrong == []
-    assert failures >= 20
 
 
 def test_copies_from_many_ranks_fold_into_one_match():

@@ -9,7 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ddprepro.catalog.selection import all_cases
-from ddprepro.diagnose import diagnose_sources, diagnose_text, render
+from ddprepro.cli.screens.diagnosis import as_lines
+from ddprepro.diagnose import diagnose_sources, diagnose_text
 from ddprepro.diagnose.scan import BLOCK
 from ddprepro.diagnose.sources import open_sources
 from ddprepro.errors import UsageError
@@ -70,6 +71,7 @@ def test_a_failure_on_the_edge_of_a_block_keeps_its_answer(log, shift, filler):
 
 
 @pytest.mark.parametrize("encode", mangle.ENCODINGS.values(), ids=list(mangle.ENCODINGS))
+@pytest.mark.quick
 def test_the_encoding_changes_no_answer(encode, tmp_path):
     path = tmp_path / "log"
     for log in Random(0).sample(FAILURES, 12):
@@ -78,6 +80,7 @@ def test_the_encoding_changes_no_answer(encode, tmp_path):
 
 
 @each_mangling
+@pytest.mark.quick
 def test_the_users_frame_survives(mangling):
     log = next(log for log in FAILURES if "Attempted to send CUDA tensor" in log)
     assert diagnose_text(mangling(log, Random(0)), CASES).matches[0].location == "train.py:42"
@@ -101,5 +104,5 @@ def test_arbitrary_bytes_give_printable_lines_or_a_usage_error(tmp_path_factory,
     except UsageError as error:
         assert str(path) in str(error)
     else:
-        lines = [text for text, _ in render.as_lines(diagnosis)]
+        lines = [text for text, _ in as_lines(diagnosis)]
         assert lines and lines == [printable(text) for text in lines]

@@ -7,12 +7,14 @@ from builders import write_case
 
 from ddprepro.catalog.case import load_case
 from ddprepro.catalog.selection import find_case
-from ddprepro.environment.interpreter import Interpreter
-from ddprepro.report import history
-from ddprepro.report.history import Setting
-from ddprepro.report.model import CaseResult, Environment, RunReport, ScriptResult
+from ddprepro.reproduce.interpreters.inspection import Interpreter
+from ddprepro.reproduce.results import history
+from ddprepro.reproduce.results.history import Setting
+from ddprepro.reproduce.results.model import CaseResult, Environment, RunReport, ScriptResult
 from tools import gpu_report
 from tools.generate_docs import generated_pages, store_measurements
+
+pytestmark = pytest.mark.quick
 
 CASE = find_case("ddp_attribute")
 
@@ -32,17 +34,16 @@ def report(gpus, ranks, verdict="reproduced", broken_start="cold"):
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
-    folder = tmp_path / "measured"
-    monkeypatch.setattr(history, "MEASURED", folder)
-    history.stored_reports.cache_clear()
+    monkeypatch.setattr(history, "MEASURED", tmp_path / "measured.json")
+    history.measured_runs.cache_clear()
 
     def add(name, run):
         (tmp_path / name).write_text(json.dumps(run.model_dump(mode="json", by_alias=True)))
-        store_measurements([str(tmp_path / name)], folder)
-        return {path.name: path.read_text() for path in folder.iterdir()}
+        store_measurements([str(tmp_path / name)])
+        return history.MEASURED.read_text()
 
     yield add
-    history.stored_reports.cache_clear()
+    history.measured_runs.cache_clear()
 
 
 def test_each_setting_is_told_apart_and_a_newer_report_replaces_only_its_own_cells(store):
@@ -51,9 +52,12 @@ def test_each_setting_is_told_apart_and_a_newer_report_replaces_only_its_own_cel
     assert history.describe_trials(CASE, Setting.SHARED_GPU) == "failed, on torch 2.11.0"
     store("shared.json", report(1, 2))
     stored = store("alone.json", report(1, 1, "skipped", broken_start=None))
-    assert set(stored) == {"cpu.json", "shared.json", "alone.json"}
-    assert "/home/me" not in "".join(stored.values())
-    assert '"ddprepro run --gpus 2"' in stored["cpu.json"]
+    assert sorted(case.verdict for run in history.measured_runs() for case in run.cases) == [
+        "reproduced",
+        "reproduced",
+        "skipped",
+    ]
+    assert "/home/me" not in stored
     pages = {path.name: text for path, text in generated_pages().items()}
     assert (
         "| ddp_attribute | run | run, on torch 2.11.0 | fix only, on torch 2.11.0 | never run |"

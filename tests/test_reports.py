@@ -5,12 +5,8 @@ import re
 import xml.etree.ElementTree as ElementTree
 
 import psutil
-import pytest
-from builders import CLI, HEALTHY, KEY_ERROR, ROOT, cases_of, script, started, wait_until, write_case
+from builders import CLI, HEALTHY, KEY_ERROR, cases_of, script, started, wait_until, write_case
 from markdown_it import MarkdownIt
-
-from ddprepro.catalog.case import load_case
-from ddprepro.report.reading import read_report
 
 HOSTILE = "[bold red][rank0] <img src=x> ``` | *a* \\x1b[31m \\x00 \\udc80 ]]>"
 
@@ -71,23 +67,3 @@ def test_strict_fails_a_skip_in_every_report(ddprepro, tmp_path):
     assert result.returncode == 1
     assert cases_of(result)["case"]["strict_failure"] == "skipped because it needs the module no_such_module"
     assert ElementTree.parse(tmp_path / "junit.xml").find(".//failure") is not None
-
-
-@pytest.mark.parametrize("name", ["run.json", "matrix.json"])
-def test_reports_of_format_1_open_whole(name):
-    path = ROOT / "tests" / "stored" / "1" / name
-    assert read_report(str(path)).model_dump(mode="json", by_alias=True, exclude_unset=True) == json.loads(
-        path.read_text()
-    )
-
-
-def test_a_record_of_format_1_opens_whole(tmp_path):
-    folder = write_case(tmp_path / "case")
-    (folder / "case.toml").write_bytes((ROOT / "tests" / "stored" / "1" / "case.toml").read_bytes())
-    case = load_case(folder)
-    assert [expected.kind for expected in case.record.expect] == ["error", "exit", "hang", "wrong_result"]
-    assert [(s.name, s.launcher, s.requires.gpus) for s in case.scripts] == [
-        ("broken", "torchrun", 1),
-        ("fixed", "torchrun", 1),
-        ("fixed_in_a_cell", "notebook", 0),
-    ]

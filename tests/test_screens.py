@@ -15,7 +15,7 @@ from builders import CLI, ROOT, assert_usage_error, started
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddprepro.report.wrapping import fitted, fitted_command
+from ddprepro.cli.wrapping import fitted, fitted_command
 from ddprepro.text import printable
 
 STORED = ROOT / "tests" / "stored" / "1" / "run.json"
@@ -40,6 +40,7 @@ def on_a_terminal(*arguments):
         ["run", "unused_parameters", "bypass_wrapper", "--verbose"],
         ["list"],
         ["explain", "gan_double_forward"],
+        ["explain", "collective_skipped"],
         ["diagnose", "LOG"],
         [
             "check",
@@ -88,7 +89,7 @@ def test_a_pipe_gets_whole_lines(ddprepro):
 
 def test_a_wrapped_command_can_be_pasted():
     command = "printf '[%s]' 'one  argument' " + "word " * 20 + "$'a b\\nc'"
-    wrapped = fitted_command(f"  $ {command}", 30)
+    wrapped = fitted_command("  ", command, 30)
     assert max(map(len, wrapped.splitlines())) <= 30
     assert subprocess.check_output(["bash", "-c", wrapped[4:]]) == subprocess.check_output(["bash", "-c", command])
 
@@ -116,7 +117,8 @@ sys.modules.update(dict.fromkeys(["fcntl", "psutil", "resource", "multiprocessin
 """
 
 
-def test_off_linux_merge_works():
+def test_off_linux_merge_and_the_analysis_of_a_recording_work():
+    assert "collective_skipped" in after(ELSEWHERE, "check", "--from", STORED.parent / "recordings" / "hang").stderr
     assert "reproduced" in after(ELSEWHERE, "merge", STORED).stdout
 
 

@@ -6,11 +6,12 @@ from builders import KEY_ERROR, assert_usage_error, cases_of, write_case
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddprepro.running.shards import take_shard
+from ddprepro.reproduce.scheduling.shards import take_shard
 
 
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.lists(st.floats(0.05, 20), min_size=1, max_size=60), st.integers(1, 12))
+@pytest.mark.quick
 def test_shards_are_disjoint_complete_and_balanced(costs, count):
     items = list(range(len(costs)))
     shards = [take_shard(items, costs, index, count) for index in range(1, count + 1)]

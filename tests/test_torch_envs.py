@@ -11,10 +11,10 @@ from pathlib import Path
 import pytest
 from builders import CLI, KEY_ERROR, assert_usage_error, cases_of, started, wait_until, write_case
 
-from ddprepro.environment.machine import can_mount_private_shm
 from ddprepro.errors import UsageError
-from ddprepro.torch_envs.pythons import installed_pythons
-from ddprepro.torch_envs.store import stored_environments, use_environment
+from ddprepro.process.machine import can_mount_private_shm
+from ddprepro.reproduce.interpreters.pythons import installed_pythons
+from ddprepro.reproduce.interpreters.store import stored_environments, use_environment
 
 STAND_IN = """
 import os, sys, time, types

@@ -46,6 +46,17 @@ from ddprepro.errors import UsageError
         ("merge nothing.json", ["cannot read"]),
         ("check -- train.py", ["python FILE"]),
         ("check --steps 0 -- true", ["--steps"]),
+        ("check", ["give a command", "--from"]),
+        ("check --ignore same_sample -- touch ran", ["did you mean 'same_samples'"]),
+        ("check --ignore bypass_wrapper -- touch ran", ["is a case", "gradients_not_averaged"]),
+        ("check --cases-dir nowhere -- touch ran", ["not a folder"]),
+        ("check --record kept -- train.py", ["python FILE"]),
+        ("check --record /proc/kept -- touch ran", ["cannot write --record"]),
+        ("check --record kept --json kept/recording.json -- touch ran", ["would overwrite"]),
+        ("check --from nowhere", ["not a recording"]),
+        ("check --from . -- true", ["--from runs nothing"]),
+        ("run peer_gone", ["has no scripts", "explain peer_gone"]),
+        ("explain parameters_difer", ["did you mean 'parameters_differ'"]),
     ],
 )
 def test_bad_arguments(ddprepro, tmp_path, arguments, words):
@@ -82,6 +93,7 @@ def test_cuda_without_a_gpu(ddprepro):
         ('launcher = "python"', 'file = "../x.py"', "own folder"),
     ],
 )
+@pytest.mark.quick
 def test_a_malformed_record(tmp_path, old, new, words):
     record = write_case(tmp_path / "case") / "case.toml"
     record.write_text(record.read_text().replace(old, new))
@@ -103,6 +115,7 @@ def test_a_new_case_runs_even_when_saved_on_windows(ddprepro, tmp_path):
     assert cases_of(ddprepro("run", "./my bug", "--json", "-", cwd=tmp_path))["my bug"]["verdict"] == "reproduced"
 
 
+@pytest.mark.quick
 def test_ids_ignore_letter_case_and_hyphens():
     assert find_case("Spectral-Norm").id == "spectral_norm"
 
@@ -154,5 +167,5 @@ def test_version_and_completion(ddprepro):
 
 
 def test_the_harness_never_imports_torch():
-    code = "import sys, ddprepro.cli.run_flow, ddprepro.check.findings; sys.exit('torch' in sys.modules)"
+    code = "import sys, ddprepro.reproduce.flow, ddprepro.check.analysis; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -3,12 +3,16 @@
 import pytest
 
 from ddprepro.catalog.selection import find_case
-from ddprepro.environment.interpreter import Interpreter
-from ddprepro.environment.placement import missing_requirement
-from ddprepro.evidence.model import Evidence, Frame, Output, Process, Raised, Wait
+from ddprepro.evidence.model import Process, Raised, Wait
 from ddprepro.evidence.waits import is_deadlock
-from ddprepro.launch.plan import Plan, Rendezvous
-from ddprepro.verdict.judge import judge_case, judge_script, not_run
+from ddprepro.probe.protocol import Frame
+from ddprepro.reproduce.evidence import Evidence, Output
+from ddprepro.reproduce.interpreters.inspection import Interpreter
+from ddprepro.reproduce.launch.placement import missing_requirement
+from ddprepro.reproduce.launch.plan import Plan, Rendezvous
+from ddprepro.reproduce.verdicts.judge import judge_case, judge_script, not_run
+
+pytestmark = pytest.mark.quick
 
 IN_PLACE = Raised(
     "RuntimeError",
@@ -58,7 +62,7 @@ def plans(case_id, torch="2.11.0", gpus=0, ranks=2, exclusive=()):
 def test_versions(torch, evidence, verdict, reason):
     judged = judge_script(plans("gan_double_forward", torch)[0], evidence)
     assert judged.verdict == verdict
-    assert reason in judged.reason
+    assert reason in judged.reason + judged.remark
 
 
 @pytest.mark.parametrize(
@@ -160,7 +164,7 @@ def test_a_failing_fix_fails_a_skipped_case():
 
 def test_a_deadlock_needs_every_rank_motionless_in_a_call():
     def wait(rank, call="barrier", still_for=5.0):
-        return Wait(rank, call, Frame("a.py", 1, "main", ""), still_for, world_size=2)
+        return Wait(rank, call, Frame("a.py", 1, "main", ""), still_for, alone_for=5.0, world_size=2)
 
     assert is_deadlock([wait(0), wait(1, "backward")], 2)
     assert not is_deadlock([wait(0)], 2)

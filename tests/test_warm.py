@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from builders import HEALTHY, cases_of, script, write_case
 
-from ddprepro.environment.machine import can_mount_private_shm
+from ddprepro.process.machine import can_mount_private_shm
 
 LOOKS_AROUND = """
 import gc, json, random, numpy, tempfile

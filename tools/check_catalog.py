@@ -12,12 +12,12 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 from ddprepro.catalog.selection import all_cases, named_cases
-from ddprepro.environment.interpreter import inspect_interpreter, locate_python
-from ddprepro.environment.machine import default_jobs
-from ddprepro.environment.placement import missing_requirement
-from ddprepro.launch.plan import Plan
-from ddprepro.launch.ports import reserved_port
-from ddprepro.verdict.judge import acceptable
+from ddprepro.process.machine import default_jobs
+from ddprepro.reproduce.interpreters.inspection import inspect_interpreter, locate_python
+from ddprepro.reproduce.launch.placement import missing_requirement
+from ddprepro.reproduce.launch.plan import Plan
+from ddprepro.reproduce.launch.ports import reserved_port
+from ddprepro.reproduce.verdicts.judge import acceptable
 from tools.measure import CLI
 
 RANKS = 2

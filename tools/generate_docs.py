@@ -1,23 +1,25 @@
 """Writes the generated pages: `python -m tools.generate_docs [REPORT.json...]`.
 
-Reports that are given join the stored measurements, and replace the cells that they repeat. Only the verdicts are kept:
-no paths and no output.
+Reports that are given replace the cells of docs/measured.json that they repeat. Only verdicts are kept: no paths and no
+output.
 """
 
 import json
-import shlex
 import sys
 from pathlib import Path
 
+from ddprepro import files
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.selection import GROUPS, all_cases, group_of
+from ddprepro.catalog.selection import GROUPS, all_cases, built_in_entries, group_of
 from ddprepro.catalog.versions import declared_ranges, release_of
+from ddprepro.check.manual import rule_page
+from ddprepro.check.rules import all_rules
 from ddprepro.errors import UsageError
-from ddprepro.report import files
-from ddprepro.report.history import MEASURED, Setting, describe_trials, stored_reports
-from ddprepro.report.markdown import escaped, matrix_sections, table
-from ddprepro.report.model import AnyReport, CaseResult, MatrixReport, RunReport, ScriptResult
-from ddprepro.report.reading import read_report
+from ddprepro.reproduce.formats.markdown import escaped, matrix_sections, table
+from ddprepro.reproduce.results import history
+from ddprepro.reproduce.results.history import Setting, describe_trials, measured_runs
+from ddprepro.reproduce.results.model import CaseResult, MatrixReport, RunReport, ScriptResult
+from ddprepro.reproduce.results.reading import read_report
 from ddprepro.text import counted
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -29,37 +31,41 @@ def _cell(run: RunReport, case: CaseResult) -> tuple[object, ...]:
     return case.id, release_of(where.torch), where.world_size, *where.gpus
 
 
-def _verdicts_only(report: AnyReport) -> AnyReport:
-    if any(run.environments for run in report.runs):
-        raise UsageError("a report of --torch affected mixes versions, and cannot be stored")
-    words = shlex.split(report.command)
-    named = [word.partition("=")[0] in ("--json", "--junit", "--markdown", "--log-dir", "--python") for word in words]
-    values = {index + 1 for index, word in enumerate(words) if named[index] and "=" not in word}
-    report.command = shlex.join(word for index, word in enumerate(words) if not named[index] and index not in values)
-    for case in (case for run in report.runs for case in run.cases):
-        case.scripts = [
-            ScriptResult(name=s.name, outcome=s.outcome, seen="", start=s.start, returncode=s.returncode)
-            for s in case.scripts
-        ]
-    return report
+def _verdict_only(case: CaseResult) -> CaseResult:
+    scripts = [
+        ScriptResult(name=s.name, outcome=s.outcome, seen="", start=s.start, returncode=s.returncode)
+        for s in case.scripts
+    ]
+    kept = case.model_dump(include={"id", "verdict", "reason", "fixed_upstream_in", "seconds", "device", "backend"})
+    return CaseResult(**kept, scripts=scripts)
 
 
-def store_measurements(paths: list[str], folder: Path = MEASURED) -> None:
-    reports = {path.name: read_report(str(path)) for path in sorted(folder.glob("*.json"))}
-    for path in paths:
-        reports.pop(Path(path).name, None)
-        reports[Path(path).name] = _verdicts_only(read_report(path))
-    newer: set[tuple[object, ...]] = set()
-    for name, report in reversed(reports.items()):
-        for run in report.runs:
-            run.cases = [case for case in run.cases if _cell(run, case) not in newer]
-            newer |= {_cell(run, case) for case in run.cases}
-        if any(run.cases for run in report.runs):
-            data = {"schema": 1} | report.model_dump(mode="json", by_alias=True, exclude_defaults=True)
-            files.write(str(folder / name), json.dumps(data, separators=(",", ":")) + "\n")
-        else:
-            (folder / name).unlink(missing_ok=True)
-    stored_reports.cache_clear()
+def _as_text(runs: list[RunReport]) -> str:
+    """A report of schema 1, with a line for each cell, so that a diff shows which changed."""
+
+    def compact(part: object) -> str:
+        return json.dumps(part, separators=(",", ":"))
+
+    parts = []
+    for run in runs:
+        data = run.model_dump(mode="json", exclude_defaults=True)
+        cells = ",\n".join(map(compact, sorted(data["cases"], key=lambda case: case["id"])))
+        parts.append(f'{{"environment":{compact(data["environment"])},"cases":[\n{cells}\n]}}')
+    return '{"schema":1,"runs":[\n' + ",\n".join(parts) + "\n]}\n"
+
+
+def store_measurements(paths: list[str]) -> None:
+    cells = {_cell(run, case): (run.environment, case) for run in measured_runs() for case in run.cases}
+    for run in (run for path in paths for run in read_report(path).runs):
+        if run.environments:
+            raise UsageError("a report of --torch affected mixes versions, and cannot be stored")
+        cells |= {_cell(run, case): (run.environment, _verdict_only(case)) for case in run.cases}
+    runs: dict[str, RunReport] = {}
+    for environment, case in cells.values():
+        runs.setdefault(repr(environment), RunReport(environment=environment, cases=[])).cases.append(case)
+    in_order = sorted(runs.values(), key=lambda run: (run.environment.gpus, release_of(run.environment.torch)))
+    files.write(str(history.MEASURED), _as_text(in_order))
+    measured_runs.cache_clear()
 
 
 def _needs(case: Case) -> str:
@@ -94,10 +100,14 @@ def cases_page(cases: list[Case]) -> str:
                 f"## {heading}",
                 table([["case", "failure", "kind", "declared for", "needs", "runs on"], *rows]),
             ]
+    entries = [
+        [f"[{e.id}](../cases/known/{e.id}/README.md)", e.record.title, e.record.kind] for e in built_in_entries()
+    ]
+    sections += ["## Recognised in a log, with no scripts to run", table([["entry", "failure", "kind"], *entries])]
     return "\n\n".join(sections) + "\n"
 
 
-def where_run_page(cases: list[Case], reports: list[AnyReport]) -> str:
+def where_run_page(cases: list[Case], measured: list[RunReport]) -> str:
     anywhere = [case for case in cases if case.record.device != "cpu"]
     rows = [[case.id, *(describe_trials(case, one, brief=one is Setting.CPU) for one in Setting)] for case in anywhere]
     reasons: dict[str, list[str]] = {}
@@ -105,48 +115,63 @@ def where_run_page(cases: list[Case], reports: list[AnyReport]) -> str:
         if case not in anywhere:
             ran = describe_trials(case, Setting.CPU, brief=True)
             reasons.setdefault(case.record.why_cpu, []).append(case.id if ran == "run" else f"{case.id} ({ran})")
-    on_gpus = [run for report in reports for run in report.runs if run.environment.gpus]
+    on_gpus = [run for run in measured if run.environment.gpus]
     sections = [
         "# Where each case has been run",
         NOTICE,
-        "From the reports in [measured/](measured). `fix only` means that the broken script was skipped. "
+        "From [measured.json](measured.json). `fix only` means that the broken script was skipped. "
         "[The matrix](matrix.md) has the CPU runs by torch version, and [`make gpu-report`](gpus.md) adds GPU runs.",
         f"## {len(anywhere)} cases use GPUs where there are some",
         table([["case", *(setting.value for setting in Setting)], *rows]),
         "\n".join(f"- {escaped(run.environment.describe())}: {run.summary()}" for run in on_gpus)
-        or "No stored report is from a GPU.",
+        or "No stored result is from a GPU.",
         f"## {len(cases) - len(anywhere)} cases stay on the CPU",
         table([["why", "cases"], *([escaped(why), ", ".join(ids)] for why, ids in reasons.items())]),
     ]
     return "\n\n".join(sections) + "\n"
 
 
-def matrix_page(cases: list[Case], reports: list[AnyReport]) -> str:
+def matrix_page(cases: list[Case], measured: list[RunReport]) -> str:
     order = [case.id for case in cases]
-    reports = [report for report in reports if not any(run.environment.gpus for run in report.runs)]
     columns: dict[str, RunReport] = {}
-    for run in (run for report in reports for run in report.runs):
+    for run in (run for run in measured if not run.environment.gpus):
         column = columns.setdefault(run.environment.torch, run.model_copy(update={"cases": []}))
         column.cases = [*column.cases, *(case for case in run.cases if case.id in order)]
     runs = [columns[torch] for torch in sorted(columns, key=release_of)]
     hardware = "; ".join(dict.fromkeys(run.environment.hardware for run in runs))
+    started_warm = [
+        run.environment.torch for run in runs if any(s.start == "warm" for c in run.cases for s in c.scripts)
+    ]
+    warm = f"On {', '.join(started_warm)}, scripts started [warm](speed.md) where they could. " if started_warm else ""
     method = (
         f"Measured on the CPU of {hardware}; [GPU runs](where-run.md) are listed apart. "
-        "`reproduced (silent)` is a wrong result with no error. The reports are in "
-        "[measured/](measured), and `make matrix` replaces them. `matrix` starts every script cold; "
-        "`run` and `run-all` start them [warm](speed.md) where they can."
+        f"`reproduced (silent)` is a wrong result with no error. {warm}"
+        "[measured.json](measured.json) has each cell, and how each of its scripts was started. `make matrix` measures "
+        "them again, all cold."
     )
-    commands = "\n".join(["```sh", *(report.command for report in reports), "```"])
     grid, *notes = matrix_sections(MatrixReport(runs=runs), order)
-    return "\n\n".join(["# Cases by torch version", NOTICE, grid, "## Method", method, commands, *notes]) + "\n"
+    return "\n\n".join(["# Cases by torch version", NOTICE, grid, "## Method", method, *notes]) + "\n"
+
+
+def rules_page() -> str:
+    sections = [
+        "# The rules of `check`",
+        NOTICE,
+        "`ddprepro explain RULE` shows one of these, and [`check --ignore RULE`](check.md) silences it. Each sample is "
+        "from a real job in the rule's test.",
+        table([["rule", "kind", "finds"], *([f"[{r.id}](#{r.id})", r.kind, r.title] for r in all_rules())]),
+        *(f"## {rule.id}\n\n{rule_page(rule)}" for rule in all_rules()),
+    ]
+    return "\n\n".join(sections) + "\n"
 
 
 def generated_pages() -> dict[Path, str]:
     cases = all_cases()
     return {
         DOCS / "cases.md": cases_page(cases),
-        DOCS / "matrix.md": matrix_page(cases, stored_reports()),
-        DOCS / "where-run.md": where_run_page(cases, stored_reports()),
+        DOCS / "matrix.md": matrix_page(cases, measured_runs()),
+        DOCS / "rules.md": rules_page(),
+        DOCS / "where-run.md": where_run_page(cases, measured_runs()),
     }
 
 

@@ -13,8 +13,8 @@ from pathlib import Path
 try:
     from ddprepro.catalog.selection import all_cases
     from ddprepro.catalog.versions import release_of
-    from ddprepro.environment.interpreter import Interpreter, inspect_interpreter
     from ddprepro.errors import UsageError
+    from ddprepro.reproduce.interpreters.inspection import Interpreter, inspect_interpreter
     from tools.generate_docs import store_measurements, write_pages
 except ModuleNotFoundError as absent:
     sys.exit(f"gpu-report: {sys.executable} lacks {absent.name}; docs/gpus.md says how to carry the dependencies")
@@ -51,7 +51,7 @@ def main(options: list[str]) -> int:
         status = max(status, ended)
         store_measurements([str(report)])  # now, in case the machine is taken away before the next
         write_pages()
-    print(f"The verdicts are in docs/measured and the generated pages; the full reports and logs are in {folder}")
+    print(f"The verdicts are in docs/measured.json and the generated pages; the full reports and logs are in {folder}")
     return status
 
 

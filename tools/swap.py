@@ -12,13 +12,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ddprepro.catalog.selection import all_cases
-from ddprepro.environment.interpreter import inspect_interpreter
-from ddprepro.environment.machine import default_jobs
-from ddprepro.environment.placement import missing_requirement
-from ddprepro.launch.plan import Plan
-from ddprepro.launch.warm import WarmServer
-from ddprepro.supervise.execution import Limits, Peers, execute
-from ddprepro.verdict.judge import acceptable, judge_script
+from ddprepro.process.machine import default_jobs
+from ddprepro.reproduce.execution import Limits, Peers, execute
+from ddprepro.reproduce.interpreters.inspection import inspect_interpreter
+from ddprepro.reproduce.launch.placement import missing_requirement
+from ddprepro.reproduce.launch.plan import Plan
+from ddprepro.reproduce.launch.warm import WarmServer
+from ddprepro.reproduce.verdicts.judge import acceptable, judge_script
 
 RANKS = 2
 

@@ -1,1 +1,1 @@
-"""Case records: their schema, loading and selection."""
+"""Cases and entries: their records, pages and signatures, and how they are found."""

@@ -1,7 +1,7 @@
 """The schema of a record's [signature] table. docs/diagnose.md describes it for users."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -11,6 +11,10 @@ PLACEHOLDER = re.compile(r"(\{n\}|\{name\}|\{\.\.\.\})")
 _SEARCHABLE = re.compile(r"(?:[A-Za-z][^A-Za-z{]*){3}")
 _DISTINCTIVE = re.compile(r"(?:[A-Za-z][^A-Za-z{]*){10}")
 _STRICT = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+
+
+def doubt(confidence: Confidence) -> int:
+    return get_args(Confidence).index(confidence)
 
 
 def _valid_phrase(text: str) -> str:
@@ -35,7 +39,7 @@ Messages = Annotated[list[Annotated[_Phrase, AfterValidator(_valid_message)]], _
 Logs = Annotated[list[str], _one_or_many, Field(min_length=1)]
 
 
-class Rule(BaseModel):
+class SignatureRule(BaseModel):
     """Each list holds alternatives: one phrase from it is enough."""
 
     model_config = _STRICT
@@ -48,7 +52,7 @@ class Rule(BaseModel):
     ruled_out_by: Phrases = []
 
     @model_validator(mode="after")
-    def _has_support_to_lack(self) -> "Rule":
+    def _has_support_to_lack(self) -> "SignatureRule":
         if self.unsupported and not (self.supported_by or self.raised_in):
             raise ValueError("'unsupported' needs 'supported_by' or 'raised_in'")
         return self
@@ -57,7 +61,7 @@ class Rule(BaseModel):
 class Signature(BaseModel):
     model_config = _STRICT
 
-    rules: list[Rule] = []
+    rules: list[SignatureRule] = []
     ruled_out_by: Phrases = []
     last_frame: Phrases = []
     tell_apart: str = ""

@@ -1,1 +1,1 @@
-"""Running a user's own command under the probe, and explaining what it did."""
+"""A user's own job: record/ makes a Recording of it, rules/ find faults in that, and analysis makes the report."""

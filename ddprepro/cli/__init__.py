@@ -3,7 +3,7 @@
 
 def main() -> None:
     try:
-        from ddprepro.supervise.signals import exit_on_interrupt
+        from ddprepro.process.signals import exit_on_interrupt
 
         exit_on_interrupt()
     except KeyboardInterrupt:

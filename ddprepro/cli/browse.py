@@ -1,12 +1,15 @@
 """The list, explain and new commands."""
 
+import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ddprepro import files
 from ddprepro.cli import options as o
-from ddprepro.errors import UsageError
+from ddprepro.cli.printer import Printer
 
 
 def list_cases(
@@ -15,44 +18,38 @@ def list_cases(
     cases_dir: o.CasesDir = None,
     json: o.Json = None,
 ) -> None:
-    """List the cases, or search them."""
-    from ddprepro.catalog.selection import search_cases, select_cases
-    from ddprepro.report import files
+    """List the cases and the entries, or search them."""
+    from ddprepro.catalog.selection import search
+    from ddprepro.cli.screens.listing import as_data, show_list
 
     files.check_writable("--json", json)
-    cases = search_cases(select_cases(tag or (), (), cases_dir), word)
+    found = search(word, tag or (), cases_dir)
     if json:
-        rows = [{"id": c.id, "title": c.record.title, "tags": c.record.tags, "path": str(c.folder)} for c in cases]
-        files.write(json, files.as_json({"schema": 1, "cases": rows}))
+        files.write(json, files.as_json(as_data(found)))
     if json != files.STDOUT:
-        from ddprepro.report.listing import show_list
-
-        show_list(cases)
+        show_list(Printer(sys.stdout), found)
 
 
 def explain(
-    case: Annotated[
-        str, typer.Argument(metavar="CASE", help="A case id, or a folder.", autocompletion=o.complete_case)
+    name: Annotated[
+        str,
+        typer.Argument(
+            metavar="CASE|ENTRY|RULE", help="An id, or a folder of your own.", autocompletion=o.complete_page
+        ),
     ],
     cases_dir: o.CasesDir = None,
 ) -> None:
-    """Show a case's page, and the diff from broken to fixed."""
-    from ddprepro.catalog.selection import find_case
-    from ddprepro.report.page import show_page
+    """Show the page of a case and the diff that fixes it; or of an entry, or of one of check's rules."""
+    from ddprepro.check.manual import find_page
+    from ddprepro.cli.screens.page import show_page
 
-    show_page(find_case(case, cases_dir))
+    show_page(Printer(sys.stdout), find_page(name, cases_dir))
 
 
 def new(name: Annotated[Path, typer.Argument(metavar="NAME", help="The folder to create.")]) -> None:
     """Write a small working case to edit."""
-    import shlex
+    from ddprepro.catalog.scaffold import write_new_case
 
-    if name.exists() or name.is_symlink():
-        raise UsageError(f"{name} already exists; choose another name")
-    try:
-        name.mkdir(parents=True)
-        for template in (Path(__file__).parent.parent / "template").glob("*.*"):
-            (name / template.name).write_bytes(template.read_bytes())
-    except OSError as error:
-        raise UsageError(f"cannot create {name}: {error.strerror}") from None
-    print(f"Wrote {name}. Run it with: ddprepro run {shlex.quote(str(name) if name.is_absolute() else f'./{name}')}")
+    write_new_case(name)
+    folder = shlex.quote(str(name) if name.is_absolute() else f"./{name}")
+    Printer(sys.stdout).say(f"Wrote {name}. Run it with: ddprepro run {folder}")

@@ -1,13 +1,20 @@
 """The check command."""
 
+import os
 from enum import Enum
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ddprepro import api, files
 from ddprepro.cli import options as o
-from ddprepro.errors import UsageError, check_seconds, require_linux
-from ddprepro.supervise.signals import stop_the_calling_shell
+from ddprepro.cli.printer import Printer
+from ddprepro.errors import UsageError, require_linux
+from ddprepro.process.signals import stop_the_calling_shell
+
+if TYPE_CHECKING:
+    from ddprepro.check.report import CheckReport
 
 
 class OnDeadlock(str, Enum):
@@ -15,8 +22,36 @@ class OnDeadlock(str, Enum):
     report = "report"
 
 
+def _refuse_to_overwrite(json: str | None, folders: list[Path]) -> None:
+    from ddprepro.evidence.storage import LOG, SUMMARY
+
+    if json and any(
+        os.path.realpath(json) == os.path.realpath(f / name) for f in folders for name in ("", LOG, SUMMARY)
+    ):
+        raise UsageError(f"--json {json} would overwrite the recording")
+
+
+def _show_and_write(printer: Printer, report: "CheckReport", json: str | None) -> int:
+    """Returns the exit status. What cannot be written is said after the summary, which must not be lost to it."""
+    from ddprepro.cli.screens.check import show_report
+
+    show_report(printer, report)
+    problems = [report.recording_problem] if report.recording_problem else []
+    try:
+        if json:
+            files.write(json, files.as_json(report.as_data()))
+    except UsageError as error:
+        problems.append(str(error))
+    for problem in problems:
+        printer.say(f"ddprepro: {problem}")
+    was_interrupted_here = report.ending == "interrupted" and report.job_status is not None
+    return 2 if problems else 130 if was_interrupted_here else int(report.failed)
+
+
 def check(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="Your training command, unchanged.")],
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="-- COMMAND...", help="Your training command, unchanged.")
+    ] = None,
     steps: Annotated[int | None, typer.Option(metavar="N", help="End the run after N optimizer steps.")] = None,
     timeout: Annotated[
         float | None, typer.Option(metavar="S", help="End the run after S seconds, and show where each rank was.")
@@ -24,47 +59,51 @@ def check(
     on_deadlock: Annotated[
         OnDeadlock, typer.Option(help="End a job whose deadlock is proved, or only report it.")
     ] = OnDeadlock.end,
+    record: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the recording in this new folder.")] = None,
+    recordings: Annotated[
+        list[Path] | None, typer.Option("--from", metavar="DIR", help="Analyse a recording; repeat for each node.")
+    ] = None,
+    ignore: Annotated[
+        list[str] | None, typer.Option(metavar="RULE", help="Silence this rule.", autocompletion=o.complete_rule)
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail if something could not be checked.")] = False,
     job_status: Annotated[
         bool, typer.Option("--job-status", help="Exit with the command's own status, whatever is found.")
     ] = False,
+    cases_dir: o.MoreCases = None,
     json: o.Json = None,
 ) -> None:
     """Run your own training command, and point at what is wrong with it."""
+    files.check_writable("--json", json)
+    _refuse_to_overwrite(json, recordings or ([record] if record else []))
+    printer = Printer.lossy_stderr()
+    if recordings:
+        if command or record or job_status or steps is not None or timeout is not None:
+            raise UsageError(
+                "--from runs nothing, so it takes no command, --record, --steps, --timeout or --job-status"
+            )
+        report = api.check_recordings(recordings, ignore=ignore or (), strict=strict, cases_dir=cases_dir)
+        raise typer.Exit(_show_and_write(printer, report, json))
+    if not command:
+        raise UsageError("give a command, as in: ddprepro check -- python train.py; or a recording, with --from DIR")
     require_linux()
     import psutil
 
-    from ddprepro.catalog.selection import all_cases
-    from ddprepro.check.findings import find_all
-    from ddprepro.check.observation import CheckRequest
-    from ddprepro.check.observe import observe_command
-    from ddprepro.check.summary import as_report, show_report
-    from ddprepro.report import files
-    from ddprepro.report.console import open_lossy_stderr, say
-
-    if steps is not None and steps < 1:
-        raise UsageError(f"--steps must be at least 1, not {steps}")
-    check_seconds("--timeout", timeout)
-    files.check_writable("--json", json)
-    cases, console = all_cases(), open_lossy_stderr()
-    request = CheckRequest(
+    report = api.check(
         command,
-        psutil.Process().environ(),  # as it was given: in the C locale, Python adds LC_CTYPE to os.environ
-        steps,
-        timeout,
-        end_a_deadlock=on_deadlock is OnDeadlock.end,
-        stdout_to_stderr=json == files.STDOUT,
+        steps=steps,
+        timeout=timeout,
+        on_deadlock="end" if on_deadlock is OnDeadlock.end else "report",
+        record=record,
+        ignore=ignore or (),
+        strict=strict,
+        cases_dir=cases_dir,
+        env=psutil.Process().environ(),  # as it was given: in the C locale, Python adds LC_CTYPE to os.environ
+        output="on_stderr" if json == files.STDOUT else "shown",
+        notify=lambda text: printer.say((text, "yellow")),
+        foreground=True,
     )
-    observation = observe_command(request, notify=lambda text: say(console, (text, "yellow")))
-    findings = find_all(observation, cases)
-    report = as_report(observation, findings, cases)
-    show_report(console, report, observation)
-    status = 130 if observation.ending == "interrupted" else int(bool(findings))
-    try:
-        if json:
-            files.write(json, files.as_json(report))
-    except UsageError as error:
-        say(console, f"ddprepro: {error}")
-        status = 2
-    if observation.died_of_ctrl_c:
+    status = _show_and_write(printer, report, json)
+    if report.died_of_ctrl_c:
         stop_the_calling_shell()
-    raise typer.Exit(observation.job_status if job_status else status)
+    raise typer.Exit(report.job_status or 0 if job_status else status)

@@ -10,8 +10,8 @@ import typer
 
 from ddprepro import __version__
 from ddprepro.cli import browse, check, diagnose, env, run
+from ddprepro.cli.printer import Printer
 from ddprepro.errors import Interrupted, NodeLost, UsageError
-from ddprepro.report.wrapping import fitted, screen_width
 
 app = typer.Typer(
     help="Reproduce PyTorch DDP failures and their fixes, and find out which one you have.",
@@ -25,7 +25,7 @@ app = typer.Typer(
 
 def _show_version(asked: bool) -> None:
     if asked:
-        print(f"ddprepro {__version__}")
+        Printer(sys.stdout).say(f"ddprepro {__version__}")
         raise typer.Exit
 
 
@@ -63,8 +63,8 @@ def dispatch() -> None:
     try:
         app(prog_name="ddprepro")
     except (UsageError, NodeLost) as error:
-        print(*(text for text, _ in fitted([f"ddprepro: {error}"], screen_width(sys.stderr))), sep="", file=sys.stderr)
+        Printer(sys.stderr).say(f"ddprepro: {error}")
         sys.exit(2 if isinstance(error, UsageError) else 1)
     except Interrupted:
-        print("ddprepro: interrupted", file=sys.stderr)
+        Printer(sys.stderr).say("ddprepro: interrupted")
         sys.exit(130)

@@ -19,6 +19,18 @@ def complete_case(incomplete: str) -> list[str]:
     return [case.id for case in all_cases() if case.id.startswith(incomplete)]
 
 
+def complete_rule(incomplete: str) -> list[str]:
+    from ddprepro.check.rules import all_rules
+
+    return [rule.id for rule in all_rules() if rule.id.startswith(incomplete)]
+
+
+def complete_page(incomplete: str) -> list[str]:
+    from ddprepro.catalog.selection import all_known
+
+    return [known.id for known in all_known() if known.id.startswith(incomplete)] + complete_rule(incomplete)
+
+
 Gpus = Annotated[int, typer.Option(metavar="N", help="Ranks to start: a GPU each, else shared GPUs, else the CPU.")]
 DeviceChoice = Annotated[Device, typer.Option(help="Where the ranks run.")]
 Strict = Annotated[
@@ -56,6 +68,9 @@ Exclude = Annotated[
     list[str] | None, typer.Option(metavar="CASE", help="Leave this case out.", autocompletion=complete_case)
 ]
 CasesDir = Annotated[Path | None, typer.Option(metavar="DIR", help="Use this folder's cases instead of the catalog.")]
+MoreCases = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="Match this folder's cases and entries as well as the catalog's.")
+]
 Shard = Annotated[str | None, typer.Option(metavar="I/N", help="Run part I of N, counted from 1.")]
 Nnodes = Annotated[int, typer.Option(metavar="N", help="Hosts that run this same command; --gpus is for each.")]
 NodeRank = Annotated[int | None, typer.Option(metavar="K", help="This host's number, counted from 0.")]

@@ -1,119 +1,126 @@
-"""The run and run-all commands."""
+"""The run, run-all, matrix and merge commands."""
 
-from typing import Annotated
+import shlex
+import sys
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from ddprepro import api
 from ddprepro.cli import options as o
-from ddprepro.errors import UsageError, require_linux
+from ddprepro.cli.flags import HowToRun, Reports, WhereToRun, with_groups
+from ddprepro.errors import require_linux
+from ddprepro.process.signals import ignore_interrupts
+
+if TYPE_CHECKING:
+    from ddprepro.reproduce.formats import Destinations
+    from ddprepro.reproduce.results.model import AnyReport
 
 
+def _destinations(reports: Reports) -> "Destinations":
+    from ddprepro.reproduce.formats import Destinations
+
+    return Destinations(asdict(reports))
+
+
+def _conclude(report: "AnyReport", destinations: "Destinations | None") -> NoReturn:
+    report.command = shlex.join(["ddprepro", *sys.argv[1:]])
+    if destinations:
+        destinations.write(report)
+    raise typer.Exit(130 if report.interrupted else int(report.failed))
+
+
+def _run(
+    cases: list[str] | None, tags: list[str], exclude: list[str], how: HowToRun, where: WhereToRun, reports: Reports
+) -> NoReturn:
+    from ddprepro.cli.screens.run import RunDisplay
+    from ddprepro.reproduce.results.model import AFFECTED
+
+    destinations, reports_here = _destinations(reports), not where.node_rank
+    name_torch = (where.torch or "").strip().lower() == AFFECTED
+    report = api.run(
+        cases,
+        tags=tags,
+        exclude=exclude,
+        cases_dir=how.cases_dir,
+        gpus=how.gpus,
+        device=how.device.value,
+        strict=how.strict,
+        timeout=how.timeout,
+        jobs=how.jobs,
+        log_dir=how.log_dir,
+        shard=how.shard,
+        listener=RunDisplay(destinations.use_stdout, how.verbose, brief=not reports_here, name_torch=name_torch),
+        **asdict(where),
+    )
+    _conclude(report, destinations if reports_here else None)
+
+
+@with_groups
 def run(
     cases: Annotated[
         list[str], typer.Argument(metavar="CASE...", help="Case ids, or folders.", autocompletion=o.complete_case)
     ],
-    cases_dir: o.CasesDir = None,
-    gpus: o.Gpus = 2,
-    device: o.DeviceChoice = o.Device.auto,
-    strict: o.Strict = False,
-    timeout: o.Timeout = None,
-    jobs: o.Jobs = None,
-    cold: o.Cold = False,
-    verbose: o.Verbose = False,
-    torch: o.Torch = None,
-    python: o.Python = None,
-    json: o.Json = None,
-    junit: o.Junit = None,
-    markdown: o.Markdown = None,
-    log_dir: o.LogDir = None,
-    shard: o.Shard = None,
-    nnodes: o.Nnodes = 1,
-    node_rank: o.NodeRank = None,
-    rdzv_endpoint: o.RdzvEndpoint = None,
-    rdzv_timeout: o.RdzvTimeout = 300,
+    how: HowToRun,
+    where: WhereToRun,
+    reports: Reports,
 ) -> None:
     """Run cases' broken and fixed scripts, and check both."""
-    given = dict(locals())
-    require_linux()
-    from ddprepro.catalog.selection import named_cases
-    from ddprepro.cli.run_flow import Request, run_request
-
-    raise typer.Exit(run_request(named_cases(cases, cases_dir), Request.of(given)))
+    _run(cases, [], [], how, where, reports)
 
 
+@with_groups
 def run_all(
-    tag: o.Tags = None,
-    exclude: o.Exclude = None,
-    cases_dir: o.CasesDir = None,
-    gpus: o.Gpus = 2,
-    device: o.DeviceChoice = o.Device.auto,
-    strict: o.Strict = False,
-    timeout: o.Timeout = None,
-    jobs: o.Jobs = None,
-    cold: o.Cold = False,
-    verbose: o.Verbose = False,
-    torch: o.Torch = None,
-    python: o.Python = None,
-    json: o.Json = None,
-    junit: o.Junit = None,
-    markdown: o.Markdown = None,
-    log_dir: o.LogDir = None,
-    shard: o.Shard = None,
-    nnodes: o.Nnodes = 1,
-    node_rank: o.NodeRank = None,
-    rdzv_endpoint: o.RdzvEndpoint = None,
-    rdzv_timeout: o.RdzvTimeout = 300,
+    *, tag: o.Tags = None, exclude: o.Exclude = None, how: HowToRun, where: WhereToRun, reports: Reports
 ) -> None:
     """Run every case, or those with a tag."""
-    given = dict(locals())
-    require_linux()
-    from ddprepro.catalog.selection import select_cases
-    from ddprepro.cli.run_flow import Request, run_request
-
-    raise typer.Exit(run_request(select_cases(tag or (), exclude or (), cases_dir), Request.of(given)))
+    _run(None, tag or [], exclude or [], how, where, reports)
 
 
+@with_groups
 def matrix(
+    *,
     torch: Annotated[list[str], typer.Option(metavar="VERSION", help="A version to run on; repeat for each.")],
     cases: Annotated[
         list[str] | None, typer.Argument(metavar="[CASE]...", help="[default: all]", autocompletion=o.complete_case)
     ] = None,
     tag: o.Tags = None,
     exclude: o.Exclude = None,
-    cases_dir: o.CasesDir = None,
     drop_envs: Annotated[bool, typer.Option("--drop-envs", help="Remove each environment after use.")] = False,
-    gpus: o.Gpus = 2,
-    device: o.DeviceChoice = o.Device.auto,
-    strict: o.Strict = False,
-    timeout: o.Timeout = None,
-    jobs: o.Jobs = None,
-    verbose: o.Verbose = False,
-    json: o.Json = None,
-    junit: o.Junit = None,
-    markdown: o.Markdown = None,
-    log_dir: o.LogDir = None,
-    shard: o.Shard = None,
+    how: HowToRun,
+    reports: Reports,
 ) -> None:
     """Run cases, cold, on several torch versions."""
-    given = dict(locals(), torch=None, cold=True)
     require_linux()
-    from ddprepro.catalog.selection import named_cases, select_cases
-    from ddprepro.cli.run_flow import Request, matrix_request
+    from ddprepro.catalog.selection import choose_cases
+    from ddprepro.cli.screens.run import RunDisplay
+    from ddprepro.reproduce.flow import run_versions
+    from ddprepro.reproduce.options import RunOptions
 
-    if cases and (tag or exclude):
-        raise UsageError("name cases, or use --tag and --exclude, but not both")
-    chosen = named_cases(cases, cases_dir) if cases else select_cases(tag or (), exclude or (), cases_dir)
-    raise typer.Exit(matrix_request(chosen, torch, drop_envs, Request.of(given)))
+    chosen = choose_cases(cases or None, tag or (), exclude or (), how.cases_dir)
+    options = RunOptions(
+        how.gpus, how.device.value, how.strict, how.timeout, how.jobs, cold=True, log_dir=how.log_dir, shard=how.shard
+    )
+    destinations = _destinations(reports)
+    display = RunDisplay(destinations.use_stdout, how.verbose, brief=True)
+    report = run_versions(chosen, torch, drop_envs, options, display)
+    display.matrix(report)
+    _conclude(report, destinations)
 
 
+@with_groups
 def merge(
-    reports: Annotated[list[str], typer.Argument(metavar="REPORT.json...", help="One JSON report from each shard.")],
-    json: o.Json = None,
-    junit: o.Junit = None,
-    markdown: o.Markdown = None,
+    shards: Annotated[list[str], typer.Argument(metavar="REPORT.json...", help="One JSON report from each shard.")],
+    reports: Reports,
 ) -> None:
     """Join the JSON reports of shards into one report."""
-    from ddprepro.cli.merge_flow import merge_request
-    from ddprepro.report.files import Destinations
+    from ddprepro.cli.screens.run import show_whole_report
+    from ddprepro.reproduce.results.merge import merge_files
 
-    raise typer.Exit(merge_request(reports, Destinations(json, junit, markdown)))
+    destinations = _destinations(reports)
+    report = merge_files(shards)
+    show_whole_report(report, on_stderr=destinations.use_stdout)
+    ignore_interrupts()
+    destinations.write(report)
+    raise typer.Exit(int(report.failed or report.interrupted))

@@ -1,8 +1,8 @@
-"""Naming the case behind a log: sources -> scan -> passage -> matching -> conclusion -> render."""
+"""Naming the case behind a log: sources -> scan -> passage -> matching -> conclusion."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from ddprepro.catalog.case import Case
+from ddprepro.catalog.selection import Known, built_in_entries
 from ddprepro.diagnose.conclusion import Findings
 from ddprepro.diagnose.matching import Matcher
 from ddprepro.diagnose.model import Diagnosis, Match
@@ -12,7 +12,10 @@ from ddprepro.diagnose.sources import Source, text_source
 __all__ = ["Diagnosis", "Match", "diagnose_sources", "diagnose_text"]
 
 
-def diagnose_sources(sources: Iterable[Source], cases: list[Case]) -> Diagnosis:
+def diagnose_sources(sources: Iterable[Source], cases: Sequence[Known]) -> Diagnosis:
+    """The catalog's entries are always among those tried."""
+    given = {known.id for known in cases}
+    cases = [*cases, *(entry for entry in built_in_entries() if entry.id not in given)]
     matcher = Matcher(cases)
     scanner = Scanner(matcher.messages)
     findings = Findings(cases)
@@ -21,5 +24,5 @@ def diagnose_sources(sources: Iterable[Source], cases: list[Case]) -> Diagnosis:
     return findings.conclude(skipped_repeats=scanner.skipped_repeats)
 
 
-def diagnose_text(text: str, cases: list[Case]) -> Diagnosis:
+def diagnose_text(text: str, cases: Sequence[Known]) -> Diagnosis:
     return diagnose_sources([text_source(text)], cases)

@@ -1,30 +1,23 @@
-"""What to tell the user about a case, drawn from its page and its record."""
-
-import re
+"""What to tell the user about a case or an entry, drawn from its page and its record."""
 
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.selection import reference
-from ddprepro.diagnose.conclusion import hang_calls
+from ddprepro.catalog.page import section
+from ddprepro.catalog.selection import Known, reference
 
 
-def section(case: Case, heading: str) -> str:
-    found = re.search(rf"^## {heading}\s*\n(.*?)(?=^## |\Z)", case.page(), re.MULTILINE | re.DOTALL)
-    return re.sub(r"\[([^\]]+)\]\(\.\./[^)]+\)", r"\1", found[1].strip()) if found else ""
+def cause(known: Known) -> str:
+    return section(known.page(), "Cause")
 
 
-def fix(case: Case) -> str:
-    return section(case, "Fix") or case.recommended_fix.does
-
-
-def tell_apart(case: Case) -> str:
-    if case.record.signature and case.record.signature.tell_apart:
-        return " ".join(case.record.signature.tell_apart.split())
-    calls = hang_calls(case)
+def tell_apart(known: Known) -> str:
+    if known.record.signature and known.record.signature.tell_apart:
+        return " ".join(known.record.signature.tell_apart.split())
+    calls = known.hang_calls if isinstance(known, Case) else []
     return f"The ranks wait in {' and '.join(calls)}." if calls else ""
 
 
-def run_command(case: Case) -> str:
-    return f"ddprepro run {reference(case)}"
+def command(known: Known) -> str:
+    return f"ddprepro {'run' if isinstance(known, Case) else 'explain'} {reference(known)}"
 
 
 def conditions(case: Case) -> str:

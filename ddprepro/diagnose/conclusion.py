@@ -1,12 +1,13 @@
 """From everything that was seen to one answer: causes before after-effects, and many ranks' copies as one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.record import ExpectHang
-from ddprepro.catalog.signature import Confidence
-from ddprepro.diagnose.model import Diagnosis, Match, Note, Quote, Sighting, doubt
-from ddprepro.diagnose.symptoms import AFTER_EFFECTS, SYMPTOMS, TIMEOUT, Symptom
+from ddprepro.catalog.entry import Entry
+from ddprepro.catalog.selection import Known
+from ddprepro.catalog.signature import Confidence, doubt
+from ddprepro.diagnose.model import Diagnosis, Match, Note, Quote, Sighting
 
 
 def _earlier(known: Sighting | None, new: Sighting) -> Sighting:
@@ -17,13 +18,9 @@ def _note(kind: str, text: str, sighting: Sighting) -> Note:
     return Note(kind, text, sighting.quote, sighting.location, sighting.rank)
 
 
-def hang_calls(case: Case) -> list[str]:
-    return [call for expected in case.record.expect if isinstance(expected, ExpectHang) for call in expected.calls]
-
-
 @dataclass
 class _Copies:
-    case: Case
+    case: Known
     confidence: Confidence
     best: Sighting
     ranks: set[int] = field(default_factory=set)
@@ -48,27 +45,32 @@ class _Copies:
         )
 
 
-def _single(case: Case, sighting: Sighting) -> Match:
+def _single(case: Known, sighting: Sighting) -> Match:
     copies = _Copies(case, "possible", sighting)
     copies.add("possible", sighting)
     return copies.match()
 
 
 class Findings:
-    def __init__(self, cases: list[Case]) -> None:
-        self._hangs = [case for case in cases if hang_calls(case)]
+    def __init__(self, cases: Sequence[Known]) -> None:
+        self._hangs = [case for case in cases if isinstance(case, Case) and case.hang_calls]
+        self._entries = sorted((one for one in cases if isinstance(one, Entry)), key=lambda one: -one.record.precedence)
         self._copies: dict[str, _Copies] = {}
-        self._symptoms: dict[Symptom, Sighting] = {}
+        self._symptoms: dict[str, Sighting] = {}  # by the id of an after-effect's entry, or a time-out's
         self._guesses: dict[str, Match] = {}
         self._cut: Sighting | None = None
         self._crash: Sighting | None = None  # an unknown error with a traceback
         self._complaint: Sighting | None = None  # and one without
 
-    def add_match(self, case: Case, confidence: Confidence, sighting: Sighting) -> None:
+    def add_match(self, case: Known, confidence: Confidence, sighting: Sighting) -> None:
         self._copies.setdefault(case.id, _Copies(case, confidence, sighting)).add(confidence, sighting)
 
-    def add_symptom(self, symptom: Symptom, sighting: Sighting) -> None:
-        self._symptoms[symptom] = _earlier(self._symptoms.get(symptom), sighting)
+    def add_symptom(self, entry: Entry, sighting: Sighting) -> None:
+        self._symptoms[entry.id] = _earlier(self._symptoms.get(entry.id), sighting)
+
+    def _seen(self, *kinds: str) -> list[tuple[Entry, Sighting]]:
+        seen = [entry for entry in self._entries if entry.id in self._symptoms and entry.record.kind in kinds]
+        return [(entry, self._symptoms[entry.id]) for entry in seen]
 
     def add_unknown_error(self, sighting: Sighting, has_frames: bool) -> None:
         if has_frames:
@@ -79,19 +81,20 @@ class Findings:
     def add_cut_traceback(self, sighting: Sighting) -> None:
         self._cut = _earlier(self._cut, sighting)
 
-    def add_guess(self, case: Case, sighting: Sighting) -> None:
+    def add_guess(self, case: Known, sighting: Sighting) -> None:
         self._guesses.setdefault(case.id, _single(case, sighting))
 
     def conclude(self, skipped_repeats: bool) -> Diagnosis:
         matches = [copies.match() for copies in self._copies.values()]
         matches.sort(key=lambda match: (doubt(match.confidence), match.evidence[0]))
+        timeouts = self._seen("timeout")
         if firm := [match for match in matches if match.confidence != "possible"]:
             matches, notes = firm, self._errors_before(firm[0]) + self._after_effects()
-        elif TIMEOUT in self._symptoms and not self._crashed_before(self._symptoms[TIMEOUT].quote):
-            timeout = self._symptoms[TIMEOUT]
+        elif timeouts and not self._crashed_before(timeouts[0][1].quote):
+            entry, timeout = timeouts[0]
             matches += [_single(case, timeout) for case in self._hangs if case.id not in self._copies]
             matches.sort(key=lambda match: match.evidence[0])
-            notes = [_note(TIMEOUT.kind, TIMEOUT.alone, timeout), *self._after_effects(but=TIMEOUT)]
+            notes = [_note(entry.id, entry.advice(), timeout), *self._after_effects(but=entry)]
         elif matches:
             notes = self._errors_before(matches[0]) + self._after_effects()
         else:
@@ -117,15 +120,15 @@ class Findings:
             ]
         return [_note("unknown_error", "This later error fits no case.", self._crash)]
 
-    def _after_effects(self, but: Symptom | None = None) -> list[Note]:
-        seen = [self._symptoms[symptom] for symptom in SYMPTOMS if symptom in self._symptoms and symptom is not but]
+    def _after_effects(self, but: Entry | None = None) -> list[Note]:
+        seen = [sighting for entry, sighting in self._seen("timeout", "after_effect") if entry is not but]
         return [_note("after_effect", "An after-effect, not a cause.", sighting) for sighting in seen]
 
     def _without_a_message(self) -> tuple[list[Match], list[Note]]:
-        symptoms = [_note(s.kind, s.alone, self._symptoms[s]) for s in AFTER_EFFECTS if s in self._symptoms]
+        symptoms = [_note(entry.id, entry.advice(), sighting) for entry, sighting in self._seen("after_effect")]
         if self._crash:
             text = "This is the first error, and it fits no case."
-            if TIMEOUT in self._symptoms:
+            if self._seen("timeout"):
                 hangs = ", ".join(case.id for case in self._hangs)
                 text += f" A rank that dies leaves the others to time out. If the job survived it, see {hangs}."
             return [], [_note("unknown_error", text, self._crash), *self._after_effects()]

@@ -2,7 +2,7 @@
 
 import re
 
-from ddprepro.evidence.model import is_library_file
+from ddprepro.probe.library import is_library_file
 from ddprepro.text import one_line
 
 _PYTHON = re.compile(r"""File ?\\?["\u201c]([^"\u201c\u201d]{1,400}?)\\?["\u201d], ?line ?(\d{1,9})""")
@@ -13,20 +13,10 @@ _OTHER_STYLES = re.compile(
     | ^\ ?(\S{1,400}\.py|<ipython-input-[\w-]{1,40}>)\ in\ .*\n(?:\ +\d+\b.*\n){0,20}\ ?-+>\ (\d{1,9})""",
     re.VERBOSE | re.MULTILINE,
 )
-_ALSO_LIBRARY = re.compile(
-    r"\\[Ll]ib\\"  # the standard library on Windows
-    r"|(?:^|[/\\])torch[/\\]"  # a source build
-    r"|[/\\](?:bin|Scripts)[/\\](?:torchrun|accelerate|deepspeed)"
-    r"|/ddprepro_probe/"
-)
 
 
 def user_frames(traceback: str) -> list[str]:
     """Each as path:line, outermost first."""
     frames = _PYTHON.findall(traceback.replace("\n", ""))
     frames = frames or [tuple(filter(None, groups)) for groups in _OTHER_STYLES.findall(traceback)]
-    return [
-        f"{one_line(path, 400)}:{line}"
-        for path, line in frames
-        if not is_library_file(path) and not _ALSO_LIBRARY.search(path)
-    ]
+    return [f"{one_line(path, 400)}:{line}" for path, line in frames if not is_library_file(path)]

@@ -1,30 +1,36 @@
 """Applying the signatures to one window."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
-from ddprepro.catalog.case import Case
-from ddprepro.catalog.signature import Confidence, Rule, Signature
+from ddprepro.catalog.entry import Entry
+from ddprepro.catalog.phrases import find_any, fold, message
+from ddprepro.catalog.selection import Known
+from ddprepro.catalog.signature import Confidence, Signature, SignatureRule
 from ddprepro.diagnose.conclusion import Findings
 from ddprepro.diagnose.echo import is_echo
 from ddprepro.diagnose.passage import Passage
-from ddprepro.diagnose.phrases import find_any, fold, message
 from ddprepro.diagnose.scan import Window
-from ddprepro.diagnose.symptoms import SYMPTOMS, WRAPPERS
 
 _EXCEPTION = re.compile(r"(?:Error(?<=[A-Za-z]Error)|Exception|KeyboardInterrupt)(?=: |$)", re.MULTILINE)
 _MESSAGE_REACH = 400
 _CLASS_NAME_REACH = 40
 _LONGEST_FRAME = 1000
 _MOST_EXCEPTIONS = 64
-_NO_CAUSES = [*WRAPPERS, "KeyboardInterrupt", *(text for symptom in SYMPTOMS for text in symptom.messages)]
+
+
+def _messages(signature: Signature) -> list[str]:
+    return [text for rule in signature.rules for text in rule.message]
 
 
 class Matcher:
-    def __init__(self, cases: list[Case]) -> None:
-        self._signed = [(case, case.record.signature) for case in cases if case.record.signature]
-        texts = [text for _, signature in self._signed for rule in signature.rules for text in rule.message]
-        texts += [text for symptom in SYMPTOMS for text in symptom.messages]
+    def __init__(self, cases: Sequence[Known]) -> None:
+        others = [entry for entry in cases if isinstance(entry, Entry) and entry.record.kind != "cause"]
+        self._signed = [(one, one.record.signature) for one in cases if one.record.signature and one not in others]
+        self._symptoms = [entry for entry in others if entry.record.kind != "wrapper"]
+        self._no_causes = ["KeyboardInterrupt", *(text for one in others for text in _messages(one.record.signature))]
+        signatures = [signature for _, signature in self._signed] + [one.record.signature for one in self._symptoms]
+        texts = [text for signature in signatures for text in _messages(signature)]
         self.messages = [message(text) for text in [*texts, "Traceback (most recent call last)"]]
 
     def examine(self, window: Window, findings: Findings) -> None:
@@ -35,11 +41,11 @@ class Matcher:
                 for position, confidence, support in _apply(rule, signature, passage):
                     findings.add_match(case, confidence, passage.sighting(position, support))
                     explained.add(passage.traceback_at(position).start)
-        for symptom in SYMPTOMS:
-            for text in symptom.messages:
-                if (first := next(passage.messages(message(text)), None)) is not None:
-                    findings.add_symptom(symptom, passage.sighting(first))
-        for position in _other_errors(passage):
+        for entry in self._symptoms:
+            signature = entry.record.signature
+            if found := [position for rule in signature.rules for position, _, _ in _apply(rule, signature, passage)]:
+                findings.add_symptom(entry, passage.sighting(min(found, key=passage.place_in_log)))
+        for position in _other_errors(passage, self._no_causes):
             if passage.traceback_at(position).start not in explained:
                 findings.add_unknown_error(passage.sighting(position), bool(passage.last_frame(position)))
         if window.is_last:
@@ -56,7 +62,7 @@ class Matcher:
                 findings.add_guess(case, passage.sighting(found))
 
 
-def _apply(rule: Rule, signature: Signature, passage: Passage) -> Iterator[tuple[int, Confidence, int | None]]:
+def _apply(rule: SignatureRule, signature: Signature, passage: Passage) -> Iterator[tuple[int, Confidence, int | None]]:
     """Each place where the rule holds, with its confidence and the position of what supports it."""
     for position in (position for text in rule.message for position in passage.messages(message(text))):
         traceback = passage.traceback_at(position)
@@ -74,7 +80,7 @@ def _apply(rule: Rule, signature: Signature, passage: Passage) -> Iterator[tuple
             yield position, rule.unsupported, None
 
 
-def _other_errors(passage: Passage) -> Iterator[int]:
+def _other_errors(passage: Passage, no_causes: list[str]) -> Iterator[int]:
     """The exceptions that are neither a shared symptom nor a wrapper."""
     text = passage.text
     starts = [found.start() for found in _EXCEPTION.finditer(text)]
@@ -85,7 +91,7 @@ def _other_errors(passage: Passage) -> Iterator[int]:
             continue
         name = text[max(0, start - _CLASS_NAME_REACH) : start].rpartition(" ")[2]
         said = text[start : min(following, start + _MESSAGE_REACH)].partition("Traceback (")[0]
-        if find_any(_NO_CAUSES, fold(name + said)) is None:
+        if find_any(no_causes, fold(name + said)) is None:
             yield position
         examined += 1
         if examined == _MOST_EXCEPTIONS:

@@ -1,14 +1,9 @@
 """What a diagnosis is made of."""
 
 from dataclasses import dataclass, field
-from typing import get_args
 
-from ddprepro.catalog.case import Case
+from ddprepro.catalog.selection import Known
 from ddprepro.catalog.signature import Confidence
-
-
-def doubt(confidence: Confidence) -> int:
-    return get_args(Confidence).index(confidence)
 
 
 @dataclass(frozen=True, order=True)
@@ -34,7 +29,7 @@ class Sighting:
 
 @dataclass(frozen=True)
 class Match:
-    case: Case
+    case: Known
     confidence: Confidence
     evidence: list[Quote]
     location: str | None  # the user's last frame

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate
 
+from ddprepro.catalog.phrases import KEPT_RUN, Phrase, find_any, fold
 from ddprepro.diagnose.echo import is_echo
 from ddprepro.diagnose.frames import user_frames
 from ddprepro.diagnose.lines import Line, read_lines
 from ddprepro.diagnose.model import Quote, Sighting
-from ddprepro.diagnose.phrases import KEPT_RUN, Phrase, find_any, fold
 from ddprepro.diagnose.scan import Window
 from ddprepro.text import one_line
 
@@ -114,9 +114,13 @@ class Passage:
         number = bisect_right(self._line_starts, index) - 1
         return self._lines[number], index - self._line_starts[number]
 
-    def owns(self, position: int) -> bool:
+    def place_in_log(self, position: int) -> int:
+        """Its index in the window's own text, where the ranks' lines are still interleaved."""
         line, column = self._line_at(position)
-        return line.offset + column in self.window.own
+        return line.offset + column
+
+    def owns(self, position: int) -> bool:
+        return self.place_in_log(position) in self.window.own
 
     def quote(self, position: int) -> Quote:
         line, column = self._line_at(position)

@@ -10,7 +10,7 @@ from operator import itemgetter
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
-from ddprepro.diagnose.phrases import Phrase, letters
+from ddprepro.catalog.phrases import Phrase, letters
 from ddprepro.diagnose.sources import Source
 
 BLOCK = 2**15

@@ -9,14 +9,16 @@ import sys
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from ddprepro.errors import UsageError
 
 STDIN = "-"
 _CHUNK = 2**15
+_GZIP_MAGIC = b"\x1f\x8b"
 _LARGEST_PARSED_NOTEBOOK = 2**23
 _NOTEBOOK_START = re.compile(r'\s*\{\s*"(cells|metadata|nbformat\w*)"\s*:')
 # Logs do hold NUL, bell, backspace and escape.
@@ -88,7 +90,7 @@ def _rank_in_path(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
-def _open(name: str) -> IO[bytes]:
+def _open(name: str) -> io.BufferedReader:
     try:
         if name == STDIN:
             if sys.stdin is None:
@@ -102,12 +104,12 @@ def _open(name: str) -> IO[bytes]:
 def _guarded(name: str, chunks: Iterator[str]) -> Iterator[str]:
     try:
         yield from chunks
-    except (OSError, zlib.error) as error:
+    except (OSError, EOFError, zlib.error) as error:
         raise UsageError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _chunks(name: str, stream: IO[bytes]) -> Iterator[str]:
-    chunks = _decoded(_unzipped(stream))
+def _chunks(name: str, stream: io.BufferedReader) -> Iterator[str]:
+    chunks = iter(partial(_as_text(stream).read, _CHUNK), "")
     head = next(chunks, "")
     if len(_CONTROL.findall(head)) > _MOST_CONTROLS_IN_TEXT * len(head.replace("\0", "")):
         raise _Binary(f"{name} is a binary file, not a log; give plain text, gzip or a notebook")
@@ -121,36 +123,18 @@ def _chunks(name: str, stream: IO[bytes]) -> Iterator[str]:
     yield from chunks
 
 
-class _Rewound(io.RawIOBase):
-    """A stream with its first bytes put back, since a pipe cannot seek."""
-
-    def __init__(self, head: bytes, rest: IO[bytes]) -> None:
-        self.head, self.rest = head, rest
-
-    def read(self, size: int = -1) -> bytes:
-        head, self.head = self.head, b""
-        return head or self.rest.read(size)
+class _Archive(gzip.GzipFile):
+    def read1(self, size: int = -1) -> bytes:
+        try:
+            return super().read1(size)
+        except EOFError:  # the job died while it wrote the archive; what it did write is still its log
+            return b""
 
 
-def _unzipped(stream: IO[bytes]) -> Iterator[bytes]:
-    magic = stream.read(2)
-    if magic != b"\x1f\x8b":
-        yield magic + stream.read(_CHUNK)
-        yield from iter(lambda: stream.read(_CHUNK), b"")
-        return
-    archive = gzip.GzipFile(fileobj=_Rewound(magic, stream), mode="rb")
-    try:
-        yield from iter(lambda: archive.read1(_CHUNK), b"")
-    except EOFError:  # the job died while it wrote the archive; what it did write is still its log
-        return
-
-
-def _decoded(blocks: Iterator[bytes]) -> Iterator[str]:
-    head = next(blocks, b"")
-    encoding = "utf-16" if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    decode = codecs.getincrementaldecoder(encoding)(errors="replace").decode
-    yield decode(head)
-    yield from map(decode, blocks)
+def _as_text(stream: io.BufferedReader) -> io.TextIOWrapper:
+    plain = _Archive(fileobj=stream) if stream.peek().startswith(_GZIP_MAGIC) else stream
+    is_utf_16 = plain.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return io.TextIOWrapper(plain, "utf-16" if is_utf_16 else "utf-8-sig", errors="replace", newline="\n")
 
 
 def _notebook_outputs(text: str) -> str:

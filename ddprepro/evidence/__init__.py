@@ -1,1 +1,1 @@
-"""What a run left behind, read into plain data."""
+"""What a job left behind, as plain data: events, processes, waits, and the Recording that holds them."""

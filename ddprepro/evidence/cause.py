@@ -3,15 +3,13 @@
 import re
 import signal
 from dataclasses import dataclass
+from functools import cached_property
 
+from ddprepro.catalog.entry import Entry
+from ddprepro.evidence.after_effects import after_effect_entry
 from ddprepro.evidence.model import Process, Raised, describe_returncode, last_user_frame
 from ddprepro.text import one_line
 
-_LAUNCHER_SUMMARIES = {"ChildFailedError", "ProcessRaisedException", "ProcessExitedException", "SignalException"}
-_AFTER_EFFECT = re.compile(
-    r"Connection (closed|reset) by peer|Connection was likely closed|Failed to recv, got 0 bytes|Broken pipe"
-    r"|remote process exited|-- Process \d+ terminated with the following error|^process \d+ terminated with"
-)
 # How a launcher ends the ranks that are left.
 _SENT_BY_LAUNCHERS = (-signal.SIGTERM, -signal.SIGKILL)
 
@@ -27,18 +25,23 @@ class Failure:
     def time(self) -> float:
         return self.raised.time if self.raised else self.process.ended_at
 
+    @cached_property
+    def after_effect(self) -> Entry | None:
+        return after_effect_entry(self.raised, self.process.role) if self.raised else None
+
     @property
     def is_after_effect(self) -> bool:
-        if not self.raised:
-            return self.process.returncode in _SENT_BY_LAUNCHERS
-        summarises = self.raised.type == "CalledProcessError" and self.process.role == "launcher"
-        return summarises or self.raised.type in _LAUNCHER_SUMMARIES or bool(_AFTER_EFFECT.search(self.raised.message))
+        return bool(self.after_effect) if self.raised else self.process.returncode in _SENT_BY_LAUNCHERS
+
+    @property
+    def location(self) -> str | None:
+        frame = last_user_frame(self.raised.frames) if self.raised else None
+        return frame.location if frame else None
 
     def describe(self) -> str:
         if not self.raised:
             return f"{self.process.name} ended with {describe_returncode(self.process.returncode or 0)}, no exception"
-        frame = last_user_frame(self.raised.frames)
-        where = f" at {frame.location}" if frame else ""
+        where = f" at {self.location}" if self.location else ""
         # A DataLoader re-raises a worker's exception with the whole traceback as its message.
         message = re.sub(r"(?s)Original Traceback.*\n(?=\w+(Error|Exception))", "", self.raised.message)
         return f"{self.raised.type} in {self.process.name}{where}: {one_line(message)}"

@@ -1,36 +1,96 @@
-"""Reading the files that the probe writes."""
+"""The probe's lines, as typed events."""
 
 import contextlib
+import functools
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
-from ddprepro.evidence.model import Frame
+from pydantic import TypeAdapter
+
+from ddprepro.probe.protocol import KINDS, Event
 from ddprepro.text import printable
 
-Event = dict[str, Any]
+T = TypeVar("T")
+E = TypeVar("E", bound=Event, covariant=True)
 
 
-def read_events(folder: Path, log: str = "events") -> Iterator[Event]:
-    with contextlib.suppress(FileNotFoundError), (folder / log).open("rb") as file:
-        for line in file:
-            with contextlib.suppress(ValueError):  # the last line may be half written
-                yield json.loads(line)
+@dataclass(frozen=True)
+class Seen(Generic[E]):
+    """An event, and the process that it came from."""
+
+    event: E
+    pid: int
+    time: float  # by its own host's clock
+    node: int = 0
+
+    @property
+    def origin(self) -> tuple[int, int]:
+        return self.node, self.pid
 
 
-def read_published(folder: Path, pid: int, name: str) -> Any:
+@dataclass(frozen=True)
+class _Line:
+    event: str
+    pid: int
+    time: float
+    facts: dict[str, Any]
+
+
+_adapter: Any = functools.cache(TypeAdapter)
+
+
+def typed(kind: type[T], data: object) -> T:
+    """Raises pydantic's ValidationError, which is a ValueError."""
+    adapter: TypeAdapter[T] = _adapter(kind)
+    return adapter.validate_python(data)
+
+
+def _tidied(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_tidied, value))
+    return printable(value) if isinstance(value, str) else value
+
+
+def parse_json(text: bytes, base: Path | None = None) -> Any:
+    """With every string printable, and relative names for the files under `base`."""
+
+    def tidy(table: dict[str, Any]) -> dict[str, object]:
+        if base and isinstance(table.get("file"), str):
+            table["file"] = table["file"].removeprefix(f"{base}/")
+        return {key: _tidied(value) for key, value in table.items()}
+
+    return json.loads(text, object_hook=tidy)
+
+
+def read_event(data: object) -> Seen[Event] | None:
+    """None for a kind that a later release has added."""
+    line = typed(_Line, data)
+    return Seen(typed(KINDS[line.event], line.facts), line.pid, line.time) if line.event in KINDS else None
+
+
+class Log:
+    """One of the probe's logs, which may still be growing."""
+
+    def __init__(self, path: Path, base: Path) -> None:
+        self._path, self._base, self._offset = path, base, 0
+
+    def new_events(self) -> Iterator[Seen[Event]]:
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):  # it is being written
+                    return
+                self._offset += len(line)
+                with contextlib.suppress(ValueError):  # a full disk can spoil a line
+                    if seen := read_event(parse_json(line, self._base)):
+                        yield seen
+
+
+def read_published(path: Path, base: Path | None = None) -> Any:
     try:
-        return json.loads((folder / f"{pid}.{name}").read_bytes())
+        return parse_json(path.read_bytes(), base)
     except (OSError, ValueError):
         return None
-
-
-def read_frames(frames: list[Event], base: Path) -> list[Frame]:
-    """Files under `base` get relative names."""
-    return [
-        Frame(
-            printable(f["file"].removeprefix(f"{base}/")), f["line"], printable(f["function"]), printable(f["source"])
-        )
-        for f in frames
-    ]

@@ -1,30 +1,11 @@
-"""The facts that a verdict is made from."""
+"""Processes, their exceptions and their waits."""
 
-import math
-import re
 import signal
 from dataclasses import dataclass, field
 from typing import Literal
 
-Ending = Literal["exit", "timeout", "deadlock", "flood"]
-
-_LIBRARY_FILE = re.compile(r"[/\\](site|dist)-packages[/\\]|[/\\]lib(64)?[/\\](python3[\d.]*t?[/\\])|^<(frozen|string)")
-
-
-def is_library_file(path: str) -> bool:
-    return bool(_LIBRARY_FILE.search(path))
-
-
-@dataclass(frozen=True)
-class Frame:
-    file: str
-    line: int
-    function: str
-    source: str
-
-    @property
-    def location(self) -> str:
-        return f"{self.file}:{self.line}"
+from ddprepro.probe.library import is_library_file
+from ddprepro.probe.protocol import Frame, Learning, Progress
 
 
 def last_user_frame(frames: list[Frame]) -> Frame | None:
@@ -38,28 +19,9 @@ class Raised:
     frames: list[Frame]
     time: float
 
-
-@dataclass(frozen=True)
-class Replica:
-    """One rank's copy of a model, after its last step."""
-
-    group: list[int]  # the ranks that hold a copy; empty for all of them
-    size: int
-    steps: int
-    checksum: int
-    may_differ: bool  # it is averaged between steps, as in local SGD, or each rank may own a part
-
-
-@dataclass(frozen=True)
-class Learning:
-    """What was wrong with a rank's optimizer steps."""
-
-    unreadable: bool = False
-    without_gradients: bool = False
-    unmoved: bool = False
-    nan: bool = False
-    unshared: bool = False
-    replicas: list[Replica] = field(default_factory=list)
+    def route(self) -> list[str]:
+        """Each frame, as Python prints it."""
+        return [f'  File "{f.file}", line {f.line}, in {f.function}\n    {f.source}\n' for f in self.frames]
 
 
 @dataclass
@@ -76,6 +38,8 @@ class Process:
     returncode: int | None = None
     ended_at: float = 0.0
     replaced: bool = False  # torchrun started another in its place
+    node: int = 0
+    pid: int = 0
 
     @property
     def name(self) -> str:
@@ -85,38 +49,33 @@ class Process:
 
 
 @dataclass(frozen=True)
+class Surroundings:
+    """What the user's source says about the way to a call. Each is a location, and the innermost comes last."""
+
+    conditions: list[str] = field(default_factory=list)  # each `if` around it
+    rank_tests: list[str] = field(default_factory=list)  # those of them that look at the rank
+    loops: list[str] = field(default_factory=list)
+    exits: list[str] = field(default_factory=list)  # the ways to leave those loops with data to spare
+    rank_exits: list[str] = field(default_factory=list)  # those of them that look at the rank
+    skips: list[str] = field(default_factory=list)  # the ways to go round the innermost loop without the call
+
+
+@dataclass(frozen=True)
 class Wait:
-    """Where one rank was at its latest sample."""
+    """Where one rank was at its latest sample. A recording stores it."""
 
     rank: int
     call: str | None  # the distributed call that it is in, if any
     frame: Frame
-    still_for: float  # seconds without using a CPU
-    here_for: float = 0.0  # seconds with the same stack
+    still_for: float  # these three are a StackSample's
+    here_for: float = 0.0
+    alone_for: float = 0.0
     world_size: int = 0
-    progress: dict[str, int] = field(default_factory=dict)
-    threads: list[str] = field(default_factory=list)  # others, which could make a distributed call
-    alone_for: float = math.inf  # seconds without such a thread
+    progress: Progress = field(default_factory=Progress)
+    threads: list[str] = field(default_factory=list)
     pid: int = 0
-
-
-@dataclass(frozen=True)
-class Output:
-    done_ranks: list[int] = field(default_factory=list)
-    measurements: dict[str, list[float]] = field(default_factory=dict)
-    stderr_matches: dict[str, str] = field(default_factory=dict)  # the text that each declared pattern found
-    stderr_tail: str = ""
-
-
-@dataclass(frozen=True)
-class Evidence:
-    ending: Ending
-    returncode: int | None
-    seconds: float = 0.0
-    warm: bool = False
-    processes: list[Process] = field(default_factory=list)
-    waits: list[Wait] = field(default_factory=list)
-    output: Output = field(default_factory=Output)
+    stack: list[Frame] = field(default_factory=list)  # the user's own frames
+    surroundings: Surroundings = field(default_factory=Surroundings)
 
 
 def describe_returncode(returncode: int) -> str:

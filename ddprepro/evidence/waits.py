@@ -4,8 +4,11 @@ import re
 import time
 from pathlib import Path
 
-from ddprepro.evidence.events import read_frames, read_published
-from ddprepro.evidence.model import Frame, Wait, is_library_file, last_user_frame
+from ddprepro.evidence.events import read_published, typed
+from ddprepro.evidence.model import Wait
+from ddprepro.probe.library import is_library_file
+from ddprepro.probe.protocol import Frame, StackSample
+from ddprepro.text import name_ranks
 
 # If the next sample is this late, the rank has died or its sampler cannot run, and the last one proves nothing.
 _SECONDS_LATE = 0.8
@@ -30,7 +33,7 @@ def _waits_on_a_handle(frame: Frame, base: Path) -> bool:
 def blocking_call(frames: list[Frame], base: Path) -> str | None:
     """The distributed call that a stack ends in. One that ends in a hook of the user's is in none."""
     innermost = frames[-1].file
-    if not is_library_file(innermost) and "/torch/" not in f"/{innermost}":
+    if not is_library_file(innermost):
         return "wait" if _waits_on_a_handle(frames[-1], base) else None
     if innermost.endswith(("torch/autograd/__init__.py", "torch/autograd/graph.py")):
         return "backward"
@@ -47,15 +50,31 @@ def blocking_call(frames: list[Frame], base: Path) -> str | None:
     return None if call in _NOT_A_DEADLOCK else call
 
 
+def _as_wait(sample: StackSample, base: Path) -> Wait:
+    # A forked rank still has its parent's frames, above those of multiprocessing.
+    births = [index for index, frame in enumerate(sample.frames) if frame.file.endswith("multiprocessing/process.py")]
+    own = [frame for frame in sample.frames[max(births, default=0) :] if not is_library_file(frame.file)]
+    return Wait(
+        rank=sample.rank,
+        call=blocking_call(sample.frames, base),
+        frame=(own or sample.frames)[-1],
+        still_for=sample.still_for,
+        here_for=sample.here_for,
+        alone_for=sample.alone_for,
+        world_size=sample.world_size,
+        progress=sample.progress,
+        threads=sample.threads,
+        pid=sample.pid,
+        stack=own,
+    )
+
+
 def read_waits(folder: Path, base: Path) -> list[Wait]:
-    waits = []
-    for path in folder.glob("*.stack"):
-        sample = read_published(folder, int(path.stem), "stack")
-        # While the probe records an uncaught exception, or stops at exit, the program has no frame left.
-        if sample and sample["frames"] and time.monotonic() - sample.pop("next_due") < _SECONDS_LATE:
-            frames = read_frames(sample.pop("frames"), base)
-            waits.append(Wait(call=blocking_call(frames, base), frame=last_user_frame(frames) or frames[-1], **sample))
-    return sorted(waits, key=lambda wait: wait.rank)
+    published = (read_published(path, base) for path in folder.glob("*.stack"))
+    samples = [typed(StackSample, data) for data in published if data]
+    # While the probe records an uncaught exception, or stops at exit, the program has no frame left.
+    fresh = [sample for sample in samples if sample.frames and time.monotonic() - sample.next_due < _SECONDS_LATE]
+    return sorted((_as_wait(sample, base) for sample in fresh), key=lambda wait: wait.rank)
 
 
 def is_everyone(waits: list[Wait]) -> bool:
@@ -81,14 +100,3 @@ def describe_waits(waits: list[Wait]) -> list[str]:
         f"{name_ranks(ranks)} {f'in {call} ' if call else ''}at {frame.location}: {frame.source}"
         for (call, frame), ranks in places.items()
     ]
-
-
-def name_ranks(ranks: list[int]) -> str:
-    runs: list[list[int]] = []
-    for rank in sorted(set(ranks)):
-        if runs and rank == runs[-1][-1] + 1:
-            runs[-1].append(rank)
-        else:
-            runs.append([rank])
-    numbers = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"ranks {numbers}" if len(set(ranks)) > 1 else f"rank {numbers}"

@@ -1,0 +1,86 @@
+"""Applying the rules to a Recording. It reads no clock, no process and none of the job's files."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from ddprepro.catalog.selection import Known, reference
+from ddprepro.check.failure import recovered_from
+from ddprepro.check.naming import as_finding
+from ddprepro.check.needs import describe_fault
+from ddprepro.check.report import CheckReport, Finding
+from ddprepro.check.rule import Fault, Rule
+from ddprepro.check.rules import all_rules
+from ddprepro.evidence.recording import Recording
+from ddprepro.evidence.waits import describe_waits
+from ddprepro.probe.protocol import ProbeFault
+from ddprepro.text import one_line
+
+
+@dataclass(frozen=True)
+class _Applied:
+    rule: Rule
+    found: list[tuple[Fault, Finding]] = field(default_factory=list)
+    checked: str | None = None
+    not_checked: list[str] = field(default_factory=list)
+
+
+def _apply(rule: Rule, recording: Recording, catalog: Sequence[Known], rules: Sequence[Rule]) -> _Applied:
+    try:
+        # What it finds in evidence that is incomplete is no less true.
+        found = [(fault, as_finding(rule, fault, catalog, rules)) for fault in rule.find(recording)]
+        could_see, reasons = rule.needs.shortfall(recording)
+        return _Applied(rule, found, rule.checks + rule.needs.extent(recording) if could_see else None, reasons)
+    except Exception as error:  # the other rules may still have the answer
+        return _Applied(rule, not_checked=[one_line(f"{rule.id}: the rule failed ({type(error).__name__}: {error})")])
+
+
+def _is_superseded(rule: Rule, fault: Fault, applied: list[_Applied]) -> bool:
+    better = (other for one in applied if rule.id in one.rule.supersedes for other, _ in one.found)
+    return any(other.subject in (None, fault.subject) for other in better)
+
+
+def _findings(wanted: list[_Applied], applied: list[_Applied]) -> list[Finding]:
+    """An ignored rule still supersedes others, or its fault would only come back under a vaguer name."""
+    return [finding for one in wanted for fault, finding in one.found if not _is_superseded(one.rule, fault, applied)]
+
+
+def _checked(wanted: list[_Applied]) -> list[str]:
+    unmade = {one.rule.checks for one in wanted if not one.checked}
+    return list(dict.fromkeys(one.checked for one in wanted if one.checked and one.rule.checks not in unmade))
+
+
+def _not_checked(wanted: list[_Applied], recording: Recording, rules: Sequence[Rule]) -> list[str]:
+    claimed = {observer for rule in rules for need in rule.needs.lineage() for observer in need.observers}
+    other_faults = [describe_fault(fault) for fault in recording.of(ProbeFault) if fault.topic not in claimed]
+    return list(dict.fromkeys([reason for one in wanted for reason in one.not_checked] + other_faults))
+
+
+def analyse(
+    recording: Recording,
+    catalog: Sequence[Known],
+    ignored: Collection[str] = (),
+    rules: Sequence[Rule] | None = None,
+) -> CheckReport:
+    rules = all_rules() if rules is None else rules
+    applied = [_apply(rule, recording, catalog, rules) for rule in rules]
+    wanted = [one for one in applied if one.rule.id not in ignored]
+    findings = _findings([one for one in wanted if one.rule.kind != "advice"], applied)
+    advice = _findings([one for one in wanted if one.rule.kind == "advice"], applied)
+    node, named = recording.deciding_node, {finding.case for finding in findings + advice}
+    stopped_short = node.ending in ("interrupted", "cut_off") and not recording.deadlock
+    return CheckReport(
+        findings=findings,
+        advice=advice,
+        checked=_checked(wanted),
+        not_checked=_not_checked(wanted, recording, rules),
+        unchecked_rules=[one.rule.id for one in wanted if one.not_checked],
+        ignored=sorted(set(ignored)),
+        ending=node.ending,
+        returncode=node.returncode,
+        recovered_from=recovered_from(recording),
+        left_running=[leftover for one in recording.nodes for leftover in one.left_running],
+        is_complete=not any(one.evidence_lost or one.ending == "cut_off" for one in recording.nodes),
+        last_places=describe_waits(recording.waits) if stopped_short else [],
+        references={known.id: reference(known) for known in catalog if known.id in named},
+        stderr="".join(one.stderr for one in recording.nodes),
+    )

@@ -1,0 +1,41 @@
+"""The failure, if any, that a job's end is to be blamed on."""
+
+from ddprepro.evidence.cause import Failure, failures
+from ddprepro.evidence.recording import Recording
+from ddprepro.probe.protocol import Stopped
+
+
+def _comes_of_a_signal(failure: Failure, signalled_at: float) -> bool:
+    raised = failure.raised
+    if not raised or raised.type == "KeyboardInterrupt" or failure.is_after_effect:
+        return True
+    # A signal to the whole group also ends a DataLoader's workers, perhaps a moment before ddprepro gets it.
+    return raised.time > signalled_at - 0.5 and any("torch/utils/data/" in frame.file for frame in raised.frames)
+
+
+def _counts(failure: Failure, recording: Recording) -> bool:
+    process = failure.process
+    node = recording.nodes[process.node]
+    stops = [seen.time for seen in recording.seen(Stopped) if seen.node == process.node]
+    if stops and failure.time >= min(stops):  # what follows --steps, such as a missing checkpoint, is of our making
+        return False
+    # The job dealt with any failure of a helper, a worker or an earlier attempt; or it still might have.
+    has_coped = node.returncode == 0 or node.ending == "cut_off"
+    if has_coped and (process.role not in ("rank", "launcher") or process.replaced):
+        return False
+    if node.interrupted_at:
+        return not _comes_of_a_signal(failure, node.interrupted_at)
+    # Where one node is interrupted, or ended by ddprepro, the others lose their peers.
+    is_ended_elsewhere = any(other.ending not in ("exit", "cut_off") for other in recording.nodes if other is not node)
+    return not (is_ended_elsewhere and failure.is_after_effect)
+
+
+def first_failure(recording: Recording) -> Failure | None:
+    return next((failure for failure in failures(recording.processes) if _counts(failure, recording)), None)
+
+
+def recovered_from(recording: Recording) -> list[str]:
+    """What went wrong before the restart, in a job that then finished."""
+    if any(node.returncode != 0 for node in recording.nodes):
+        return []
+    return [failure.describe() for failure in failures(recording.processes) if failure.process.replaced][:1]

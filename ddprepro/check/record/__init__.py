@@ -1,0 +1,1 @@
+"""Making a Recording: running the command under the probe, and watching it."""

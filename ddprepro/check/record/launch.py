@@ -1,0 +1,99 @@
+"""Running the user's command, unchanged, under the probe, to make a Recording."""
+
+import contextlib
+import os
+import shutil
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from ddprepro.check.record import scratch
+from ddprepro.check.record.command import Command, Outcome
+from ddprepro.check.record.recorder import Recorder
+from ddprepro.check.record.request import Request
+from ddprepro.check.record.watch import Watch
+from ddprepro.errors import UsageError
+from ddprepro.evidence.recording import Leftover, Node, Recording
+from ddprepro.probe import protocol
+from ddprepro.process.variables import with_probe
+from ddprepro.text import one_line, printable
+
+
+@dataclass(frozen=True)
+class Launched:
+    recording: Recording
+    job_status: int  # as a shell would give it, whoever ended the job
+    died_of_ctrl_c: bool
+    recording_problem: str | None
+
+
+def _require_runnable(request: Request) -> None:
+    name = request.command[0]
+    path = os.path.join(request.cwd, name) if request.cwd and "/" in name else name
+    if not shutil.which(path, path=request.variables.get("PATH")):
+        hint = "; to run a script, write: ddprepro check -- python FILE" if name.endswith(".py") else ""
+        raise UsageError(f"'{name}' is not a command that can be run{hint}")
+
+
+def _variables(request: Request, folder: Path) -> dict[str, str]:
+    return with_probe(request.variables) | {
+        protocol.FOLDER_VARIABLE: str(folder),
+        protocol.CHECK_VARIABLE: "1",
+        protocol.STEPS_VARIABLE: str(request.steps or ""),
+        protocol.RECORDING_VARIABLE: "1" if request.keep_in else "",
+        "DDPREPRO_NO_PYTHONPATH": "" if request.variables.get("PYTHONPATH") else "1",
+    }
+
+
+def _leftovers(outcome: Outcome) -> list[Leftover]:
+    leftovers = []
+    for pid in outcome.left_running:
+        with contextlib.suppress(psutil.Error):
+            leftovers.append(Leftover(pid, one_line(" ".join(psutil.Process(pid).cmdline()), 120)))
+    return leftovers
+
+
+def _after_its_own_end(node: Node, command: Command, watch: Watch, folder: Path) -> Node:
+    returncode = command.outcome.returncode
+    # A job may take these two as a cue to save a checkpoint, and carry on.
+    if_it_failed = (signal.SIGHUP, signal.SIGQUIT) if returncode else ()
+    interrupted_at = command.last_signalled(signal.SIGINT, signal.SIGTERM, *if_it_failed)
+    return replace(
+        node,
+        ending="interrupted" if interrupted_at else "steps" if scratch.has_reached_its_steps(folder) else "exit",
+        returncode=returncode,
+        interrupted_at=interrupted_at,
+        waits=watch.waits_before_interruption,
+        deadlock=node.deadlock if returncode or interrupted_at else [],
+    )
+
+
+def launch(request: Request, notify: Callable[[str], None]) -> Launched:
+    _require_runnable(request)
+    # Unlike cwd(), the link has an answer for a folder that was removed.
+    base = request.cwd.resolve() if request.cwd else Path("/proc/self/cwd").readlink()
+    unfinished = Node("cut_off", socket.gethostname(), list(map(printable, request.command)))
+    with scratch.scratch_folder() as folder:
+        recorder, watch = Recorder(folder, base, request.keep_in, notify), Watch(request, folder, base, notify)
+        recorder.keep_up(unfinished)
+        with Command(request, _variables(request, folder), folder) as command:
+            forced = watch.wait_for(command, after_each_look=lambda: recorder.keep_up(watch.describe(unfinished)))
+            node = replace(watch.describe(unfinished), ended_at=time.time())
+            node = replace(node, ending=forced) if forced else _after_its_own_end(node, command, watch, folder)
+            recorder.stop_reading(node)  # before the job is ended, which causes failures of its own
+            if forced:
+                notify(f"ddprepro: ending the job ({forced}); any error that it prints now is an after-effect")
+                command.end()
+            outcome = command.outcome
+        node = replace(node, stderr=printable(outcome.stderr), left_running=_leftovers(outcome))
+        return Launched(
+            recorder.finish(replace(node, evidence_lost=scratch.why_evidence_was_lost(folder))),
+            job_status=outcome.returncode if outcome.returncode >= 0 else 128 - outcome.returncode,
+            died_of_ctrl_c=command.had_ctrl_c and node.returncode == -signal.SIGINT,
+            recording_problem=recorder.problem,
+        )

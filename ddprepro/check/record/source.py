@@ -1,0 +1,111 @@
+"""Reading the way to a call from the user's source, while it is at hand: the loops and the conditions around it."""
+
+import ast
+import functools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from ddprepro.evidence.model import Surroundings
+from ddprepro.probe.protocol import Frame
+
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_LOOPS = (ast.For, ast.While)
+_NAMES_A_RANK = re.compile(r"(?i)(?<![a-z])(rank|is_main|is_master|main_process|master_process|global_zero)(?![a-z])")
+_SHARES_A_VALUE = re.compile(r"broadcast|reduce|gather")
+
+# A statement, after those around it in its own function. The first is the function, or the module.
+_Path = list[ast.AST]
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(path: Path) -> ast.Module:
+    try:
+        return ast.parse(path.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):  # a notebook's cell, or a newer Python's syntax
+        return ast.Module([], [])
+
+
+def _statements(path: _Path) -> Iterator[_Path]:
+    """Each one inside the last of the path, without those of the functions that it defines."""
+    for child in ast.iter_child_nodes(path[-1]):
+        if not isinstance(child, ast.expr):
+            yield [*path, child]
+            if not isinstance(child, _SCOPES):
+                yield from _statements([*path, child])
+
+
+def _path_to(line: int, scope: ast.AST) -> _Path:
+    found = [scope]
+    for path in _statements([scope]):
+        if isinstance(path[-1], ast.stmt) and path[-1].lineno <= line <= (path[-1].end_lineno or 0):
+            found = path
+    return _path_to(line, found[-1]) if len(found) > 1 and isinstance(found[-1], _SCOPES) else found
+
+
+def _names(node: ast.AST) -> set[str]:
+    return {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
+
+
+def _looks_at_the_rank(test: ast.expr, scope: ast.AST) -> bool:
+    """Itself, or through a variable that is set from a comparison of the rank and is never shared afterwards."""
+    by_rank: set[str] = set()
+    shared: set[str] = set()
+    for node in ast.walk(scope):
+        if isinstance(node, ast.Assign):
+            comparisons = (part for part in ast.walk(node.value) if isinstance(part, ast.Compare))
+            if any(_NAMES_A_RANK.search(ast.unparse(comparison)) for comparison in comparisons):
+                by_rank.update(*map(_names, node.targets))
+        elif isinstance(node, ast.Call) and _SHARES_A_VALUE.search(ast.unparse(node.func)):
+            shared |= _names(node)
+    return bool(_NAMES_A_RANK.search(ast.unparse(test)) or _names(test) & (by_rank - shared))
+
+
+def _nearest_loop(path: _Path) -> ast.AST | None:
+    return next((node for node in reversed(path) if isinstance(node, _LOOPS)), None)
+
+
+def _note_enclosing(found: Surroundings, file: str, way: _Path) -> None:
+    for node in way[1:-1]:
+        if isinstance(node, _LOOPS):
+            found.loops.append(f"{file}:{node.lineno}")
+            found.exits.extend(found.skips)  # to pass over an inner loop is to leave it
+            found.skips.clear()
+            if isinstance(node, ast.While) and not isinstance(node.test, ast.Constant):
+                found.exits.append(f"{file}:{node.lineno}")
+        elif isinstance(node, ast.If) and "__name__" not in _names(node.test):
+            found.conditions.append(f"{file}:{node.lineno}")
+            if _looks_at_the_rank(node.test, way[0]):
+                found.rank_tests.append(f"{file}:{node.lineno}")
+            if found.loops:
+                found.skips.append(f"{file}:{node.lineno}")
+        elif isinstance(node, ast.Try) and node.handlers:
+            found.skips.append(f"{file}:{node.lineno}")
+
+
+def _note_jumps(found: Surroundings, file: str, way: _Path, line: int) -> None:
+    for path in _statements(way[:1]):
+        jump, loop = path[-1], _nearest_loop(path)
+        if not isinstance(jump, ast.Break | ast.Continue | ast.Return):
+            continue
+        in_our_loops = any(node in way for node in path if isinstance(node, _LOOPS))
+        if (isinstance(jump, ast.Break) and loop in way) or (isinstance(jump, ast.Return) and in_our_loops):
+            found.exits.append(f"{file}:{jump.lineno}")
+            if any(
+                isinstance(node, ast.If) and _looks_at_the_rank(node.test, way[0]) for node in path if node not in way
+            ):
+                found.rank_exits.append(f"{file}:{jump.lineno}")
+        elif jump.lineno < line and found.loops:
+            returns_to_a_loop = isinstance(jump, ast.Return) and not _nearest_loop(way)
+            if returns_to_a_loop or (isinstance(jump, ast.Continue) and loop in way):
+                found.skips.append(f"{file}:{jump.lineno}")
+
+
+@functools.lru_cache(maxsize=64)
+def surroundings(stack: tuple[Frame, ...], base: Path) -> Surroundings:
+    found = Surroundings()
+    for frame in stack:
+        way = _path_to(frame.line, _parsed(base / frame.file))
+        _note_enclosing(found, frame.file, way)
+        _note_jumps(found, frame.file, way, frame.line)
+    return found

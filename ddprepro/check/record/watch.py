@@ -1,0 +1,104 @@
+"""Watching the user's command until it is over, or is to be ended."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from ddprepro.check.record.command import SECONDS_TO_WIND_UP, Command
+from ddprepro.check.record.proof import SECONDS_TO_PROVE, Proof, reprieve
+from ddprepro.check.record.request import Request
+from ddprepro.check.record.scratch import has_reached_its_steps, remove_old_stacks, why_evidence_was_lost
+from ddprepro.check.record.source import surroundings
+from ddprepro.evidence.model import Wait
+from ddprepro.evidence.recording import Ending, Node
+from ddprepro.evidence.waits import all_wait, describe_waits, is_everyone, read_waits
+
+_POLL_SECONDS = 0.5
+_SECONDS_IN_ONE_CALL = 60.0  # before a notice, for ranks that may be busy, or waiting for another node
+_SECONDS_BEFORE_A_HINT = 2.0
+_SECONDS_TO_RECOVER = 60.0  # ranks that all outlive a deadlock by this long were not undone by it
+
+
+class Watch:
+    def __init__(self, request: Request, folder: Path, base: Path, notify: Callable[[str], None]) -> None:
+        self.proof = Proof()
+        self.waits: list[Wait] = []
+        self.waits_before_interruption: list[Wait] = []
+        self.deadlock: list[Wait] = []
+        self.fault: str | None = None
+        self._request, self._folder, self._base, self._notify = request, folder, base, notify
+        self._started = self._deadlocked_at = time.monotonic()
+        self._stopped_at: float | None = None
+        self._interrupted_at: float | None = None
+        self._said: set[str] = set()
+
+    def wait_for(self, command: Command, after_each_look: Callable[[], None]) -> Ending | None:
+        """Why the job is to be ended, or None once it has ended by itself."""
+        while True:
+            is_over = command.is_over(within=_POLL_SECONDS)
+            interrupted_at = command.last_signalled(signal.SIGINT, signal.SIGTERM)
+            if not interrupted_at or interrupted_at != self._interrupted_at:
+                self._interrupted_at, self.waits_before_interruption = interrupted_at, self.waits
+            if is_over:
+                return None
+            if interrupted_at and time.time() - interrupted_at > _SECONDS_BEFORE_A_HINT:
+                self._say_once(f"waiting for the command; to force an end: kill -KILL {os.getpid()}", [], [])
+            try:
+                self._look_at_ranks()
+                after_each_look()
+            except Exception as error:  # raising would end the user's job
+                self.fault = f"{type(error).__name__}: {error}"
+            if reason := self._reason_to_end():
+                return reason
+
+    def describe(self, node: Node) -> Node:
+        """With what has been seen so far."""
+        return replace(
+            node,
+            interrupted_at=self._interrupted_at,
+            waits=self.waits or self.waits_before_interruption,
+            deadlock=self.deadlock,
+            doubts=self.proof.doubts,
+            obstacles=list(self.proof.obstacles.values()),
+            evidence_lost=why_evidence_was_lost(self._folder),
+            watch_fault=self.fault,
+        )
+
+    def _with_surroundings(self, wait: Wait) -> Wait:
+        return replace(wait, surroundings=surroundings(tuple(wait.stack), self._base))
+
+    def _say_once(self, headline: str, waits: list[Wait], reasons: list[str]) -> None:
+        text = "\n  ".join([f"ddprepro: {headline}", *describe_waits(waits)])
+        if text not in self._said:
+            self._said.add(text)
+            self._notify("\n  ".join([text, *reasons]))
+
+    def _look_at_ranks(self) -> None:
+        waits = self.waits = read_waits(self._folder, self._base)
+        remove_old_stacks(self._folder)
+        self.proof.update(waits)
+        in_one_call = bool(waits) and all(wait.call and wait.here_for > _SECONDS_IN_ONE_CALL for wait in waits)
+        if self.proof.is_complete:
+            self.deadlock, self._deadlocked_at = list(map(self._with_surroundings, waits)), time.monotonic()
+            if reason := self._reason_to_spare():
+                self._say_once("every rank waits for another, and the job is left running:", waits, [reason])
+        elif self.deadlock and is_everyone(waits) and time.monotonic() - self._deadlocked_at > _SECONDS_TO_RECOVER:
+            self.deadlock = []
+        elif in_one_call or (self.proof.doubts and all_wait(waits, SECONDS_TO_PROVE)):
+            self._say_once("every rank here is waiting, but may yet go on:", waits, self.proof.doubts)
+
+    def _reason_to_spare(self) -> str | None:
+        return reprieve(self.waits) if self._request.on_deadlock == "end" else "--on-deadlock is report"
+
+    def _reason_to_end(self) -> Ending | None:
+        now = time.monotonic()
+        if self._request.steps and has_reached_its_steps(self._folder):
+            self._stopped_at = self._stopped_at or now
+            if now - self._stopped_at > SECONDS_TO_WIND_UP:
+                return "steps"
+        elif self.proof.is_complete and not self._reason_to_spare():
+            return "deadlock"
+        return "timeout" if self._request.timeout and now - self._started > self._request.timeout else None

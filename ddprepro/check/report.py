@@ -1,0 +1,54 @@
+"""The result of a check."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ddprepro.evidence.recording import Ending, Leftover
+
+_IN_JSON = (
+    *("findings", "advice", "checked", "not_checked", "unchecked_rules", "ignored"),
+    *("ending", "returncode", "recovered_from", "left_running"),
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    case: str | None  # the case that has this very cause, if there is one
+    message: str
+    location: str | None
+    evidence: list[str]
+    fix: str
+
+
+@dataclass(frozen=True)
+class CheckReport:
+    findings: list[Finding]
+    advice: list[Finding]
+    checked: list[str]
+    not_checked: list[str]
+    unchecked_rules: list[str]  # those that could not be applied, or only in part
+    ignored: list[str]
+    ending: Ending
+    returncode: int | None  # None if ddprepro ended the job, or the recording stops first
+    recovered_from: list[str]
+    left_running: list[Leftover]
+
+    strict: bool = False
+    is_complete: bool = True  # False if the probe could not write all that it saw
+    last_places: list[str] = field(default_factory=list)  # of the ranks, in a job that was interrupted or cut off
+    references: dict[str, str] = field(default_factory=dict)  # how to name each finding's case on a command line
+    stderr: str = field(default="", repr=False)  # its first and last half megabyte
+    # These three are known only to the check that ran the command.
+    job_status: int | None = None
+    died_of_ctrl_c: bool = False
+    recording_problem: str | None = None
+
+    @property
+    def failed(self) -> bool:
+        return bool(self.findings or (self.strict and self.not_checked))
+
+    def as_data(self) -> dict[str, Any]:
+        """What --json writes."""
+        data = asdict(self)
+        return {"schema": 1} | {key: data[key] for key in _IN_JSON}

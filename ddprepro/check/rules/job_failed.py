@@ -1,0 +1,77 @@
+from collections.abc import Iterator
+
+from ddprepro.check import needs
+from ddprepro.check.failure import first_failure
+from ddprepro.check.rule import Fault, Rule, ToRecognise, location_of
+from ddprepro.evidence.cause import Failure
+from ddprepro.evidence.model import describe_returncode
+from ddprepro.evidence.recording import Node, Recording
+from ddprepro.probe.protocol import CudaTouched
+from ddprepro.text import one_line
+
+_CUDA_AFTER_A_FORK = (
+    "re-initialize CUDA in forked subprocess",
+    "initialization error",
+    "CUDA is already initialized",
+    "CUDA has been initialized",
+)
+
+
+def _from_stderr(node: Node) -> ToRecognise:
+    """Some failures are only printed."""
+    return ToRecognise([node.stderr], [f"stderr: {one_line(line)}" for line in node.stderr.strip().splitlines()[-3:]])
+
+
+def _first_use_of_cuda(recording: Recording, failure: Failure) -> list[str]:
+    touches = [seen for seen in recording.seen(CudaTouched) if seen.node == failure.process.node]
+    if not touches or not any(words in failure.describe() for words in _CUDA_AFTER_A_FORK):
+        return []
+    in_parent = [seen.event for seen in touches if seen.pid == touches[0].pid]
+    first = min(in_parent, key=lambda touch: touch.how != "initialised")
+    return [f"CUDA was first {first.how} at {location_of(first.position) or 'a line of a library'}"]
+
+
+def _fault(recording: Recording, failure: Failure) -> Fault:
+    node, raised, entry = recording.nodes[failure.process.node], failure.raised, failure.after_effect
+    if not raised or entry:
+        evidence = [entry.advice()] if entry else []
+        return Fault(failure.describe(), failure.location, evidence, to_recognise=_from_stderr(node))
+    traceback = "".join(["Traceback (most recent call last):\n", *raised.route(), f"{raised.type}: {raised.message}\n"])
+    texts = ToRecognise([traceback, node.stderr], otherwise=[])
+    return Fault(failure.describe(), failure.location, _first_use_of_cuda(recording, failure), to_recognise=texts)
+
+
+def find(recording: Recording) -> Iterator[Fault]:
+    node = recording.deciding_node
+    if failure := first_failure(recording):
+        yield _fault(recording, failure)
+    elif node.ending == "exit" and node.returncode:
+        message = f"the command ended with {describe_returncode(node.returncode)}"
+        yield Fault(message, None, to_recognise=_from_stderr(node))
+
+
+RULE = Rule(
+    id="job_failed",
+    kind="failure",
+    title="The job failed",
+    explanation="""\
+The first real error in any process, past the launcher's summary and the peers' lost connections; or an exit status
+other than 0, where nothing was raised.
+
+Its case, and so its fix, comes from the signatures that `diagnose` uses, yours under `--cases-dir` included. A case
+that the text only makes possible is listed as a candidate. If CUDA fails after a fork, the line that first used it
+is given.""",
+    checks="exceptions",
+    needs=needs.EXCEPTIONS,
+    sample="""\
+job_failed at train.py:14
+  AttributeError in rank 1 at train.py:14: 'DistributedDataParallel' object has no attribute
+  'reset_parameters'
+  likely, but not certain. It is this case if the name belongs to your model; nn.DataParallel hides
+  it in the same way. If it is one of DDP's own internals, the code that reads it was written for
+  another version of torch.
+  Case: ddp_attribute
+  Fix: Use `model.module`, or keep a reference from before wrapping, for attributes and for
+  inference.""",
+    find=find,
+)

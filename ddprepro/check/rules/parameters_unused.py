@@ -1,0 +1,41 @@
+from collections.abc import Iterator
+
+from ddprepro.check import needs
+from ddprepro.check.failure import first_failure
+from ddprepro.check.rule import Fault, Rule
+from ddprepro.evidence.recording import Recording
+from ddprepro.probe.protocol import Unused
+from ddprepro.text import some_of
+
+
+def find(recording: Recording) -> Iterator[Fault]:
+    failure, events = first_failure(recording), recording.seen(Unused)
+    if failure and any(seen.origin == (failure.process.node, failure.process.pid) for seen in events):
+        names = list(dict.fromkeys(name for seen in events for name in seen.event.names))
+        if names:
+            evidence = [f"got no gradient: {some_of(names, most=20)}"]
+            yield Fault(failure.describe(), failure.location, evidence, "unused_parameters")
+
+
+RULE = Rule(
+    id="parameters_unused",
+    kind="failure",
+    title="A parameter that DDP waits for got no gradient",
+    explanation="""\
+DDP raised because the last backward left some gradients unreduced. torch gives the parameters' numbers, or nothing;
+this gives their names.""",
+    checks="exceptions",
+    needs=needs.EXCEPTIONS,
+    supersedes=("job_failed", "parameters_differ"),
+    cases=("unused_parameters",),
+    sample="""\
+parameters_unused at train.py:40
+  RuntimeError in rank 1 at train.py:40: Expected to have finished reduction in the prior iteration
+  before starting a new one. ...
+  got no gradient: classification.weight, classification.bias
+  Case: unused_parameters
+  Fix: Pass `find_unused_parameters=True`, which costs a walk over the graph in each step. If the
+  same parameters are always unused, remove or freeze them before wrapping instead.
+  `TORCH_DISTRIBUTED_DEBUG=INFO` names them in the error.""",
+    find=find,
+)

@@ -1,0 +1,43 @@
+from collections.abc import Iterator
+
+from ddprepro.check import needs
+from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.evidence.recording import Recording
+from ddprepro.probe.protocol import TrainingPass
+
+
+def find(recording: Recording) -> Iterator[Fault]:
+    orders: dict[object, list[int]] = {}
+    locations: dict[object, str | None] = {}
+    for seen in recording.seen(TrainingPass):
+        training, sampler = seen.event, seen.event.sampler
+        if sampler and sampler.shuffle:
+            loop = seen.origin, training.ddp.number, sampler.source
+            orders.setdefault(loop, []).append(sampler.order)
+            locations.setdefault(loop, location_of(training.position))
+    epochs = {locations[loop]: len(own) for loop, own in orders.items() if len(own) > 1 and len(set(own)) == 1}
+    for location, count in epochs.items():
+        message = f"a shuffling DistributedSampler gave the same order in all {count} training epochs compared"
+        yield Fault(message, location, ["its epoch never changed"], "missing_set_epoch")
+
+
+RULE = Rule(
+    id="same_order_each_epoch",
+    kind="silent",
+    title="A shuffling sampler gives the same order in every epoch",
+    explanation="""\
+A `DistributedSampler` shuffles by its seed and its epoch, and neither changed between the passes that trained one
+DDP on one dataset. A sampler that is built anew in each epoch counts too.""",
+    checks="the sampler's epoch",
+    needs=needs.EPOCHS,
+    cases=("missing_set_epoch",),
+    sample="""\
+same_order_each_epoch at train.py:14
+  a shuffling DistributedSampler gave the same order in all 3 training epochs compared
+  its epoch never changed
+  Case: missing_set_epoch
+  Fix: Call `sampler.set_epoch(epoch)` before each epoch's iteration begins. `torch.manual_seed` has
+  no effect on this sampler. A different `seed` on each rank is worse: some samples are then seen
+  twice and others never.""",
+    find=find,
+)

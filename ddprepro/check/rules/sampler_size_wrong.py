@@ -1,0 +1,42 @@
+from collections.abc import Iterator
+
+from ddprepro.check import needs
+from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.evidence.recording import Recording
+from ddprepro.probe.protocol import TrainingPass
+
+
+def find(recording: Recording) -> Iterator[Fault]:
+    sizes = {
+        location_of(one.position): (one.sampler.replicas, len(one.ddp.group))
+        for one in recording.of(TrainingPass)
+        if one.sampler and one.sampler.replicas != len(one.ddp.group)
+    }
+    for location, (replicas, ranks) in sizes.items():
+        message = f"the sampler splits the data {replicas} ways, but {ranks} train on it"
+        if replicas > ranks:
+            yield Fault(message, location, ["some samples are never seen"], "sampler_replicas")
+        else:
+            yield Fault(message, location, ["ranks repeat each other's samples"])
+
+
+RULE = Rule(
+    id="sampler_size_wrong",
+    kind="silent",
+    title="A sampler splits the data among another number of ranks than train on it",
+    explanation="""\
+The `num_replicas` of the training loader's `DistributedSampler` is not the size of the DDP's process group.""",
+    fix="Leave out `num_replicas` and `rank`, or take both from the DDP's own process group.",
+    checks="the sampler's size",
+    needs=needs.SAMPLER,
+    supersedes=("same_samples",),
+    cases=("sampler_replicas",),
+    sample="""\
+sampler_size_wrong at train.py:13
+  the sampler splits the data 4 ways, but 2 train on it
+  some samples are never seen
+  Case: sampler_replicas
+  Fix: Leave out `num_replicas` and `rank`: they default to the process group's.
+  `torch.cuda.device_count()` is right on one node only.""",
+    find=find,
+)

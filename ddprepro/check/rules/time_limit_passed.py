@@ -1,0 +1,31 @@
+from collections.abc import Iterator
+
+from ddprepro.check import needs
+from ddprepro.check.rule import Fault, Rule
+from ddprepro.evidence.recording import Recording
+from ddprepro.evidence.waits import describe_waits
+
+
+def find(recording: Recording) -> Iterator[Fault]:
+    node, waits = recording.deciding_node, recording.waits
+    if node.ending == "timeout" and not recording.deadlock:
+        doubts = node.doubts if all(wait.call for wait in waits) else []
+        location = waits[0].frame.location if waits else None
+        yield Fault("the time limit passed, with no deadlock proved", location, describe_waits(waits) + doubts)
+
+
+RULE = Rule(
+    id="time_limit_passed",
+    kind="hang",
+    title="The job was still running at --timeout",
+    explanation="""\
+This gives where each rank was, and, if all were waiting, what kept that from being a proof. The job may only have
+been slow.""",
+    checks="",
+    needs=needs.PROBE,
+    sample="""\
+time_limit_passed at train.py:3
+  the time limit passed, with no deadlock proved
+  rank 0 at train.py:3: time.sleep(600)""",
+    find=find,
+)

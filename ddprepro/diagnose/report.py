@@ -1,0 +1,40 @@
+"""A diagnosis as the data of its JSON report."""
+
+from typing import Any
+
+from ddprepro.diagnose import advice
+from ddprepro.diagnose.model import Diagnosis, Match, Note, Quote
+
+
+def as_data(diagnosis: Diagnosis) -> dict[str, Any]:
+    return {
+        "schema": 1,
+        "matches": [_match_data(match) for match in diagnosis.matches],
+        "notes": [_note_data(note) for note in diagnosis.notes],
+    }
+
+
+def _match_data(match: Match) -> dict[str, Any]:
+    return {
+        "case": match.case.id,
+        "confidence": match.confidence,
+        "evidence": [_quote_data(quote) for quote in match.evidence],
+        "title": match.case.record.title,
+        "location": match.location,
+        "rank": match.rank,
+        "ranks": match.ranks,
+        "copies": match.copies,
+        "cause": advice.cause(match.case),
+        "fix": match.case.fix(),
+        "tell_apart": advice.tell_apart(match.case),
+        "command": advice.command(match.case),
+    }
+
+
+def _note_data(note: Note) -> dict[str, Any]:
+    evidence = [_quote_data(note.quote)] if note.quote else []
+    return {"kind": note.kind, "text": note.text, "evidence": evidence, "location": note.location, "rank": note.rank}
+
+
+def _quote_data(quote: Quote) -> dict[str, Any]:
+    return {"source": quote.source, "line": quote.line, "text": quote.text}

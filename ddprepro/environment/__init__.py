@@ -1,1 +1,0 @@
-"""The interpreter under test: what it has, and where a case would run on it."""

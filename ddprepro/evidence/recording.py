@@ -1,0 +1,74 @@
+"""All that the analysis of a job needs, as plain data."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, get_args
+
+from ddprepro.evidence.events import E, Seen
+from ddprepro.evidence.model import Process, Wait
+from ddprepro.evidence.processes import processes_in
+from ddprepro.probe.protocol import Event
+
+# Of several nodes' endings, the first here is the job's.
+Ending = Literal["deadlock", "timeout", "cut_off", "interrupted", "steps", "exit"]
+
+
+@dataclass(frozen=True)
+class Leftover:
+    pid: int
+    command: str
+
+
+@dataclass(frozen=True)
+class Node:
+    """What one `check` saw from outside the job's processes. It is stored, so the protocol's rule holds here too."""
+
+    ending: Ending  # cut_off until the job has ended
+    host: str = ""
+    command: list[str] = field(default_factory=list)
+    returncode: int | None = None  # None if ddprepro ended the job
+    ended_at: float = 0.0
+    interrupted_at: float | None = None
+    stderr: str = ""
+    waits: list[Wait] = field(default_factory=list)  # at the last look
+    deadlock: list[Wait] = field(default_factory=list)  # when one was proved
+    doubts: list[str] = field(default_factory=list)  # why none was proved at the last look
+    obstacles: list[str] = field(default_factory=list)  # what stood in the way of a proof at any time
+    left_running: list[Leftover] = field(default_factory=list)
+    evidence_lost: str | None = None  # and why
+    watch_fault: str | None = None  # an error in looking at the ranks
+
+
+@dataclass(frozen=True)
+class Recording:
+    nodes: list[Node]
+    events: list[Seen[Event]] = field(default_factory=list)  # in the order of logging, one node after another
+
+    def seen(self, kind: type[E]) -> list[Seen[E]]:
+        return [seen for seen in self.events if isinstance(seen.event, kind)]  # type: ignore[misc]
+
+    def of(self, kind: type[E]) -> list[E]:
+        return [seen.event for seen in self.seen(kind)]
+
+    @cached_property
+    def processes(self) -> list[Process]:
+        found = []
+        for number, node in enumerate(self.nodes):
+            events = (seen for seen in self.events if seen.node == number)
+            found += processes_in(events, node.returncode, node.ended_at)
+        return found
+
+    @property
+    def deciding_node(self) -> Node:
+        """The one whose end says most about the job's."""
+        order = get_args(Ending)
+        return min(self.nodes, key=lambda node: (order.index(node.ending), not node.returncode))
+
+    @property
+    def waits(self) -> list[Wait]:
+        return sorted((wait for node in self.nodes for wait in node.waits), key=lambda wait: wait.rank)
+
+    @property
+    def deadlock(self) -> list[Wait]:
+        """Only a node that has every rank can prove one."""
+        return next((node.deadlock for node in self.nodes if node.deadlock), [])

@@ -1,0 +1,109 @@
+"""A recording in a folder. Both files are JSON, so reading one runs nothing from it.
+
+Events are appended to one file, and then the other is replaced, with their count. So a recording is whole at any
+moment, and a list of events that is too short was damaged afterwards.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from ddprepro import __version__, files
+from ddprepro.errors import UsageError
+from ddprepro.evidence.events import Seen, parse_json, read_event, typed
+from ddprepro.evidence.recording import Node, Recording
+from ddprepro.probe.protocol import FORMAT, Event, as_line
+from ddprepro.text import one_line
+
+SUMMARY = "recording.json"
+LOG = "events.jsonl"
+_MOST_BYTES = 64_000_000  # of either file; the probe's own limits allow half of that
+
+
+@dataclass(frozen=True)
+class _Summary:
+    recording: int  # the format
+    ddprepro: str
+    node: Node
+    logged: int
+    latest: list[dict[str, object]]  # events that later ones will replace
+
+
+def _lines(events: Sequence[Seen[Event]]) -> list[dict[str, object]]:
+    return [as_line(seen.event, seen.pid, seen.time) for seen in events]
+
+
+class RecordingWriter:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._logged = folder.absolute(), 0
+        in_use = UsageError(f"--record {folder} is not empty; give each run, and each node, a folder of its own")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            if any(folder.iterdir()):
+                raise in_use
+            (folder / LOG).touch(exist_ok=False)
+        except FileExistsError:  # a file, or a folder that another node has just taken
+            raise in_use from None
+        except OSError as error:
+            raise UsageError(f"cannot write --record {folder}: {error.strerror}") from None
+
+    def save(self, node: Node, logged: Sequence[Seen[Event]], latest: Sequence[Seen[Event]]) -> None:
+        """`logged` is all the events so far. After a UsageError, the folder holds what the last save left."""
+        try:
+            with (self._folder / LOG).open("r+", encoding="ascii") as log:
+                log.seek(0, 2)
+                log.writelines(json.dumps(line, default=vars) + "\n" for line in _lines(logged[self._logged :]))
+        except OSError as error:
+            raise UsageError(f"cannot write {self._folder / LOG}: {error.strerror}") from None
+        self._logged = len(logged)
+        summary = _Summary(FORMAT, __version__, node, self._logged, _lines(latest))
+        files.write(str(self._folder / SUMMARY), json.dumps(summary, default=vars) + "\n")
+
+
+def _bytes_of(path: Path) -> bytes:
+    if not path.is_file():
+        raise ValueError("it is missing")
+    if path.stat().st_size > _MOST_BYTES:
+        raise ValueError(f"it is over the limit of {_MOST_BYTES // 10**6} MB")
+    return path.read_bytes()
+
+
+def _read_summary(folder: Path) -> _Summary:
+    data = parse_json(_bytes_of(folder / SUMMARY))
+    if isinstance(data, dict) and data.get("recording", FORMAT) != FORMAT:
+        theirs = one_line(repr(data["recording"]), 40)
+        raise UsageError(f"{folder} is a recording of format {theirs}, and this ddprepro reads format {FORMAT}")
+    return typed(_Summary, data)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ValidationError):
+        problem = error.errors()[0]
+        return one_line(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": "))
+    return "it is not JSON" if isinstance(error, json.JSONDecodeError | UnicodeError | RecursionError) else str(error)
+
+
+def read_recording(folder: Path) -> Recording:
+    place = SUMMARY
+    try:
+        if not any((folder / name).exists() for name in (SUMMARY, LOG)):
+            why = f"it has no {SUMMARY}" if folder.is_dir() else "it is not a folder"
+            raise UsageError(f"{folder} is not a recording: {why}; give the folder that check --record wrote")
+        summary = _read_summary(folder)
+        latest = list(map(read_event, summary.latest))
+        place, logged = LOG, []
+        for number, line in enumerate(islice(_bytes_of(folder / LOG).splitlines(), max(0, summary.logged)), 1):
+            place = f"{LOG}, line {number}"
+            logged.append(read_event(parse_json(line)))
+        if len(logged) != summary.logged:
+            place = LOG
+            raise ValueError(f"it has {len(logged)} of its {summary.logged} events")
+    except OSError as error:
+        raise UsageError(f"cannot read {folder / place}: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"the recording {folder} is damaged ({place}: {_describe(error)})") from None
+    return Recording([summary.node], [seen for seen in logged + latest if seen])

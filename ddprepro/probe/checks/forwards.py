@@ -1,0 +1,40 @@
+"""Whether a forward went through each DDP before its latest step, and would make it reduce the gradients."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Literal
+
+from .. import wrappers
+from ..patching import observe, when_imported
+from . import steps
+
+_reduces: dict[int, bool] = {}  # by the id of each DDP that has had a forward, with gradients, since its last step
+
+
+def _forward(ddp: Any, *_: Any, **__: Any) -> None:
+    if not _reduces.get(id(ddp)) and sys.modules["torch"].is_grad_enabled():
+        _reduces[id(ddp)] = ddp.require_backward_grad_sync
+
+
+def _after_step(wrapper: wrappers.Wrapper, ddp: Any) -> None:
+    wrapper.forward_reduced = _reduces.pop(id(ddp), None)
+
+
+def why_unreduced(wrapper: wrappers.Wrapper, ddp: Any) -> Literal["no_forward", "no_sync"] | None:
+    is_unseen = getattr(ddp, "_use_python_reducer", False) or getattr(ddp, "_delay_all_reduce_all_params", False)
+    if is_unseen or wrapper.forward_reduced:
+        return None
+    return "no_forward" if wrapper.forward_reduced is None else "no_sync"
+
+
+def _watch(module: Any) -> None:
+    kind = module.DistributedDataParallel
+    # torch.compile may trace forward itself, but then returns before it comes to this method.
+    in_each_forward = "_check_sync_bufs_pre_fwd"
+    observe(kind, in_each_forward if hasattr(kind, in_each_forward) else "forward", before=_forward)
+
+
+def install() -> None:
+    when_imported("torch.nn.parallel.distributed", _watch)
+    steps.observers.append(_after_step)

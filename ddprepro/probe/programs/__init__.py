@@ -1,0 +1,1 @@
+"""Programs that the harness starts: the keeper, the escort, the warm server, and their like."""

@@ -1,0 +1,45 @@
+"""Imports torch once, then forks a keeper for each socket that the harness sends. Run with the modules to preload."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import os
+import signal
+import socket
+import sys
+from multiprocessing.reduction import recvfds
+
+from .. import hooks, quick_imports
+from . import keeper, warm_start
+
+
+def main() -> None:
+    requests = socket.socket(fileno=int(sys.argv[1]))
+    modules = ["torch", *sys.argv[2:]]
+    hooks.install()
+    quick_imports.install(modules)
+    importlib.import_module("torch")
+    for name in modules:
+        # One that is missing or broken here fails again in the script that wants it.
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    with contextlib.suppress(EOFError, OSError):
+        requests.sendall(b"ready")
+        while True:
+            control = socket.socket(fileno=recvfds(requests, 1)[0])
+            if not os.fork():
+                try:
+                    requests.close()
+                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+                    keeper.keep(control, functools.partial(warm_start.run, preloaded=modules))
+                finally:
+                    os._exit(0)
+            control.close()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

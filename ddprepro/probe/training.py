@@ -1,0 +1,88 @@
+"""Records that a process joined a group and stepped an optimizer."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import sys
+import weakref
+from typing import Any, Callable
+
+from . import frames, stacks
+from .events import emit
+from .patching import notify, observe, when_imported
+from .protocol import RECORDING_VARIABLE, Joined
+
+before_step_observers: list[Callable[[Any], None]] = []
+step_observers: list[Callable[[Any, int], None]] = []
+_steps = 0
+_is_nested: dict[int, bool] = {}  # by the optimizer's id
+
+
+def _agree_on_a_job_name(c10d: Any) -> str | None:
+    """So that recordings from its nodes can be told from another run's. The first rank to propose a name wins."""
+    may_have_other_nodes = os.environ.get("LOCAL_WORLD_SIZE", "1") != str(c10d.get_world_size())
+    if os.environ.get(RECORDING_VARIABLE) and may_have_other_nodes:
+        with contextlib.suppress(AttributeError, RuntimeError):  # not every store can do this
+            return str(c10d._get_default_store().compare_set("ddprepro/job", "", os.urandom(8).hex()).decode())
+    return None
+
+
+def _joined(*_: Any, **__: Any) -> None:
+    c10d = sys.modules["torch.distributed.distributed_c10d"]
+    emit(Joined(c10d.get_rank(), c10d.get_world_size(), str(c10d.get_backend()), _agree_on_a_job_name(c10d)))
+    stacks.start_sampling(c10d.get_rank(), c10d.get_world_size())
+
+
+def _is_inner_step() -> bool:
+    """ZeroRedundancyOptimizer and its like step another optimizer inside their own step."""
+    codes = (frame.f_code for frame in frames.enclosing(sys._getframe()))
+    return sum(code.co_name == "wrapper" and code.co_filename.endswith("optim/optimizer.py") for code in codes) > 1
+
+
+def _stepping(optimizer: Any, *_: Any, **__: Any) -> None:
+    for observer in before_step_observers:
+        notify(observer, optimizer)
+
+
+def _stepped(optimizer: Any, *_: Any) -> None:
+    global _steps
+    # Walking the stack is most of what a step costs us. An inner step ends first, so one look settles it.
+    key = id(optimizer)
+    if key not in _is_nested:
+        _is_nested[key] = _is_inner_step()
+        weakref.finalize(optimizer, _is_nested.pop, key).atexit = False
+    if _is_nested[key] and _is_inner_step():
+        return
+    _steps += 1
+    for observer in step_observers:
+        notify(observer, optimizer, _steps)
+
+
+def _watch_optimizers(module: Any) -> None:
+    if hasattr(module, "register_optimizer_step_post_hook"):
+        if before_step_observers:
+            module.register_optimizer_step_pre_hook(_stepping)
+        module.register_optimizer_step_post_hook(functools.partial(notify, _stepped))
+        return
+
+    # Before torch 2.0 there is no hook, so each optimizer class is watched when it is first used.
+    def watch_class(_: None, optimizer: Any, *__: Any, **___: Any) -> None:
+        kind = type(optimizer)
+        if not getattr(kind.step, "ddprepro_watched", False):
+            observe(kind, "step", before=_stepping, after=lambda _, optimizer, *__, **___: _stepped(optimizer))
+            kind.step.ddprepro_watched = True
+
+    observe(module.Optimizer, "__init__", after=watch_class)
+
+
+def _forget_steps() -> None:
+    global _steps
+    _steps = 0
+
+
+def install() -> None:
+    os.register_at_fork(after_in_child=_forget_steps)
+    when_imported("torch.distributed.distributed_c10d", lambda m: observe(m, "init_process_group", after=_joined))
+    when_imported("torch.optim.optimizer", _watch_optimizers)

@@ -1,0 +1,66 @@
+"""The DDP wrappers that this process has built."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+import weakref
+from typing import Any
+
+from . import frames
+from .events import emit
+from .patching import observe, when_imported
+from .protocol import BuiltDdp, Ddp
+
+_numbers = itertools.count()
+
+
+class Wrapper:
+    def __init__(self, ddp: Any) -> None:
+        self.reference = weakref.ref(ddp)
+        self.position = frames.user_position()
+        self.parameter_ids = {id(parameter) for parameter in ddp.module.parameters()}
+        self.synchronised = [name for name, parameter in ddp.module.named_parameters() if parameter.requires_grad]
+        self.steps, self.next_sample = 0, 1
+        self.forward_reduced: bool | None = None  # before its latest step; None if there was no forward
+        c10d = sys.modules["torch.distributed.distributed_c10d"]
+        if hasattr(c10d, "get_process_group_ranks"):
+            self.group = sorted(c10d.get_process_group_ranks(ddp.process_group))
+        elif ddp.process_group is c10d.group.WORLD or ddp.process_group.size() == c10d.get_world_size():
+            self.group = list(range(c10d.get_world_size()))
+        else:
+            self.group = sorted(c10d._pg_group_ranks[ddp.process_group])
+        self.identity = Ddp(next(_numbers), c10d.get_rank(), self.group)
+
+
+_wrappers: list[Wrapper] = []
+
+
+def living() -> list[tuple[Wrapper, Any]]:
+    pairs = [(wrapper, wrapper.reference()) for wrapper in _wrappers]
+    return [(wrapper, ddp) for wrapper, ddp in pairs if ddp is not None]
+
+
+def stepped_by(optimizer: Any) -> list[tuple[Wrapper, Any]]:
+    stepped = []
+    for wrapper in _wrappers:
+        ddp = wrapper.reference()
+        for group in optimizer.param_groups if ddp is not None else ():
+            if not wrapper.parameter_ids.isdisjoint(map(id, group["params"])):
+                stepped.append((wrapper, ddp))
+                break
+    return stepped
+
+
+def _built(_: None, ddp: Any, *__: Any, **___: Any) -> None:
+    if not _wrappers:
+        emit(BuiltDdp())
+    _wrappers[:] = [*(wrapper for wrapper, _ in living()), Wrapper(ddp)]
+
+
+def install() -> None:
+    os.register_at_fork(after_in_child=_wrappers.clear)
+    when_imported(
+        "torch.nn.parallel.distributed", lambda m: observe(m.DistributedDataParallel, "__init__", after=_built)
+    )

@@ -1,0 +1,1 @@
+"""This machine, and the processes started on it."""

@@ -1,1 +1,0 @@
-"""Results, and the forms in which they are shown and stored."""

@@ -1,0 +1,1 @@
+"""Running cases: from a script's command line, through its evidence and verdict, to the reports."""

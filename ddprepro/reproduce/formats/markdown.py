@@ -1,0 +1,58 @@
+"""Markdown reports, in which text from scripts and records stays text."""
+
+import re
+from collections.abc import Sequence
+
+from ddprepro.reproduce.formats.lines import case_text, matrix_rows, placement_label, seconds_taken
+from ddprepro.reproduce.results.model import AnyReport, CaseResult, RunReport, Verdict
+from ddprepro.text import one_line, printable
+
+
+def escaped(text: str) -> str:
+    # An underscore inside a word is never emphasis.
+    return re.sub(r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])", lambda mark: "\\" + mark[0], one_line(text, 1000))
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    """Cells are Markdown already."""
+    return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
+
+
+def _details(case: CaseResult, suffix: str = "") -> str:
+    body = printable(case_text(case))
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", body)), default=0))
+    return f"### {escaped(case.id + suffix)}: {case.verdict.value}\n\n{fence}text\n{body}\n{fence}"
+
+
+def _status(run: RunReport) -> str:
+    return escaped(f"{run.describe_environments()}: {run.summary()}" + (f". Error: {run.error}" if run.error else ""))
+
+
+def matrix_sections(report: AnyReport, order: Sequence[str] = ()) -> list[str]:
+    notes = dict.fromkeys(
+        f"- {escaped(case.id)}, {case.verdict.value}: {escaped(case.reason)}"
+        for run in report.runs
+        for case in run.cases
+        if case.verdict in (Verdict.SKIPPED, Verdict.UNAFFECTED)
+    )
+    return [
+        table([[escaped(cell) for cell in row] for row in matrix_rows(report, order)]),
+        "## Environments",
+        "\n".join(f"- {_status(run)}" for run in report.runs),
+        *(["## Skipped and unaffected cells", "\n".join(sorted(notes))] if notes else []),
+        *(_details(c, f" on torch {run.environment.torch}") for run in report.runs for c in run.cases if c.failed),
+    ]
+
+
+def render(report: AnyReport) -> str:
+    if isinstance(report, RunReport):
+        rows = [["case", "verdict", "reason", "ran on", "seconds"]]
+        for case in report.cases:
+            verdict = f"**{case.verdict.value}**" if case.failed else case.verdict.value
+            reason = case.reason + (f"; --strict: {case.strict_failure}" if case.strict_failure else "")
+            where = placement_label(case, with_torch=bool(report.environments))
+            rows.append([escaped(case.id), verdict, escaped(reason), escaped(where), f"{seconds_taken(case):.1f}"])
+        sections = [_status(report), table(rows), *map(_details, report.cases)]
+    else:
+        sections = matrix_sections(report)
+    return "\n\n".join(["# ddprepro", *sections]) + "\n"

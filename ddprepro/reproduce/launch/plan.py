@@ -1,0 +1,122 @@
+"""The command line and the variables for one script."""
+
+import json
+import re
+import shlex
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from ddprepro.catalog.case import Case, Script
+from ddprepro.catalog.versions import in_range
+from ddprepro.probe.protocol import FOLDER_VARIABLE
+from ddprepro.process.machine import private_shm_prefix
+from ddprepro.process.variables import case_variables
+from ddprepro.reproduce.interpreters.inspection import Interpreter
+from ddprepro.reproduce.launch.placement import Placement, place
+
+_NOTEBOOK_DRIVER = Path(__file__).resolve().with_name("notebook.py")
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    port: int
+    address: str = "127.0.0.1"
+    node_rank: int = 0
+    interface: str = "lo"
+
+
+@dataclass(frozen=True)
+class Plan:
+    case: Case
+    script: Script
+    interpreter: Interpreter
+    placement: Placement
+
+    @classmethod
+    def of(cls, case: Case, script: Script, interpreter: Interpreter, ranks: int, nodes: int = 1) -> "Plan":
+        return cls(case, script, interpreter, place(interpreter, script.ranks or ranks, nodes, case))
+
+    @property
+    def can_start_warm(self) -> bool:
+        if self.case.record.cold or self.placement.gpus or self.placement.nodes > 1:
+            return False
+        if self.script.launcher == "torchrun":
+            return self._has_torchrun and self.case.record.rendezvous_env
+        return self.script.launcher == "python"
+
+    @property
+    def _has_torchrun(self) -> bool:
+        return in_range(self.interpreter.torch, ">=1.10")
+
+    def variables(self, rendezvous: Rendezvous, scratch: Path) -> dict[str, str]:
+        variables = case_variables() | {
+            "CUDA_VISIBLE_DEVICES": ",".join(self.placement.gpus),
+            "GLOO_SOCKET_IFNAME": rendezvous.interface,
+            "NCCL_SOCKET_IFNAME": rendezvous.interface,
+            "TMPDIR": str(scratch),
+            FOLDER_VARIABLE: str(scratch / "evidence"),
+        }
+        if self.case.record.rendezvous_env:
+            variables["WORLD_SIZE"] = str(self.placement.world_size)
+            variables["MASTER_ADDR"] = rendezvous.address
+            variables["MASTER_PORT"] = str(rendezvous.port)
+        return variables
+
+    def command(self, rendezvous: Rendezvous) -> list[str]:
+        """What runs, in a copy of the case's folder."""
+        if self.script.launcher == "notebook":
+            driver = [sys.executable, str(_NOTEBOOK_DRIVER), self.interpreter.executable]
+            # The probe belongs in the kernel, so the driver gets its variable as an argument.
+            hand_over = f'{FOLDER_VARIABLE}= exec "$@" "{FOLDER_VARIABLE}=${FOLDER_VARIABLE}"'
+            cells = json.dumps(self._cells(self.script.path.name))
+            return self._in_namespace(["sh", "-c", hand_over, "sh", *driver, cells])
+        return self._in_namespace([*self._launcher(rendezvous), self.script.path.name])
+
+    def by_hand(self) -> str:
+        """The same run, as a line for a shell."""
+        variables = {}
+        if self.case.record.rendezvous_env and self.script.launcher in ("python", "notebook"):
+            variables["WORLD_SIZE"] = str(self.placement.world_size)
+        if list(self.interpreter.gpus) != self.placement.gpus:
+            variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.placement.gpus)
+        path = str(self.script.path)
+        if self.script.launcher != "notebook":
+            line = shlex.join(self._in_namespace([*self._launcher(None), path]))
+        elif self.script.cells:
+            line = shlex.join([self.interpreter.executable, "-m", "IPython", "-c", "\n".join(self._cells(path))])
+            line = re.sub(r"'[^']*\n[^']*'", lambda quoted: "$" + quoted[0].replace("\n", r"\n"), line)
+        else:
+            line = f'{shlex.quote(self.interpreter.executable)} -m IPython -c "$(cat {shlex.quote(path)})"'
+        return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in variables.items()), line])
+
+    def _in_namespace(self, command: list[str]) -> list[str]:
+        return private_shm_prefix(self.script.shm_size) + command if self.script.shm_size else command
+
+    def _cells(self, path: str) -> list[str]:
+        if not self.script.cells:
+            return re.split(r"(?m)^# %%.*\n", self.script.source())
+
+        def quoted(word: str) -> str:  # IPython's %run understands double quotes only
+            return word if word == shlex.quote(word) else f'"{word}"'
+
+        python = quoted(self.interpreter.executable)
+        return [cell.replace("{script}", quoted(path)).replace("{python}", python) for cell in self.script.cells]
+
+    def _launcher(self, rendezvous: Rendezvous | None) -> list[str]:
+        python = self.interpreter.executable
+        if self.script.launcher == "python":
+            return [python]
+        # Every torch knows the flags with underscores; only 2.0 and later know them with hyphens.
+        flags = [f"--nproc_per_node={self.placement.local_ranks}"]
+        if self.placement.nodes > 1:
+            flags += [f"--nnodes={self.placement.nodes}", f"--node_rank={rendezvous.node_rank if rendezvous else '0'}"]
+        if rendezvous:
+            flags += [f"--master_addr={rendezvous.address}", f"--master_port={rendezvous.port}"]
+            if in_range(self.interpreter.torch, ">=1.9,<2.4"):  # these look at their workers only every 5 s
+                flags += ["--monitor_interval=0.1", "--max_restarts=0"]
+        if self.script.launcher == "torch.distributed.launch":
+            return [python, "-m", "torch.distributed.launch", *flags]
+        if self._has_torchrun:
+            return [python, "-m", "torch.distributed.run", *flags]
+        return [python, "-m", "torch.distributed.launch", "--use_env", *flags]

@@ -1,0 +1,1 @@
+"""Reports as data: their model, reading and merging them, and the stored measurements."""

@@ -1,0 +1,1 @@
+"""Running many cases: order, parallelism, shards and versions."""

@@ -1,1 +1,0 @@
-"""Running many cases: order, parallelism, shards, versions and nodes."""

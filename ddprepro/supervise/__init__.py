@@ -1,1 +1,0 @@
-"""Watching a running job, and ending it."""

@@ -1,1 +1,0 @@
-"""Environments for other torch versions, built with uv."""

@@ -1,0 +1,21 @@
+"""Runs a script on two ranks, forked after one import of torch, in a third of torchrun's time."""
+
+import os
+import runpy
+import socket
+import sys
+import time
+
+import torch._dynamo
+import torch.multiprocessing
+
+
+def run(rank):
+    os.environ.update(RANK=str(rank))
+    runpy.run_path(sys.argv[1], run_name="__main__")
+    time.sleep(0.5)  # a peer may still be receiving
+
+
+with socket.create_server(("127.0.0.1", 0)) as free:
+    os.environ.update(WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
+torch.multiprocessing.start_processes(run, nprocs=2, start_method="fork")

@@ -1,0 +1,118 @@
+"""For a rule's tests: recordings built from events, and real jobs."""
+
+import base64
+import functools
+import re
+import struct
+import sys
+import zlib
+
+from builders import JOBS, ROOT
+
+from ddprepro import api
+from ddprepro.catalog.selection import all_known
+from ddprepro.check.analysis import analyse
+from ddprepro.check.rules import find_rule
+from ddprepro.cli.screens.check import finding_lines
+from ddprepro.evidence.events import Seen
+from ddprepro.evidence.model import Surroundings, Wait
+from ddprepro.evidence.recording import Node, Recording
+from ddprepro.probe.protocol import BuiltDdp, Ddp, Frame, Joined, Layout, Progress, Started, Stepped, Weights
+
+catalog = functools.cache(all_known)
+LAUNCHER = 9  # in place of a rank
+
+PRELUDE = """\
+import os, time, torch, torch.distributed as dist
+from torch.utils.data import DataLoader, DistributedSampler
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+torch.manual_seed(0)
+data = torch.randn(64, 4)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+def step(inputs):
+    optimizer.zero_grad()
+    model(inputs).pow(2).mean().backward()
+    optimizer.step()
+"""
+
+
+def at(line, file="train.py"):
+    return Frame(file, line, "main", "work()")
+
+
+def ddp(rank, number=0, group=(0, 1)):
+    return Ddp(number, rank, list(group))
+
+
+def recording(*events, ending="exit", returncode=0, **facts):
+    """Two ranks under a launcher join, build a DDP and step. Then come the events, each as (rank, event)."""
+    first = [(LAUNCHER, Started(1, None, None, None))]
+    for rank in (0, 1):
+        started = Started(100 + LAUNCHER, rank, 2, 0)
+        first += [(rank, event) for event in (started, Joined(rank, 2, "gloo"), BuiltDdp(), Stepped())]
+    seen = [Seen(event, 100 + rank, float(time)) for time, (rank, event) in enumerate([*first, *events])]
+    return Recording([Node(ending, returncode=returncode, ended_at=1000.0, **facts)], seen)
+
+
+def wait(rank, call, line, progress=None, **surroundings):
+    progress = progress or Progress()
+    return Wait(
+        rank, call, at(line), 60.0, pid=100 + rank, progress=progress, surroundings=Surroundings(**surroundings)
+    )
+
+
+def deadlocked(*waits):
+    return recording(ending="deadlock", returncode=None, deadlock=list(waits))
+
+
+def weights(ours, theirs, late="", unreduced=(None, None), number=0):
+    """The events of one sampled step, from each rank's values by the parameters' names."""
+
+    def packed(code, numbers):
+        return base64.b64encode(struct.pack(f"<{len(numbers)}{code}", *numbers)).decode()
+
+    events = [(0, Layout(number, "\n".join(ours), late, [len(values) for values in ours.values()]))]
+    for rank, own in enumerate([ours.values(), theirs.values()]):
+        checksums = packed("I", [zlib.crc32(repr(values).encode()) for values in own])
+        kept = [value for values in own for value in values[: 1024 // len(own)]]
+        sums, values = packed("f", list(map(sum, own))), packed("f", kept)
+        events.append(
+            (rank, Weights(ddp(rank, number), 3, number, checksums, sums, values, at(12), at(7), unreduced[rank]))
+        )
+    return events
+
+
+def findings(recorded):
+    report = analyse(recorded, catalog())
+    assert not any("the rule failed" in line for line in report.not_checked), report.not_checked
+    return report.findings
+
+
+def named(recorded):
+    return [(finding.rule, finding.case) for finding in findings(recorded)]
+
+
+def broken(case):
+    return (ROOT / "cases" / case / "broken.py").read_text()
+
+
+def really(folder, source, ranks=True, **options):
+    """The one finding in a real job, which its recording must give too."""
+    (folder / "train.py").write_text(source)
+    command = [sys.executable, *([JOBS / "forked.py"] if ranks else []), "train.py"]
+    report = api.check(command, cwd=folder, record=folder / "recording", **{"timeout": 300} | options)
+    assert not any("failed (" in line for line in report.not_checked), report.not_checked
+    (folder / "train.py").unlink()
+    assert api.check_recordings(folder / "recording").as_data() == report.as_data()
+    assert len(report.findings) == 1, (report.findings, report.stderr)
+    return report.findings[0]
+
+
+def assert_is_the_sample(finding):
+    """Numbers aside, since ports, and which rank fails first, change from run to run."""
+    shown = "\n".join("".join(text for text, _ in parts) for parts in finding_lines(finding))
+    sample, seen = (" ".join(re.sub(r"\d+", "", text).split()) for text in (find_rule(finding.rule).sample, shown))
+    pattern = ".*".join(re.escape(part.strip()) for part in sample.split("..."))
+    assert re.fullmatch(pattern, seen), f"the real output is:\n{shown}"

@@ -1,0 +1,54 @@
+import pytest
+from rule_tools import (
+    PRELUDE,
+    assert_is_the_sample,
+    broken,
+    deadlocked,
+    named,
+    really,
+    wait,
+)
+
+from ddprepro.probe.protocol import (
+    Progress,
+)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("ours", "theirs", "found"),
+    [
+        (["a:1"], [], ("collective_skipped", "rank0_only_collective")),
+        (["a:1", "a:2"], ["a:1"], ("collective_skipped", "rank0_only_collective")),
+        (["a:1"], ["a:1"], ("deadlock", None)),  # the two branches of one test
+        (["a:1"], ["a:7"], ("deadlock", None)),
+    ],
+)
+def test_a_test_of_the_rank_that_the_others_are_outside(ours, theirs, found):
+    assert named(deadlocked(wait(0, "all_reduce", 3, rank_tests=ours), wait(1, "barrier", 8, rank_tests=theirs))) == [
+        found
+    ]
+
+
+@pytest.mark.quick
+def test_a_forward_in_eval_mode():
+    waits = wait(0, "DDP.forward", 3, Progress(evaluating=True)), wait(1, "barrier", 8)
+    assert named(deadlocked(*waits)) == [("collective_skipped", "rank0_validation")]
+
+
+def test_a_real_barrier_on_rank_0_is_not_taken_for_an_early_stop(tmp_path):
+    loop = """\
+for epoch in range(3):
+    step(data)
+    if rank == 0:
+        dist.barrier()
+    if epoch == 2:
+        break
+"""
+    finding = really(tmp_path, PRELUDE + loop)
+    assert (finding.case, finding.location) == ("rank0_only_collective", "train.py:16")
+    assert_is_the_sample(finding)
+
+
+def test_a_real_validation_on_rank_0(tmp_path):
+    assert really(tmp_path, broken("rank0_validation")).case == "rank0_validation"

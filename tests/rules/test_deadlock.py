@@ -1,0 +1,31 @@
+import pytest
+from rule_tools import (
+    PRELUDE,
+    assert_is_the_sample,
+    deadlocked,
+    findings,
+    really,
+    wait,
+)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("waits", "remark"),
+    [
+        ([wait(0, "barrier", 3), wait(1, "send", 5, rank_tests=["train.py:4"])], "the opposite call"),
+        ([wait(0, "broadcast", 3), wait(1, "broadcast", 3)], "on one line"),
+        ([wait(0, "backward", 3), wait(1, "DDP.forward", 2)], "different parts"),
+        ([wait(0, "all_reduce", 3), wait(1, "barrier", 5)], "different collectives"),
+    ],
+)
+def test_places_alone_name_no_case_and_give_no_fix(waits, remark):
+    (finding,) = findings(deadlocked(*waits))
+    assert (finding.rule, finding.case, finding.fix) == ("deadlock", None, "")
+    assert remark in finding.evidence[-1]
+
+
+def test_a_real_job(tmp_path):
+    finding = really(tmp_path, PRELUDE + "dist.recv(torch.ones(1), 1 - rank)")
+    assert finding.evidence[0].startswith("ranks 0-1 in recv at train.py:13")
+    assert_is_the_sample(finding)

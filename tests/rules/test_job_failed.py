@@ -1,0 +1,84 @@
+import pytest
+from rule_tools import (
+    LAUNCHER,
+    PRELUDE,
+    assert_is_the_sample,
+    at,
+    findings,
+    named,
+    really,
+    recording,
+)
+
+from ddprepro.probe.protocol import (
+    CudaTouched,
+    Reaped,
+    Stopped,
+    Uncaught,
+)
+
+PEER_GONE = Uncaught("RuntimeError", "Connection closed by peer", [at(5)])
+
+
+@pytest.mark.quick
+def test_the_real_error_comes_before_its_after_effects():
+    error = Uncaught("RuntimeError", "context has already been set", [at(8)])
+    (finding,) = findings(recording((0, PEER_GONE), (1, error), returncode=1))
+    assert (finding.rule, finding.case, finding.location) == ("job_failed", "start_method_twice", "train.py:8")
+
+
+@pytest.mark.quick
+def test_a_case_that_is_only_likely_says_so():
+    error = Uncaught("AttributeError", "'DistributedDataParallel' object has no attribute 'generate'", [at(8)])
+    (finding,) = findings(recording((0, error), returncode=1))
+    assert (finding.case, finding.evidence[0][:23]) == ("ddp_attribute", "likely, but not certain")
+
+
+@pytest.mark.quick
+def test_the_text_of_a_lock_does_not_make_it_a_summary_writer():
+    frames = [at(8), at(51, "/lib/python3.11/multiprocessing/reduction.py")]
+    error = Uncaught("TypeError", "cannot pickle '_thread.lock' object", frames)
+    (finding,) = findings(recording((LAUNCHER, error), returncode=1))
+    assert (finding.case, finding.fix) == (None, "")
+
+
+@pytest.mark.quick
+def test_an_after_effect_alone_says_where_to_look():
+    (finding,) = findings(recording((0, PEER_GONE), returncode=1))
+    assert (finding.case, finding.evidence[0][:25]) == (None, "Another process went away")
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "error",
+    [
+        Uncaught("EOFError", "Ran out of input", [at(8)]),
+        Uncaught("CalledProcessError", "Command 'git' returned non-zero exit status 1.", [at(8)]),
+        Uncaught("RuntimeError", "DataLoader worker (pid 81) is killed by signal: Killed.", [at(8)]),
+        Uncaught("KeyError", "Caught KeyError in DataLoader worker process 0.", [at(8)]),
+    ],
+)
+def test_an_error_that_only_looks_like_an_after_effect_is_blamed_before_the_rank_that_was_then_ended(error):
+    (finding,) = findings(recording((1, error), (LAUNCHER, Reaped(100, -15)), returncode=1))
+    assert finding.message.startswith(f"{error.type} in rank 1")
+
+
+@pytest.mark.quick
+def test_the_first_use_of_cuda_is_given_only_for_a_failure_after_a_fork():
+    touches = [(LAUNCHER, CudaTouched("queried", at(2))), (LAUNCHER, CudaTouched("initialised", at(3)))]
+    forked = Uncaught("RuntimeError", "Cannot re-initialize CUDA in forked subprocess.", [at(8)])
+    (finding,) = findings(recording(*touches, (0, forked), returncode=1))
+    assert (finding.case, finding.evidence) == ("cuda_fork", ["CUDA was first initialised at train.py:3"])
+    (finding,) = findings(recording(*touches, (0, Uncaught("KeyError", "'x'", [at(8)])), returncode=1))
+    assert finding.evidence == ["this matches no case in the catalog"]
+
+
+@pytest.mark.quick
+def test_what_follows_steps_is_not_reported():
+    assert named(recording((0, Stopped()), (0, Uncaught("KeyError", "'x'", [at(8)])), ending="steps")) == []
+
+
+def test_a_real_job(tmp_path):
+    finding = really(tmp_path, PRELUDE + "if rank == 1:\n    model.reset_parameters()\ndist.barrier()")
+    assert (finding.case, finding.location) == ("ddp_attribute", "train.py:14")
+    assert_is_the_sample(finding)

@@ -1,0 +1,56 @@
+import pytest
+from rule_tools import (
+    PRELUDE,
+    assert_is_the_sample,
+    findings,
+    named,
+    really,
+    recording,
+    weights,
+)
+
+MANY = [1.0] * 2000
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("ours", "theirs", "size"),
+    [
+        ([1.0, 2.0], [1.0, 2.5], "size: up to 0.5, among weights of up to 2.5"),
+        (
+            MANY,
+            [1.25, *MANY[1:]],
+            "size: up to 0.25, among weights of up to 1.2, in a sample of 512 of their 2,000 values",
+        ),
+        (MANY, [*MANY[1:], 4.0], "size: the sum of a parameter's values differs by up to 3"),
+        ([1.0], [float("nan")], "size: some values are NaN or infinite"),
+    ],
+)
+def test_it_gives_the_size_and_no_fix(ours, theirs, size):
+    (finding,) = findings(recording(*weights({"same": [9.0], "w": ours}, {"same": [9.0], "w": theirs})))
+    assert (finding.rule, finding.case, finding.fix) == ("parameters_differ", None, "")
+    assert finding.evidence == ["differing: w", size]
+
+
+@pytest.mark.quick
+def test_equal_weights_are_no_finding():
+    assert named(recording(*weights({"w": [1.0]}, {"w": [1.0]}))) == []
+
+
+@pytest.mark.quick
+def test_a_cause_in_one_model_does_not_explain_another():
+    events = weights({"w": [1.0]}, {"w": [2.0]}, late="w") + weights({"v": [1.0]}, {"v": [2.0]}, number=1)
+    assert [rule for rule, _ in named(recording(*events))] == ["parameters_differ", "parameters_outside_ddp"]
+
+
+def test_a_real_job_has_the_true_size(tmp_path):
+    loop = """\
+for number in range(4):
+    step(data[rank::2])
+    if rank == 1 and number == 1:
+        model.module.bias.data += 0.25
+"""
+    finding = really(tmp_path, PRELUDE + loop + "dist.barrier()")
+    assert (finding.case, finding.fix, finding.evidence[0]) == (None, "", "differing: bias")
+    assert finding.evidence[1].startswith("size: up to 0.25,")
+    assert_is_the_sample(finding)

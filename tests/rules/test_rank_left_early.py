@@ -1,0 +1,30 @@
+import pytest
+from rule_tools import (
+    LAUNCHER,
+    PRELUDE,
+    assert_is_the_sample,
+    at,
+    named,
+    really,
+    recording,
+)
+
+from ddprepro.probe.protocol import (
+    Reaped,
+    Uncaught,
+)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("status", "rule"), [(0, "rank_left_early"), (3, "job_failed"), (-9, "job_failed")])
+def test_only_a_peer_that_ended_well_left_early(status, rule):
+    lost = Uncaught("RuntimeError", "Connection closed by peer", [at(5)])
+    assert named(recording((LAUNCHER, Reaped(101, status)), (0, lost), returncode=1)) == [(rule, None)]
+
+
+def test_a_real_job(tmp_path):
+    finding = really(
+        tmp_path, PRELUDE + "dist.barrier()\nif rank == 1:\n    time.sleep(1)\n    os._exit(0)\ndist.barrier()"
+    )
+    assert finding.evidence == ["rank 1 ended with exit status 0 while this one still needed it"]
+    assert_is_the_sample(finding)

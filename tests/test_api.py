@@ -1,0 +1,104 @@
+"""ddprepro.api returns typed results, prints nothing, and leaves the caller's process as it was."""
+
+import os
+import signal
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from builders import ROOT, started, wait_until
+
+from ddprepro import api
+
+
+@pytest.fixture(autouse=True)
+def leaves_no_trace(capfd):
+    def state():
+        handlers = [
+            signal.getsignal(number) for number in signal.valid_signals() - {signal.SIGALRM}
+        ]  # the time limit's
+        descriptors = psutil.Process().num_fds()
+        return handlers, signal.pthread_sigmask(signal.SIG_BLOCK, []), dict(os.environ), os.getcwd(), descriptors
+
+    before, threads = state(), threading.active_count()
+    yield
+    assert capfd.readouterr() == ("", "")
+    before[2]["PYTEST_CURRENT_TEST"] = os.environ["PYTEST_CURRENT_TEST"]
+    assert (state(), threading.active_count()) == (before, threads)
+
+
+def test_run():
+    heard = []
+
+    class Mine(api.Listener):
+        def case(self, case):
+            heard.append(case.id)
+
+    report = api.run("ddp_attribute", device="cpu", listener=Mine())
+    assert isinstance(report, api.RunReport)
+    assert (report.failed, report.cases[0].verdict, heard) == (False, "reproduced", ["ddp_attribute"])
+
+
+@pytest.mark.quick
+def test_check(tmp_path):
+    (tmp_path / "job").write_text(f"#!{sys.executable}\nimport os\nprint('hidden')\nraise KeyError(os.environ['KEY'])")
+    (tmp_path / "job").chmod(0o755)
+    report = api.check(["./job"], cwd=tmp_path, env={"KEY": "mine"})
+    assert isinstance(report, api.CheckReport) and isinstance(report.findings[0], api.Finding)
+    assert (report.failed, report.job_status, report.findings[0].location) == (True, 1, "./job:4")
+    assert "KeyError: 'mine'" in report.stderr
+
+
+@pytest.mark.quick
+def test_checks_in_threads_keep_to_themselves():
+    with ThreadPoolExecutor(3) as pool:
+        reports = pool.map(api.check, [["sh", "-c", f"exit {status}"] for status in range(3)])
+        assert [report.returncode for report in reports] == [0, 1, 2]
+
+
+@pytest.mark.quick
+def test_output_is_shown_when_asked_for(capfd):
+    assert not api.check(["sh", "-c", "echo out; echo err >&2"], output="shown").failed
+    assert capfd.readouterr() == ("out\n", "err\n")
+
+
+@pytest.mark.quick
+def test_an_exception_in_the_caller_lets_the_job_wind_up_and_leaves_nothing(tmp_path):
+    line = "trap 'echo > saved; exit' TERM; sleep 600 & echo $! > pid; touch ready; wait"
+    code = "import signal; signal.signal(2, signal.default_int_handler)\n"
+    code += f"from ddprepro import api; api.check(['sh', '-c', {line!r}])"
+    with started([sys.executable, "-c", code], cwd=tmp_path) as caller:
+        wait_until((tmp_path / "ready").exists)
+        caller.send_signal(signal.SIGINT)
+        assert caller.communicate()[1].endswith("KeyboardInterrupt\n")
+    assert (tmp_path / "saved").exists()
+    assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
+
+
+@pytest.mark.quick
+def test_diagnose():
+    log = ROOT / "tests" / "stored" / "1" / "diagnose.log"
+    for diagnosis in (api.diagnose(log), api.diagnose([str(log)]), api.diagnose(text=log.read_text())):
+        assert isinstance(diagnosis, api.Diagnosis)
+        assert diagnosis.matches[0].case.id == "ddp_attribute"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("call", "words"),
+    [
+        (lambda: api.run([]), "no case is selected"),
+        (lambda: api.run("spectral_norm", device="gpu"), "auto, cpu or cuda"),
+        (lambda: api.check("python train.py"), "a list of words"),
+        (lambda: api.check(["true"], on_deadlock="stop"), "end or report"),
+        (lambda: api.check(["true"], cwd="nowhere"), "not a folder"),
+        (lambda: api.check_recordings([]), "no recording"),
+        (lambda: api.diagnose(), "either"),
+        (lambda: api.diagnose("Traceback:\nKeyError"), "text="),
+    ],
+)
+def test_bad_input(call, words):
+    with pytest.raises(api.UsageError, match=words):
+        call()

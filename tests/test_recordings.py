@@ -1,0 +1,197 @@
+"""check --record and --from: cut off, damaged, and joined."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from random import Random
+
+import pytest
+from builders import CLI, JOBS, ROOT, assert_usage_error, can_run, job, started, wait_until
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from rule_tools import PRELUDE
+
+from ddprepro import api
+from ddprepro.cli.printer import Printer
+from ddprepro.cli.screens.check import show_report
+from ddprepro.evidence.storage import LOG, SUMMARY
+from ddprepro.reproduce.launch.ports import reserved_port
+
+STORED = ROOT / "tests" / "stored" / "1" / "recordings"
+
+
+def changed(folder, name, file, change):
+    copy = shutil.copytree(STORED / name, folder / name)
+    (copy / file).write_bytes(change((copy / file).read_bytes()))
+    return copy
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("file", "change", "words"),
+    [
+        (LOG, lambda text: text[: text.rindex(b"\n{")], "of its"),
+        (LOG, lambda text: text[:-20], "not JSON"),
+        (LOG, lambda text: b"", "has 0 of"),
+        (LOG, lambda text: text.replace(b'"rank": 0', b'"rank": "zero"'), "rank: Input should be"),
+        (LOG, lambda text: Random(0).randbytes(5000), "line 1: it is not JSON"),
+        (SUMMARY, lambda text: text[:100], "not JSON"),
+        (SUMMARY, lambda text: b"[]", "is damaged"),
+        (SUMMARY, lambda text: b"[" * 100_000, "not JSON"),
+        (SUMMARY, lambda text: text.replace(b'"recording": 1', b'"recording": 2'), "format 2"),
+        (SUMMARY, lambda text: text + b" " * 64_000_000, "over the limit"),
+        (SUMMARY, lambda text: b"cos\nsystem\n(S'touch ran'\ntR.", "not JSON"),
+    ],
+)
+def test_a_damaged_recording_is_refused(tmp_path, file, change, words):
+    with pytest.raises(api.UsageError, match=words):
+        api.check_recordings(changed(tmp_path, "hang", file, change))
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("file", "change"),
+    [
+        (LOG, lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n")),
+        (SUMMARY, lambda text: json.dumps(json.loads(text), indent=2).encode("utf-8-sig")),
+        (LOG, lambda text: text + b'{"event": "half a li'),  # SIGKILL came during a save
+        (LOG, lambda text: text.replace(b'"facts": {}', b'"facts": {"added later": 1}')),
+        (LOG, lambda text: text.replace(b'"reaped"', b'"a later kind"')),
+    ],
+)
+def test_harmless_changes_leave_the_findings(tmp_path, file, change):
+    assert api.check_recordings(changed(tmp_path, "hang", file, change)) == api.check_recordings(STORED / "hang")
+
+
+def places(data, path=()):
+    yield path
+    for key in data if isinstance(data, dict) else range(len(data)) if isinstance(data, list) else ():
+        yield from places(data[key], (*path, key))
+
+
+@pytest.mark.quick
+@settings(derandomize=True, deadline=None, database=None, max_examples=150)
+@given(st.sampled_from([["hang"], ["spawn"], ["node0", "node1"]]), st.integers(0, 2**32))
+def test_any_changed_value_gives_a_printable_report_or_a_usage_error(tmp_path_factory, names, seed):
+    random, folder = Random(seed), tmp_path_factory.mktemp("changed")
+
+    def change(text):
+        lines = list(map(json.loads, text.splitlines()))
+        *way, last = random.choice(list(places(lines))[1:])
+        holder = lines
+        for key in way:
+            holder = holder[key]
+        holder[last] = random.choice([None, -1, 10**30, 1e308, "", "\x1b[2J\ud800\n", [], {}, [[]], True])
+        return "\n".join(map(json.dumps, lines)).encode()
+
+    copy = changed(folder, names[0], random.choice([LOG, SUMMARY]), change)
+    try:
+        report = api.check_recordings([copy, *(STORED / name for name in names[1:])])
+    except api.UsageError as error:
+        assert str(copy) in str(error)
+    else:
+        with (folder / "shown").open("w") as shown:
+            show_report(Printer(shown), report)
+        assert "\x1b[2J" not in (folder / "shown").read_text() + json.dumps(report.as_data())
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("change", "other", "words"),
+    [
+        (lambda text: text, "node0", "each holds rank 0"),
+        (lambda text: text, "spawn", "holds no rank"),
+        (lambda text: text.replace(b'"job": "', b'"job": "another'), "node1", "not in the same run"),
+        (lambda text: text.replace(b'"world_size": 2', b'"world_size": 4'), "node1", "world sizes are 4 and 2"),
+    ],
+)
+def test_recordings_of_different_jobs_are_refused(tmp_path, change, other, words):
+    with pytest.raises(api.UsageError, match=words):
+        api.check_recordings([changed(tmp_path, "node0", LOG, change), STORED / other])
+
+
+@pytest.mark.quick
+def test_nodes_may_share_process_ids_and_disagree_on_the_time(tmp_path):
+    def as_on_another_host(text):
+        events = list(map(json.loads, text.splitlines()))
+        pid = next(event["pid"] for event in events if event["event"] == "joined")
+        theirs = next(json.loads(line)["pid"] for line in (STORED / "node0" / LOG).open() if '"joined"' in line)
+        text = "\n".join(json.dumps(event | {"time": event["time"] - 10**6}) for event in events)
+        return text.replace(f": {pid},", f": {theirs},").encode()
+
+    joined = api.check_recordings([STORED / "node0", changed(tmp_path, "node1", LOG, as_on_another_host)])
+    assert joined.findings == api.check_recordings([STORED / "node0", STORED / "node1"]).findings
+
+
+@pytest.mark.quick
+def test_a_folder_in_use_is_left_alone_and_nothing_runs(ddprepro, tmp_path):
+    (tmp_path / "notes").write_text("mine")
+    assert_usage_error(ddprepro("check", "--record", ".", "--", "touch", "ran", cwd=tmp_path), "not empty")
+    assert os.listdir(tmp_path) == ["notes"]
+
+
+def test_a_recording_cut_off_by_sigkill_has_the_findings_so_far_and_the_ranks_places(ddprepro, tmp_path):
+    source = PRELUDE.replace("model(inputs)", "model.module(inputs)") + "step(data[rank::2])\ntime.sleep(600)"
+    command = [*CLI, "check", "--record=kept", "--", sys.executable, JOBS / "forked.py", job(tmp_path, source)]
+
+    def has_both_ranks_asleep():
+        return (tmp_path / "kept" / SUMMARY).exists() and api.check_recordings(tmp_path / "kept").last_places == [
+            "ranks 0-1 at job.py:14: time.sleep(600)"
+        ]
+
+    with started(command, cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}, start_new_session=True) as harness:
+        wait_until(has_both_ranks_asleep)
+        os.killpg(harness.pid, signal.SIGKILL)
+    result = ddprepro("check", "--from", tmp_path / "kept", "--json", "-")
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["ending"], report["findings"][0]["case"]) == (1, "cut_off", "bypass_wrapper")
+    assert "ranks 0-1 at job.py:14" in result.stderr
+    assert "the recording stops before them" in report["not_checked"][0]
+
+
+def test_two_real_nodes_join_and_a_node_of_another_run_does_not(tmp_path):
+    script = job(
+        tmp_path, PRELUDE + "step(data)\nmodel.module.bias.data += rank\nstep(data)\ndist.barrier()\ntime.sleep(1)"
+    )
+    with reserved_port() as port:
+        variables = os.environ | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+
+        def node(rank):
+            command = [*CLI, "check", f"--record=node{rank}", "--", sys.executable, script]
+            return started(command, cwd=tmp_path, env=variables | {"RANK": str(rank)})
+
+        with node(0) as first, node(1) as second:
+            said = first.communicate()[1] + second.communicate()[1]
+    assert said.count("no findings") == 2
+    (finding,) = api.check_recordings([tmp_path / "node0", tmp_path / "node1"]).findings
+    assert (finding.rule, finding.evidence[1][:14]) == ("parameters_differ", "size: up to 1,")
+    with pytest.raises(api.UsageError, match="not in the same run"):
+        api.check_recordings([tmp_path / "node0", STORED / "node1"])
+
+
+@pytest.mark.skipif(not can_run("unshare -m mount -t tmpfs small /tmp"), reason="needs the right to mount")
+def test_a_full_disk_under_the_recording_spares_the_job_and_its_findings(tmp_path):
+    (tmp_path / "small").mkdir()
+    line = f"cat /dev/zero > small/filler; sleep 1; echo finished; {sys.executable} -c '1 / 0'"
+    mount = 'mount -t tmpfs -o size=64k small small && "$@"; echo $?; $0 -m ddprepro check --from small/kept'
+    command = [
+        "unshare",
+        "-m",
+        "sh",
+        "-c",
+        mount,
+        sys.executable,
+        *CLI,
+        "check",
+        "--record=small/kept",
+        "sh",
+        "-c",
+        line,
+    ]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout == "finished\n2\n"
+    for words in ("ZeroDivisionError in", "the recording stops short", "No space left", "the recording was cut off"):
+        assert words in result.stderr

@@ -1,0 +1,127 @@
+"""What is read from waiting ranks and their source, and what proves a deadlock."""
+
+import json
+import time
+
+import pytest
+from builders import started
+
+from ddprepro.check.record.proof import Proof, reprieve
+from ddprepro.check.record.source import surroundings
+from ddprepro.evidence.model import Surroundings, Wait
+from ddprepro.evidence.waits import blocking_call, read_waits
+from ddprepro.probe.protocol import Frame, Progress, StackSample
+
+pytestmark = pytest.mark.quick
+
+SOURCE = """\
+def train():
+    for name in names:
+        break
+    if done:
+        return
+    while True:
+        for batch in batches:
+            loss.backward()
+            if enough:
+                break
+        for sample in samples:
+            if odd:
+                break
+            if bad:
+                return
+        def helper():
+            return 1
+        if converged:
+            break
+"""
+
+
+def read(folder, source, *lines):
+    """The line numbers of each kind that there are any of."""
+    (folder / "a.py").write_text(source)
+    found = surroundings(tuple(Frame("a.py", line, "", "") for line in lines), folder)
+    return {kind: [int(place[5:]) for place in places] for kind, places in vars(found).items() if places}
+
+
+@pytest.mark.parametrize(("line", "exits"), [(8, [10, 15, 19]), (5, None), (17, None), (12, [13, 15, 19])])
+def test_only_what_leaves_a_loop_around_the_line_is_an_exit(tmp_path, line, exits):
+    assert read(tmp_path, SOURCE, line).get("exits") == exits
+
+
+@pytest.mark.parametrize(
+    ("source", "lines", "found"),
+    [
+        ("for x in d:\n if bad: continue\n step()\n if last: continue", [3], {"loops": [1], "skips": [2]}),
+        ("for x in d:\n try:\n  step()\n except E: pass", [3], {"loops": [1], "skips": [2]}),
+        ("def f():\n if bad: return\n step()\nfor x in d:\n f()", [5, 3], {"loops": [4], "skips": [2]}),
+        ("while now() < end:\n step()", [2], {"loops": [1], "exits": [1]}),
+        ("for x in d:\n step()\n s = rank == 0\n if s: break", [2], {"loops": [1], "exits": [4], "rank_exits": [4]}),
+        ("for x in d:\n step()\n s = rank == 0\n broadcast(s)\n if s: break", [2], {"loops": [1], "exits": [5]}),
+        ("if args.local_rank:\n pass\nelse:\n call()", [4], {"conditions": [1], "rank_tests": [1]}),
+        ("if ranking_loss:\n call()", [2], {"conditions": [1]}),
+        ("if __name__ == '__main__':\n call()", [2], {}),
+    ],
+)
+def test_the_way_to_a_call(tmp_path, source, lines, found):
+    assert read(tmp_path, source, *lines) == found
+
+
+def test_source_that_cannot_be_read_says_nothing(tmp_path):
+    assert read(tmp_path, "for in", 1) == {}
+    assert surroundings((Frame("<cell>", 1, "", ""),), tmp_path) == Surroundings()
+
+
+@pytest.mark.parametrize(
+    ("earlier", "line", "call"),
+    [
+        ("handle = dist.all_reduce(total, async_op=True)", "handle.wait()  # the sum", "wait"),
+        ("requests = dist.batch_isend_irecv(operations)", "[request.wait() for request in requests]", "wait"),
+        ("upload = client.put(path)", "upload.wait()", None),
+        ("handle = dist.barrier(async_op=True)", "os.wait()", None),
+        ("handle = dist.barrier(async_op=True)", "handle.wait(); time.sleep(60)", None),
+        ("handle = dist.barrier(async_op=True)", "time.sleep(60)  # then handle.wait()", None),
+    ],
+)
+def test_only_a_wait_on_a_distributed_handle_is_a_blocking_call(tmp_path, earlier, line, call):
+    (tmp_path / "a.py").write_text(f"{earlier}\n{line}\n")
+    assert blocking_call([Frame("a.py", 2, "main", line)], tmp_path) == call
+
+
+def test_a_wait_has_only_the_rank_s_own_frames_and_needs_one(tmp_path):
+    files = ["parent.py", "/lib/python3.11/multiprocessing/process.py", "a.py"]
+    for rank, frames in enumerate([[], [Frame(file, 1, "main", "") for file in files]]):
+        sample = StackSample(1, rank, 2, frames, Progress(), [], 0, 0, 0, next_due=time.monotonic() + 60)
+        (tmp_path / f"{rank}.stack").write_text(json.dumps(sample, default=vars))
+    assert [(wait.rank, wait.stack) for wait in read_waits(tmp_path, tmp_path)] == [(1, frames[-1:])]
+
+
+@pytest.mark.parametrize(
+    ("progress", "facts", "doubt"),
+    [
+        ({}, {}, None),
+        ({"accelerated": 1}, {}, "uses a GPU"),
+        ({"other_backend": 1}, {}, "uses a backend"),
+        ({}, {"threads": ["Thread-1"], "alone_for": 0.0}, "another thread"),
+        ({}, {"pid": 2**30}, "cannot be read"),
+    ],
+)
+def test_motionless_ranks_are_no_proof_while_something_could_release_them(progress, facts, doubt):
+    with started(["sleep", "600"]) as rank:
+        facts = {
+            "world_size": 1,
+            "pid": rank.pid,
+            "alone_for": 60.0,
+            "progress": Progress(**{"accelerated": False} | progress),
+        } | facts
+        proof = Proof()
+        for _ in range(20):
+            proof.update([Wait(0, "barrier", Frame("a.py", 1, "main", ""), 60.0, **facts)])
+    assert proof.is_complete == (doubt is None)
+    assert [doubt in found for found in proof.doubts] == ([True] if doubt else [])
+
+
+@pytest.mark.parametrize(("restarts_left", "spared"), [(0, False), (1, True)])
+def test_a_deadlock_is_left_to_a_torchrun_that_would_restart_the_job(restarts_left, spared):
+    wait = Wait(0, "barrier", Frame("a.py", 1, "main", ""), 60.0, progress=Progress(restarts_left=restarts_left))
+    assert bool(reprieve([wait])) == spared
