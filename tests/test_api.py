@@ -94,6 +94,8 @@ def test_diagnose():
         (lambda: api.check("python train.py"), "a list of words"),
         (lambda: api.check(["true"], on_deadlock="stop"), "end or report"),
         (lambda: api.check(["true"], cwd="nowhere"), "not a folder"),
+        (lambda: api.check(["true"], env={"RANK": 0}), "must be strings"),
+        (lambda: api.check(["true"], steps=2.5), "whole number"),
         (lambda: api.check_recordings([]), "no recording"),
         (lambda: api.diagnose(), "either"),
         (lambda: api.diagnose("Traceback:\nKeyError"), "text="),

@@ -1,12 +1,15 @@
 """The diagnose command, as a user runs it."""
 
+import fcntl
 import gzip
 import json
 import subprocess
 import sys
+import termios
 from random import Random
 
 import pytest
+from builders import CLI, started, wait_until
 
 LOG = """Traceback (most recent call last):
   File "train.py", line 31, in main
@@ -79,6 +82,14 @@ def test_a_torchrun_log_folder_gives_the_ranks(ddprepro, tmp_path):
     (tmp_path / "weights.pt").write_bytes(Random(0).randbytes(5000))
     (match,) = json.loads(ddprepro("diagnose", tmp_path, "--json", "-").stdout)["matches"]
     assert (match["case"], match["ranks"]) == ("ddp_attribute", [1, 2])
+
+
+@pytest.mark.parametrize("data", [gzip.compress(LOG.encode(), mtime=0), LOG.encode("utf-16")], ids=["gzip", "utf-16"])
+def test_a_pipe_whose_first_byte_comes_alone(data):
+    with started([*CLI, "diagnose"], stdin=subprocess.PIPE, text=False, bufsize=0) as process:
+        process.stdin.write(data[:1])
+        wait_until(lambda: fcntl.ioctl(process.stdin, termios.FIONREAD, bytes(4)) == bytes(4))
+        assert process.communicate(data[1:])[0].startswith(b"ddp_attribute")
 
 
 def test_several_files_are_one_log(ddprepro, tmp_path):

@@ -35,9 +35,10 @@ def changed(folder, name, file, change):
     [
         (LOG, lambda text: text[: text.rindex(b"\n{")], "of its"),
         (LOG, lambda text: text[:-20], "not JSON"),
-        (LOG, lambda text: b"", "has 0 of"),
+        (LOG, lambda text: b"", "not JSON"),
+        (LOG, lambda text: (STORED / "node0" / LOG).read_bytes(), "belongs to another recording"),
         (LOG, lambda text: text.replace(b'"rank": 0', b'"rank": "zero"'), "rank: Input should be"),
-        (LOG, lambda text: Random(0).randbytes(5000), "line 1: it is not JSON"),
+        (LOG, lambda text: Random(0).randbytes(5000), "it is not JSON"),
         (SUMMARY, lambda text: text[:100], "not JSON"),
         (SUMMARY, lambda text: b"[]", "is damaged"),
         (SUMMARY, lambda text: b"[" * 100_000, "not JSON"),
@@ -116,10 +117,10 @@ def test_recordings_of_different_jobs_are_refused(tmp_path, change, other, words
 @pytest.mark.quick
 def test_nodes_may_share_process_ids_and_disagree_on_the_time(tmp_path):
     def as_on_another_host(text):
-        events = list(map(json.loads, text.splitlines()))
+        first, *events = map(json.loads, text.splitlines())
         pid = next(event["pid"] for event in events if event["event"] == "joined")
         theirs = next(json.loads(line)["pid"] for line in (STORED / "node0" / LOG).open() if '"joined"' in line)
-        text = "\n".join(json.dumps(event | {"time": event["time"] - 10**6}) for event in events)
+        text = "\n".join(map(json.dumps, [first, *(event | {"time": event["time"] - 10**6} for event in events)]))
         return text.replace(f": {pid},", f": {theirs},").encode()
 
     joined = api.check_recordings([STORED / "node0", changed(tmp_path, "node1", LOG, as_on_another_host)])

@@ -138,7 +138,7 @@ def test_each_key_of_a_signature_keeps_its_meaning(frame, error, confidence):
 def test_a_recording_opens_whole(name):
     recording = read_recording(RECORDINGS / name)
     opened = [recording.nodes[0], [as_line(seen.event, seen.pid, seen.time) for seen in recording.events]]
-    events = list(map(json.loads, (RECORDINGS / name / LOG).read_text().splitlines()))
+    events = list(map(json.loads, (RECORDINGS / name / LOG).read_text().splitlines()[1:]))
     assert_holds(json.loads(json.dumps(opened, default=vars)), [stored(RECORDINGS / name / SUMMARY)["node"], events])
 
 

@@ -73,7 +73,7 @@ def analyse(
         advice=advice,
         checked=_checked(wanted),
         not_checked=_not_checked(wanted, recording, rules),
-        unchecked_rules=[one.rule.id for one in wanted if one.not_checked],
+        unchecked_rules=[one.rule.id for one in wanted if one.checked is None],
         ignored=sorted(set(ignored)),
         ending=node.ending,
         returncode=node.returncode,

@@ -27,7 +27,7 @@ class CheckReport:
     advice: list[Finding]
     checked: list[str]
     not_checked: list[str]
-    unchecked_rules: list[str]  # those that could not be applied, or only in part
+    unchecked_rules: list[str]  # those that could not be applied at all
     ignored: list[str]
     ending: Ending
     returncode: int | None  # None if ddprepro ended the job, or the recording stops first

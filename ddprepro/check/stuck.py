@@ -14,6 +14,12 @@ def is_point_to_point(wait: Wait) -> bool:
     return wait.call in ("send", "recv", "send_object_list", "recv_object_list")
 
 
+def had_less_data(leaver: Wait, stayer: Wait) -> bool:
+    """By their DataLoaders' own counts."""
+    most_seen = max(stayer.progress.batches or 0, stayer.progress.whole_pass or 0)
+    return leaver.progress.exhausted and is_in_a_step(stayer) and most_seen > (leaver.progress.batches or 0)
+
+
 def deadlock_fault(recording: Recording, location: str, why: str, case: str | None = None) -> Fault:
     ended = ", so the job was ended" if recording.deciding_node.ending == "deadlock" else ""
     return Fault(f"every rank waits for another{ended}", location, [*describe_waits(recording.deadlock), why], case)

@@ -131,9 +131,14 @@ class _Archive(gzip.GzipFile):
             return b""
 
 
+def _may_start(head: bytes, *marks: bytes) -> bool:
+    """A pipe may have only one byte to show."""
+    return bool(head) and any(mark.startswith(head[:2]) for mark in marks)
+
+
 def _as_text(stream: io.BufferedReader) -> io.TextIOWrapper:
-    plain = _Archive(fileobj=stream) if stream.peek().startswith(_GZIP_MAGIC) else stream
-    is_utf_16 = plain.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    plain = _Archive(fileobj=stream) if _may_start(stream.peek(), _GZIP_MAGIC) else stream
+    is_utf_16 = _may_start(plain.peek(2), codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
     return io.TextIOWrapper(plain, "utf-16" if is_utf_16 else "utf-8-sig", errors="replace", newline="\n")
 
 

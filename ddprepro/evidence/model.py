@@ -55,6 +55,7 @@ class Surroundings:
     conditions: list[str] = field(default_factory=list)  # each `if` around it
     rank_tests: list[str] = field(default_factory=list)  # those of them that look at the rank
     loops: list[str] = field(default_factory=list)
+    resumable: list[str] = field(default_factory=list)  # those of them that start from a variable
     exits: list[str] = field(default_factory=list)  # the ways to leave those loops with data to spare
     rank_exits: list[str] = field(default_factory=list)  # those of them that look at the rank
     skips: list[str] = field(default_factory=list)  # the ways to go round the innermost loop without the call

@@ -5,9 +5,9 @@ moment, and a list of events that is too short was damaged afterwards.
 """
 
 import json
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -28,6 +28,7 @@ _MOST_BYTES = 64_000_000  # of either file; the probe's own limits allow half of
 class _Summary:
     recording: int  # the format
     ddprepro: str
+    id: str  # also the log's first line, so that another recording's log cannot pass for it
     node: Node
     logged: int
     latest: list[dict[str, object]]  # events that later ones will replace
@@ -40,12 +41,14 @@ def _lines(events: Sequence[Seen[Event]]) -> list[dict[str, object]]:
 class RecordingWriter:
     def __init__(self, folder: Path) -> None:
         self._folder, self._logged = folder.absolute(), 0
+        self._id = secrets.token_hex(8)
         in_use = UsageError(f"--record {folder} is not empty; give each run, and each node, a folder of its own")
         try:
             folder.mkdir(parents=True, exist_ok=True)
             if any(folder.iterdir()):
                 raise in_use
-            (folder / LOG).touch(exist_ok=False)
+            with (folder / LOG).open("x") as log:
+                log.write(json.dumps({"id": self._id}) + "\n")
         except FileExistsError:  # a file, or a folder that another node has just taken
             raise in_use from None
         except OSError as error:
@@ -54,13 +57,12 @@ class RecordingWriter:
     def save(self, node: Node, logged: Sequence[Seen[Event]], latest: Sequence[Seen[Event]]) -> None:
         """`logged` is all the events so far. After a UsageError, the folder holds what the last save left."""
         try:
-            with (self._folder / LOG).open("r+", encoding="ascii") as log:
-                log.seek(0, 2)
+            with (self._folder / LOG).open("a") as log:
                 log.writelines(json.dumps(line, default=vars) + "\n" for line in _lines(logged[self._logged :]))
         except OSError as error:
             raise UsageError(f"cannot write {self._folder / LOG}: {error.strerror}") from None
         self._logged = len(logged)
-        summary = _Summary(FORMAT, __version__, node, self._logged, _lines(latest))
+        summary = _Summary(FORMAT, __version__, self._id, node, self._logged, _lines(latest))
         files.write(str(self._folder / SUMMARY), json.dumps(summary, default=vars) + "\n")
 
 
@@ -96,7 +98,10 @@ def read_recording(folder: Path) -> Recording:
         summary = _read_summary(folder)
         latest = list(map(read_event, summary.latest))
         place, logged = LOG, []
-        for number, line in enumerate(islice(_bytes_of(folder / LOG).splitlines(), max(0, summary.logged)), 1):
+        first, *lines = _bytes_of(folder / LOG).splitlines() or [b""]
+        if parse_json(first) != {"id": summary.id}:
+            raise ValueError("it belongs to another recording")
+        for number, line in enumerate(lines[: max(0, summary.logged)], 2):
             place = f"{LOG}, line {number}"
             logged.append(read_event(parse_json(line)))
         if len(logged) != summary.logged:

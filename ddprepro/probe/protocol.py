@@ -141,6 +141,7 @@ class Unused(Event):
     """DDP has raised, because these parameters got no gradient."""
 
     names: list[str]
+    searched: bool = False  # find_unused_parameters was on
 
 
 @dataclass
@@ -179,11 +180,14 @@ class Layout(Event):
     sizes: list[int]
 
 
+WhyUnreduced = Literal["never_called", "no_forward", "no_sync"]
+
+
 @dataclass
 class Unreduced:
     """A step with no forward before it that would make DDP reduce the gradients."""
 
-    why: Literal["no_forward", "no_sync"]
+    why: WhyUnreduced
     gradients: int  # a checksum
 
 
@@ -278,6 +282,7 @@ class Progress:
     other_backend: bool = False
     short_timeout: bool = False
     restarts_left: int = 0
+    whole_pass: int | None = None  # batches in the latest pass that ran to its end
 
 
 @dataclass

@@ -24,6 +24,7 @@ class Wrapper:
         self.synchronised = [name for name, parameter in ddp.module.named_parameters() if parameter.requires_grad]
         self.steps, self.next_sample = 0, 1
         self.forward_reduced: bool | None = None  # before its latest step; None if there was no forward
+        self.had_forward = False  # ever, with gradients
         c10d = sys.modules["torch.distributed.distributed_c10d"]
         if hasattr(c10d, "get_process_group_ranks"):
             self.group = sorted(c10d.get_process_group_ranks(ddp.process_group))

@@ -36,6 +36,18 @@ def test_a_forward_in_eval_mode():
     assert named(deadlocked(*waits)) == [("collective_skipped", "rank0_validation")]
 
 
+@pytest.mark.quick
+def test_ranks_that_all_validate_are_not_rank_0_alone():
+    waits = wait(0, "DDP.forward", 3, Progress(evaluating=True)), wait(1, "barrier", 8, Progress(evaluating=True))
+    assert named(deadlocked(*waits)) == [("collective_skipped", None)]
+
+
+@pytest.mark.quick
+def test_the_loaders_counts_outweigh_the_source():
+    waits = wait(0, "barrier", 9, Progress(3, True), rank_tests=["a:8"]), wait(1, "backward", 4, Progress(4))
+    assert named(deadlocked(*waits)) == [("loop_left_early", "uneven_inputs")]
+
+
 def test_a_real_barrier_on_rank_0_is_not_taken_for_an_early_stop(tmp_path):
     loop = """\
 for epoch in range(3):

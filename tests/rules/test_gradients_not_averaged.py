@@ -17,7 +17,8 @@ from ddprepro.probe.protocol import (
 @pytest.mark.parametrize(
     ("unreduced", "found"),
     [
-        ((Unreduced("no_forward", 1), Unreduced("no_forward", 2)), ("gradients_not_averaged", "bypass_wrapper")),
+        ((Unreduced("never_called", 1), Unreduced("never_called", 2)), ("gradients_not_averaged", "bypass_wrapper")),
+        ((Unreduced("no_forward", 1), Unreduced("no_forward", 2)), ("gradients_not_averaged", None)),
         ((Unreduced("no_sync", 1), Unreduced("no_sync", 2)), ("gradients_not_averaged", None)),
         ((Unreduced("no_forward", 1), Unreduced("no_forward", 1)), ("parameters_differ", None)),  # averaged by hand
     ],

@@ -22,9 +22,13 @@ EXIT, SKIP = {"exits": ["train.py:6"]}, {"skips": ["train.py:3"]}
     ("left", "stayed", "ways", "case"),
     [
         (Progress(7, True), Progress(8), EXIT | SKIP, "uneven_inputs"),  # a shorter shard
+        (Progress(7, True), Progress(5, whole_pass=8), {}, "uneven_inputs"),  # and some epochs later
+        (Progress(8, True), Progress(8), {}, None),  # an extra backward somewhere
+        (Progress(8, True), Progress(8, True), EXIT | {"resumable": LOOP}, None),
         (Progress(8, True), Progress(8), SKIP, None),  # a skipped batch, perhaps
         (Progress(8, True), Progress(8, True), EXIT, "early_stop_one_rank"),  # the other has begun a further epoch
         (Progress(3), Progress(4), EXIT, "early_stop_one_rank"),  # a break in mid-epoch
+        (Progress(4), Progress(4), EXIT, None),  # both may have been about to break
         (Progress(), Progress(), {}, "uneven_inputs"),  # with no loader, there is no other way out
         (Progress(), Progress(), EXIT, None),
         (Progress(), Progress(), EXIT | {"rank_exits": ["train.py:6"]}, "early_stop_one_rank"),

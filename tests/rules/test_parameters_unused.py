@@ -31,6 +31,12 @@ def test_an_earlier_error_on_another_rank_comes_first():
     assert named(recording((0, earlier), (1, ERROR), (1, Unused(["a"])), returncode=1)) == [("job_failed", None)]
 
 
+@pytest.mark.quick
+def test_an_option_that_is_already_on_is_not_the_fix():
+    (finding,) = findings(recording((1, ERROR), (1, Unused(["a"], searched=True)), returncode=1))
+    assert (finding.rule, finding.case, finding.fix) == ("parameters_unused", None, "")
+
+
 def test_a_real_job(tmp_path):
     finding = really(tmp_path, broken("unused_parameters"))
     assert finding.evidence == ["got no gradient: classification.weight, classification.bias"]

@@ -22,12 +22,15 @@ class Request:
     foreground: bool
 
     def __post_init__(self) -> None:
-        if self.steps is not None and self.steps < 1:
-            raise UsageError(f"--steps must be at least 1, not {self.steps}")
+        if self.steps is not None and not (isinstance(self.steps, int) and self.steps >= 1):
+            raise UsageError(f"--steps must be a whole number from 1 up, not {self.steps}")
         check_seconds("--timeout", self.timeout)
         if self.on_deadlock not in ("end", "report"):
             raise UsageError(f"--on-deadlock is end or report, not '{self.on_deadlock}'")
         if self.output not in get_args(Output):
             raise UsageError(f"output is one of {', '.join(get_args(Output))}, not '{self.output}'")
+        words = [*self.command, *self.variables, *self.variables.values()]
+        if not all(isinstance(word, str) and "\0" not in word for word in words):
+            raise UsageError("the command's words and variables must be strings, with no NUL in them")
         if self.cwd and not self.cwd.is_dir():
             raise UsageError(f"{self.cwd} is not a folder to run in")

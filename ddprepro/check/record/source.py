@@ -12,6 +12,7 @@ from ddprepro.probe.protocol import Frame
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
 _NAMES_A_RANK = re.compile(r"(?i)(?<![a-z])(rank|is_main|is_master|main_process|master_process|global_zero)(?![a-z])")
+_IS_DISTRIBUTED = re.compile(r"(?i)rank\w* (([!=]=|>) -1|(>=|<) 0|is (not )?None)")  # the same on every rank
 _SHARES_A_VALUE = re.compile(r"broadcast|reduce|gather")
 
 # A statement, after those around it in its own function. The first is the function, or the module.
@@ -47,6 +48,15 @@ def _names(node: ast.AST) -> set[str]:
     return {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
 
 
+def _names_a_rank(node: ast.expr) -> bool:
+    return bool(_NAMES_A_RANK.search(_IS_DISTRIBUTED.sub("", ast.unparse(node))))
+
+
+def _starts_from_a_variable(loop: ast.For) -> bool:
+    calls = [node for node in ast.walk(loop.iter) if isinstance(node, ast.Call) and len(node.args) > 1]
+    return any(ast.unparse(call.func).endswith("range") and _names(call.args[0]) for call in calls)
+
+
 def _looks_at_the_rank(test: ast.expr, scope: ast.AST) -> bool:
     """Itself, or through a variable that is set from a comparison of the rank and is never shared afterwards."""
     by_rank: set[str] = set()
@@ -54,11 +64,11 @@ def _looks_at_the_rank(test: ast.expr, scope: ast.AST) -> bool:
     for node in ast.walk(scope):
         if isinstance(node, ast.Assign):
             comparisons = (part for part in ast.walk(node.value) if isinstance(part, ast.Compare))
-            if any(_NAMES_A_RANK.search(ast.unparse(comparison)) for comparison in comparisons):
+            if any(map(_names_a_rank, comparisons)):
                 by_rank.update(*map(_names, node.targets))
         elif isinstance(node, ast.Call) and _SHARES_A_VALUE.search(ast.unparse(node.func)):
             shared |= _names(node)
-    return bool(_NAMES_A_RANK.search(ast.unparse(test)) or _names(test) & (by_rank - shared))
+    return _names_a_rank(test) or bool(_names(test) & (by_rank - shared))
 
 
 def _nearest_loop(path: _Path) -> ast.AST | None:
@@ -71,6 +81,8 @@ def _note_enclosing(found: Surroundings, file: str, way: _Path) -> None:
             found.loops.append(f"{file}:{node.lineno}")
             found.exits.extend(found.skips)  # to pass over an inner loop is to leave it
             found.skips.clear()
+            if isinstance(node, ast.For) and _starts_from_a_variable(node):
+                found.resumable.append(f"{file}:{node.lineno}")
             if isinstance(node, ast.While) and not isinstance(node.test, ast.Constant):
                 found.exits.append(f"{file}:{node.lineno}")
         elif isinstance(node, ast.If) and "__name__" not in _names(node.test):

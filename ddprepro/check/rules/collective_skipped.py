@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from ddprepro.check import needs
 from ddprepro.check.rule import Fault, Rule
-from ddprepro.check.stuck import deadlock_fault, is_point_to_point
+from ddprepro.check.stuck import deadlock_fault, had_less_data, is_point_to_point
 from ddprepro.evidence.model import Wait
 from ddprepro.evidence.recording import Recording
 
@@ -15,13 +15,15 @@ def _own_rank_tests(wait: Wait, waits: list[Wait]) -> list[str]:
 
 def find(recording: Recording) -> Iterator[Fault]:
     waits = recording.deadlock
-    if any(map(is_point_to_point, waits)):
+    if any(map(is_point_to_point, waits)) or any(had_less_data(one, other) for one in waits for other in waits):
         return
     evaluating = [wait for wait in waits if wait.call == "DDP.forward" and wait.progress.evaluating]
     guarded = {tests[0]: wait for wait in waits if (tests := _own_rank_tests(wait, waits))}
     if 0 < len(evaluating) < len(waits):
         why = "a forward in eval mode still broadcasts the buffers, and needs every rank"
-        yield deadlock_fault(recording, evaluating[0].frame.location, why, "rank0_validation")
+        # Otherwise every rank may be validating, on shards of different lengths.
+        is_alone = _own_rank_tests(evaluating[0], waits) or not all(wait.progress.evaluating for wait in waits)
+        yield deadlock_fault(recording, evaluating[0].frame.location, why, "rank0_validation" if is_alone else None)
     elif len(guarded) == 1:  # two may be a pair that was meant to meet
         ((test, wait),) = guarded.items()
         why = f"the {wait.call} is under the test of the rank at {test}, and needs every rank"
@@ -35,6 +37,7 @@ RULE = Rule(
     explanation="""\
 In a deadlock, some ranks are in a call under an `if` that looks at the rank, and the others are outside it. Or some
 are in a forward through DDP in eval mode, which broadcasts the buffers.""",
+    fix="Make the call as often on every rank, or evaluate through `model.module`, which makes none.",
     checks="deadlock",
     needs=needs.PROOF,
     supersedes=("deadlock", "loop_left_early"),

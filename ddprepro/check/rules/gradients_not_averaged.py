@@ -5,6 +5,12 @@ from ddprepro.check.drift import drifts
 from ddprepro.check.rule import Fault, Rule
 from ddprepro.evidence.recording import Recording
 
+_REASONS = {
+    "never_called": "no forward has gone through the wrapper",
+    "no_forward": "no forward went through the wrapper since the step before",
+    "no_sync": "the forwards before this step had synchronisation off",
+}
+
 
 def find(recording: Recording) -> Iterator[Fault]:
     for drift in drifts(recording):
@@ -12,11 +18,8 @@ def find(recording: Recording) -> Iterator[Fault]:
         # Gradients that agree were averaged in some other way.
         if not ours or not theirs or ours.gradients == theirs.gradients:
             continue
-        if ours.why == theirs.why == "no_forward":
-            why = "the gradients differ too, and no forward went through the wrapper before this step"
-            yield drift.as_fault(why, case="bypass_wrapper")
-        else:
-            yield drift.as_fault("the gradients differ too, and the forwards before this step had synchronisation off")
+        case = "bypass_wrapper" if ours.why == theirs.why == "never_called" else None
+        yield drift.as_fault(f"the gradients differ too, and {_REASONS[ours.why]}", case=case)
 
 
 RULE = Rule(
@@ -25,8 +28,9 @@ RULE = Rule(
     title="A step used gradients that DDP did not reduce",
     explanation="""\
 At the step where the parameters are first seen to differ, so do the gradients, and no forward had told DDP to
-reduce them: it went round the wrapper, or ran under `no_sync()`.""",
-    fix="Run the last forward and backward before each step through the wrapper, and outside `no_sync()`.",
+reduce them: it went round the wrapper, ran under `no_sync()`, or had already served another
+backward.""",
+    fix="Give the last backward before each step a forward of its own, through the wrapper and outside `no_sync()`.",
     checks="parameters across ranks",
     needs=needs.WEIGHTS,
     supersedes=("parameters_differ",),
@@ -36,7 +40,7 @@ gradients_not_averaged at train.py:12
   parameters differ between ranks 0 and 1 after step 1
   differing: weight, bias
   size: up to 0.042, among weights of up to 0.45
-  the gradients differ too, and no forward went through the wrapper before this step
+  the gradients differ too, and no forward has gone through the wrapper
   Case: bypass_wrapper
   Fix: Send everything that needs gradients through `model(...)`. Move a custom method's work into
   `forward`, with an argument to choose it if need be.""",

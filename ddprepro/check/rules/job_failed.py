@@ -24,7 +24,8 @@ def _from_stderr(node: Node) -> ToRecognise:
 
 def _first_use_of_cuda(recording: Recording, failure: Failure) -> list[str]:
     touches = [seen for seen in recording.seen(CudaTouched) if seen.node == failure.process.node]
-    if not touches or not any(words in failure.describe() for words in _CUDA_AFTER_A_FORK):
+    message = failure.raised.message if failure.raised else ""
+    if not touches or not any(words in message for words in _CUDA_AFTER_A_FORK):
         return []
     in_parent = [seen.event for seen in touches if seen.pid == touches[0].pid]
     first = min(in_parent, key=lambda touch: touch.how != "initialised")

@@ -2,15 +2,11 @@ from collections.abc import Iterator
 
 from ddprepro.check import needs
 from ddprepro.check.rule import Fault, Rule
-from ddprepro.check.stuck import deadlock_fault, is_in_a_step, is_point_to_point
+from ddprepro.check.stuck import deadlock_fault, had_less_data, is_in_a_step, is_point_to_point
 from ddprepro.evidence.model import Wait
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Stepped
 from ddprepro.text import some_of
-
-
-def _ran_out_first(leaver: Wait, stayer: Wait) -> bool:
-    return leaver.progress.exhausted and (stayer.progress.batches or 0) > (leaver.progress.batches or 0)
 
 
 def _is_past_the_loop(leaver: Wait, stayer: Wait, recording: Recording) -> bool:
@@ -22,21 +18,28 @@ def _is_past_the_loop(leaver: Wait, stayer: Wait, recording: Recording) -> bool:
 
 
 def _why(leaver: Wait, stayer: Wait, recording: Recording) -> Fault:
-    ways, in_the_step, rank = stayer.surroundings, stayer.frame.location, f"rank {leaver.rank}"
-    had_data = leaver.progress.batches is not None and (not leaver.progress.exhausted or stayer.progress.exhausted)
-    if not ways.skips and not ways.exits:
-        why = f"{rank} left the training loop first, and it can be left only for want of data"
-        return deadlock_fault(recording, in_the_step, why, "uneven_inputs")
-    if not ways.skips and ways.rank_exits:
-        why = f"{rank} left the training loop first; the way out at {some_of(ways.rank_exits)} depends on the rank"
+    ways, left = stayer.surroundings, f"rank {leaver.rank} left the training loop first"
+    has_no_loader = leaver.progress.batches is None
+    possible = {
+        "had less data": has_no_loader,
+        f"stopped at {some_of(ways.exits)}": bool(ways.exits),
+        f"skipped a step at {some_of(ways.skips)}": bool(ways.skips),
+        f"began further on at {some_of(ways.resumable)}": bool(ways.resumable),
+    }
+    reasons = [reason for reason, is_possible in possible.items() if is_possible]
+    if ways.rank_exits and not ways.skips:
+        why = f"{left}; the way out at {some_of(ways.rank_exits)} depends on the rank"
         return deadlock_fault(recording, ways.rank_exits[0], why, "early_stop_one_rank")
-    if not ways.skips and had_data:
-        why = f"{rank} left the training loop first, and not for want of data; it can be left at {some_of(ways.exits)}"
+    has_gone_further = stayer.progress.exhausted or (stayer.progress.batches or 0) > (leaver.progress.batches or 0)
+    if len(reasons) == 1 and ways.exits and has_gone_further:
+        why = f"{left}, and not for want of data; it can be left at {some_of(ways.exits)}"
         return deadlock_fault(recording, ways.exits[0], why, "early_stop_one_rank")
-    guesses = ["had less data"]
-    guesses += [f"stopped at {some_of(ways.exits)}"] if ways.exits else []
-    guesses += [f"skipped a step at {some_of(ways.skips)}"] if ways.skips else []
-    return deadlock_fault(recording, in_the_step, f"{rank} left the training loop first: it {', or '.join(guesses)}")
+    # One that has left several loops may have made fewer rounds of an outer one.
+    if len(reasons) == 1 and has_no_loader and len(set(ways.loops) - set(leaver.surroundings.loops)) == 1:
+        why = f"{left}, and it can be left only for want of data"
+        return deadlock_fault(recording, stayer.frame.location, why, "uneven_inputs")
+    guesses = ", or ".join([*reasons, "is out of step with the others"])
+    return deadlock_fault(recording, stayer.frame.location, f"{left}: it {guesses}")
 
 
 def find(recording: Recording) -> Iterator[Fault]:
@@ -45,7 +48,7 @@ def find(recording: Recording) -> Iterator[Fault]:
     if not stayers or not leavers or any(map(is_point_to_point, leavers)):
         return
     leaver, stayer = leavers[0], stayers[0]
-    if _ran_out_first(leaver, stayer):
+    if had_less_data(leaver, stayer):
         why = f"rank {leaver.rank} ran out of data after {leaver.progress.batches} batches"
         yield deadlock_fault(recording, stayer.frame.location, why, "uneven_inputs")
     elif _is_past_the_loop(leaver, stayer, recording):

@@ -12,8 +12,11 @@ def find(recording: Recording) -> Iterator[Fault]:
     failure, events = first_failure(recording), recording.seen(Unused)
     if failure and any(seen.origin == (failure.process.node, failure.process.pid) for seen in events):
         names = list(dict.fromkeys(name for seen in events for name in seen.event.names))
-        if names:
-            evidence = [f"got no gradient: {some_of(names, most=20)}"]
+        evidence = [f"got no gradient: {some_of(names, most=20)}"] if names else []
+        if any(seen.event.searched for seen in events):
+            evidence.append("find_unused_parameters is on, so the forward used them, and backward did not reach them")
+            yield Fault(failure.describe(), failure.location, evidence)
+        elif names:
             yield Fault(failure.describe(), failure.location, evidence, "unused_parameters")
 
 

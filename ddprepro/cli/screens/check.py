@@ -55,7 +55,7 @@ def _show_coverage(printer: Printer, report: CheckReport) -> None:
     if report.ignored:
         printer.say(("Ignored: ", "bold"), ", ".join(report.ignored))
     if report.strict and report.not_checked:
-        rules = f"; to accept that, --ignore each of: {', '.join(report.unchecked_rules)}"
+        rules = f"; these rules could not be applied, and --ignore accepts that: {', '.join(report.unchecked_rules)}"
         printer.say(("--strict: ", "bold red"), "not everything was checked", rules if report.unchecked_rules else "")
 
 

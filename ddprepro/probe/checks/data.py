@@ -24,6 +24,7 @@ _sources: dict[int, tuple[Any, int]] = {}  # by id, since a dataset may be a ten
 _passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()  # by iterator
 _fetched: Pass | None = None  # the source of the latest batch, until a step takes it
 _training: Pass | None = None
+_whole_pass: int | None = None
 _samples_left = _MOST_SAMPLES
 _logged_passes: Counter[tuple[int, Frame | None]] = Counter()  # by wrapper and loop
 
@@ -96,8 +97,12 @@ def _gave_batch(batch: Any, iterator: Any) -> None:
 
 
 def _ran_out(_: BaseException, iterator: Any) -> None:
+    global _whole_pass
     if iterator in _passes:
-        _passes[iterator].exhausted = True
+        ended = _passes[iterator]
+        ended.exhausted = True
+        if ended.trained:
+            _whole_pass = ended.batches
 
 
 def _after_step(wrapper: wrappers.Wrapper, _: Any) -> None:
@@ -124,6 +129,7 @@ def _after_step(wrapper: wrappers.Wrapper, _: Any) -> None:
 def _report_progress(progress: Progress) -> None:
     if _training:
         progress.exhausted, progress.batches = _training.exhausted, _training.batches
+        progress.whole_pass = _whole_pass
 
 
 def _watch(module: Any) -> None:

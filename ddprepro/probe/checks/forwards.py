@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import sys
-from typing import Any, Literal
+from typing import Any
 
 from .. import wrappers
 from ..patching import observe, when_imported
+from ..protocol import WhyUnreduced
 from . import steps
 
 _reduces: dict[int, bool] = {}  # by the id of each DDP that has had a forward, with gradients, since its last step
@@ -19,12 +20,15 @@ def _forward(ddp: Any, *_: Any, **__: Any) -> None:
 
 def _after_step(wrapper: wrappers.Wrapper, ddp: Any) -> None:
     wrapper.forward_reduced = _reduces.pop(id(ddp), None)
+    wrapper.had_forward |= wrapper.forward_reduced is not None
 
 
-def why_unreduced(wrapper: wrappers.Wrapper, ddp: Any) -> Literal["no_forward", "no_sync"] | None:
+def why_unreduced(wrapper: wrappers.Wrapper, ddp: Any) -> WhyUnreduced | None:
     is_unseen = getattr(ddp, "_use_python_reducer", False) or getattr(ddp, "_delay_all_reduce_all_params", False)
     if is_unseen or wrapper.forward_reduced:
         return None
+    if not wrapper.had_forward:
+        return "never_called"
     return "no_forward" if wrapper.forward_reduced is None else "no_sync"
 
 

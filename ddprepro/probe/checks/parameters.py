@@ -121,7 +121,7 @@ def _name_unused(error: BaseException) -> None:
                 names = [wrapper.synchronised[int(index)] for index in listed[1].split()]
             else:
                 names = [name for name, p in ddp.module.named_parameters() if p.requires_grad and p.grad is None]
-            emit(Unused(names))
+            emit(Unused(names, bool(ddp.find_unused_parameters)))
 
 
 def install() -> None:
