@@ -12,7 +12,7 @@ from ddprepro import __version__, api
 from ddprepro.catalog.case import Case, load_case
 from ddprepro.catalog.selection import all_cases
 from ddprepro.cli import main
-from ddprepro.cli.commands import app
+from ddprepro.cli.commands import build_app
 from ddprepro.diagnose import Diagnosis, Match, diagnose_sources, diagnose_text
 from ddprepro.diagnose import __all__ as diagnose_names
 from ddprepro.diagnose.sources import Source, open_sources
@@ -49,7 +49,7 @@ def assert_holds(new, old, reworded=()):
 
 
 def test_every_command_flag_and_case_id_is_still_there():
-    released, commands = stored("interface.json"), typer.main.get_command(app).commands
+    released, commands = stored("interface.json"), typer.main.get_command(build_app()).commands
     for name, flags in released["flags"].items():
         assert set(flags.split()) <= {flag for parameter in commands[name].params for flag in parameter.opts}
     assert set(released["cases"].split()) <= {case.id for case in all_cases()}

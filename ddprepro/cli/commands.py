@@ -3,24 +3,29 @@
 import atexit
 import contextlib
 import gc
+import importlib
 import sys
 from typing import Annotated
 
 import typer
 
 from ddprepro import __version__
-from ddprepro.cli import browse, check, diagnose, env, run
 from ddprepro.cli.printer import Printer
 from ddprepro.errors import Interrupted, NodeLost, UsageError
 
-app = typer.Typer(
-    help="Reproduce PyTorch DDP failures and their fixes, and find out which one you have.",
-    no_args_is_help=True,
-    # Plain help is quick, and has no colour to force on in CI.
-    rich_markup_mode=None,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+# Each one's module in this package, and its function there.
+_COMMANDS = {
+    "run": ("run", "run"),
+    "run-all": ("run", "run_all"),
+    "diagnose": ("diagnose", "diagnose"),
+    "check": ("check", "check"),
+    "matrix": ("run", "matrix"),
+    "merge": ("run", "merge"),
+    "list": ("browse", "list_cases"),
+    "explain": ("browse", "explain"),
+    "new": ("browse", "new"),
+    "env": ("env", "env"),
+}
 
 
 def _show_version(asked: bool) -> None:
@@ -29,7 +34,6 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
@@ -38,16 +42,23 @@ def _options(
     pass
 
 
-app.command("run")(run.run)
-app.command("run-all")(run.run_all)
-app.command("diagnose")(diagnose.diagnose)
-app.command("check", context_settings={"allow_interspersed_args": False})(check.check)
-app.command("matrix")(run.matrix)
-app.command("merge")(run.merge)
-app.command("list")(browse.list_cases)
-app.command("explain")(browse.explain)
-app.command("new")(browse.new)
-app.command("env")(env.env)
+def build_app(wanted: str = "") -> typer.Typer:
+    """With only the wanted command, if it is one: typer builds the parser of every command that it knows."""
+    app = typer.Typer(
+        help="Reproduce PyTorch DDP failures and their fixes, and find out which one you have.",
+        no_args_is_help=True,
+        # Plain help is quick, and has no colour to force on in CI.
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(_options)
+    for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
+        module, function = _COMMANDS[name]
+        command = getattr(importlib.import_module(f"ddprepro.cli.{module}"), function)
+        # What follows the first word of a checked command is that command's own.
+        app.command(name, context_settings={"allow_interspersed_args": name != "check"})(command)
+    return app
 
 
 def dispatch() -> None:
@@ -57,11 +68,8 @@ def dispatch() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError):
             stream.reconfigure(errors="replace")  # type: ignore[union-attr]
-    # typer builds the parser of every command that it knows, on each start.
-    if named := [command for command in app.registered_commands if [command.name] == sys.argv[1:2]]:
-        app.registered_commands = named
     try:
-        app(prog_name="ddprepro")
+        build_app("".join(sys.argv[1:2]))(prog_name="ddprepro")
     except (UsageError, NodeLost) as error:
         Printer(sys.stderr).say(f"ddprepro: {error}")
         sys.exit(2 if isinstance(error, UsageError) else 1)

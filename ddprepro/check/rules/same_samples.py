@@ -27,6 +27,7 @@ def find(recording: Recording) -> Iterator[Fault]:
                 location_of(training.position),
                 [f"{shared} of the first {count} distinct samples are identical on both"],
                 "iterable_not_sharded" if training.iterable else "missing_sampler" if training.is_unsplit else None,
+                subject=location_of(training.position),
             )
             return
 

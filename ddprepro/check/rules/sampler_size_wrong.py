@@ -15,9 +15,9 @@ def find(recording: Recording) -> Iterator[Fault]:
     for location, (replicas, ranks) in sizes.items():
         message = f"the sampler splits the data {replicas} ways, but {ranks} train on it"
         if replicas > ranks:
-            yield Fault(message, location, ["some samples are never seen"], "sampler_replicas")
+            yield Fault(message, location, ["some samples are never seen"], "sampler_replicas", subject=location)
         else:
-            yield Fault(message, location, ["ranks repeat each other's samples"])
+            yield Fault(message, location, ["ranks repeat each other's samples"], subject=location)
 
 
 RULE = Rule(
