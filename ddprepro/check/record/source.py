@@ -1,9 +1,8 @@
 """Reading the way to a call from the user's source, while it is at hand: the loops and the conditions around it."""
 
 import ast
-import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from ddprepro.evidence.model import Surroundings
@@ -19,7 +18,6 @@ _SHARES_A_VALUE = re.compile(r"broadcast|reduce|gather")
 _Path = list[ast.AST]
 
 
-@functools.lru_cache(maxsize=16)
 def _parsed(path: Path) -> ast.Module:
     try:
         return ast.parse(path.read_bytes())
@@ -113,8 +111,7 @@ def _note_jumps(found: Surroundings, file: str, way: _Path, line: int) -> None:
                 found.skips.append(f"{file}:{jump.lineno}")
 
 
-@functools.lru_cache(maxsize=64)
-def surroundings(stack: tuple[Frame, ...], base: Path) -> Surroundings:
+def surroundings(stack: Iterable[Frame], base: Path) -> Surroundings:
     found = Surroundings()
     for frame in stack:
         way = _path_to(frame.line, _parsed(base / frame.file))

@@ -1,5 +1,6 @@
 """Watching the user's command until it is over, or is to be ended."""
 
+import functools
 import os
 import signal
 import time
@@ -34,6 +35,7 @@ class Watch:
         self._stopped_at: float | None = None
         self._interrupted_at: float | None = None
         self._said: set[str] = set()
+        self._surroundings = functools.lru_cache(64)(functools.partial(surroundings, base=base))
 
     def wait_for(self, command: Command, after_each_look: Callable[[], None]) -> Ending | None:
         """Why the job is to be ended, or None once it has ended by itself."""
@@ -68,7 +70,7 @@ class Watch:
         )
 
     def _with_surroundings(self, wait: Wait) -> Wait:
-        return replace(wait, surroundings=surroundings(tuple(wait.stack), self._base))
+        return replace(wait, surroundings=self._surroundings(tuple(wait.stack)))
 
     def _say_once(self, headline: str, waits: list[Wait], reasons: list[str]) -> None:
         text = "\n  ".join([f"ddprepro: {headline}", *describe_waits(waits)])

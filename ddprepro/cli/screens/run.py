@@ -21,11 +21,9 @@ def _style(failed: bool, verdict: Verdict | None = None) -> str:
 def _cell_style(case: CaseResult | None) -> str:
     if not case:
         return "dim"
-    return (
-        "bold red"
-        if case.failed
-        else {Verdict.UNAFFECTED: "cyan", Verdict.SKIPPED: "yellow"}.get(case.verdict, "green")
-    )
+    if case.failed:
+        return "bold red"
+    return {Verdict.UNAFFECTED: "cyan", Verdict.SKIPPED: "yellow"}.get(case.verdict, "green")
 
 
 def _blocks(widths: list[int], screen: int | None) -> list[list[int]]:
