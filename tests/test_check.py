@@ -28,8 +28,8 @@ def test_correct_but_unusual_code_is_clean(check):
 @pytest.mark.parametrize(
     ("command", "planted"),
     [
-        ([sys.executable, JOBS / "with_lightning.py"], "unused_parameters"),
-        ([*TORCHRUN, JOBS / "with_accelerate.py"], "missing_sampler"),
+        ([sys.executable, JOBS / "with_lightning.py"], ("parameters_unused", "unused_parameters")),
+        ([*TORCHRUN, JOBS / "with_accelerate.py"], ("same_samples", "missing_sampler")),
     ],
     ids=["lightning", "accelerate"],
 )
@@ -38,7 +38,10 @@ def test_frameworks(check, command, planted):
     assert clean.cases == [], clean.stderr
     assert any(line.startswith("parameters across ranks") for line in clean.report["checked"])
     assert "samples across ranks" in clean.report["checked"]
-    assert check(*command, "faulty").cases == [planted]
+    (finding,) = check(*command, "faulty").report["findings"]
+    assert (finding["rule"], finding["case"]) == planted
+    if finding["rule"] == "parameters_unused":
+        assert finding["evidence"] == ["got no gradient: spare_head.weight, spare_head.bias"]
 
 
 def test_the_weights_are_bit_identical(check):

@@ -19,7 +19,7 @@ class Scaled(nn.Sequential):
 class Calls(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         caller = sys._getframe(1)
-        if "ddprepro_probe" in caller.f_code.co_filename and "hidden" not in caller.f_code.co_filename:
+        if "ddprepro_probe" in caller.f_globals["__name__"] and "hidden" not in caller.f_code.co_filename:
             calls.append(function.__name__)
         return function(*args, **kwargs or {})
 
@@ -31,7 +31,7 @@ torch.cuda.is_current_stream_capturing = lambda: step == 12
 reads = []
 for step in range(1, 15):
     calls = []
-    torch.cuda.is_initialized = lambda: "ddprepro_probe" in sys._getframe(1).f_code.co_filename
+    torch.cuda.is_initialized = lambda: "ddprepro_probe" in sys._getframe(1).f_globals["__name__"]
     with Calls():
         (model(torch.ones(2)) + model(torch.ones(2))).sum().backward()
         optimizer.step()
@@ -49,11 +49,13 @@ def test_one_read_in_a_sampled_step_and_no_work_during_a_capture(check, tmp_path
 
 
 def test_a_long_job_keeps_a_small_record_and_its_late_drift_is_found(check):
-    line = '"$@" && du -sb "$DDPREPRO_EVIDENCE"'
+    line = '"$@" && cd "$DDPREPRO_EVIDENCE" && du -b events measurements'
     result = check("sh", "-c", line, "sh", *TORCHRUN, JOBS / "long_job.py", "20000", "100")
     assert result.report["findings"][0]["message"].endswith("after step 19456")
     assert result.report["findings"][0]["evidence"][0] == "differing: decoder_layers_0_attention_projection.weight"
-    assert int(result.stdout.split()[0]) < 600_000
+    events, measurements = map(int, result.stdout.split()[::2])
+    assert events < 4000 * 115  # a line for each subprocess
+    assert measurements < 2 * 54 * 2500  # a line for each rank and sampled step
 
 
 def test_a_failure_is_seen_after_any_number_of_processes(check, tmp_path):
@@ -72,7 +74,7 @@ subprocess.run([sys.executable, "-c", "{}['the key']"], check=True)
 @pytest.mark.skipif(not can_run("unshare -m mount -t tmpfs small /tmp"), reason="needs the right to mount")
 def test_a_full_scratch_disk_is_named_and_steps_still_stops(tmp_path):
     (tmp_path / "small").mkdir()
-    fill = 'cat /dev/zero > "$TMPDIR/filler"; unset TMPDIR; exec "$@"'
+    fill = 'head -c 1M /dev/zero > "$TMPDIR/filler"; unset TMPDIR; exec "$@"'
     check = [*CLI, "check", "--steps=3", "--timeout=300", "--json=-", "--", "sh", "-c", fill, "sh"]
     mount = 'mount -t tmpfs -o size=64k small small && TMPDIR=$PWD/small exec "$@"'
     command = ["unshare", "-m", "sh", "-c", mount, "sh", *check, *TORCHRUN, JOBS / "quick_steps.py", "100000000"]

@@ -176,7 +176,7 @@ def test_two_real_nodes_join_and_a_node_of_another_run_does_not(tmp_path):
 @pytest.mark.skipif(not can_run("unshare -m mount -t tmpfs small /tmp"), reason="needs the right to mount")
 def test_a_full_disk_under_the_recording_spares_the_job_and_its_findings(tmp_path):
     (tmp_path / "small").mkdir()
-    line = f"cat /dev/zero > small/filler; sleep 1; echo finished; {sys.executable} -c '1 / 0'"
+    line = f"head -c 1M /dev/zero > small/filler; sleep 1; echo finished; {sys.executable} -c '1 / 0'"
     mount = 'mount -t tmpfs -o size=64k small small && "$@"; echo $?; $0 -m ddprepro check --from small/kept'
     command = [
         "unshare",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ddprepro.catalog.selection import Known, reference
 from ddprepro.check.failure import recovered_from
 from ddprepro.check.naming import as_finding
-from ddprepro.check.needs import describe_fault
+from ddprepro.check.needs import describe_fault, watch_faults
 from ddprepro.check.report import CheckReport, Finding
 from ddprepro.check.rule import Fault, Rule
 from ddprepro.check.rules import all_rules
@@ -52,7 +52,8 @@ def _checked(wanted: list[_Applied]) -> list[str]:
 def _not_checked(wanted: list[_Applied], recording: Recording, rules: Sequence[Rule]) -> list[str]:
     claimed = {observer for rule in rules for need in rule.needs.lineage() for observer in need.observers}
     other_faults = [describe_fault(fault) for fault in recording.of(ProbeFault) if fault.topic not in claimed]
-    return list(dict.fromkeys([reason for one in wanted for reason in one.not_checked] + other_faults))
+    reasons = [reason for one in wanted for reason in one.not_checked]
+    return list(dict.fromkeys(reasons + other_faults + watch_faults(recording)))
 
 
 def analyse(

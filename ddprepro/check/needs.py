@@ -45,6 +45,10 @@ def describe_fault(fault: ProbeFault) -> str:
     return f"{fault.topic}: the probe failed ({fault.message})"
 
 
+def watch_faults(recording: Recording) -> list[str]:
+    return [f"stacks: the probe failed ({node.watch_fault})" for node in recording.nodes if node.watch_fault]
+
+
 def _ranks(recording: Recording) -> set[int]:
     return {joined.rank for joined in recording.of(Joined)}
 
@@ -88,8 +92,8 @@ def _lacks_a_proof(recording: Recording) -> str | None:
         return "deadlock: no one node has every rank, so a hang is shown but not ended"
     if any("nccl" in joined.backend for joined in recording.of(Joined)):
         return "deadlock: NCCL's work and transfers cannot be seen, so a hang is shown but not ended"
-    if recording.nodes[0].watch_fault:
-        return f"stacks: the probe failed ({recording.nodes[0].watch_fault})"
+    if faults := watch_faults(recording):
+        return faults[0]
     if obstacles := recording.nodes[0].obstacles:
         return f"deadlock: a hang might have been shown but not proved, as {'; '.join(obstacles)}"
     return None

@@ -1,20 +1,18 @@
-"""Checksums and a few values of the parameters after a step, for the harness to compare; and the unused ones' names."""
+"""Checksums and a few values of the parameters after a step, for the harness to compare."""
 
 from __future__ import annotations
 
 import base64
-import re
 import struct
 import sys
 import weakref
 import zlib
-from traceback import walk_tb
 from typing import Any
 
-from .. import failures, frames, wrappers
+from .. import frames, wrappers
 from ..checksums import sum_of_bits
 from ..events import emit, measure, publish, stamped
-from ..protocol import Layout, NotChecked, Unreduced, Unused, Weights, values_kept
+from ..protocol import Layout, NotChecked, Unreduced, Weights, values_kept
 from . import forwards, readings, steps
 
 _LARGEST_PRIME_IN_32_BITS = 2**32 - 5
@@ -110,20 +108,5 @@ def _sample(wrapper: wrappers.Wrapper, ddp: Any) -> None:
         _request(wrapper, ddp, list(plain.values()), layout)
 
 
-def _name_unused(error: BaseException) -> None:
-    if "Expected to have finished reduction" not in str(error):
-        return
-    callers = [frame.f_locals.get("self") for frame, _ in walk_tb(error.__traceback__)]
-    listed = re.search(r"did not receive grad for rank \d+: ([\d ]+)", str(error))
-    for wrapper, ddp in wrappers.living():
-        if any(caller is ddp for caller in callers):
-            if listed:
-                names = [wrapper.synchronised[int(index)] for index in listed[1].split()]
-            else:
-                names = [name for name, p in ddp.module.named_parameters() if p.requires_grad and p.grad is None]
-            emit(Unused(names, bool(ddp.find_unused_parameters)))
-
-
 def install() -> None:
     steps.sample_observers.append(_sample)
-    failures.exception_observers.append(_name_unused)
