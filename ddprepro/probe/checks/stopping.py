@@ -14,6 +14,8 @@ from ..protocol import STEPS_VARIABLE, Stopped
 
 _SECONDS_FOR_OTHERS = 20.0
 _SECONDS_FOR_OTHER_NODES = 2.0
+# They need the GIL to free the last collective's tensors, and abort the rank if Python has begun to exit by then.
+_SECONDS_FOR_GLOO_THREADS = 0.2
 
 
 def _wait_for_other_ranks() -> None:
@@ -24,8 +26,7 @@ def _wait_for_other_ranks() -> None:
     deadline = time.monotonic() + _SECONDS_FOR_OTHERS
     while count_marks("stopped") < local_size and time.monotonic() < deadline:
         time.sleep(0.02)
-    if local_size < world_size:
-        time.sleep(_SECONDS_FOR_OTHER_NODES)
+    time.sleep(_SECONDS_FOR_OTHER_NODES if local_size < world_size else _SECONDS_FOR_GLOO_THREADS)
 
 
 def _after_step(_: Any, steps: int) -> None:
