@@ -153,7 +153,7 @@ BUFFERS = Need(
     "DDP's broadcasts of buffers; on a GPU, a sampled step after them", after=TRAINING, observers=("buffers",)
 )
 WEIGHTS = Need(
-    "two ranks' parameters after the same sampled step, outside `join()` and local SGD",
+    "two ranks' parameters after the same sampled step, outside `join()` and torch's post-local-SGD hook",
     after=TRAINING,
     lack=_unless(_steps_compared, "parameters: no two ranks to compare"),
     observers=("parameters", "forwards"),
