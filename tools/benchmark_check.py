@@ -69,7 +69,7 @@ def _compare(script: str, ranks: int, seconds: float, times: int) -> None:
 
 
 def training() -> None:
-    _compare("convnet.py", ranks=2, seconds=55, times=4)
+    _compare("convnet.py", ranks=2, seconds=55, times=10)
 
 
 def quick_steps() -> None:
