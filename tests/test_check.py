@@ -56,6 +56,7 @@ def test_steps_ends_a_long_job_cleanly(check):
     result = check(*TORCHRUN, JOBS / "convnet.py", "100000000", flags=["--steps=3"])
     assert (result.cases, result.report["ending"], result.report["returncode"]) == ([], "steps", 0)
     assert "parameters across ranks, at 3 steps" in result.report["checked"]
+    assert "Traceback" not in result.stderr
 
 
 STARVED_GLOO_THREADS = """\
