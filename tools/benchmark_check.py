@@ -1,6 +1,7 @@
 """What `check` costs: `python -m tools.benchmark_check [training] [quick_steps] [long_job]`."""
 
 import contextlib
+import functools
 import os
 import re
 import statistics
@@ -42,39 +43,42 @@ def _run(command: list[str]) -> Run:
     return Run(usage.ru_utime + usage.ru_stime, float(found[2]), found[1])
 
 
-def _compare(script: str, ranks: int, seconds: float, times: int) -> None:
-    steps = round(1000 * seconds / _run(_torchrun(script, ranks, 1000)).loop_seconds)
-    command = _torchrun(script, ranks, steps)
-    pairs = []
-    # A drift in the machine's speed must fall on both: they run side by side, and each starts first in turn.
-    with ThreadPoolExecutor(2) as pool:
-        for index in range(times):
-            if index % 2:
-                checked, plain = pool.map(_run, [CHECK + command, command])
-            else:
-                plain, checked = pool.map(_run, [command, CHECK + command])
-            pairs.append((plain, checked))
-    step = statistics.mean(plain.loop_seconds for plain, _ in pairs) / steps
+def _pair(command: list[str], core: int, checked_first: bool) -> tuple[Run, Run]:
+    """Without `check` and with it. They share one core, so that every change in its speed falls on both."""
+    with ThreadPoolExecutor(2, initializer=os.sched_setaffinity, initargs=(0, {core})) as pool:
+        if checked_first:
+            checked, plain = pool.map(_run, [CHECK + command, command])
+        else:
+            plain, checked = pool.map(_run, [command, CHECK + command])
+    return plain, checked
+
+
+def _compare(script: str, ranks: int, steps: int, rounds: int) -> None:
+    step = _run(_torchrun(script, ranks, 1000)).loop_seconds / 1000
+    command, cores = _torchrun(script, ranks, steps), sorted(os.sched_getaffinity(0))[:2]
+    pairs: list[tuple[Run, Run]] = []
+    with ThreadPoolExecutor(len(cores)) as pool:
+        for index in range(rounds):
+            pairs += pool.map(functools.partial(_pair, command, checked_first=index % 2 == 1), cores)
     same = len({run.weights for pair in pairs for run in pair}) == 1
+    without = [plain.cpu_seconds for plain, _ in pairs]
+    added = [checked.cpu_seconds / plain.cpu_seconds - 1 for plain, checked in pairs]
+    error = statistics.stdev(added) / len(added) ** 0.5
     print(f"{script}: {steps} steps of {step * 1000:.2f} ms on {ranks} ranks; same weights: {same}")
-    for measure in ("cpu_seconds", "loop_seconds"):
-        without = [getattr(plain, measure) for plain, _ in pairs]
-        added = [getattr(checked, measure) / getattr(plain, measure) - 1 for plain, checked in pairs]
-        error = statistics.stdev(added) / times**0.5
-        print(
-            f"  {measure}: {min(without):.1f} to {max(without):.1f} without; "
-            f"check adds {statistics.mean(added):+.1%}, standard error {error:.1%}",
-            flush=True,
-        )
+    print(
+        f"  {min(without):.1f} to {max(without):.1f} CPU seconds without; check adds {statistics.mean(added):+.2%}, "
+        f"standard error {error:.2%} ({len(pairs)} pairs, from {min(added):+.2%} to {max(added):+.2%})",
+        flush=True,
+    )
 
 
 def training() -> None:
-    _compare("convnet.py", ranks=2, seconds=55, times=10)
+    _compare("convnet.py", ranks=2, steps=3_000, rounds=4)
 
 
 def quick_steps() -> None:
     # One rank, since two spend most of so short a step in waiting for each other, which hides the probe's share.
-    _compare("quick_steps.py", ranks=1, seconds=30, times=12)
+    _compare("quick_steps.py", ranks=1, steps=35_000, rounds=4)
 
 
 def _peak_megabytes(pid: int) -> float:
