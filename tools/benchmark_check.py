@@ -1,5 +1,6 @@
 """What `check` costs: `python -m tools.benchmark_check [training] [quick_steps] [long_job]`."""
 
+import compileall
 import contextlib
 import functools
 import os
@@ -17,7 +18,8 @@ import psutil
 
 from tools.measure import CLI
 
-JOBS = Path(__file__).parent.parent / "tests" / "jobs"
+ROOT = Path(__file__).parent.parent
+JOBS = ROOT / "tests" / "jobs"
 CHECK = [*CLI, "check", "--"]
 
 
@@ -106,6 +108,8 @@ def long_job() -> None:
 
 
 def main() -> None:
+    # As pip does on installing. With PYTHONDONTWRITEBYTECODE, every process would compile a checkout's sources anew.
+    compileall.compile_dir(ROOT / "ddprepro", quiet=1)
     parts = {"training": training, "quick_steps": quick_steps, "long_job": long_job}
     for name in sys.argv[1:] or parts:
         parts[name]()

@@ -18,6 +18,7 @@ from ddprepro.evidence.recording import Ending, Node
 from ddprepro.evidence.waits import all_wait, describe_waits, is_everyone, read_waits
 
 _POLL_SECONDS = 0.5
+_POLL_SECONDS_WHILE_MOVING = 1.0  # ranks that move say where they are no more often than this
 _SECONDS_IN_ONE_CALL = 60.0  # before a notice, for ranks that may be busy, or waiting for another node
 _SECONDS_BEFORE_A_HINT = 2.0
 _SECONDS_TO_RECOVER = 60.0  # ranks that all outlive a deadlock by this long were not undone by it
@@ -40,7 +41,8 @@ class Watch:
     def wait_for(self, command: Command, after_each_look: Callable[[], None]) -> Ending | None:
         """Why the job is to be ended, or None once it has ended by itself."""
         while True:
-            is_over = command.is_over(within=_POLL_SECONDS)
+            all_move = bool(self.waits) and not any(wait.still_for for wait in self.waits)
+            is_over = command.is_over(within=_POLL_SECONDS_WHILE_MOVING if all_move else _POLL_SECONDS)
             interrupted_at = command.last_signalled(signal.SIGINT, signal.SIGTERM)
             if not interrupted_at or interrupted_at != self._interrupted_at:
                 self._interrupted_at, self.waits_before_interruption = interrupted_at, self.waits
