@@ -150,7 +150,9 @@ PROOF = Need(
 TRAINING = Need("a DDP, and an optimizer step", after=GROUP, lack=_lacks_training, observers=("steps", "wrappers"))
 STORAGE = Need("where each parameter's memory is, at the first step", after=TRAINING, observers=("crossing",))
 BUFFERS = Need(
-    "DDP's broadcasts of buffers; on a GPU, a sampled step after them", after=TRAINING, observers=("buffers",)
+    "DDP's broadcasts of buffers; on a GPU, a sampled step after them",
+    after=TRAINING,
+    observers=("buffers", "forwards"),
 )
 WEIGHTS = Need(
     "two ranks' parameters after the same sampled step, outside `join()` and torch's post-local-SGD hook",

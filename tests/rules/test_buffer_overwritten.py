@@ -2,6 +2,7 @@ from importlib.metadata import version
 
 import pytest
 from rule_tools import (
+    PRELUDE,
     assert_is_the_sample,
     at,
     broken,
@@ -29,3 +30,38 @@ def test_a_real_job(tmp_path):
         assert_is_the_sample(finding)
     else:
         assert "modified by an inplace operation" in finding.message
+
+
+ONE_STEP_DIFFERS = """\
+class Scaled(torch.nn.Linear):
+    def forward(self, inputs):
+        self.scale = inputs.abs().max()
+        return super().forward(inputs) / self.scale
+network = Scaled(4, 1)
+network.register_buffer("scale", torch.ones(()))
+model = torch.nn.parallel.DistributedDataParallel(network)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+data *= 1 + rank
+for number in range(12):
+    if number == 10:
+        {earlier}
+        loss = model(data).mean()
+        with torch.set_grad_enabled({with_gradients}):
+            other = model(data).mean()
+        (loss + other).backward()
+        optimizer.step()
+    else:
+        step(data)
+time.sleep(0.05)
+"""
+
+
+@pytest.mark.skipif(in_range(version("torch"), "<2.12"), reason="autograd notices by itself")
+@pytest.mark.parametrize(
+    ("earlier", "with_gradients"), [("pass", True), ("pass", False), ("model(data).mean().backward()", True)]
+)
+def test_a_single_second_forward_late_in_a_job_is_found_at_its_own_line(tmp_path, earlier, with_gradients):
+    source = PRELUDE + ONE_STEP_DIFFERS.format(earlier=earlier, with_gradients=with_gradients)
+    finding = really(tmp_path, source)
+    line = source[: source.index("other = ")].count("\n") + 1
+    assert (finding.rule, finding.location) == ("buffer_overwritten", f"train.py:{line}")

@@ -11,7 +11,7 @@ from .. import devices, frames
 from ..events import emit
 from ..patching import observe, when_imported
 from ..protocol import BufferOverwritten, Frame
-from . import readings
+from . import forwards, readings
 
 
 class _Broadcast(NamedTuple):
@@ -30,14 +30,7 @@ _forwarded: set[int] = set()  # the ids of wrappers that have had a forward sinc
 _reported: set[str] = set()
 
 
-@functools.lru_cache(maxsize=None)
-def _watch_backward() -> None:
-    """Only a job that has buffers pays for this."""
-    observe(sys.modules["torch.autograd"], "backward", before=_before_backward, after=_after_backward)
-
-
 def _before_broadcast(ddp: Any) -> None:
-    _watch_backward()
     _saved.clear()
     if id(ddp) not in _forwarded:
         _forwarded.add(id(ddp))
@@ -100,11 +93,22 @@ def _after_backward(*_: Any, **__: Any) -> None:
         readings.deliver()
 
 
-def _watch(module: Any) -> None:
+def _start_watching(ddp: Any) -> None:
+    """Only a job that has buffers, and two forwards in one step, pays for this."""
+    if not ddp.will_sync_module_buffers():
+        return
+    forwards.repeat_observers.remove(_start_watching)
+    _forwarded.add(id(ddp))
+    kind = sys.modules["torch.nn.parallel.distributed"].DistributedDataParallel
+    observe(kind, "_sync_buffers", before=_before_broadcast, after=_after_broadcast)
+    observe(sys.modules["torch.autograd"], "backward", before=_before_backward, after=_after_backward)
+
+
+def _prepare(_: Any) -> None:
     # Before 2.12 autograd notices by itself, and raises.
     if tuple(map(int, sys.modules["torch"].__version__.split(".")[:2])) >= (2, 12):
-        observe(module.DistributedDataParallel, "_sync_buffers", before=_before_broadcast, after=_after_broadcast)
+        forwards.repeat_observers.append(_start_watching)
 
 
 def install() -> None:
-    when_imported("torch.nn.parallel.distributed", _watch)
+    when_imported("torch.nn.parallel.distributed", _prepare)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, Callable
 
 from .. import wrappers
-from ..patching import observe, when_imported
+from ..patching import notify, observe, when_imported
 from ..protocol import WhyUnreduced
 from . import steps
 
+repeat_observers: list[Callable[[Any], None]] = []  # told of a DDP's forward that follows another before its step
 _reduces: dict[int, bool] = {}  # by the id of each DDP that has had a forward, with gradients, since its last step
 
 
 def _forward(ddp: Any, *_: Any, **__: Any) -> None:
+    if id(ddp) in _reduces:
+        for observer in repeat_observers:
+            notify(observer, ddp)
     if not _reduces.get(id(ddp)) and sys.modules["torch"].is_grad_enabled():
         _reduces[id(ddp)] = ddp.require_backward_grad_sync
 
