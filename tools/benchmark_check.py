@@ -2,32 +2,22 @@
 
 import compileall
 import contextlib
-import functools
 import os
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from tools.measure import CLI
+from tools.turns import Run, take_turns
 
 ROOT = Path(__file__).parent.parent
 JOBS = ROOT / "tests" / "jobs"
 CHECK = [*CLI, "check", "--"]
-
-
-@dataclass(frozen=True)
-class Run:
-    cpu_seconds: float  # of every process, ddprepro's own included
-    loop_seconds: float
-    weights: str
 
 
 def _torchrun(script: str, ranks: int, *arguments: int) -> list[str]:
@@ -35,52 +25,41 @@ def _torchrun(script: str, ranks: int, *arguments: int) -> list[str]:
     return [*launcher, str(JOBS / script), *map(str, arguments)]
 
 
-def _run(command: list[str]) -> Run:
-    variables = os.environ | {"OMP_NUM_THREADS": "1"}
-    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
-        assert job.stdout
-        output, usage = job.stdout.read(), os.wait4(job.pid, 0)[2]
-    found = re.search(r"weights (\w+) after ([\d.]+) s", output)
-    assert found, output
-    return Run(usage.ru_utime + usage.ru_stime, float(found[2]), found[1])
+def _result(run: Run) -> tuple[str, float]:
+    """The final weights, and the seconds in the training loop."""
+    found = re.search(r"weights (\w+) after ([\d.]+) s", run.output)
+    assert found, run.output
+    return found[1], float(found[2])
 
 
-def _pair(command: list[str], core: int, checked_first: bool) -> tuple[Run, Run]:
-    """Without `check` and with it. They share one core, so that every change in its speed falls on both."""
-    with ThreadPoolExecutor(2, initializer=os.sched_setaffinity, initargs=(0, {core})) as pool:
-        if checked_first:
-            checked, plain = pool.map(_run, [CHECK + command, command])
-        else:
-            plain, checked = pool.map(_run, [command, CHECK + command])
-    return plain, checked
-
-
-def _compare(script: str, ranks: int, steps: int, rounds: int) -> None:
-    step = _run(_torchrun(script, ranks, 1000)).loop_seconds / 1000
-    command, cores = _torchrun(script, ranks, steps), sorted(os.sched_getaffinity(0))[:2]
-    pairs: list[tuple[Run, Run]] = []
-    with ThreadPoolExecutor(len(cores)) as pool:
-        for index in range(rounds):
-            pairs += pool.map(functools.partial(_pair, command, checked_first=index % 2 == 1), cores)
-    same = len({run.weights for pair in pairs for run in pair}) == 1
+def _compare(script: str, ranks: int, steps: int, times: int) -> None:
+    (alone,) = take_turns([_torchrun(script, ranks, 1000)])
+    step = _result(alone)[1] / 1000
+    command = _torchrun(script, ranks, steps)
+    # Each goes first in half of the pairs.
+    pairs = [
+        take_turns([command, CHECK + command]) if index % 2 else take_turns([CHECK + command, command])[::-1]
+        for index in range(times)
+    ]
+    same = len({_result(run)[0] for pair in pairs for run in pair}) == 1
     without = [plain.cpu_seconds for plain, _ in pairs]
     added = [checked.cpu_seconds / plain.cpu_seconds - 1 for plain, checked in pairs]
-    error = statistics.stdev(added) / len(added) ** 0.5
+    error = statistics.stdev(added) / times**0.5
     print(f"{script}: {steps} steps of {step * 1000:.2f} ms on {ranks} ranks; same weights: {same}")
     print(
         f"  {min(without):.1f} to {max(without):.1f} CPU seconds without; check adds {statistics.mean(added):+.2%}, "
-        f"standard error {error:.2%} ({len(pairs)} pairs, from {min(added):+.2%} to {max(added):+.2%})",
+        f"standard error {error:.2%} ({times} pairs, from {min(added):+.2%} to {max(added):+.2%})",
         flush=True,
     )
 
 
 def training() -> None:
-    _compare("convnet.py", ranks=2, steps=3_000, rounds=4)
+    _compare("convnet.py", ranks=2, steps=3_000, times=12)
 
 
 def quick_steps() -> None:
     # One rank, since two spend most of so short a step in waiting for each other, which hides the probe's share.
-    _compare("quick_steps.py", ranks=1, steps=35_000, rounds=4)
+    _compare("quick_steps.py", ranks=1, steps=35_000, times=8)
 
 
 def _peak_megabytes(pid: int) -> float:
