@@ -1,4 +1,4 @@
-"""What `check` costs: `python -m tools.benchmark_check [training] [quick_steps] [long_job]`."""
+"""What `check` costs: `python -m tools.benchmark_check [training] [short_training] [quick_steps] [long_job]`."""
 
 import compileall
 import contextlib
@@ -33,8 +33,8 @@ def _result(run: Run) -> tuple[str, float]:
 
 
 def _compare(script: str, ranks: int, steps: int, times: int) -> None:
-    (alone,) = take_turns([_torchrun(script, ranks, 1000)])
-    step = _result(alone)[1] / 1000
+    (alone,) = take_turns([_torchrun(script, ranks, steps // 5)])
+    step = _result(alone)[1] / (steps // 5)
     command = _torchrun(script, ranks, steps)
     # Each goes first in half of the pairs.
     pairs = [
@@ -54,6 +54,10 @@ def _compare(script: str, ranks: int, steps: int, times: int) -> None:
 
 
 def training() -> None:
+    _compare("resnet.py", ranks=2, steps=600, times=6)
+
+
+def short_training() -> None:
     _compare("convnet.py", ranks=2, steps=3_000, times=12)
 
 
@@ -89,7 +93,7 @@ def long_job() -> None:
 def main() -> None:
     # As pip does on installing. With PYTHONDONTWRITEBYTECODE, every process would compile a checkout's sources anew.
     compileall.compile_dir(ROOT / "ddprepro", quiet=1)
-    parts = {"training": training, "quick_steps": quick_steps, "long_job": long_job}
+    parts = {"training": training, "short_training": short_training, "quick_steps": quick_steps, "long_job": long_job}
     for name in sys.argv[1:] or parts:
         parts[name]()
 
