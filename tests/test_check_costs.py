@@ -87,3 +87,13 @@ def test_a_scratch_folder_that_is_cleared_away_is_named(check):
     result = check("sh", "-c", f'rm -r "$DDPREPRO_EVIDENCE"; sleep 1; {sys.executable} -c "print(1)"')
     assert (result.cases, result.stdout) == ([], "1\n")
     assert "was removed" in result.report["not_checked"][0]
+
+
+def test_a_loader_worker_has_only_four_more_frames(check, tmp_path):
+    """A dataset that seeds torch for each sample pays for every frame, since torch.manual_seed formats the stack."""
+    source = """\
+import traceback, torch
+print(*torch.utils.data.DataLoader([0], num_workers=1, collate_fn=lambda _: len(traceback.extract_stack())))
+"""
+    command = [sys.executable, job(tmp_path, source)]
+    assert int(check(*command).stdout) - int(subprocess.check_output(command, cwd=tmp_path)) == 4
