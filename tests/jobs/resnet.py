@@ -7,17 +7,31 @@ import time
 
 import torch
 import torch.distributed as dist
+from PIL import Image
 from torch import nn
-from torch.utils.data import DataLoader, DistributedSampler
-from torchvision import datasets, models, transforms
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torchvision import models, transforms
+
+
+class Pictures(Dataset):
+    def __init__(self):
+        self.pixels = torch.randint(256, (50_000, 32, 32, 3), dtype=torch.uint8).numpy()
+        self.augment = transforms.Compose(
+            [transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+        )
+
+    def __len__(self):
+        return len(self.pixels)
+
+    def __getitem__(self, index):
+        return self.augment(Image.fromarray(self.pixels[index])), index % 10
+
 
 steps = int(sys.argv[1])
 dist.init_process_group("gloo")
+torch.manual_seed(0)
+data = Pictures()
 torch.manual_seed(dist.get_rank())
-augment = transforms.Compose(
-    [transforms.RandomCrop(32, padding=4), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
-)
-data = datasets.FakeData(50_000, (3, 32, 32), transform=augment)
 loader = DataLoader(data, 64, sampler=DistributedSampler(data), num_workers=1)
 network = models.resnet18(num_classes=10)
 model = nn.parallel.DistributedDataParallel(network)
