@@ -60,6 +60,16 @@ def test_an_error_in_the_handler_of_an_interruption_is_a_finding():
         assert "1 finding (interrupted; the command ended with exit status 1)" in harness.stderr.read()
 
 
+def test_a_signal_counts_though_the_command_dies_of_it_before_ddprepro_has_a_turn():
+    late = "wait = signal.sigwaitinfo; signal.sigwaitinfo = lambda signals: time.sleep(2) or wait(signals)"
+    cli = [sys.executable, "-c", f"import signal, time; {late}; from ddprepro.cli import main; main()"]
+    with started([*cli, "check", "--", "sh", "-c", "echo ready; exec sleep 600"], start_new_session=True) as harness:
+        assert harness.stdout.readline() == "ready\n"
+        os.killpg(harness.pid, signal.SIGTERM)
+        assert "nothing checked (interrupted; the command ended with SIGTERM)" in harness.stderr.read()
+        assert harness.wait() == 130
+
+
 def test_a_job_that_torchrun_restarted_has_recovered(check, tmp_path):
     source = "import os, sys\nsys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and os.environ['RANK'] == '1')"
     result = check(*TORCHRUN, "--max-restarts=1", job(tmp_path, source))

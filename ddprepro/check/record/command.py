@@ -51,6 +51,7 @@ class Command:
     def __init__(self, request: Request, variables: dict[str, str], scratch: Path) -> None:
         self.had_ctrl_c = False
         self._signalled_at: dict[int, float] = {}
+        self._foreground, self._has_caught_up = request.foreground, threading.Event()
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # the escort must start so
         try:
             self._start(request, variables, scratch, list(map(int, blocked)))
@@ -108,6 +109,17 @@ class Command:
                 self._signalled_at[received.si_signo] = time.time()
                 self.had_ctrl_c |= (received.si_signo, received.si_code) == (signal.SIGINT, _SENT_BY_THE_KERNEL)
                 self._order(received.si_signo)
+            elif received.si_signo == signal.SIGRTMAX:
+                self._has_caught_up.set()
+
+    def _catch_up_with_signals(self) -> None:
+        """On a busy machine, the command can die of a signal before our thread has had its turn to note that signal.
+
+        Pending signals are taken lowest first, so once the thread has seen the highest, it has seen the others.
+        """
+        if self._foreground and not self._has_caught_up.is_set():
+            os.kill(os.getpid(), signal.SIGRTMAX)
+            self._has_caught_up.wait(SECONDS_TO_WIND_UP)
 
     def _order(self, order: int) -> None:
         with contextlib.suppress(OSError):  # the command is over
@@ -120,7 +132,10 @@ class Command:
         self._order(_END_THE_JOB)
 
     def is_over(self, within: float) -> bool:
-        return bool(select.select([self._control], [], [], within)[0])
+        has_answered = bool(select.select([self._control], [], [], within)[0])
+        if has_answered:
+            self._catch_up_with_signals()
+        return has_answered
 
     @functools.cached_property
     def outcome(self) -> Outcome:
