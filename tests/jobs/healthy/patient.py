@@ -10,12 +10,13 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-SECONDS = 18
+# A proof takes 9 s, and starts again if a resting rank seems to stir, as one may on a busy machine.
+SECONDS = 30
 
 
 def slow_link(rank):
-    """For a link of 4 Mbit/s."""
-    numbers = torch.ones(1_100_000)
+    """For a link of 4 Mbit/s, which carries both ranks' floats."""
+    numbers = torch.ones(SECONDS * 4_000_000 // (2 * 32))
     dist.all_reduce(numbers)
     return numbers.sum().item()
 
