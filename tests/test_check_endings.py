@@ -70,6 +70,14 @@ def test_a_signal_counts_though_the_command_dies_of_it_before_ddprepro_has_a_tur
         assert harness.wait() == 130
 
 
+def test_a_caller_in_the_foreground_may_have_threads_that_block_no_signal():
+    thread = "threading.Thread(target=time.sleep, args=[600], daemon=True).start()"
+    call = "print(api.check(['true'], foreground=True).ending)"
+    code = f"import threading, time; from ddprepro import api; {thread}; {call}"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "exit\n")
+
+
 def test_a_job_that_torchrun_restarted_has_recovered(check, tmp_path):
     source = "import os, sys\nsys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and os.environ['RANK'] == '1')"
     result = check(*TORCHRUN, "--max-restarts=1", job(tmp_path, source))

@@ -21,9 +21,11 @@ from ddprepro.process.signals import IGNORED_AT_START
 from ddprepro.process.variables import PROBE_FOLDER
 
 SECONDS_TO_WIND_UP = 30.0  # for the handlers of a job that ddprepro ends, which may be saving a checkpoint
+_SECONDS_FOR_A_TURN = 10.0
 _END_THE_JOB = 0  # as in the escort
 _SENT_BY_THE_KERNEL = 0x80  # SI_KERNEL, as a terminal's signals are
 _PASSED_ON = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}
+_LAST_CALL = signal.SIGURG  # from this process to its own thread; any signal would do
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Command:
     def __init__(self, request: Request, variables: dict[str, str], scratch: Path) -> None:
         self.had_ctrl_c = False
         self._signalled_at: dict[int, float] = {}
-        self._foreground, self._has_caught_up = request.foreground, threading.Event()
+        self._listener = threading.Thread(target=self._listen_for_signals, daemon=True)
         blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # the escort must start so
         try:
             self._start(request, variables, scratch, list(map(int, blocked)))
@@ -59,7 +61,7 @@ class Command:
             if not request.foreground:
                 signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         if request.foreground:
-            threading.Thread(target=self._pass_signals_on, daemon=True).start()
+            self._listener.start()
 
     def _start(self, request: Request, variables: dict[str, str], scratch: Path, blocked: list[int]) -> None:
         inherited = _inherited_descriptors() if request.foreground else []
@@ -101,25 +103,27 @@ class Command:
                 self.end()
                 self.is_over(within=2 * SECONDS_TO_WIND_UP)
 
-    def _pass_signals_on(self) -> None:
+    def _listen_for_signals(self) -> None:
         while True:
             received = signal.sigwaitinfo(_PASSED_ON)
-            # Not ours to pass on: the SIGPIPE of a write of our own, and the escort's SIGCONT.
-            if received.si_pid not in (os.getpid(), self._escort.pid):
-                self._signalled_at[received.si_signo] = time.time()
-                self.had_ctrl_c |= (received.si_signo, received.si_code) == (signal.SIGINT, _SENT_BY_THE_KERNEL)
-                self._order(received.si_signo)
-            elif received.si_signo == signal.SIGRTMAX:
-                self._has_caught_up.set()
+            if (received.si_signo, received.si_pid) == (_LAST_CALL, os.getpid()):
+                break
+            self._pass_on(received)
+        while pending := signal.sigtimedwait(_PASSED_ON, 0):
+            self._pass_on(pending)
 
-    def _catch_up_with_signals(self) -> None:
-        """On a busy machine, the command can die of a signal before our thread has had its turn to note that signal.
+    def _pass_on(self, received: signal.struct_siginfo) -> None:
+        # Not ours to pass on: the SIGPIPE of a write of our own, and the escort's SIGCONT.
+        if received.si_pid not in (os.getpid(), self._escort.pid):
+            self._signalled_at[received.si_signo] = time.time()
+            self.had_ctrl_c |= (received.si_signo, received.si_code) == (signal.SIGINT, _SENT_BY_THE_KERNEL)
+            self._order(received.si_signo)
 
-        Pending signals are taken lowest first, so once the thread has seen the highest, it has seen the others.
-        """
-        if self._foreground and not self._has_caught_up.is_set():
-            os.kill(os.getpid(), signal.SIGRTMAX)
-            self._has_caught_up.wait(SECONDS_TO_WIND_UP)
+    def _hear_the_last_signals(self) -> None:
+        """On a busy machine, the command can die of a signal before the listener has had a turn to note it."""
+        if self._listener.ident and self._listener.is_alive():
+            signal.pthread_kill(self._listener.ident, _LAST_CALL)
+            self._listener.join(_SECONDS_FOR_A_TURN)
 
     def _order(self, order: int) -> None:
         with contextlib.suppress(OSError):  # the command is over
@@ -134,7 +138,7 @@ class Command:
     def is_over(self, within: float) -> bool:
         has_answered = bool(select.select([self._control], [], [], within)[0])
         if has_answered:
-            self._catch_up_with_signals()
+            self._hear_the_last_signals()
         return has_answered
 
     @functools.cached_property
