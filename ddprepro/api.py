@@ -108,6 +108,7 @@ def check(
     *,
     steps: int | None = None,
     timeout: float | None = None,
+    stall: float = 60,
     on_deadlock: Literal["end", "report"] = "end",
     record: Name | None = None,
     ignore: Names = (),
@@ -119,7 +120,7 @@ def check(
     notify: Callable[[str], None] = lambda _: None,
     foreground: bool = False,
 ) -> CheckReport:
-    """Runs a command under the probe, and says what is wrong with it. The first seven keywords are `check`'s options.
+    """Runs a command under the probe, and says what is wrong with it. The first eight keywords are `check`'s options.
 
     `output` is what becomes of the command's own, and `notify` gets ddprepro's notices while it runs. In the
     `foreground`, the command gets this process's input, descriptors and signals, which stay blocked afterwards: that is
@@ -137,13 +138,14 @@ def check(
         cwd=_path(cwd),
         steps=steps,
         timeout=timeout,
+        stall=stall,
         on_deadlock=on_deadlock,
         keep_in=_path(record),
         output=output,
         foreground=foreground,
     )
     analyse = _analyser(ignore, strict, cases_dir)
-    launched = launch(request, notify)
+    launched = launch(request, notify, likely_cause=lambda so_far: analyse(so_far).likely_cause())
     return replace(
         analyse(launched.recording),
         job_status=launched.job_status,

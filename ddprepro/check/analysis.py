@@ -36,12 +36,17 @@ def _apply(rule: Rule, recording: Recording, catalog: Sequence[Known], rules: Se
 
 def _is_superseded(rule: Rule, fault: Fault, applied: list[_Applied]) -> bool:
     better = (other for one in applied if rule.id in one.rule.supersedes for other, _ in one.found)
-    return any(other.subject in (None, fault.subject) for other in better)
+    return any(other.subject in (None, fault.subject) and not (other.is_advice or fault.is_advice) for other in better)
 
 
-def _findings(wanted: list[_Applied], applied: list[_Applied]) -> list[Finding]:
+def _findings(wanted: list[_Applied], applied: list[_Applied], advice: bool) -> list[Finding]:
     """An ignored rule still supersedes others, or its fault would only come back under a vaguer name."""
-    return [finding for one in wanted for fault, finding in one.found if not _is_superseded(one.rule, fault, applied)]
+    return [
+        finding
+        for one in wanted
+        for fault, finding in one.found
+        if advice == (fault.is_advice or one.rule.kind == "advice") and not _is_superseded(one.rule, fault, applied)
+    ]
 
 
 def _checked(wanted: list[_Applied]) -> list[str]:
@@ -65,10 +70,10 @@ def analyse(
     rules = all_rules() if rules is None else rules
     applied = [_apply(rule, recording, catalog, rules) for rule in rules]
     wanted = [one for one in applied if one.rule.id not in ignored]
-    findings = _findings([one for one in wanted if one.rule.kind != "advice"], applied)
-    advice = _findings([one for one in wanted if one.rule.kind == "advice"], applied)
+    findings, advice = _findings(wanted, applied, advice=False), _findings(wanted, applied, advice=True)
     node, named = recording.deciding_node, {finding.case for finding in findings + advice}
-    stopped_short = node.ending in ("interrupted", "cut_off") and not recording.deadlock
+    stopped_short = node.ending in ("interrupted", "cut_off", "attached") and not recording.deadlock
+    is_shown = any(one.rule.kind == "hang" and not fault.is_advice for one in wanted for fault, _ in one.found)
     return CheckReport(
         findings=findings,
         advice=advice,
@@ -81,7 +86,8 @@ def analyse(
         recovered_from=recovered_from(recording),
         left_running=[leftover for one in recording.nodes for leftover in one.left_running],
         is_complete=not any(one.evidence_lost or one.ending == "cut_off" for one in recording.nodes),
-        last_places=describe_waits(recording.waits) if stopped_short else [],
+        last_places=describe_waits(recording.waits) if stopped_short and not is_shown else [],
         references={known.id: reference(known) for known in catalog if known.id in named},
+        hang_rules=tuple(rule.id for rule in rules if rule.kind == "hang"),
         stderr="".join(one.stderr for one in recording.nodes),
     )

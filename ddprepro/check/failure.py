@@ -1,7 +1,9 @@
 """The failure, if any, that a job's end is to be blamed on."""
 
+import math
+
 from ddprepro.evidence.cause import Failure, failures
-from ddprepro.evidence.recording import Recording
+from ddprepro.evidence.recording import Recording, once
 from ddprepro.probe.protocol import Stopped
 
 
@@ -13,11 +15,21 @@ def _comes_of_a_signal(failure: Failure, signalled_at: float) -> bool:
     return raised.time > signalled_at - 0.5 and any("torch/utils/data/" in frame.file for frame in raised.frames)
 
 
+@once
+def _first_stops(recording: Recording) -> dict[int, float]:
+    return {seen.node: seen.time for seen in sorted(recording.seen(Stopped), key=lambda seen: -seen.time)}
+
+
+@once
+def _ended_nodes(recording: Recording) -> list[int]:
+    return [number for number, node in enumerate(recording.nodes) if node.ending not in ("exit", "cut_off")]
+
+
 def _counts(failure: Failure, recording: Recording) -> bool:
     process = failure.process
     node = recording.nodes[process.node]
-    stops = [seen.time for seen in recording.seen(Stopped) if seen.node == process.node]
-    if stops and failure.time >= min(stops):  # what follows --steps, such as a missing checkpoint, is of our making
+    # What follows --steps, such as a missing checkpoint, is of our making.
+    if failure.time >= _first_stops(recording).get(process.node, math.inf):
         return False
     # The job dealt with any failure of a helper, a worker or an earlier attempt; or it still might have.
     has_coped = node.returncode == 0 or node.ending == "cut_off"
@@ -26,10 +38,11 @@ def _counts(failure: Failure, recording: Recording) -> bool:
     if node.interrupted_at:
         return not _comes_of_a_signal(failure, node.interrupted_at)
     # Where one node is interrupted, or ended by ddprepro, the others lose their peers.
-    is_ended_elsewhere = any(other.ending not in ("exit", "cut_off") for other in recording.nodes if other is not node)
+    is_ended_elsewhere = any(other != process.node for other in _ended_nodes(recording)[:2])
     return not (is_ended_elsewhere and failure.is_after_effect)
 
 
+@once
 def first_failure(recording: Recording) -> Failure | None:
     return next((failure for failure in failures(recording.processes) if _counts(failure, recording)), None)
 

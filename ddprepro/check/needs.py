@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from ddprepro.check.lineup import compared_ranks
 from ddprepro.check.peers import compared_samples, compared_weights, sampled_passes
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Joined, NotChecked, ProbeFault, Stepped, TrainingPass, Unpicklable
@@ -58,6 +59,8 @@ def _world_size(recording: Recording) -> int:
 
 
 def _lacks_the_probe(recording: Recording) -> str | None:
+    if recording.is_attached:
+        return "exceptions, parameters and data: the job ran without the probe; `ddprepro check` adds it"
     # A missing event then shows neither that something did not happen, nor that all was well.
     if lost := next((node.evidence_lost for node in recording.nodes if node.evidence_lost), None):
         return f"part of the job, since {lost}"
@@ -81,10 +84,11 @@ def _gaps_in_pickling(recording: Recording) -> Iterator[str]:
 
 def _gaps_in_the_group(recording: Recording) -> Iterator[str]:
     ranks = _ranks(recording)
-    if len(ranks) < _world_size(recording):
-        yield f"only {name_ranks(ranks)} of {_world_size(recording)} ran here: --record and --from join the nodes"
+    if missing := set(range(_world_size(recording))) - ranks:
+        here = f"only {name_ranks(ranks)} of {_world_size(recording)} ran here"
+        yield f"{here}: --record and --from join the nodes; missing: {name_ranks(missing)}"
     if sum(bool(process.world_size) for process in recording.processes) > len(ranks):
-        yield "the command ran several jobs; ranks were compared with each other in the first only"
+        yield "the command ran several jobs; parameters and data were compared in the first only, and calls in the last"
 
 
 def _lacks_a_proof(recording: Recording) -> str | None:
@@ -147,6 +151,13 @@ PROOF = Need(
     observers=("stacks", "progress"),
     extent=lambda recording: f" among {name_ranks(_ranks(recording))}",
 )
+CALLS = Need(
+    "two ranks' records of their collective calls, or else where they stick",
+    after=GROUP,
+    lack=_unless(compared_ranks, "collective calls: no two ranks to compare"),
+    observers=("calls", "call_log", "groups", "native_calls", "tally", "completion"),
+)
+PLACES = Need("samples of the ranks' stacks", after=GROUP, observers=("stacks", "workers", "tally"))
 TRAINING = Need("a DDP, and an optimizer step", after=GROUP, lack=_lacks_training, observers=("steps", "wrappers"))
 STORAGE = Need("where each parameter's memory is, at the first step", after=TRAINING, observers=("crossing",))
 BUFFERS = Need(

@@ -39,6 +39,7 @@ class CheckReport:
     last_places: list[str] = field(default_factory=list)  # of the ranks, in a job that was interrupted or cut off
     references: dict[str, str] = field(default_factory=dict)  # how to name each finding's case on a command line
     stderr: str = field(default="", repr=False)  # its first and last half megabyte
+    hang_rules: tuple[str, ...] = ()
     # These three are known only to the check that ran the command.
     job_status: int | None = None
     died_of_ctrl_c: bool = False
@@ -47,6 +48,13 @@ class CheckReport:
     @property
     def failed(self) -> bool:
         return bool(self.findings or (self.strict and self.not_checked))
+
+    def likely_cause(self) -> list[str]:
+        """Of a hang, in a job that is still running."""
+        hang = next((finding for finding in self.findings if finding.rule in self.hang_rules), None)
+        if not hang:
+            return []
+        return [f"likely cause: {hang.rule}{f' at {hang.location}' if hang.location else ''}", *hang.evidence]
 
     def as_data(self) -> dict[str, Any]:
         """What --json writes."""

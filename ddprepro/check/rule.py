@@ -28,6 +28,7 @@ class Fault:
     case: str | None = None  # only one that has this very cause, and is among the rule's `cases`
     subject: str | None = None  # if given, it supersedes only the faults that have the same
     to_recognise: ToRecognise | None = None
+    is_advice: bool = False  # sound code can look the same; it supersedes nothing
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -56,6 +56,9 @@ def check(
     timeout: Annotated[
         float | None, typer.Option(metavar="S", help="End the run after S seconds, and show where each rank was.")
     ] = None,
+    stall: Annotated[
+        float, typer.Option(metavar="S", help="After S seconds with no progress, say why, and let the job run.")
+    ] = 60,
     on_deadlock: Annotated[
         OnDeadlock, typer.Option(help="End a job whose deadlock is proved, or only report it.")
     ] = OnDeadlock.end,
@@ -93,6 +96,7 @@ def check(
         command,
         steps=steps,
         timeout=timeout,
+        stall=stall,
         on_deadlock="end" if on_deadlock is OnDeadlock.end else "report",
         record=record,
         ignore=ignore or (),

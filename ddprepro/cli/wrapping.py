@@ -24,7 +24,7 @@ def screen_width(stream: TextIO | None) -> int | None:
 
 def _wrap_line(line: str, width: int) -> str:
     """What is carried over stays under the line's second column, if it has one."""
-    if len(line) <= width:
+    if len(line) <= width or line.lstrip().startswith("| "):  # a table's row
         return line
     lead = _FIRST_COLUMN.match(line)
     indent = " " * min(lead.end() if lead else 0, width // 2)

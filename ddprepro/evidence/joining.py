@@ -1,7 +1,6 @@
 """Making one recording of those from a job's nodes. Their clocks play no part."""
 
 from dataclasses import dataclass, replace
-from itertools import combinations
 
 from ddprepro.errors import UsageError
 from ddprepro.evidence.recording import Recording
@@ -21,6 +20,8 @@ class _Share:
 
 
 def _share(name: str, recording: Recording) -> _Share:
+    if recording.is_attached and (waits := recording.waits):
+        return _Share(name, recording, {wait.rank for wait in waits}, waits[0].world_size, None)
     if joined := recording.of(Joined):
         ranks = {one.rank for one in joined if one.job == joined[0].job}
         return _Share(name, recording, ranks, joined[0].world_size, joined[0].job)
@@ -31,6 +32,8 @@ def _share(name: str, recording: Recording) -> _Share:
 
 
 def _difference(one: _Share, other: _Share) -> str | None:
+    if one.recording.is_attached != other.recording.is_attached:
+        return "attach made one, and check the other"
     if one.world_size != other.world_size:
         return f"their world sizes are {one.world_size} and {other.world_size}"
     if both := one.ranks & other.ranks:
@@ -47,9 +50,12 @@ def join(recordings: list[tuple[str, Recording]]) -> Recording:
     if len(recordings) == 1:
         return recordings[0][1]
     shares = sorted((_share(name, recording) for name, recording in recordings), key=lambda share: min(share.ranks))
-    for one, other in combinations(shares, 2):
-        if difference := _difference(one, other):
-            raise UsageError(f"{one.name} and {other.name} are not two nodes of one job: {difference}")
+    named = next((share for share in shares if share.job), shares[0])
+    holders: dict[int, _Share] = {}
+    for other in shares:
+        for one in (*(holders.setdefault(rank, other) for rank in other.ranks), shares[0], named):
+            if one is not other and (difference := _difference(one, other)):
+                raise UsageError(f"{one.name} and {other.name} are not two nodes of one job: {difference}")
     return Recording(
         [share.recording.nodes[0] for share in shares],
         [replace(seen, node=number) for number, share in enumerate(shares) for seen in share.recording.events],

@@ -59,6 +59,8 @@ class Surroundings:
     exits: list[str] = field(default_factory=list)  # the ways to leave those loops with data to spare
     rank_exits: list[str] = field(default_factory=list)  # those of them that look at the rank
     skips: list[str] = field(default_factory=list)  # the ways to go round the innermost loop without the call
+    handlers: list[str] = field(default_factory=list)  # those of them that catch an exception
+    counted: list[str] = field(default_factory=list)  # the loops whose length is a constant or an option
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,18 @@ class Wait:
     pid: int = 0
     stack: list[Frame] = field(default_factory=list)  # the user's own frames
     surroundings: Surroundings = field(default_factory=Surroundings)
+    inside: str | None = None  # a wait that is no deadlock's: init_process_group, DataLoader
+    workers: list[list[Frame]] = field(default_factory=list)  # the stacks of its DataLoader's busy workers
+
+
+@dataclass(frozen=True)
+class Stall:
+    """A time in which none of a node's ranks made progress. A recording stores it."""
+
+    waits: list[Wait]  # from before any of them died, or was interrupted
+    seconds: float
+    is_long: bool  # it lasted for --stall, or for as long as `attach` looked
+    is_over: bool = False  # the ranks went on
 
 
 def describe_returncode(returncode: int) -> str:

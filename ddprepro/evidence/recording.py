@@ -1,16 +1,20 @@
 """All that the analysis of a job needs, as plain data."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Literal, get_args
+from functools import cached_property, wraps
+from typing import Any, Literal, TypeVar, get_args
 
+from ddprepro.evidence.calls import CallTable
 from ddprepro.evidence.events import E, Seen
-from ddprepro.evidence.model import Process, Wait
+from ddprepro.evidence.model import Process, Stall, Wait
 from ddprepro.evidence.processes import processes_in
 from ddprepro.probe.protocol import Event
 
 # Of several nodes' endings, the first here is the job's.
-Ending = Literal["deadlock", "timeout", "cut_off", "interrupted", "steps", "exit"]
+Ending = Literal["deadlock", "timeout", "cut_off", "interrupted", "steps", "exit", "attached"]
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -23,7 +27,7 @@ class Leftover:
 class Node:
     """What one `check` saw from outside the job's processes. It is stored, so the protocol's rule holds here too."""
 
-    ending: Ending  # cut_off until the job has ended
+    ending: Ending  # cut_off until the job has ended; attached if the job ran without the probe
     host: str = ""
     command: list[str] = field(default_factory=list)
     returncode: int | None = None  # None if ddprepro ended the job
@@ -37,6 +41,8 @@ class Node:
     left_running: list[Leftover] = field(default_factory=list)
     evidence_lost: str | None = None  # and why
     watch_fault: str | None = None  # an error in looking at the ranks
+    calls: CallTable = field(default_factory=CallTable)
+    stalls: list[Stall] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -44,21 +50,33 @@ class Recording:
     nodes: list[Node]
     events: list[Seen[Event]] = field(default_factory=list)  # in the order of logging, one node after another
 
+    @cached_property
+    def _derived(self) -> dict[object, Any]:
+        return {}
+
     def seen(self, kind: type[E]) -> list[Seen[E]]:
-        return [seen for seen in self.events if isinstance(seen.event, kind)]  # type: ignore[misc]
+        if kind not in self._derived:
+            self._derived[kind] = [seen for seen in self.events if isinstance(seen.event, kind)]
+        return list(self._derived[kind])
 
     def of(self, kind: type[E]) -> list[E]:
         return [seen.event for seen in self.seen(kind)]
 
     @cached_property
     def processes(self) -> list[Process]:
+        events = defaultdict(list)
+        for seen in self.events:
+            events[seen.node].append(seen)
         found = []
         for number, node in enumerate(self.nodes):
-            events = (seen for seen in self.events if seen.node == number)
-            found += processes_in(events, node.returncode, node.ended_at)
+            found += processes_in(events[number], node.returncode, node.ended_at)
         return found
 
-    @property
+    @cached_property
+    def is_attached(self) -> bool:
+        return all(node.ending == "attached" for node in self.nodes)
+
+    @cached_property
     def deciding_node(self) -> Node:
         """The one whose end says most about the job's."""
         order = get_args(Ending)
@@ -72,3 +90,16 @@ class Recording:
     def deadlock(self) -> list[Wait]:
         """Only a node that has every rank can prove one."""
         return next((node.deadlock for node in self.nodes if node.deadlock), [])
+
+
+def once(derive: Callable[[Recording], T]) -> Callable[[Recording], T]:
+    """For what several rules work out from a recording."""
+
+    @wraps(derive)
+    def remembered(recording: Recording) -> T:
+        if derive not in recording._derived:
+            recording._derived[derive] = derive(recording)
+        result: T = recording._derived[derive]
+        return result
+
+    return remembered

@@ -96,6 +96,7 @@ def read_recording(folder: Path) -> Recording:
             why = f"it has no {SUMMARY}" if folder.is_dir() else "it is not a folder"
             raise UsageError(f"{folder} is not a recording: {why}; give the folder that check --record wrote")
         summary = _read_summary(folder)
+        summary.node.calls.require_whole()
         latest = list(map(read_event, summary.latest))
         place, logged = LOG, []
         first, *lines = _bytes_of(folder / LOG).splitlines() or [b""]

@@ -2,20 +2,24 @@
 
 import re
 import time
+from collections import defaultdict
+from dataclasses import replace
 from pathlib import Path
 
 from ddprepro.evidence.events import read_published, typed
 from ddprepro.evidence.model import Wait
 from ddprepro.probe.library import is_library_file
-from ddprepro.probe.protocol import Frame, StackSample
+from ddprepro.probe.protocol import Frame, StackSample, WorkerSample
 from ddprepro.text import name_ranks
 
 # If the next sample is this late, the rank has died or its sampler cannot run, and the last one proves nothing.
 _SECONDS_LATE = 0.8
+_MOST_PLACES = 16
 _C10D = "torch/distributed/distributed_c10d.py"
 _DDP = "torch/nn/parallel/distributed.py"
 # These end by themselves, or wait for processes that may not have come yet.
-_NOT_A_DEADLOCK = {"init_process_group", "new_group", "monitored_barrier", "destroy_process_group"}
+_NOT_A_DEADLOCK = {"init_process_group", "monitored_barrier", "destroy_process_group"}
+LOADER = "DataLoader"  # a rank is inside it while it waits for a worker
 _ONLY_WAITS = re.compile(r"[^;#]*(?<!\bos)\.wait\(\)( for [^;#]*\])?\s*(#.*)?")
 _MAKES_A_HANDLE = re.compile(rb"async_op ?= ?True|\b(isend|irecv|batch_isend_irecv)\(")
 
@@ -50,22 +54,38 @@ def blocking_call(frames: list[Frame], base: Path) -> str | None:
     return None if call in _NOT_A_DEADLOCK else call
 
 
-def _as_wait(sample: StackSample, base: Path) -> Wait:
+def _inside(frames: list[Frame]) -> str | None:
+    for frame in reversed(frames):
+        if not is_library_file(frame.file):
+            break
+        if frame.file.endswith(_C10D) and frame.function in _NOT_A_DEADLOCK:
+            return frame.function
+        if frame.file.endswith("torch/utils/data/dataloader.py") and frame.function == "_get_data":
+            return LOADER
+    return None
+
+
+def own_frames(frames: list[Frame]) -> list[Frame]:
     # A forked rank still has its parent's frames, above those of multiprocessing.
-    births = [index for index, frame in enumerate(sample.frames) if frame.file.endswith("multiprocessing/process.py")]
-    own = [frame for frame in sample.frames[max(births, default=0) :] if not is_library_file(frame.file)]
-    return Wait(
-        rank=sample.rank,
-        call=blocking_call(sample.frames, base),
-        frame=(own or sample.frames)[-1],
+    births = [index for index, frame in enumerate(frames) if frame.file.endswith("multiprocessing/process.py")]
+    return [frame for frame in frames[max(births, default=0) :] if not is_library_file(frame.file)]
+
+
+def wait_at(frames: list[Frame], base: Path, rank: int, world_size: int, pid: int) -> Wait:
+    """From a whole stack, outermost frame first."""
+    own, inside = own_frames(frames), _inside(frames)
+    call = None if inside else blocking_call(frames, base)
+    return Wait(rank, call, (own or frames)[-1], 0.0, world_size=world_size, pid=pid, stack=own, inside=inside)
+
+
+def _as_wait(sample: StackSample, base: Path) -> Wait:
+    return replace(
+        wait_at(sample.frames, base, sample.rank, sample.world_size, sample.pid),
         still_for=sample.still_for,
         here_for=sample.here_for,
         alone_for=sample.alone_for,
-        world_size=sample.world_size,
         progress=sample.progress,
         threads=sample.threads,
-        pid=sample.pid,
-        stack=own,
     )
 
 
@@ -75,6 +95,21 @@ def read_waits(folder: Path, base: Path) -> list[Wait]:
     # While the probe records an uncaught exception, or stops at exit, the program has no frame left.
     fresh = [sample for sample in samples if sample.frames and time.monotonic() - sample.next_due < _SECONDS_LATE]
     return sorted((_as_wait(sample, base) for sample in fresh), key=lambda wait: wait.rank)
+
+
+def read_workers(folder: Path, base: Path) -> dict[int, list[list[Frame]]]:
+    """The stacks of the DataLoader workers that are fetching, by their rank's process."""
+    stacks: dict[int, list[list[Frame]]] = defaultdict(list)
+    for path in sorted(folder.glob("*.worker")):
+        if (data := read_published(path, base)) and Path("/proc", path.stem).exists():
+            sample = typed(WorkerSample, data)
+            stacks[sample.rank_pid] += [sample.frames] if sample.frames else []
+    return stacks
+
+
+def is_waiting(wait: Wait) -> bool:
+    """For other ranks, as far as its own sample shows."""
+    return bool(wait.call or wait.progress.unfinished or wait.inside not in (None, LOADER))
 
 
 def is_everyone(waits: list[Wait]) -> bool:
@@ -91,12 +126,19 @@ def is_deadlock(waits: list[Wait], seconds: float) -> bool:
     return all_wait(waits, seconds) and all(wait.alone_for >= seconds for wait in waits)
 
 
+def describe_frame(frame: Frame) -> str:
+    return f"{frame.location}: {frame.source}" if frame.source else frame.location
+
+
+def _describe(wait: Wait) -> str:
+    call = wait.call or wait.inside
+    return f"{f'in {call} ' if call else ''}at {describe_frame(wait.frame)}"
+
+
 def describe_waits(waits: list[Wait]) -> list[str]:
     """One line for each place, with the ranks that are there."""
-    places: dict[tuple[str | None, Frame], list[int]] = {}
+    places: dict[str, list[int]] = {}
     for wait in waits:
-        places.setdefault((wait.call, wait.frame), []).append(wait.rank)
-    return [
-        f"{name_ranks(ranks)} {f'in {call} ' if call else ''}at {frame.location}: {frame.source}"
-        for (call, frame), ranks in places.items()
-    ]
+        places.setdefault(_describe(wait), []).append(wait.rank)
+    lines = [f"{name_ranks(ranks)} {place}" for place, ranks in places.items()]
+    return lines[:_MOST_PLACES] + [f"and {len(lines) - _MOST_PLACES} more places"] * (len(lines) > _MOST_PLACES)

@@ -49,7 +49,7 @@ def _event_log() -> int:
     return _log
 
 
-def _note_loss(error: OSError | None) -> None:
+def note_loss(error: OSError | None) -> None:
     """Renaming the harness's file works even on a full disk. No error means that a log is at its limit."""
     if error and not error.errno:
         raise error  # not the system's, but such as the TimeoutError of the program's own signal handler
@@ -77,7 +77,7 @@ def _log_event(lines: bytes, room: int) -> bool:
     try:
         return bool(_folder) and _append(_event_log(), lines, room)
     except OSError as error:
-        _note_loss(error)
+        note_loss(error)
         return False
 
 
@@ -88,7 +88,7 @@ def emit(event: Event) -> None:
     if _log_event(b"".join([*_introduction, _line(event)]), room):
         _introduction.clear()
     elif _folder:
-        _note_loss(None)
+        note_loss(None)
 
 
 def emit_routine(event: Event) -> None:
@@ -120,14 +120,26 @@ def measure(event: Event) -> bool:
         with open(_open_log(MEASUREMENTS), "ab") as log:
             if _append(log.fileno(), _line(event), _ROOM_FOR_MEASUREMENTS):
                 return True
-        _note_loss(None)
+        note_loss(None)
     except OSError as error:
-        _note_loss(error)
+        note_loss(error)
     return False
 
 
+def scratch_file(name: str) -> str:
+    return os.path.join(_folder, name)
+
+
 def _own_file(name: str) -> str:
-    return os.path.join(_folder, f"{os.getpid()}.{name}")
+    return scratch_file(f"{os.getpid()}.{name}")
+
+
+def append_to(path: str, value: object) -> None:
+    try:
+        with open(path, "a") as file:
+            file.write(json.dumps(value, default=vars) + "\n")
+    except OSError as error:
+        note_loss(error)
 
 
 def mark(name: str) -> None:
@@ -150,7 +162,7 @@ def publish(name: str, value: object) -> None:
             file.write(json.dumps(value, default=vars))
         os.replace(path + ".new", path)
     except OSError as error:
-        _note_loss(error)
+        note_loss(error)
 
 
 def report_fault(topic: str, error: Exception) -> None:

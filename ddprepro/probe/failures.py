@@ -14,6 +14,7 @@ from .protocol import BecameChild, Launched, Reaped, Uncaught
 _MOST_CHARACTERS = 8000
 _reaped: weakref.WeakSet[Any] = weakref.WeakSet()
 exception_observers: list[Callable[[BaseException], None]] = []
+loader_worker_observers: list[Callable[[Any], None]] = []
 
 
 def record_exception(error: BaseException, in_thread: bool = False) -> None:
@@ -46,7 +47,10 @@ def _child_started(process: Any, *_: Any, **__: Any) -> None:
     target = getattr(process, "_target", None)
     name = f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}"
     spawn_index = process._args[1] if name == "torch.multiprocessing.spawn._wrap" else None
-    introduce(BecameChild(spawn_index, loader_worker=name.endswith("worker._worker_loop")))
+    is_loader_worker = name.endswith("worker._worker_loop")
+    introduce(BecameChild(spawn_index, is_loader_worker))
+    for observer in loader_worker_observers if is_loader_worker else ():
+        notify(observer, process)
     observe_once(process, "run", failed=_child_failed)
 
 

@@ -39,6 +39,14 @@ def positions_of(frame: FrameType | None) -> list[tuple[CodeType, int]]:
     return [(outer.f_code, outer.f_lineno) for outer in enclosing(frame)][::-1]
 
 
+def own_positions(positions: list[tuple[CodeType, int]]) -> list[tuple[CodeType, int]]:
+    """The user's, or else the innermost. A forked process still has its parent's, above those of multiprocessing."""
+    files = [code.co_filename for code, _ in positions]
+    birth = max((index for index, file in enumerate(files) if file.endswith("multiprocessing/process.py")), default=0)
+    own = [position for position in positions[birth:] if not is_library_file(position[0].co_filename)]
+    return own or [position for position in positions if not position[0].co_filename.startswith(_PROBE_FOLDER)][-1:]
+
+
 def user_position() -> Frame | None:
     """The innermost frame of the user's own code."""
     own = next((outer for outer in enclosing(sys._getframe()) if not is_library_file(outer.f_code.co_filename)), None)

@@ -1,5 +1,7 @@
 """Telling a library's files from the user's, for the probe and the harness alike."""
 
+from __future__ import annotations
+
 import re
 
 _IN_TORCH = (
@@ -19,3 +21,20 @@ _LIBRARY_FILE = re.compile(
 def is_library_file(path: str) -> bool:
     in_windows_standard_library = "\\lib\\" in path.lower()
     return in_windows_standard_library or bool(_LIBRARY_FILE.search(path.replace("\\", "/")))
+
+
+def made_by(stack: list[tuple[str, str]]) -> str:
+    """The call into torch that a collective serves, from each frame's file and function, outermost first."""
+    if any(file.endswith(("torch/autograd/__init__.py", "torch/autograd/graph.py")) for file, _ in stack):
+        return "backward"
+    via = ""
+    for file, function in reversed(stack):
+        if not is_library_file(file):
+            break
+        if file.endswith("torch/distributed/distributed_c10d.py") and function[0] != "_" and function != "wrapper":
+            via = function
+        elif file.endswith("torch/nn/parallel/distributed.py") and function in ("forward", "__init__"):
+            return f"DDP.{function}"
+        elif "torch/distributed/" in file and "fsdp" in file and "forward" in function:
+            return "FSDP.forward"
+    return via

@@ -268,6 +268,29 @@ def as_line(event: Event, pid: int, time: float) -> dict[str, object]:
     return {"event": _NAMES[type(event)], "pid": pid, "time": time, "facts": event}
 
 
+# These two are the lines of RANK.PID.names, which goes with that rank's rings of calls.
+
+NEW_GROUP = "new_group"  # in place of a group's name, for the making of groups
+
+
+@dataclass
+class CallGroup:
+    ring: int
+    job: str
+    rank: int
+    world_size: int
+    name: str  # it counts, from 1, the groups that have these members
+    members: list[int]  # empty for every rank
+
+
+@dataclass
+class CallSite:
+    number: int
+    stack: list[Frame]
+    via: str
+    evaluating: bool
+
+
 # What follows changes too often to log. Each process replaces a file of its own, PID.NAME, with the latest.
 
 
@@ -283,6 +306,8 @@ class Progress:
     short_timeout: bool = False
     restarts_left: int = 0
     whole_pass: int | None = None  # batches in the latest pass that ran to its end
+    moves: int = 0  # collectives, transfers, batches, backward passes and steps
+    unfinished: int = 0  # collectives that are known not to have completed
 
 
 @dataclass
@@ -299,6 +324,14 @@ class StackSample:
     here_for: float  # seconds with the same stack
     alone_for: float  # seconds without such a thread
     next_due: float  # by the monotonic clock
+
+
+@dataclass
+class WorkerSample:
+    """PID.worker"""
+
+    rank_pid: int
+    frames: list[Frame]  # none while it waits for work
 
 
 @dataclass

@@ -51,7 +51,7 @@ def _is_asleep(native_id: int) -> bool:
         return False
 
 
-def _all_threads() -> dict[int, list[tuple[CodeType, int]]]:
+def all_threads() -> dict[int, list[tuple[CodeType, int]]]:
     # Python 3.11 can deadlock if a collection starts inside _current_frames (python/cpython#106883).
     must_pause = sys.version_info[:2] == (3, 11) and gc.isenabled()
     if must_pause:
@@ -76,7 +76,7 @@ def _sample(thread: int, native_id: int, clock: int) -> None:
     while True:
         time.sleep(interval)
         with _turn:
-            others = _all_threads()
+            others = all_threads()
             del others[_thread.get_ident()]
             stack = others.pop(thread, None)
             if not stack:

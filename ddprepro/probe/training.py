@@ -29,9 +29,17 @@ def _agree_on_a_job_name(c10d: Any) -> str | None:
     return None
 
 
+def _backend(c10d: Any) -> str:
+    """torch calls it undefined where the program named none, and then chooses one for each kind of device."""
+    named = str(c10d.get_backend())
+    if named != "undefined" or not hasattr(c10d, "get_backend_config"):
+        return named
+    return ",".join(sorted({pair.rpartition(":")[2] for pair in str(c10d.get_backend_config()).split(",")}))
+
+
 def _joined(*_: Any, **__: Any) -> None:
     c10d = sys.modules["torch.distributed.distributed_c10d"]
-    emit(Joined(c10d.get_rank(), c10d.get_world_size(), str(c10d.get_backend()), _agree_on_a_job_name(c10d)))
+    emit(Joined(c10d.get_rank(), c10d.get_world_size(), _backend(c10d), _agree_on_a_job_name(c10d)))
     stacks.start_sampling(c10d.get_rank(), c10d.get_world_size())
 
 

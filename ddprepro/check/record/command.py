@@ -94,6 +94,11 @@ class Command:
         )
         os.close(descriptor)
 
+    @property
+    def pid(self) -> int:
+        """The escort's, which every process of the job descends from."""
+        return self._escort.pid
+
     def __enter__(self) -> "Command":
         return self
 

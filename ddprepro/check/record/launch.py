@@ -73,13 +73,15 @@ def _after_its_own_end(node: Node, command: Command, watch: Watch, folder: Path)
     )
 
 
-def launch(request: Request, notify: Callable[[str], None]) -> Launched:
+def launch(request: Request, notify: Callable[[str], None], likely_cause: Callable[[Recording], list[str]]) -> Launched:
     _require_runnable(request)
     # Unlike cwd(), the link has an answer for a folder that was removed.
     base = request.cwd.resolve() if request.cwd else Path("/proc/self/cwd").readlink()
     unfinished = Node("cut_off", socket.gethostname(), list(map(printable, request.command)))
     with scratch.scratch_folder() as folder:
-        recorder, watch = Recorder(folder, base, request.keep_in, notify), Watch(request, folder, base, notify)
+        watch = Watch(request, folder, base, notify)
+        recorder = Recorder(folder, base, request.keep_in, watch.rings, notify)
+        watch.likely_cause = lambda: likely_cause(recorder.so_far(watch.describe(unfinished)))
         recorder.keep_up(unfinished)
         with Command(request, _variables(request, folder), folder) as command:
             forced = watch.wait_for(command, after_each_look=lambda: recorder.keep_up(watch.describe(unfinished)))

@@ -1,7 +1,7 @@
 """Proving that no rank can be released by a call. That they are motionless is not enough."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import psutil
 
@@ -39,8 +39,9 @@ def reprieve(waits: list[Wait]) -> str | None:
 class Proof:
     """Give it the ranks' places about twice a second."""
 
-    def __init__(self) -> None:
-        self.is_complete = False
+    def __init__(self, new_groups_differ: Callable[[], bool]) -> None:
+        self.is_complete = self.bytes_move = False
+        self._new_groups_differ = new_groups_differ
         self.doubts: list[str] = []  # about the present wait
         self.obstacles: dict[str, str] = {}  # by kind, from the whole run
         self._quiet_looks = 0
@@ -48,7 +49,7 @@ class Proof:
         self._looked_at = 0.0
 
     def update(self, waits: list[Wait]) -> None:
-        self.is_complete = False
+        self.is_complete = self.bytes_move = False
         obstacles = dict(found for wait in reversed(waits) for found in _obstacles_in(wait))
         self.obstacles = obstacles | self.obstacles
         self.doubts = list(obstacles.values())
@@ -57,6 +58,8 @@ class Proof:
         is_due = not self.obstacles and time.monotonic() - self._looked_at > _SECONDS_BETWEEN_ROUTINE_LOOKS
         if not obstacles and (waiting or (is_due and is_everyone(waits))):
             self.doubts += self._look_at_connections(waits)
+        if waiting and any(wait.call == "new_group" for wait in waits) and not self._new_groups_differ():
+            self.doubts.append("a group is being made, through a store that may be slow")
         self._quiet_looks = self._quiet_looks + 1 if waiting and not self.doubts else 0
         self.is_complete = self._quiet_looks >= _QUIET_LOOKS and is_deadlock(waits, SECONDS_TO_PROVE)
 
@@ -73,4 +76,5 @@ class Proof:
                 self.obstacles.setdefault("peer", doubt)
             yield doubt
         if self._connections != earlier or any(connection.unsent for connection in self._connections):
+            self.bytes_move = self._connections != earlier and bool(earlier)
             yield "bytes are moving between the ranks"

@@ -6,9 +6,12 @@ The probe itself only writes to scratch space, so a slow or a full disk under --
 import contextlib
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+from ddprepro.check.record.rings import RingReader
 from ddprepro.errors import UsageError
+from ddprepro.evidence.calls import CallTable
 from ddprepro.evidence.events import Log, Seen, read_event, read_published
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.evidence.storage import RecordingWriter
@@ -18,7 +21,10 @@ _SECONDS_BETWEEN_QUIET_SAVES = 5.0
 
 
 class Recorder:
-    def __init__(self, scratch: Path, base: Path, keep_in: Path | None, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self, scratch: Path, base: Path, keep_in: Path | None, rings: RingReader, notify: Callable[[str], None]
+    ) -> None:
+        self._rings, self._calls, self._calls_read_at = rings, CallTable(), 0.0
         self.problem: str | None = None
         self._scratch, self._base, self._notify = scratch, base, notify
         self._writer = RecordingWriter(keep_in) if keep_in else None
@@ -41,11 +47,14 @@ class Recorder:
             with contextlib.suppress(ValueError):
                 self._latest += filter(None, map(read_event, read_published(path, self._base) or []))
 
+    def _read_calls(self) -> None:
+        self._calls, self._calls_read_at = self._rings.read(), time.monotonic()
+
     def _save(self, node: Node) -> None:
         self._saved_at, self._saved_deadlock = time.monotonic(), bool(node.deadlock)
         try:
             if self._writer:
-                self._writer.save(node, self._logged, self._latest)
+                self._writer.save(replace(node, calls=self._calls), self._logged, self._latest)
         except UsageError as error:
             self._writer, self.problem = None, f"the recording stops short: {error}"
             self._notify(f"ddprepro: {self.problem}")
@@ -55,13 +64,23 @@ class Recorder:
             has_news = self._read_logs() or bool(node.deadlock) != self._saved_deadlock
             if has_news or time.monotonic() - self._saved_at > _SECONDS_BETWEEN_QUIET_SAVES:
                 self._read_latest()
+                if node.deadlock or time.monotonic() - self._calls_read_at > _SECONDS_BETWEEN_QUIET_SAVES:
+                    self._read_calls()
                 self._save(node)
 
-    def stop_reading(self, node: Node) -> None:
+    def so_far(self, node: Node) -> Recording:
         self._read_logs()
         self._read_latest()
+        self._read_calls()
+        return self._recording(node)
+
+    def stop_reading(self, node: Node) -> None:
+        self.so_far(node)
         self._save(node)
 
     def finish(self, node: Node) -> Recording:
         self._save(node)
-        return Recording([node], self._logged + self._latest)
+        return self._recording(node)
+
+    def _recording(self, node: Node) -> Recording:
+        return Recording([replace(node, calls=self._calls)], self._logged + self._latest)

@@ -16,6 +16,7 @@ class Request:
     cwd: Path | None
     steps: int | None
     timeout: float | None
+    stall: float
     on_deadlock: Literal["end", "report"]
     keep_in: Path | None
     output: Output
@@ -25,6 +26,7 @@ class Request:
         if self.steps is not None and not (isinstance(self.steps, int) and self.steps >= 1):
             raise UsageError(f"--steps must be a whole number from 1 up, not {self.steps}")
         check_seconds("--timeout", self.timeout)
+        check_seconds("--stall", self.stall)
         if self.on_deadlock not in ("end", "report"):
             raise UsageError(f"--on-deadlock is end or report, not '{self.on_deadlock}'")
         if self.output not in get_args(Output):

@@ -25,8 +25,8 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def remove_old_stacks(folder: Path) -> None:
-    """A command may start any number of ranks, one after another."""
-    for path in folder.glob("*.stack"):
+    """A command may start any number of ranks and workers, one after another."""
+    for path in (*folder.glob("*.stack"), *folder.glob("*.worker")):
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > _SECONDS_TO_KEEP_A_STACK:
                 path.unlink()

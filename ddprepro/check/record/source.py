@@ -20,7 +20,7 @@ _Path = list[ast.AST]
 
 def _parsed(path: Path) -> ast.Module:
     try:
-        return ast.parse(path.read_bytes())
+        return ast.parse(path.read_bytes() if path.is_file() else "")
     except (OSError, SyntaxError, ValueError, RecursionError):  # a notebook's cell, or a newer Python's syntax
         return ast.Module([], [])
 
@@ -55,6 +55,40 @@ def _starts_from_a_variable(loop: ast.For) -> bool:
     return any(ast.unparse(call.func).endswith("range") and _names(call.args[0]) for call in calls)
 
 
+def _is_counted(loop: ast.For, module: ast.AST) -> bool:
+    """It goes over a range that is the same on every rank: of numbers, of options, or of names given only those."""
+
+    def is_fixed(node: ast.expr, depth: int = 0) -> bool:
+        if isinstance(node, ast.BinOp):
+            return is_fixed(node.left, depth) and is_fixed(node.right, depth)
+        if isinstance(node, ast.Name) and depth < 3:
+            values = _values_given(node.id, module)
+            return bool(values) and all(value and is_fixed(value, depth + 1) for value in values)
+        if isinstance(node, ast.Attribute) and _names(node) == {"args"}:
+            stores = (one for one in ast.walk(module) if isinstance(one, ast.Attribute) and one.attr == node.attr)
+            return not any(isinstance(one.ctx, ast.Store) for one in stores)
+        return isinstance(node, ast.Constant)
+
+    call = loop.iter
+    return isinstance(call, ast.Call) and ast.unparse(call.func) == "range" and all(map(is_fixed, call.args))
+
+
+def _values_given(name: str, module: ast.AST) -> list[ast.expr | None]:
+    """None for each time that the name is bound in any way but a plain assignment."""
+    values: dict[ast.AST, ast.expr] = {}
+    bindings: list[ast.AST] = []
+    for node in ast.walk(module):
+        if isinstance(node, ast.Assign):
+            for target in node.targets:
+                values[target] = node.value
+                if isinstance(target, ast.Tuple) and isinstance(node.value, ast.Tuple):
+                    values.update(zip(target.elts, node.value.elts, strict=False))
+        is_stored = isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store)
+        if is_stored or (isinstance(node, ast.arg) and node.arg == name):
+            bindings.append(node)
+    return [values.get(binding) for binding in bindings]
+
+
 def _looks_at_the_rank(test: ast.expr, scope: ast.AST) -> bool:
     """Itself, or through a variable that is set from a comparison of the rank and is never shared afterwards."""
     by_rank: set[str] = set()
@@ -73,12 +107,15 @@ def _nearest_loop(path: _Path) -> ast.AST | None:
     return next((node for node in reversed(path) if isinstance(node, _LOOPS)), None)
 
 
-def _note_enclosing(found: Surroundings, file: str, way: _Path) -> None:
+def _note_enclosing(found: Surroundings, file: str, way: _Path, module: ast.AST) -> None:
     for node in way[1:-1]:
         if isinstance(node, _LOOPS):
             found.loops.append(f"{file}:{node.lineno}")
             found.exits.extend(found.skips)  # to pass over an inner loop is to leave it
             found.skips.clear()
+            found.handlers.clear()
+            if isinstance(node, ast.For) and _is_counted(node, module):
+                found.counted.append(f"{file}:{node.lineno}")
             if isinstance(node, ast.For) and _starts_from_a_variable(node):
                 found.resumable.append(f"{file}:{node.lineno}")
             if isinstance(node, ast.While) and not isinstance(node.test, ast.Constant):
@@ -89,8 +126,21 @@ def _note_enclosing(found: Surroundings, file: str, way: _Path) -> None:
                 found.rank_tests.append(f"{file}:{node.lineno}")
             if found.loops:
                 found.skips.append(f"{file}:{node.lineno}")
-        elif isinstance(node, ast.Try) and node.handlers:
-            found.skips.append(f"{file}:{node.lineno}")
+        elif isinstance(node, ast.Try):
+            handlers = [f"{file}:{handler.lineno}" for handler in node.handlers if handler not in way]
+            found.skips.extend(handlers)
+            found.handlers.extend(handlers)
+        elif isinstance(node, ast.ExceptHandler):
+            found.conditions.append(f"{file}:{node.lineno}")
+
+
+def _note_guards(found: Surroundings, file: str, way: _Path, line: int) -> None:
+    """What follows `if rank != 0: return` in a function is under that test too."""
+    for node in ast.iter_child_nodes(way[0]):
+        is_guard = isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return) and node not in way
+        if is_guard and isinstance(node, ast.If) and node.lineno < line and _looks_at_the_rank(node.test, way[0]):
+            found.conditions.append(f"{file}:{node.lineno}")
+            found.rank_tests.append(f"{file}:{node.lineno}")
 
 
 def _note_jumps(found: Surroundings, file: str, way: _Path, line: int) -> None:
@@ -114,7 +164,9 @@ def _note_jumps(found: Surroundings, file: str, way: _Path, line: int) -> None:
 def surroundings(stack: Iterable[Frame], base: Path) -> Surroundings:
     found = Surroundings()
     for frame in stack:
-        way = _path_to(frame.line, _parsed(base / frame.file))
-        _note_enclosing(found, frame.file, way)
+        module = _parsed(base / frame.file)
+        way = _path_to(frame.line, module)
+        _note_guards(found, frame.file, way, frame.line)
+        _note_enclosing(found, frame.file, way, module)
         _note_jumps(found, frame.file, way, frame.line)
     return found

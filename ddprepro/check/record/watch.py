@@ -9,24 +9,31 @@ from dataclasses import replace
 from pathlib import Path
 
 from ddprepro.check.record.command import SECONDS_TO_WIND_UP, Command
+from ddprepro.check.record.picture import Picture
 from ddprepro.check.record.proof import SECONDS_TO_PROVE, Proof, reprieve
 from ddprepro.check.record.request import Request
+from ddprepro.check.record.rings import RingReader
 from ddprepro.check.record.scratch import has_reached_its_steps, remove_old_stacks, why_evidence_was_lost
 from ddprepro.check.record.source import surroundings
+from ddprepro.check.record.stalls import Stalls
 from ddprepro.evidence.model import Wait
 from ddprepro.evidence.recording import Ending, Node
 from ddprepro.evidence.waits import all_wait, describe_waits, is_everyone, read_waits
 
 _POLL_SECONDS = 0.5
 _POLL_SECONDS_WHILE_MOVING = 1.0  # ranks that move say where they are no more often than this
-_SECONDS_IN_ONE_CALL = 60.0  # before a notice, for ranks that may be busy, or waiting for another node
 _SECONDS_BEFORE_A_HINT = 2.0
 _SECONDS_TO_RECOVER = 60.0  # ranks that all outlive a deadlock by this long were not undone by it
 
 
 class Watch:
     def __init__(self, request: Request, folder: Path, base: Path, notify: Callable[[str], None]) -> None:
-        self.proof = Proof()
+        read_source = functools.lru_cache(4096)(functools.partial(surroundings, base=base))
+        self.rings = RingReader(folder, base, read_source)
+        self.proof = Proof(self.rings.new_groups_differ)
+        self.likely_cause: Callable[[], list[str]] = list
+        self._picture = Picture(folder, base, read_source)
+        self._stalls = Stalls(request.stall, self._picture.complete)
         self.waits: list[Wait] = []
         self.waits_before_interruption: list[Wait] = []
         self.deadlock: list[Wait] = []
@@ -36,10 +43,10 @@ class Watch:
         self._stopped_at: float | None = None
         self._interrupted_at: float | None = None
         self._said: set[str] = set()
-        self._surroundings = functools.lru_cache(64)(functools.partial(surroundings, base=base))
 
     def wait_for(self, command: Command, after_each_look: Callable[[], None]) -> Ending | None:
         """Why the job is to be ended, or None once it has ended by itself."""
+        self._picture.launcher = command.pid
         while True:
             all_move = bool(self.waits) and not any(wait.still_for for wait in self.waits)
             is_over = command.is_over(within=_POLL_SECONDS_WHILE_MOVING if all_move else _POLL_SECONDS)
@@ -69,30 +76,34 @@ class Watch:
             obstacles=list(self.proof.obstacles.values()),
             evidence_lost=why_evidence_was_lost(self._folder),
             watch_fault=self.fault,
+            stalls=list(self._stalls.found),
         )
 
-    def _with_surroundings(self, wait: Wait) -> Wait:
-        return replace(wait, surroundings=self._surroundings(tuple(wait.stack)))
-
     def _say_once(self, headline: str, waits: list[Wait], reasons: list[str]) -> None:
-        text = "\n  ".join([f"ddprepro: {headline}", *describe_waits(waits)])
+        places = describe_waits(waits)
+        text = "\n  ".join([f"ddprepro: {headline}", *places])
         if text not in self._said:
             self._said.add(text)
-            self._notify("\n  ".join([text, *reasons]))
+            cause = [line for line in self.likely_cause() if line.strip() not in places] if waits else []
+            self._notify("\n  ".join([text, *reasons, *cause]))
 
     def _look_at_ranks(self) -> None:
         waits = self.waits = read_waits(self._folder, self._base)
         remove_old_stacks(self._folder)
         self.proof.update(waits)
-        in_one_call = bool(waits) and all(wait.call and wait.here_for > _SECONDS_IN_ONE_CALL for wait in waits)
+        self._picture.note(waits)
+        has_stalled = self._stalls.update(waits, bool(self._interrupted_at or self._stopped_at), self.proof.bytes_move)
         if self.proof.is_complete:
-            self.deadlock, self._deadlocked_at = list(map(self._with_surroundings, waits)), time.monotonic()
+            self.deadlock, self._deadlocked_at = list(map(self._picture.with_surroundings, waits)), time.monotonic()
             if reason := self._reason_to_spare():
                 self._say_once("every rank waits for another, and the job is left running:", waits, [reason])
         elif self.deadlock and is_everyone(waits) and time.monotonic() - self._deadlocked_at > _SECONDS_TO_RECOVER:
             self.deadlock = []
-        elif in_one_call or (self.proof.doubts and all_wait(waits, SECONDS_TO_PROVE)):
+        elif self.proof.doubts and all_wait(waits, SECONDS_TO_PROVE):
             self._say_once("every rank here is waiting, but may yet go on:", waits, self.proof.doubts)
+        if has_stalled and not self.deadlock:
+            headline = f"no progress for {self._request.stall:g} s, and the job is left running:"
+            self._say_once(headline, self._stalls.found[-1].waits, [])
 
     def _reason_to_spare(self) -> str | None:
         return reprieve(self.waits) if self._request.on_deadlock == "end" else "--on-deadlock is report"

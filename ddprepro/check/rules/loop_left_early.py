@@ -2,57 +2,75 @@ from collections.abc import Iterator
 
 from ddprepro.check import needs
 from ddprepro.check.rule import Fault, Rule
-from ddprepro.check.stuck import deadlock_fault, had_less_data, is_in_a_step, is_point_to_point
+from ddprepro.check.standoff import (
+    VAGUER,
+    Party,
+    Standoff,
+    has_passed,
+    is_in_a_step,
+    is_point_to_point,
+    standoff,
+)
 from ddprepro.evidence.model import Wait
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Stepped
 from ddprepro.text import some_of
 
 
-def _is_past_the_loop(leaver: Wait, stayer: Wait, recording: Recording) -> bool:
+def _is_past_the_loop(leaver: Party, stayer: Wait, recording: Recording) -> bool:
     """And not before it, or inside it, or in a call that the other had a way round."""
-    here, there = leaver.surroundings, stayer.surroundings
-    has_trained = any(seen.pid == leaver.pid for seen in recording.seen(Stepped))
+    here, there = leaver.wait.surroundings, stayer.surroundings
+    if recording.is_attached:
+        has_trained = has_passed(leaver.wait, stayer)
+    else:
+        has_trained = any(seen.pid == leaver.wait.pid for seen in recording.seen(Stepped))
     is_outside = bool(there.loops) and there.loops[-1] not in here.loops
     return has_trained and is_outside and set(here.conditions) <= set(there.conditions)
 
 
-def _why(leaver: Wait, stayer: Wait, recording: Recording) -> Fault:
-    ways, left = stayer.surroundings, f"rank {leaver.rank} left the training loop first"
-    has_no_loader = leaver.progress.batches is None
+def _why(leaver: Party, stayer: Wait, found: Standoff) -> Fault:
+    ways, left = stayer.surroundings, f"{leaver.name} left the training loop first"
+    ours, theirs = leaver.wait.progress, stayer.progress
+    may_lack_data = ours.batches is None and not set(ways.loops) <= set(ways.counted)
+    # A rank that drew on a DataLoader is known to have dropped no more of its batches than the others.
+    may_skip = bool(ways.skips) and not (leaver.side and ours.batches)
     possible = {
-        "had less data": has_no_loader,
+        "had less data": may_lack_data,
         f"stopped at {some_of(ways.exits)}": bool(ways.exits),
-        f"skipped a step at {some_of(ways.skips)}": bool(ways.skips),
+        f"skipped a step at {some_of(ways.skips)}": may_skip,
         f"began further on at {some_of(ways.resumable)}": bool(ways.resumable),
     }
     reasons = [reason for reason, is_possible in possible.items() if is_possible]
-    if ways.rank_exits and not ways.skips:
+    if ways.rank_exits and not may_skip:
         why = f"{left}; the way out at {some_of(ways.rank_exits)} depends on the rank"
-        return deadlock_fault(recording, ways.rank_exits[0], why, "early_stop_one_rank")
-    has_gone_further = stayer.progress.exhausted or (stayer.progress.batches or 0) > (leaver.progress.batches or 0)
-    if len(reasons) == 1 and ways.exits and has_gone_further:
+        return found.fault(ways.rank_exits[0], why, "early_stop_one_rank")
+    has_gone_further = theirs.exhausted or (theirs.batches or 0) > (ours.batches or 0)
+    is_in_a_later_pass = bool(leaver.side and ours.exhausted and theirs.whole_pass == ours.whole_pass)
+    is_counted = set(ways.loops) <= set(ways.counted)
+    if len(reasons) == 1 and ways.exits and (has_gone_further or is_in_a_later_pass or is_counted):
         why = f"{left}, and not for want of data; it can be left at {some_of(ways.exits)}"
-        return deadlock_fault(recording, ways.exits[0], why, "early_stop_one_rank")
+        return found.fault(ways.exits[0], why, "early_stop_one_rank")
     # One that has left several loops may have made fewer rounds of an outer one.
-    if len(reasons) == 1 and has_no_loader and len(set(ways.loops) - set(leaver.surroundings.loops)) == 1:
-        why = f"{left}, and it can be left only for want of data"
-        return deadlock_fault(recording, stayer.frame.location, why, "uneven_inputs")
+    left_loops = set(ways.loops) - set(leaver.wait.surroundings.loops) - set(ways.counted)
+    if len(reasons) == 1 and may_lack_data and len(left_loops) == 1:
+        return found.fault(stayer.frame.location, f"{left}, and it can be left only for want of data", "uneven_inputs")
     guesses = ", or ".join([*reasons, "is out of step with the others"])
-    return deadlock_fault(recording, stayer.frame.location, f"{left}: it {guesses}")
+    return found.fault(stayer.frame.location, f"{left}: it {guesses}")
 
 
 def find(recording: Recording) -> Iterator[Fault]:
-    stayers = list(filter(is_in_a_step, recording.deadlock))
-    leavers = [wait for wait in recording.deadlock if wait not in stayers]
-    if not stayers or not leavers or any(map(is_point_to_point, leavers)):
+    found = standoff(recording)
+    if not found or any(map(is_point_to_point, found.waits)):
         return
-    leaver, stayer = leavers[0], stayers[0]
-    if had_less_data(leaver, stayer):
-        why = f"rank {leaver.rank} ran out of data after {leaver.progress.batches} batches"
-        yield deadlock_fault(recording, stayer.frame.location, why, "uneven_inputs")
-    elif _is_past_the_loop(leaver, stayer, recording):
-        yield _why(leaver, stayer, recording)
+    if short := found.short_of_data:
+        leaver, stayer = short
+        why = f"{leaver.name} ran out of data after {leaver.wait.progress.batches} batches"
+        yield found.fault(stayer.wait.frame.location, why, "uneven_inputs")
+        return
+    stayers = list(filter(is_in_a_step, found.waits))
+    leavers = [party for party in found.parties if not is_in_a_step(party.wait)]
+    if stayers and leavers and _is_past_the_loop(leavers[0], stayers[0], recording):
+        yield _why(leavers[0], stayers[0], found)
 
 
 RULE = Rule(
@@ -60,14 +78,14 @@ RULE = Rule(
     kind="hang",
     title="A rank left the training loop before the others",
     explanation="""\
-In a deadlock, some ranks are in a training step and another has gone past the loop. Why it left is read from its
+Where the ranks part, some are in a training step and another has gone past the loop. Why it left is read from its
 DataLoader's count of batches, and from the ways out of the loop, and round the step, in your source. Where several
 are open, all are listed and no case is named.""",
     fix="""\
 Every rank must take the same number of steps: give each as many batches, and share any decision to skip or to stop.""",
-    checks="deadlock",
-    needs=needs.PROOF,
-    supersedes=("deadlock",),
+    checks="collective calls",
+    needs=needs.CALLS,
+    supersedes=(*VAGUER, "collectives_differ"),
     cases=("uneven_inputs", "early_stop_one_rank"),
     sample="""\
 loop_left_early at train.py:11

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ddprepro.check.report import CheckReport, Finding
+from ddprepro.check.table import MARK
 from ddprepro.cli.printer import Printer
 from ddprepro.cli.wrapping import Styled
 from ddprepro.evidence.model import describe_returncode
@@ -24,6 +25,8 @@ def _ending(report: CheckReport) -> str:
             return f"interrupted; {own_end}"
         case "cut_off":
             return "the recording was cut off, or the job is still running"
+        case "attached":
+            return "the job was left as it was"
 
 
 def _headline(report: CheckReport) -> Styled:
@@ -40,7 +43,7 @@ def finding_lines(finding: Finding, is_advice: bool = False) -> Iterator[list[St
     name = (f"Advice: {finding.rule}", "bold yellow") if is_advice else (finding.rule, "bold red")
     yield [name, (f" at {one_line(finding.location, 600)}" if finding.location else "", "")]
     for line in [finding.message, *finding.evidence]:
-        yield [(f"  {one_line(line, 600)}", "")]
+        yield [(f"  {line if line.startswith(MARK) else one_line(line, 600)}", "")]
     if finding.case:
         yield [("  Case: ", "bold"), (finding.case, "")]
     if finding.fix:

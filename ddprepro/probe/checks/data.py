@@ -8,12 +8,12 @@ import weakref
 import zlib
 from collections import Counter
 from collections.abc import Mapping
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
-from .. import frames, stacks, wrappers
+from .. import frames, wrappers
 from ..events import measure
-from ..patching import observe, when_imported
-from ..protocol import Frame, Progress, Sampler, Samples, TrainingPass
+from ..patching import notify, observe, when_imported
+from ..protocol import Frame, Sampler, Samples, TrainingPass
 from . import steps
 
 _MOST_SAMPLES = 4096
@@ -24,9 +24,10 @@ _sources: dict[int, tuple[Any, int]] = {}  # by id, since a dataset may be a ten
 _passes: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()  # by iterator
 _fetched: Pass | None = None  # the source of the latest batch, until a step takes it
 _training: Pass | None = None
-_whole_pass: int | None = None
 _samples_left = _MOST_SAMPLES
 _logged_passes: Counter[tuple[int, Frame | None]] = Counter()  # by wrapper and loop
+batch_observers: list[Callable[[Pass], None]] = []
+end_observers: list[Callable[[Pass], None]] = []
 
 
 def _source_of(sampler: Any) -> int:
@@ -45,7 +46,7 @@ class Pass:
     def __init__(self, loader: Any) -> None:
         data = sys.modules["torch.utils.data"]
         self.batches = 0
-        self.exhausted = self.trained = False
+        self.exhausted = self.trained = self.has_fed = False
         self.fingerprints: list[int] = []
         self.is_batched = loader.batch_sampler is not None
         self.position, self.workers = frames.user_position(), loader.num_workers
@@ -90,6 +91,8 @@ def _gave_batch(batch: Any, iterator: Any) -> None:
     current = _fetched = _passes.get(iterator)
     if current:
         current.batches += 1
+        for observer in batch_observers:
+            notify(observer, current)
         # Only the first pass that trains is fingerprinted; one that has not trained yet gets a few batches' credit.
         wanted = current is _training if _training else current.batches <= 64
         if wanted and current.is_batched and len(current.fingerprints) < _samples_left:
@@ -97,12 +100,11 @@ def _gave_batch(batch: Any, iterator: Any) -> None:
 
 
 def _ran_out(_: BaseException, iterator: Any) -> None:
-    global _whole_pass
     if iterator in _passes:
         ended = _passes[iterator]
         ended.exhausted = True
-        if ended.trained:
-            _whole_pass = ended.batches
+        for observer in end_observers:
+            notify(observer, ended)
 
 
 def _after_step(wrapper: wrappers.Wrapper, _: Any) -> None:
@@ -126,12 +128,6 @@ def _after_step(wrapper: wrappers.Wrapper, _: Any) -> None:
     current.fingerprints = []
 
 
-def _report_progress(progress: Progress) -> None:
-    if _training:
-        progress.exhausted, progress.batches = _training.exhausted, _training.batches
-        progress.whole_pass = _whole_pass
-
-
 def _watch(module: Any) -> None:
     observe(module.DataLoader, "__iter__", after=_started)
     observe(module._BaseDataLoaderIter, "__next__", after=_gave_batch, failed=_ran_out)
@@ -140,4 +136,3 @@ def _watch(module: Any) -> None:
 def install() -> None:
     when_imported("torch.utils.data.dataloader", _watch)
     steps.observers.append(_after_step)
-    stacks.progress_reporters.append(_report_progress)

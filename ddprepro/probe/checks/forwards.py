@@ -11,6 +11,7 @@ from ..protocol import WhyUnreduced
 from . import steps
 
 repeat_observers: list[Callable[[Any], None]] = []  # told of a DDP's forward that follows another before its step
+training_observers: list[Callable[[Any], None]] = []  # told of each that has gradients
 _reduces: dict[int, bool] = {}  # by the id of each DDP that has had a forward, with gradients, since its last step
 
 
@@ -18,8 +19,10 @@ def _forward(ddp: Any, *_: Any, **__: Any) -> None:
     if id(ddp) in _reduces:
         for observer in repeat_observers:
             notify(observer, ddp)
-    if not _reduces.get(id(ddp)) and sys.modules["torch"].is_grad_enabled():
-        _reduces[id(ddp)] = ddp.require_backward_grad_sync
+    if sys.modules["torch"].is_grad_enabled():
+        _reduces[id(ddp)] = _reduces.get(id(ddp)) or ddp.require_backward_grad_sync
+        for observer in training_observers:
+            notify(observer, ddp)
 
 
 def _after_step(wrapper: wrappers.Wrapper, ddp: Any) -> None:

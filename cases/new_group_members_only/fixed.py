@@ -1,0 +1,39 @@
+"""Make one group for the rank that logs and one for all that train, then train. Run with: torchrun --nproc_per_node=2 FILE"""
+
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def setup():
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+
+
+def train():
+    world_size = dist.get_world_size()
+    dist.new_group([0])  # FIX: every rank calls it, and only the members use it
+    trainers = dist.new_group(list(range(world_size)))
+    model = DistributedDataParallel(nn.Linear(4, 1), process_group=trainers)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(torch.randn(8, 4)), torch.randn(8, 1)).backward()
+        optimizer.step()
+    dist.barrier()
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
+    dist.destroy_process_group()
+    print(f"rank {rank} done")
+
+
+if __name__ == "__main__":
+    setup()
+    train()
+    cleanup()

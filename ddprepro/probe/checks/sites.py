@@ -1,0 +1,102 @@
+"""Where a collective is called from. Each place is described once, and is then known by its number."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import re
+import sys
+from types import CodeType, FrameType
+from typing import Callable, NamedTuple
+
+from .. import frames, wrappers
+from ..library import is_library_file, made_by
+from ..protocol import CallSite
+
+_MOST_SITES = 1000
+_MOST_FRAMES = 8
+_LOOP = re.compile(r"\bfor \(?(\w+)[\w, ()]* in (.*)")
+_LINES_UP_TO_A_LOOP = 12
+_NEW_LOCALS = 0x1  # CO_OPTIMIZED: the code is a function's
+
+
+class _Key(NamedTuple):
+    """The variable of a loop around a call. If it is a string, it may be all that tells two calls apart."""
+
+    depth: int  # of its frame, from the call's
+    name: str
+    selects: bool  # the loop looks a value up by it
+
+
+class _Known(NamedTuple):
+    number: int
+    key: _Key | None
+    codes: list[CodeType]  # kept alive, since their ids are the site's name
+
+
+def _loop_variable(frame: FrameType, depth: int) -> _Key | None:
+    body, indent = "", sys.maxsize
+    for number in range(frame.f_lineno, max(0, frame.f_lineno - _LINES_UP_TO_A_LOOP), -1):
+        line = linecache.getline(frame.f_code.co_filename, number)
+        body = line + body
+        if line.strip() and len(line) - len(line.lstrip()) < indent:
+            indent, loop = len(line) - len(line.lstrip()), _LOOP.search(line)
+            if loop:
+                return _Key(depth, loop[1], f"[{loop[1]}]" in body or ".items()" in loop[2])
+            if line.lstrip().startswith("def "):
+                break
+    return None
+
+
+def _string_in(frame: FrameType, name: str) -> str:
+    variables = frame.f_locals
+    value = variables.get(name)
+    code = frame.f_code
+    # Before Python 3.13 this is a copy that the frame keeps, and it would hold tensors that the program has let go.
+    # Three references are the frame's, ours and the argument; a fourth is the program's own `locals()`.
+    if sys.version_info < (3, 13) and code.co_flags & _NEW_LOCALS and sys.getrefcount(variables) <= 3:
+        for own in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            variables.pop(own, None)
+    return value if type(value) is str else ""
+
+
+def _find_key(stack: list[FrameType]) -> _Key | None:
+    own = [(depth, frame) for depth, frame in enumerate(stack) if not is_library_file(frame.f_code.co_filename)]
+    for depth, frame in own[:3]:
+        key = _loop_variable(frame, depth)
+        if key:
+            return key if _string_in(frame, key.name) else None
+    return None
+
+
+class Sites:
+    def __init__(self, write: Callable[[CallSite], None]) -> None:
+        self._write = write
+        self._known: dict[tuple[int, ...], _Known] = {}
+
+    def look_up(self, innermost: FrameType | None) -> tuple[int, str, bool]:
+        """The site's number, which is 0 if there are too many; and its key, with whether that selects a value."""
+        name: list[int] = []
+        frame = innermost
+        while frame:
+            name += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
+        known = self._known.get(tuple(name)) or self._learn(tuple(name), list(frames.enclosing(innermost)))
+        if not known.key:
+            return known.number, "", False
+        frame = list(frames.enclosing(innermost))[known.key.depth]
+        return known.number, _string_in(frame, known.key.name), known.key.selects
+
+    def _learn(self, name: tuple[int, ...], stack: list[FrameType]) -> _Known:
+        if len(self._known) >= _MOST_SITES:
+            return _Known(0, None, [])
+        positions = frames.own_positions([(frame.f_code, frame.f_lineno) for frame in reversed(stack)])
+        via = made_by([(frame.f_code.co_filename, frame.f_code.co_name) for frame in reversed(stack)])
+        key = None
+        if via not in ("backward", "DDP.forward", "DDP.__init__", "FSDP.forward"):
+            with contextlib.suppress(TypeError):  # a frame may have no line
+                key = _find_key(stack)
+        known = self._known[name] = _Known(len(self._known) + 1, key, [frame.f_code for frame in stack])
+        evaluating = any(not ddp.module.training for _, ddp in wrappers.living())
+        self._write(CallSite(known.number, frames.describe(positions[-_MOST_FRAMES:]), via, evaluating))
+        return known

@@ -1,0 +1,39 @@
+"""Where a DataLoader's worker is while it fetches, for when its rank waits in vain."""
+
+from __future__ import annotations
+
+import _thread
+import time
+from typing import Any
+
+from .. import failures, frames, stacks
+from ..events import publish
+from ..patching import notify
+from ..protocol import WorkerSample
+
+_INTERVAL = 1.0
+
+
+def _sample(thread: int, rank_pid: int) -> None:
+    was_at_work = False
+    while True:
+        time.sleep(_INTERVAL)
+        stack = stacks.all_threads().get(thread)
+        if not stack:
+            return
+        names = [code.co_name for code, _ in stack]
+        called_by_the_loop = names[names.index("_worker_loop") + 1 :][:1] if "_worker_loop" in names else []
+        is_at_work = called_by_the_loop != ["get"]  # from its queue of indices
+        if is_at_work or was_at_work:
+            publish(
+                "worker", WorkerSample(rank_pid, frames.describe(frames.own_positions(stack)) if is_at_work else [])
+            )
+        was_at_work = is_at_work
+
+
+def _start(process: Any) -> None:
+    _thread.start_new_thread(notify, (_sample, _thread.get_ident(), process._parent_pid))
+
+
+def install() -> None:
+    failures.loader_worker_observers.append(_start)
