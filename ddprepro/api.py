@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ddprepro.reproduce.results.model import RunReport as RunReport
 
 __all__ = [
-    *("run", "check", "check_recordings", "diagnose"),
+    *("run", "check", "check_recordings", "attach", "diagnose"),
     *("RunReport", "CheckReport", "Finding", "Diagnosis", "Listener", "UsageError"),
 ]
 _HOMES = {
@@ -163,6 +163,24 @@ def check_recordings(
 
     analyse = _analyser(ignore, strict, cases_dir)
     return analyse(join([(name, read_recording(Path(name))) for name in _strings(folders)]))
+
+
+def attach(pid: int, *, record: Name | None = None) -> CheckReport:
+    """Watches a running job for a few seconds, from its launcher's or any rank's process id. See `is_stuck`."""
+    require_linux()
+    from ddprepro.check.record.attach import attach
+    from ddprepro.evidence.storage import RecordingWriter, require_unused
+
+    analyse = _analyser((), False, None)
+    if record is not None:
+        require_unused(Path(record))
+    recording, problem = attach(pid), None
+    try:
+        if record is not None:
+            RecordingWriter(Path(record)).save(recording.nodes[0], [], [])
+    except UsageError as error:
+        problem = str(error)
+    return replace(analyse(recording), recording_problem=problem)
 
 
 def diagnose(logs: Names = (), *, text: str | None = None, cases_dir: Name | None = None) -> Diagnosis:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from ddprepro.catalog.selection import Known, reference
 from ddprepro.check.failure import recovered_from
+from ddprepro.check.halt import halt
 from ddprepro.check.naming import as_finding
-from ddprepro.check.needs import describe_fault, watch_faults
+from ddprepro.check.needs import describe_fault, seen_from_outside, watch_faults
 from ddprepro.check.report import CheckReport, Finding
 from ddprepro.check.rule import Fault, Rule
 from ddprepro.check.rules import all_rules
@@ -74,11 +75,12 @@ def analyse(
     node, named = recording.deciding_node, {finding.case for finding in findings + advice}
     stopped_short = node.ending in ("interrupted", "cut_off", "attached") and not recording.deadlock
     is_shown = any(one.rule.kind == "hang" and not fault.is_advice for one in wanted for fault, _ in one.found)
+    checked_outside, gaps_outside = seen_from_outside(recording)
     return CheckReport(
         findings=findings,
         advice=advice,
-        checked=_checked(wanted),
-        not_checked=_not_checked(wanted, recording, rules),
+        checked=checked_outside + _checked(wanted),
+        not_checked=list(dict.fromkeys(gaps_outside)) + _not_checked(wanted, recording, rules),
         unchecked_rules=[one.rule.id for one in wanted if one.checked is None],
         ignored=sorted(set(ignored)),
         ending=node.ending,
@@ -88,6 +90,7 @@ def analyse(
         is_complete=not any(one.evidence_lost or one.ending == "cut_off" for one in recording.nodes),
         last_places=describe_waits(recording.waits) if stopped_short and not is_shown else [],
         references={known.id: reference(known) for known in catalog if known.id in named},
+        is_stuck=bool(halt(recording)) if recording.is_attached else None,
         hang_rules=tuple(rule.id for rule in rules if rule.kind == "hang"),
         stderr="".join(one.stderr for one in recording.nodes),
     )

@@ -60,7 +60,7 @@ def _world_size(recording: Recording) -> int:
 
 def _lacks_the_probe(recording: Recording) -> str | None:
     if recording.is_attached:
-        return "exceptions, parameters and data: the job ran without the probe; `ddprepro check` adds it"
+        return "exceptions, parameters and data, for which the job must be started under ddprepro check"
     # A missing event then shows neither that something did not happen, nor that all was well.
     if lost := next((node.evidence_lost for node in recording.nodes if node.evidence_lost), None):
         return f"part of the job, since {lost}"
@@ -189,3 +189,18 @@ SAMPLES = Need(
     after=LOADER,
     lack=_unless(compared_samples, "samples: no two ranks had distinct CPU samples to compare"),
 )
+
+
+def seen_from_outside(recording: Recording) -> tuple[list[str], list[str]]:
+    """What was checked in a job that ran without the probe, and what else was not."""
+    if not recording.is_attached:
+        return [], []
+    logs = [log for node in recording.nodes for log in node.calls.logs]
+    stacks, calls = {wait.rank for wait in recording.waits}, compared_ranks(recording)
+    checked = [f"the {what} of {name_ranks(ranks)}" for what, ranks in (("stacks", stacks), ("calls", calls)) if ranks]
+    gaps = [remark for node in recording.nodes for remark in node.remarks]
+    world_size = max([wait.world_size for wait in recording.waits] + [log.world_size for log in logs], default=0)
+    if missing := set(range(world_size)) - stacks - {log.rank for log in logs}:
+        way = "no dump was given" if logs else "ended, or on another node; --record and check --from join the nodes"
+        gaps.append(f"{name_ranks(missing)} of {world_size}: {way}")
+    return checked, gaps

@@ -39,6 +39,7 @@ class CheckReport:
     last_places: list[str] = field(default_factory=list)  # of the ranks, in a job that was interrupted or cut off
     references: dict[str, str] = field(default_factory=dict)  # how to name each finding's case on a command line
     stderr: str = field(default="", repr=False)  # its first and last half megabyte
+    is_stuck: bool | None = None  # known only of a job that was attached to
     hang_rules: tuple[str, ...] = ()
     # These three are known only to the check that ran the command.
     job_status: int | None = None
@@ -59,4 +60,5 @@ class CheckReport:
     def as_data(self) -> dict[str, Any]:
         """What --json writes."""
         data = asdict(self)
-        return {"schema": 1} | {key: data[key] for key in _IN_JSON}
+        attached = {} if self.is_stuck is None else {"stuck": self.is_stuck, "places": self.last_places}
+        return {"schema": 1} | {key: data[key] for key in _IN_JSON} | attached

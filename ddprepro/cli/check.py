@@ -1,4 +1,4 @@
-"""The check command."""
+"""The check and attach commands."""
 
 import os
 from enum import Enum
@@ -31,11 +31,11 @@ def _refuse_to_overwrite(json: str | None, folders: list[Path]) -> None:
         raise UsageError(f"--json {json} would overwrite the recording")
 
 
-def _show_and_write(printer: Printer, report: "CheckReport", json: str | None) -> int:
+def _show_and_write(printer: Printer, report: "CheckReport", json: str | None, command: str = "check") -> int:
     """Returns the exit status. What cannot be written is said after the summary, which must not be lost to it."""
     from ddprepro.cli.screens.check import show_report
 
-    show_report(printer, report)
+    show_report(printer, report, command)
     problems = [report.recording_problem] if report.recording_problem else []
     try:
         if json:
@@ -111,3 +111,16 @@ def check(
     if report.died_of_ctrl_c:
         stop_the_calling_shell()
     raise typer.Exit(report.job_status or 0 if job_status else status)
+
+
+def attach(
+    pid: Annotated[int, typer.Argument(metavar="PID", help="The job's launcher, or any of its ranks.")],
+    record: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Keep the recording in this new folder, for check --from.")
+    ] = None,
+    json: o.Json = None,
+) -> None:
+    """Say whether a running job is stuck, where, and why. It is left as it is."""
+    files.check_writable("--json", json)
+    _refuse_to_overwrite(json, [record] if record else [])
+    raise typer.Exit(_show_and_write(Printer.lossy_stderr(), api.attach(pid, record=record), json, "attach"))

@@ -19,6 +19,7 @@ _COMMANDS = {
     "run-all": ("run", "run_all"),
     "diagnose": ("diagnose", "diagnose"),
     "check": ("check", "check"),
+    "attach": ("check", "attach"),
     "matrix": ("run", "matrix"),
     "merge": ("run", "merge"),
     "list": ("browse", "list_cases"),

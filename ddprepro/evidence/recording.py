@@ -43,6 +43,7 @@ class Node:
     watch_fault: str | None = None  # an error in looking at the ranks
     calls: CallTable = field(default_factory=CallTable)
     stalls: list[Stall] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)  # what could not be seen of a job that ran without the probe
 
 
 @dataclass(frozen=True)

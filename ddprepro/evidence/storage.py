@@ -38,19 +38,29 @@ def _lines(events: Sequence[Seen[Event]]) -> list[dict[str, object]]:
     return [as_line(seen.event, seen.pid, seen.time) for seen in events]
 
 
+def _in_use(folder: Path) -> UsageError:
+    return UsageError(f"--record {folder} is not empty; give each run, and each node, a folder of its own")
+
+
+def require_unused(folder: Path) -> None:
+    try:
+        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+            raise _in_use(folder)
+    except OSError as error:
+        raise UsageError(f"cannot write --record {folder}: {error.strerror}") from None
+
+
 class RecordingWriter:
     def __init__(self, folder: Path) -> None:
         self._folder, self._logged = folder.absolute(), 0
         self._id = secrets.token_hex(8)
-        in_use = UsageError(f"--record {folder} is not empty; give each run, and each node, a folder of its own")
+        require_unused(folder)
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            if any(folder.iterdir()):
-                raise in_use
             with (folder / LOG).open("x") as log:
                 log.write(json.dumps({"id": self._id}) + "\n")
-        except FileExistsError:  # a file, or a folder that another node has just taken
-            raise in_use from None
+        except FileExistsError:  # another node has just taken it
+            raise _in_use(folder) from None
         except OSError as error:
             raise UsageError(f"cannot write --record {folder}: {error.strerror}") from None
 

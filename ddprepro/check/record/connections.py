@@ -8,8 +8,6 @@ from pathlib import Path
 
 import psutil
 
-from ddprepro.evidence.model import Wait
-
 _ESTABLISHED = "01"
 _IPV4_AS_IPV6 = "0000000000000000FFFF0000"
 
@@ -39,24 +37,24 @@ def _established(pid: int) -> Iterator[tuple[str, str, str, str]]:
                 yield row[9], row[1].removeprefix(_IPV4_AS_IPV6), row[2].removeprefix(_IPV4_AS_IPV6), row[4]
 
 
-def read_connections(waits: list[Wait]) -> set[Connection]:
+def read_connections(pid_by_rank: dict[int, int]) -> set[Connection]:
     """Raises OSError or psutil.Error if a rank cannot be looked at."""
     tables: dict[str, list[tuple[str, str, str, str]]] = {}
-    pids, found = {wait.pid for wait in waits}, set()
+    pids, found = set(pid_by_rank.values()), set()
     # torchrun's agent holds the store, which only helps to set groups up.
     ports = {psutil.Process(pid).environ().get("MASTER_PORT", "") for pid in pids}
     stores = tuple(f":{int(port):04X}" for port in ports if port.isdigit())
-    for wait in waits:
-        process, namespace = psutil.Process(wait.pid), os.readlink(f"/proc/{wait.pid}/ns/net")
+    for rank, pid in pid_by_rank.items():
+        process, namespace = psutil.Process(pid), os.readlink(f"/proc/{pid}/ns/net")
         if namespace not in tables:
-            tables[namespace] = list(_established(wait.pid))
-        own = _sockets(wait.pid)
+            tables[namespace] = list(_established(pid))
+        own = _sockets(pid)
         if process.ppid() not in pids:
             own -= _sockets(process.ppid())  # what a fork copied, such as a notebook kernel's
         for inode, here, there, queues in tables[namespace]:
             if inode in own and not here.endswith(stores) and not there.endswith(stores):
                 unsent, unread = (int(queue, 16) for queue in queues.split(":"))
-                found.add(Connection(wait.rank, here, there, unsent, unread))
+                found.add(Connection(rank, here, there, unsent, unread))
     return found
 
 

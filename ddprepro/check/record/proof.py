@@ -66,7 +66,7 @@ class Proof:
     def _look_at_connections(self, waits: list[Wait]) -> Iterator[str]:
         earlier, self._looked_at = self._connections, time.monotonic()
         try:
-            self._connections = read_connections(waits)
+            self._connections = read_connections({wait.rank: wait.pid for wait in waits})
         except (OSError, psutil.Error):
             yield "the ranks' connections cannot be read"
             return

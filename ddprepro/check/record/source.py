@@ -1,6 +1,7 @@
 """Reading the way to a call from the user's source, while it is at hand: the loops and the conditions around it."""
 
 import ast
+import functools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,15 +13,20 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
 _NAMES_A_RANK = re.compile(r"(?i)(?<![a-z])(rank|is_main|is_master|main_process|master_process|global_zero)(?![a-z])")
 _IS_DISTRIBUTED = re.compile(r"(?i)rank\w* (([!=]=|>) -1|(>=|<) 0|is (not )?None)")  # the same on every rank
+_PASSES_TIME = re.compile(r"sleep|wait|poll|get|acquire|exists|is_?\w+|time|monotonic|print|debug|info|warning")
 _SHARES_A_VALUE = re.compile(r"broadcast|reduce|gather")
 
 # A statement, after those around it in its own function. The first is the function, or the module.
 _Path = list[ast.AST]
 
 
+_parse = functools.lru_cache(32)(ast.parse)
+
+
 def _parsed(path: Path) -> ast.Module:
     try:
-        return ast.parse(path.read_bytes() if path.is_file() else "")
+        module: ast.Module = _parse(path.read_bytes() if path.is_file() else b"")
+        return module
     except (OSError, SyntaxError, ValueError, RecursionError):  # a notebook's cell, or a newer Python's syntax
         return ast.Module([], [])
 
@@ -170,3 +176,22 @@ def surroundings(stack: Iterable[Frame], base: Path) -> Surroundings:
         _note_enclosing(found, frame.file, way, module)
         _note_jumps(found, frame.file, way, frame.line)
     return found
+
+
+def _loop_around(frame: Frame, base: Path) -> ast.AST | None:
+    return _nearest_loop(_path_to(frame.line, _parsed(base / frame.file)))
+
+
+def is_in_a_while_loop(frame: Frame, base: Path) -> bool:
+    return isinstance(_loop_around(frame, base), ast.While)
+
+
+def is_polling(frame: Frame, base: Path) -> bool:
+    """It is in a loop that does nothing to end itself."""
+    loop = _loop_around(frame, base)
+    if not isinstance(loop, ast.While):
+        return False
+    body = [node for statement in loop.body for node in ast.walk(statement)]
+    called = [ast.unparse(node.func).rpartition(".")[2] for node in body if isinstance(node, ast.Call)]
+    counts = any(isinstance(node, ast.AugAssign) and _names(node.target) & _names(loop.test) for node in body)
+    return all(map(_PASSES_TIME.fullmatch, called)) and not counts

@@ -30,6 +30,8 @@ def _ending(report: CheckReport) -> str:
 
 
 def _headline(report: CheckReport) -> Styled:
+    if report.is_stuck is not None:
+        return ("stuck", "bold red") if report.is_stuck else ("progressing", "bold green")
     if report.findings:
         return counted(len(report.findings), "finding"), "bold red"
     if not report.is_complete:
@@ -62,8 +64,8 @@ def _show_coverage(printer: Printer, report: CheckReport) -> None:
         printer.say(("--strict: ", "bold red"), "not everything was checked", rules if report.unchecked_rules else "")
 
 
-def show_report(printer: Printer, report: CheckReport) -> None:
-    printer.say(("\nddprepro check: ", "bold"), _headline(report), f" ({_ending(report)})")
+def show_report(printer: Printer, report: CheckReport, command: str = "check") -> None:
+    printer.say((f"\nddprepro {command}: ", "bold"), _headline(report), f" ({_ending(report)})")
     for line in report.last_places:
         printer.say("  ", one_line(line, 600))
     for findings in (report.findings, report.advice):

@@ -12,6 +12,7 @@ from typing import Callable, NamedTuple
 from .. import frames, wrappers
 from ..library import is_library_file, made_by
 from ..protocol import CallSite
+from . import tally
 
 _MOST_SITES = 1000
 _MOST_FRAMES = 8
@@ -92,6 +93,8 @@ class Sites:
             return _Known(0, None, [])
         positions = frames.own_positions([(frame.f_code, frame.f_lineno) for frame in reversed(stack)])
         via = made_by([(frame.f_code.co_filename, frame.f_code.co_name) for frame in reversed(stack)])
+        if stack and stack[0] is tally.now.backward_caller:
+            via = "backward"
         key = None
         if via not in ("backward", "DDP.forward", "DDP.__init__", "FSDP.forward"):
             with contextlib.suppress(TypeError):  # a frame may have no line

@@ -1,0 +1,145 @@
+"""Making a Recording of a job that is already running, from outside it. Nothing is stopped, signalled or written."""
+
+import contextlib
+import os
+import socket
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import psutil
+
+from ddprepro.check.record import spy
+from ddprepro.check.record.connections import Connection, read_connections
+from ddprepro.check.record.motion import Counts, has_moved, read_counts, uses_a_gpu, usual_stack
+from ddprepro.check.record.ranks import Ranks, find_ranks
+from ddprepro.check.record.source import surroundings
+from ddprepro.errors import UsageError
+from ddprepro.evidence.model import Stall, Wait
+from ddprepro.evidence.recording import Node, Recording
+from ddprepro.evidence.waits import LOADER, is_waiting, wait_at
+from ddprepro.probe.protocol import Frame, Progress
+from ddprepro.text import name_ranks, one_line
+
+_SECONDS = 5.0
+_SECONDS_BETWEEN_ROUNDS = 0.1
+_FEWEST_ROUNDS = 2
+_MOST_WORKERS = 16  # that are read, of all the ranks together
+
+
+@dataclass
+class _Watched:
+    rank: int
+    process: psutil.Process
+    base: Path
+    before: Counts
+    stacks: list[list[Frame]] = field(default_factory=list)
+    problem: str = ""
+
+    def look(self) -> None:
+        try:
+            self.stacks.append(spy.main_stack(self.process.pid, self.base))
+        except spy.NotPermitted:
+            raise
+        except spy.NoStack as error:
+            self.problem = str(error)
+
+    def wait(self, world_size: int, seconds: float) -> Wait:
+        wait = wait_at(usual_stack(self.stacks), self.base, self.rank, world_size, self.process.pid)
+        progress = Progress(accelerated=uses_a_gpu(self.process.pid))
+        return replace(wait, still_for=seconds, progress=progress, surroundings=surroundings(wait.stack, self.base))
+
+
+def _no_rights(pid: int) -> UsageError:
+    as_root = "" if os.geteuid() == 0 else f'run: sudo env "PATH=$PATH" ddprepro attach {pid}; '
+    return UsageError(
+        f"reading process {pid} needs the right to ptrace it: {as_root}in a container, add the SYS_PTRACE capability "
+        "(docker run --cap-add SYS_PTRACE). Or start the job under ddprepro check, which needs no rights"
+    )
+
+
+def _process(pid: int) -> psutil.Process:
+    if pid <= 0 or pid >= 2**31:
+        raise UsageError(f"{pid} is not a process id")
+    process = psutil.Process(pid)
+    if process.status() == psutil.STATUS_ZOMBIE:
+        raise psutil.NoSuchProcess(pid)
+    process.environ()  # the kernel allows this only to one who may read the process
+    return process
+
+
+def _connections(ranks: Ranks) -> frozenset[Connection]:
+    with contextlib.suppress(OSError, psutil.Error):
+        return frozenset(read_connections({rank: process.pid for rank, process in ranks.processes.items()}))
+    return frozenset()
+
+
+def _sample(ranks: Ranks) -> tuple[list[_Watched], float, bool]:
+    """With how long it took, and whether bytes kept moving between the ranks."""
+    watched, queues = [], []
+    for rank, process in sorted(ranks.processes.items()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            watched.append(_Watched(rank, process, Path(process.cwd()), read_counts(process)))
+    started = time.monotonic()
+    while len(queues) < _FEWEST_ROUNDS or time.monotonic() - started < _SECONDS:
+        for one in watched:
+            one.look()
+        queues.append(_connections(ranks))
+        time.sleep(_SECONDS_BETWEEN_ROUNDS)
+    return watched, time.monotonic() - started, len(set(queues)) > _FEWEST_ROUNDS
+
+
+def _with_workers(waits: list[Wait], watched: list[_Watched]) -> list[Wait]:
+    bases = {one.rank: one.base for one in watched}
+    loading = [wait.rank for wait in waits if wait.inside == LOADER][:2]
+    return [
+        replace(wait, workers=spy.worker_stacks(wait.pid, bases[wait.rank], _MOST_WORKERS // len(loading)))
+        if wait.rank in loading
+        else wait
+        for wait in waits
+    ]
+
+
+def _look(given: psutil.Process) -> Node:
+    ranks, command = find_ranks(given), [one_line(word) for word in given.cmdline()]
+    watched, seconds, bytes_move = _sample(ranks)
+    waits, moving, remarks = [], set(), []
+    for one in watched:
+        try:
+            if one.process.status() == psutil.STATUS_ZOMBIE:
+                raise psutil.NoSuchProcess(one.process.pid)
+            after = read_counts(one.process)
+        except psutil.NoSuchProcess:
+            moving.add(one.rank)
+            remarks.append(f"rank {one.rank}, which ended while it was watched")
+            continue
+        if not one.stacks:
+            remarks.append(f"rank {one.rank}, whose stack cannot be read: {one.problem}")
+            continue
+        waits.append(one.wait(ranks.world_size, seconds))
+        if has_moved(waits[-1], one.stacks, one.before, after, one.base):
+            moving.add(one.rank)
+        if one.process.status() == psutil.STATUS_STOPPED:
+            remarks.append(f"why rank {one.rank} is suspended; to resume it: kill -CONT {one.process.pid}")
+    if not waits:
+        raise UsageError(f"no rank of process {given.pid} could be read: {'; '.join(remarks[:1]) or 'it has ended'}")
+    if not ranks.are_numbered:
+        pids = ", ".join(str(wait.pid) for wait in waits)
+        remarks.append(f"the ranks' own numbers: they are numbered in the order in which they started ({pids})")
+    if moving or bytes_move:
+        if not bytes_move and (held := [wait.rank for wait in waits if is_waiting(wait) and wait.rank not in moving]):
+            remarks.append(f"whether the work of {name_ranks(moving)} ends: {name_ranks(held)} waited all the time")
+        return Node("attached", socket.gethostname(), command, waits=waits, remarks=remarks)
+    waits = _with_workers(waits, watched)
+    remarks.append(f"what takes longer than {seconds:.0f} s, such as a slow save, looks the same: attach again to tell")
+    stall = Stall(waits, seconds, is_long=True)
+    return Node("attached", socket.gethostname(), command, waits=waits, stalls=[stall], remarks=remarks)
+
+
+def attach(pid: int) -> Recording:
+    try:
+        return Recording([_look(_process(pid))])
+    except psutil.NoSuchProcess:
+        raise UsageError(f"there is no process {pid}: it has ended, or is on another host or in a container") from None
+    except (psutil.AccessDenied, PermissionError, spy.NotPermitted):
+        raise _no_rights(pid) from None
