@@ -184,14 +184,22 @@ def attach(pid: int, *, record: Name | None = None) -> CheckReport:
 
 
 def diagnose(logs: Names = (), *, text: str | None = None, cases_dir: Name | None = None) -> Diagnosis:
-    """Names the failure in log files and folders, or in a `text`."""
+    """Names the failure in logs, Flight Recorder dumps or py-spy's output, as files and folders or as a `text`."""
     from ddprepro.catalog.selection import all_known
-    from ddprepro.diagnose import diagnose_sources, diagnose_text
-    from ddprepro.diagnose.sources import open_sources
+    from ddprepro.diagnose import diagnose_sources
+    from ddprepro.diagnose.snapshots import Snapshots
+    from ddprepro.diagnose.sources import open_sources, text_source
 
     names, catalog = _strings(logs), all_known(_path(cases_dir))
     if bool(names) == (text is not None):
         raise UsageError("give either the names of logs, or text")
     if any("\n" in name for name in names):
         raise UsageError("a log's name has a newline in it; to diagnose a string, give it as text=")
-    return diagnose_sources(open_sources(names), catalog) if text is None else diagnose_text(text, catalog)
+    snapshots = Snapshots()
+    sources = open_sources(names, snapshots) if text is None else [text_source(text, snapshots)]
+    diagnosis = diagnose_sources(sources, catalog)
+    if not (snapshots.dumps or snapshots.stacks):
+        return diagnosis
+    from ddprepro.check.snapshots import with_snapshots
+
+    return with_snapshots(diagnosis, snapshots, catalog)

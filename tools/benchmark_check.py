@@ -1,10 +1,11 @@
-"""What `check` costs: `python -m tools.benchmark_check [training] [short_training] [quick_steps] [long_job]`."""
+"""What `check` costs: `python -m tools.benchmark_check [PART]...`, where `main` lists the parts."""
 
 import compileall
 import contextlib
 import os
 import re
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
@@ -12,6 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from ddprepro.evidence.storage import read_recording
+from tools.many_ranks import write_nodes
 from tools.measure import CLI
 from tools.turns import Run, take_turns
 
@@ -90,10 +93,42 @@ def long_job() -> None:
     print(f"  scratch {scratch:.1f} MB; memory of ddprepro and its escort {sum(memory.values()):.0f} MB")
 
 
+def _microseconds_a_call(command: list[str]) -> float:
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return float(re.findall(r"([\d.]+) microseconds", output)[0])
+
+
+def one_call() -> None:
+    command = _torchrun("many_calls.py", 2, 3_000)
+    pairs = [(_microseconds_a_call(command), _microseconds_a_call(CHECK + command)) for _ in range(5)]
+    plain, added = statistics.median(pair[0] for pair in pairs), sorted(checked - alone for alone, checked in pairs)
+    print(
+        f"many_calls.py: a call takes {plain:.1f} µs of the main thread; check adds {statistics.median(added):.1f} µs"
+    )
+    print(f"  the median of {len(pairs)} pairs, from {added[0]:.1f} to {added[-1]:.1f}", flush=True)
+
+
+def many_ranks() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        real = Path(folder, "real")
+        hang = [*CLI, "check", "--record", str(real), "--", *_torchrun("late_hang.py", 2, 1_200)]
+        subprocess.run(hang, capture_output=True)
+        for ranks in (256, 512, 1024):
+            nodes = write_nodes(read_recording(real), ranks, Path(folder, str(ranks)))
+            started = time.monotonic()
+            command = [*CLI, "check", *(f"--from={node}" for node in nodes)]
+            with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as analysis:
+                assert analysis.stderr
+                found = re.search(r"collective_skipped at \S+", analysis.stderr.read())
+                megabytes = os.wait4(analysis.pid, 0)[2].ru_maxrss * 1024 / 1e6
+            seconds, result = time.monotonic() - started, found[0] if found else "THE HANG WAS MISSED"
+            print(f"{ranks} ranks on {len(nodes)} nodes: {seconds:.1f} s, {megabytes:.0f} MB; {result}", flush=True)
+
+
 def main() -> None:
     # As pip does on installing. With PYTHONDONTWRITEBYTECODE, every process would compile a checkout's sources anew.
     compileall.compile_dir(ROOT / "ddprepro", quiet=1)
-    parts = {"training": training, "short_training": short_training, "quick_steps": quick_steps, "long_job": long_job}
+    parts = {part.__name__: part for part in (training, short_training, quick_steps, long_job, one_call, many_ranks)}
     for name in sys.argv[1:] or parts:
         parts[name]()
 

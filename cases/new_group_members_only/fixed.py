@@ -1,4 +1,4 @@
-"""Make one group for the rank that logs and one for all that train, then train. Run with: torchrun --nproc_per_node=2 FILE"""
+"""Make a group for the rank that logs and one for all, then train. Run with: torchrun --nproc_per_node=2 FILE"""
 
 import time
 

@@ -3,22 +3,13 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ddprepro.evidence.finding import Finding as Finding
 from ddprepro.evidence.recording import Ending, Leftover
 
 _IN_JSON = (
     *("findings", "advice", "checked", "not_checked", "unchecked_rules", "ignored"),
     *("ending", "returncode", "recovered_from", "left_running"),
 )
-
-
-@dataclass(frozen=True)
-class Finding:
-    rule: str
-    case: str | None  # the case that has this very cause, if there is one
-    message: str
-    location: str | None
-    evidence: list[str]
-    fix: str
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ class Standoff:
     parting: Parting | None = None
     subject: str | None = None  # given if the job has a failure of its own, which must not be superseded
     more: list[str] = field(default_factory=list)
+    unseen: str = ""  # the ranks that are behind, if nothing shows where they are
 
     @property
     def waits(self) -> list[Wait]:
@@ -159,7 +160,7 @@ def _from_a_shortfall(recording: Recording, parting: Parting, others: list[Parti
     elsewhere = {rank: side for other in others for side in other.sides if side.call for rank in side.ranks}
     finished = finished_ranks(recording) | {r for r, wait in stuck.items() if wait.inside == "destroy_process_group"}
     ahead = [_party(side) for side in parting.sides if side.call]
-    parties, more = [], []
+    parties, more, unseen = [], [], []
     for side in (side for side in parting.sides if not side.call):
         if done := [rank for rank in side.ranks if rank in finished]:
             parties.append(_party(side, done))
@@ -171,7 +172,10 @@ def _from_a_shortfall(recording: Recording, parting: Parting, others: list[Parti
             parties.append(_party(side, stuck=wait))
         elif recording.is_attached and not stuck:  # dumps, which do not show where a rank is
             parties.append(_party(side))
-    return _describe(recording, parting, ahead + parties, more) if parties else None
+            unseen += side.ranks
+    if not parties:
+        return None
+    return replace(_describe(recording, parting, ahead + parties, more), unseen=name_ranks(unseen) if unseen else "")
 
 
 def _is_held_up(recording: Recording, parting: Parting) -> bool:
@@ -217,7 +221,8 @@ def _from_stacks(recording: Recording) -> Standoff | None:
         is_open = any(map(is_point_to_point, found.waits)) or not compared_ranks(recording)
         is_one_call = len({(wait.call, wait.frame) for wait in found.waits}) == 1
         if is_open and not (is_one_call and not is_point_to_point(found.waits[0])):
-            waits, message = found.waits, "every rank waits for another, and none makes progress"
+            waits = found.waits
+            message = "every rank waits for another" + ", and none makes progress" * bool(found.seconds)
     if not waits:
         return None
     alike: dict[object, list[Wait]] = {}

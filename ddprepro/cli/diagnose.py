@@ -16,7 +16,7 @@ from ddprepro.text import counted
 def diagnose(
     logs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[LOG]...", help="Log files or folders; - or nothing reads standard input."),
+        typer.Argument(metavar="[LOG]...", help="Logs, dumps or folders; - or nothing reads standard input."),
     ] = None,
     cases_dir: o.MoreCases = None,
     json: o.Json = None,
@@ -24,7 +24,7 @@ def diagnose(
         bool, typer.Option("--check-signatures", help="Read no log; test each signature on its own sample logs.")
     ] = False,
 ) -> None:
-    """Name the failure in a log, and show its fix."""
+    """Name the failure in a log, in Flight Recorder dumps or in py-spy's output, and show its fix."""
     from ddprepro.cli.screens.diagnosis import as_lines
     from ddprepro.diagnose.report import as_data
     from ddprepro.diagnose.sources import STDIN
@@ -46,7 +46,7 @@ def diagnose(
         printer = Printer(sys.stdout)
         for line in as_lines(diagnosis):
             printer.say(line)
-    raise typer.Exit(0 if diagnosis.matches else 1)
+    raise typer.Exit(0 if diagnosis.matches or diagnosis.findings else 1)
 
 
 def _check_signatures(cases_dir: Path | None) -> int:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ddprepro.catalog.selection import Known
 from ddprepro.catalog.signature import Confidence
+from ddprepro.evidence.finding import Finding
 
 
 @dataclass(frozen=True, order=True)
@@ -51,3 +52,4 @@ class Note:
 class Diagnosis:
     matches: list[Match]  # best first
     notes: list[Note]
+    findings: list[Finding] = field(default_factory=list)  # in dumps of calls or of stacks

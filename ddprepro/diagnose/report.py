@@ -1,5 +1,6 @@
 """A diagnosis as the data of its JSON report."""
 
+from dataclasses import asdict
 from typing import Any
 
 from ddprepro.diagnose import advice
@@ -11,6 +12,7 @@ def as_data(diagnosis: Diagnosis) -> dict[str, Any]:
         "schema": 1,
         "matches": [_match_data(match) for match in diagnosis.matches],
         "notes": [_note_data(note) for note in diagnosis.notes],
+        "findings": [asdict(finding) for finding in diagnosis.findings],
     }
 
 

@@ -10,10 +10,10 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from ddprepro.diagnose.snapshots import Snapshots
 from ddprepro.errors import UsageError
 
 STDIN = "-"
@@ -39,28 +39,41 @@ class _Binary(UsageError):
     pass
 
 
-def text_source(text: str) -> Source:
-    return Source("text", _slices(text))
+def text_source(text: str, snapshots: Snapshots | None = None) -> Source:
+    chunks = _slices(text)
+    return Source("text", snapshots.copying_stacks("text", next(chunks, ""), chunks) if snapshots else chunks)
 
 
-def open_sources(arguments: Sequence[str]) -> Iterator[Source]:
+def open_sources(arguments: Sequence[str], snapshots: Snapshots | None = None) -> Iterator[Source]:
     """Every log that the arguments name. Empty files are passed over, and so are binary ones inside a folder."""
-    found_text = False
+    found_text, snapshots = False, snapshots or Snapshots()
     for name, in_folder in _expand(arguments):
         try:
             with _open(name) as stream:
+                if snapshots.takes_pickle(name, stream):
+                    if not in_folder and name in snapshots.other_pickles:
+                        raise _not_a_dump(name)
+                    continue
                 shown = "stdin" if name == STDIN else name
                 chunks = _guarded(shown, _chunks(shown, stream))
                 first = next((chunk for chunk in chunks if chunk.strip("\0 \t\r\n")), None)
                 if first is not None:
                     found_text = True
-                    yield Source(shown, chain([first], chunks), _rank_in_path(name))
+                    yield Source(shown, snapshots.copying_stacks(shown, first, chunks), _rank_in_path(name))
         except _Binary:
             if not in_folder:
                 raise
-    if not found_text:
+    if not found_text and not snapshots.dumps:
+        if snapshots.other_pickles:
+            raise _not_a_dump(snapshots.other_pickles[0])
         names = ", ".join("standard input" if name == STDIN else name for name in arguments)
         raise UsageError(f"nothing to diagnose: {names} is empty. Errors go to standard error; capture it with 2>&1")
+
+
+def _not_a_dump(name: str) -> UsageError:
+    return UsageError(
+        f"{name} is a binary file, not a log: a pickle that is no Flight Recorder dump, and was not loaded"
+    )
 
 
 def _expand(arguments: Sequence[str]) -> list[tuple[str, bool]]:

@@ -16,6 +16,7 @@ _LIBRARY_FILE = re.compile(
     r"|/(bin|Scripts)/(torchrun|accelerate|deepspeed)"
     r"|/ddprepro[/_]probe/"
 )
+WRAPPERS_CALLS = ("backward", "DDP.forward", "DDP.__init__", "FSDP.forward")  # among the answers of made_by
 
 
 def is_library_file(path: str) -> bool:

@@ -156,7 +156,8 @@ class Ddp:
 
     number: int  # in the order of building, which ranks share
     rank: int
-    group: list[int]
+    group: list[int]  # empty for every rank, which would take quadratic space
+    size: int = 0  # of the group
 
 
 @dataclass

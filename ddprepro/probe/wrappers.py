@@ -32,7 +32,8 @@ class Wrapper:
             self.group = list(range(c10d.get_world_size()))
         else:
             self.group = sorted(c10d._pg_group_ranks[ddp.process_group])
-        self.identity = Ddp(next(_numbers), c10d.get_rank(), self.group)
+        is_everyone = len(self.group) == c10d.get_world_size()
+        self.identity = Ddp(next(_numbers), c10d.get_rank(), [] if is_everyone else self.group, len(self.group))
 
 
 _wrappers: list[Wrapper] = []

@@ -76,7 +76,7 @@ def _connections(ranks: Ranks) -> frozenset[Connection]:
 
 def _sample(ranks: Ranks) -> tuple[list[_Watched], float, bool]:
     """With how long it took, and whether bytes kept moving between the ranks."""
-    watched, queues = [], []
+    watched, queues = [], list[frozenset[Connection]]()
     for rank, process in sorted(ranks.processes.items()):
         with contextlib.suppress(psutil.NoSuchProcess):
             watched.append(_Watched(rank, process, Path(process.cwd()), read_counts(process)))

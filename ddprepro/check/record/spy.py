@@ -1,5 +1,6 @@
 """Reading another process's stack with py-spy, which neither stops nor changes it."""
 
+import contextlib
 import json
 import linecache
 import os
@@ -77,15 +78,17 @@ def main_stack(pid: int, base: Path) -> list[Frame]:
     return [frame for frame in frames if "ddprepro/probe/" not in frame.file]
 
 
+def fetching_frames(stack: list[Frame]) -> list[Frame]:
+    """The user's, in a DataLoader's worker; none if it is only waiting for its next indices."""
+    names = [frame.function for frame in stack]
+    is_fetching = "_worker_loop" in names and names[names.index("_worker_loop") + 1 :][:1] != ["get"]
+    return (own_frames(stack) or stack[-1:]) if is_fetching else []
+
+
 def worker_stacks(rank_pid: int, base: Path, most: int) -> list[list[Frame]]:
     """Of a rank's DataLoader workers that are fetching."""
     stacks = []
     for child in psutil.Process(rank_pid).children(recursive=True)[:most]:
-        try:
-            frames = main_stack(child.pid, base)
-        except NoStack:
-            continue
-        names = [frame.function for frame in frames]
-        if "_worker_loop" in names and names[names.index("_worker_loop") + 1 :][:1] != ["get"]:
-            stacks.append(own_frames(frames) or frames[-1:])
-    return stacks
+        with contextlib.suppress(NoStack):
+            stacks.append(fetching_frames(main_stack(child.pid, base)))
+    return list(filter(None, stacks))

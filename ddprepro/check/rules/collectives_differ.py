@@ -8,6 +8,7 @@ from ddprepro.check.standoff import VAGUER, Standoff, is_in_a_step, standoff
 from ddprepro.check.table import describe_arguments, side_by_side
 from ddprepro.evidence.calls import Call
 from ddprepro.evidence.recording import Recording
+from ddprepro.probe.library import WRAPPERS_CALLS
 
 _MOST_KEYS = 64  # in one loop
 _MOST_FAULTS = 5
@@ -46,17 +47,18 @@ def _lines_are_swapped(pair: _Pair) -> bool:
     return is_known and comes_to(one, theirs) and comes_to(other, ours)
 
 
+def _unequal_calls_are_swapped(pair: _Pair) -> bool:
+    (one, ours), (other, theirs) = pair
+    differ = ours.identity != theirs.identity and ours.arguments.signature != theirs.arguments.signature
+    return differ and makes_later(one.history, theirs) and makes_later(other.history, ours)
+
+
 def _in_another_order(pair: _Pair) -> tuple[str, str | None] | None:
     (_, ours), (_, theirs) = pair
     if _keys_are_swapped(pair):
         keys = _against(pair, "key", repr(ours.arguments.key), repr(theirs.arguments.key))
         return f"the ranks go through the same keys in different orders: {keys}", "collective_order"
-    if _lines_are_swapped(pair) or (
-        ours.identity != theirs.identity
-        and ours.arguments.signature != theirs.arguments.signature
-        and makes_later(pair[0][0].history, theirs)
-        and makes_later(pair[1][0].history, ours)
-    ):
+    if _lines_are_swapped(pair) or _unequal_calls_are_swapped(pair):
         return "the ranks make the same calls in different orders", None
     return None
 
@@ -71,12 +73,9 @@ def _with_other_arguments(pair: _Pair) -> tuple[str, str | None] | None:
         return _against(pair, "reduce operation", ours.reduce, theirs.reduce), None
     if ours.size != theirs.size:
         sizes = (ours.shape, theirs.shape) if ours.shape != theirs.shape else (f"{ours.size} bytes", theirs.size)
-        return _against(pair, "size", *sizes), None if is_gradients(pair) else "collective_mismatch"
+        is_the_users = pair[0][1].site.via not in WRAPPERS_CALLS
+        return _against(pair, "size", *sizes), "collective_mismatch" if is_the_users else None
     return None
-
-
-def is_gradients(pair: _Pair) -> bool:
-    return pair[0][1].site.via in ("backward", "DDP.forward", "DDP.__init__", "FSDP.forward")
 
 
 def _were_meant_to_meet(pair: _Pair) -> bool:

@@ -8,9 +8,9 @@ from ddprepro.probe.protocol import TrainingPass
 
 def find(recording: Recording) -> Iterator[Fault]:
     sizes = {
-        location_of(one.position): (one.sampler.replicas, len(one.ddp.group))
+        location_of(one.position): (one.sampler.replicas, ranks)
         for one in recording.of(TrainingPass)
-        if one.sampler and one.sampler.replicas != len(one.ddp.group)
+        if one.sampler and one.sampler.replicas != (ranks := one.ddp.size or len(one.ddp.group))
     }
     for location, (replicas, ranks) in sizes.items():
         message = f"the sampler splits the data {replicas} ways, but {ranks} train on it"

@@ -88,7 +88,7 @@ def _from_the_source(found: Standoff, skipper: Party, stayer: Party) -> Fault | 
 
 def find(recording: Recording) -> Iterator[Fault]:
     found = standoff(recording)
-    if not found or (found.parting and found.parting.is_of_new_groups):
+    if not found or found.unseen or (found.parting and found.parting.is_of_new_groups):
         return
     parties = found.parties[:7] + found.parties[7:][-1:]
     pairs = [(one, other) for one in parties for other in parties if one is not other]

@@ -29,12 +29,14 @@ def as_lines(diagnosis: Diagnosis) -> Iterator[Styled]:
 
 
 def _parts(diagnosis: Diagnosis) -> Iterator[Styled | Quote]:
-    matches = diagnosis.matches
+    found = {finding.case for finding in diagnosis.findings}
+    matches = [match for match in diagnosis.matches if match.case.id not in found]
+    yield from _findings(diagnosis)
     after_effects = [note for note in diagnosis.notes if note.kind == "after_effect"]
     notes = [note for note in diagnosis.notes if note.kind != "after_effect"]
     undecided = len(matches) > 1 and matches[0].confidence == "possible"
     if not matches:
-        yield "No case matches this log.", "bold"
+        yield from [("No case matches this log.", "bold")] * (not diagnosis.findings)
     elif undecided:
         yield f"The log cannot decide between {len(matches)} cases.", "bold"
     else:
@@ -48,8 +50,17 @@ def _parts(diagnosis: Diagnosis) -> Iterator[Styled | Quote]:
     if after_effects:
         yield "\nAfter-effects, not causes", "bold"
         yield from (note.quote for note in after_effects if note.quote)
-    if not matches and not diagnosis.notes:
+    if not (matches or diagnosis.notes or diagnosis.findings):
         yield "It shows no error. For a hang or a wrong result, see: ddprepro list --tag hang --tag silent", ""
+
+
+def _findings(diagnosis: Diagnosis) -> Iterator[Styled]:
+    if diagnosis.findings:
+        from ddprepro.cli.screens.check import finding_lines  # which would slow every short log
+
+        for finding in diagnosis.findings:
+            yield from (("".join(text for text, _ in parts), "") for parts in finding_lines(finding))
+            yield f"  More: ddprepro explain {finding.case or finding.rule}", "dim"
 
 
 def _headline(match: Match) -> Styled:

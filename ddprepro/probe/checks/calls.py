@@ -8,29 +8,18 @@ from __future__ import annotations
 
 import _thread
 import functools
-import re
 import sys
 from types import FrameType
 from typing import Any
 
+from ..operations import SIZED_BY_OUTPUTS, operation_named
 from ..patching import notify, observe, when_imported
 from . import groups, tally
 from .call_log import Group
 
 _HOOK_ID = 0xDD9E9E0
-# torch has many spellings of each. The longer of two that begin alike comes first.
-_OPERATIONS = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "reduce", "broadcast", "gather", "scatter")
-_SIZED_BY_OUTPUTS = ("all_gather", "scatter")  # the inputs may rightly differ between ranks
 _TAKES_OUTPUTS_FIRST = ("all_gather", "all_to_all", "reduce_scatter", "gather", "scatter")
 _reduce_operations: dict[int, str] = {}  # by thread, for the call that it is making
-
-
-@functools.lru_cache(None)
-def operation_named(name: str) -> str | None:
-    letters = re.sub(r"[^a-z]", "", name.lower())
-    if letters == "barrier":
-        return letters
-    return next((known for known in _OPERATIONS if letters.startswith(known.replace("_", ""))), None)
 
 
 def _calling_frame(depth: int) -> FrameType | None:
@@ -43,7 +32,7 @@ def _write(
     if operation == "barrier" or not (inputs or outputs):
         group.write(frame, operation)
         return
-    sized = outputs if operation in _SIZED_BY_OUTPUTS else inputs
+    sized = outputs if operation in SIZED_BY_OUTPUTS else inputs
     shown = (outputs if operation == "scatter" or not inputs else inputs)[0]
     size = 0
     if operation != "all_to_all":

@@ -37,11 +37,11 @@ def _statuses(own: Any) -> Iterator[dict[str, int]]:
 def _unfinished(own: Any) -> int:
     """The recorder has its own numbers for groups, so a group's status is told by its count of calls."""
     issued = sequence_number(own)
-    lags = {
-        int(status["last_enqueued_collective"]) - max(0, int(status["last_completed_collective"]))
-        for status in _statuses(own)
-        if int(status["last_enqueued_collective"]) == issued
-    }
+    lags = set()
+    for status in _statuses(own):
+        enqueued, completed = (int(status[f"last_{what}_collective"]) for what in ("enqueued", "completed"))
+        if issued and issued - enqueued in (0, 1):  # some releases number the calls from 0
+            lags.add(issued if completed < 0 else enqueued - completed)
     return max(0, min(lags, default=0))
 
 

@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from typing import Callable, NamedTuple
 
 from .. import frames, wrappers
-from ..library import is_library_file, made_by
+from ..library import WRAPPERS_CALLS, is_library_file, made_by
 from ..protocol import CallSite
 from . import tally
 
@@ -96,7 +96,7 @@ class Sites:
         if stack and stack[0] is tally.now.backward_caller:
             via = "backward"
         key = None
-        if via not in ("backward", "DDP.forward", "DDP.__init__", "FSDP.forward"):
+        if via not in WRAPPERS_CALLS:
             with contextlib.suppress(TypeError):  # a frame may have no line
                 key = _find_key(stack)
         known = self._known[name] = _Known(len(self._known) + 1, key, [frame.f_code for frame in stack])
