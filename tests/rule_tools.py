@@ -2,22 +2,28 @@
 
 import base64
 import functools
+import os
 import re
+import signal
 import struct
 import sys
 import zlib
+from dataclasses import replace
 
-from builders import JOBS, ROOT
+from builders import CLI, JOBS, ROOT, started
 
 from ddprepro import api
 from ddprepro.catalog.selection import all_known
 from ddprepro.check.analysis import analyse
 from ddprepro.check.rules import find_rule
 from ddprepro.cli.screens.check import finding_lines
+from ddprepro.evidence.calls import Arguments, CallLog, CallTable, Row, Site
+from ddprepro.evidence.calls import packed as packed_rows
 from ddprepro.evidence.events import Seen
-from ddprepro.evidence.model import Surroundings, Wait
+from ddprepro.evidence.model import Stall, Surroundings, Wait
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.probe.protocol import BuiltDdp, Ddp, Frame, Joined, Layout, Progress, Started, Stepped, Weights
+from ddprepro.probe.ring import Tally
 
 catalog = functools.cache(all_known)
 LAUNCHER = 9  # in place of a rank
@@ -50,8 +56,8 @@ def recording(*events, ending="exit", returncode=0, **facts):
     """Two ranks under a launcher join, build a DDP and step. Then come the events, each as (rank, event)."""
     first = [(LAUNCHER, Started(1, None, None, None))]
     for rank in (0, 1):
-        started = Started(100 + LAUNCHER, rank, 2, 0)
-        first += [(rank, event) for event in (started, Joined(rank, 2, "gloo"), BuiltDdp(), Stepped())]
+        start = Started(100 + LAUNCHER, rank, 2, 0)
+        first += [(rank, event) for event in (start, Joined(rank, 2, "gloo"), BuiltDdp(), Stepped())]
     seen = [Seen(event, 100 + rank, float(time)) for time, (rank, event) in enumerate([*first, *events])]
     return Recording([Node(ending, returncode=returncode, ended_at=1000.0, **facts)], seen)
 
@@ -65,6 +71,30 @@ def wait(rank, call, line, progress=None, **surroundings):
 
 def deadlocked(*waits):
     return recording(ending="deadlock", returncode=None, deadlock=list(waits))
+
+
+def call(line, operation="all_reduce", via="", tally=None, ways=None, **arguments):
+    site = Site([Frame("train.py", line, "main", f"work({line})")], via, surroundings=Surroundings(**ways or {}))
+    usual = {} if operation == "barrier" else {"dtype": "float32", "shape": "[1]", "size": 4}
+    return site, Arguments(operation, **usual | arguments), Tally(**tally or {})
+
+
+def calls(*by_rank):
+    """A table of each rank's calls in the default group."""
+    table = CallTable()
+    for rank, made in enumerate(by_rank):
+        rows = []
+        for number, (site, arguments, tally) in enumerate(made, 1):
+            rows.append(Row(number, 0, len(table.sites), len(table.arguments), tally))
+            table.sites.append(site)
+            table.arguments.append(arguments)
+        table.logs.append(CallLog(100 + rank, "", rank, len(by_rank), "1", [], packed_rows(rows)))
+    return table
+
+
+def halted(*waits, seconds=60.0, is_over=False, ending="timeout", returncode=None, **facts):
+    stall = Stall([replace(one, world_size=2) for one in waits], seconds, seconds >= 60, is_over)
+    return recording(ending=ending, returncode=returncode, stalls=[stall], **facts)
 
 
 def weights(ours, theirs, late="", unreduced=(None, None), number=0):
@@ -90,6 +120,10 @@ def findings(recorded):
     return report.findings
 
 
+def advice(recorded):
+    return analyse(recorded, catalog()).advice
+
+
 def named(recorded):
     return [(finding.rule, finding.case) for finding in findings(recorded)]
 
@@ -108,6 +142,18 @@ def really(folder, source, ranks=True, **options):
     assert api.check_recordings(folder / "recording").as_data() == report.as_data()
     assert len(report.findings) == 1, (report.findings, report.stderr)
     return report.findings[0]
+
+
+def until_it_stalls(folder, source):
+    """The notice that a real job's stall brings, and the one finding once SIGTERM has ended it."""
+    (folder / "train.py").write_text(source)
+    command = [*CLI, "check", "--stall=8", "--record=kept", "--", sys.executable, JOBS / "forked.py", "train.py"]
+    with started(command, cwd=folder, start_new_session=True) as harness:
+        assert any("no progress for 8 s, and the job is left running" in line for line in harness.stderr)
+        os.killpg(harness.pid, signal.SIGTERM)
+        notice, _, summary = harness.stderr.read().partition("ddprepro check: ")
+    assert summary.startswith("1 finding (interrupted"), summary
+    return notice, api.check_recordings(folder / "kept").findings[0]
 
 
 def assert_is_the_sample(finding):

@@ -6,7 +6,9 @@ import shutil
 import subprocess
 
 import pytest
-from builders import CLI, JOIN, started, wait_until, write_case
+from builders import CLI, JOBS, JOIN, TORCHRUN, started, wait_until, write_case
+
+from ddprepro import api
 
 SLOW_TO_READ = """\
 if rank:
@@ -16,7 +18,7 @@ if rank:
 
 
 @pytest.fixture(scope="module")
-def node():
+def namespaces():
     names = [f"ddprepro-{os.getpid()}-{index}" for index in range(2)]
     if not shutil.which("ip") or subprocess.run(["ip", "netns", "add", names[0]], capture_output=True).returncode:
         pytest.skip("making network namespaces needs root and iproute2")
@@ -27,15 +29,37 @@ def node():
             steps += [f"-n {name} link set lo up"]
         for step in steps:
             subprocess.run(["ip", *step.split()], check=True)
-
-        def start(rank, *arguments):
-            flags = ["--gpus=1", "--nnodes=2", f"--node-rank={rank}", "--rdzv-endpoint=10.77.0.1:29400"]
-            return started(["ip", "netns", "exec", names[rank], *CLI, "run", *flags, *arguments])
-
-        yield start
+        yield names
     finally:
         for name in names:
             subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+@pytest.fixture
+def node(namespaces):
+    def start(rank, *arguments):
+        flags = ["--gpus=1", "--nnodes=2", f"--node-rank={rank}", "--rdzv-endpoint=10.77.0.1:29400"]
+        return started(["ip", "netns", "exec", namespaces[rank], *CLI, "run", *flags, *arguments])
+
+    return start
+
+
+def test_a_hang_is_explained_from_the_recordings_of_two_nodes(namespaces, tmp_path):
+    def check(rank):
+        torchrun = [*TORCHRUN[:3], "--nnodes=2", f"--node-rank={rank}", "--master-addr=10.77.0.1"]
+        command = [*CLI, "check", "--stall=8", f"--record={rank}", "--", *torchrun, JOBS / "late_hang.py", 20]
+        variables = os.environ | {"GLOO_SOCKET_IFNAME": "cable"}
+        return started(["ip", "netns", "exec", namespaces[rank], *command], cwd=tmp_path, env=variables)
+
+    with check(0) as first, check(1) as second:
+        for harness in first, second:
+            assert any(" in all_reduce at " in line or " in barrier at " in line for line in harness.stderr)
+        first.terminate()
+        summaries = [first.communicate()[1], second.communicate()[1]]
+    assert not any("no findings" in summary for summary in summaries)
+    assert "missing: rank 1" in summaries[0]
+    (finding,) = api.check_recordings([tmp_path / "0", tmp_path / "1"]).findings
+    assert (finding.case, finding.location) == ("rank0_only_collective", f"{JOBS}/late_hang.py:18")
 
 
 def test_an_error_a_hang_and_a_silent_fault_across_nodes(node):

@@ -53,7 +53,7 @@ def test_only_what_leaves_a_loop_around_the_line_is_an_exit(tmp_path, line, exit
     ("source", "lines", "found"),
     [
         ("for x in d:\n if bad: continue\n step()\n if last: continue", [3], {"loops": [1], "skips": [2]}),
-        ("for x in d:\n try:\n  step()\n except E: pass", [3], {"loops": [1], "skips": [2]}),
+        ("for x in d:\n try:\n  step()\n except E: pass", [3], {"loops": [1], "skips": [4], "handlers": [4]}),
         ("def f():\n if bad: return\n step()\nfor x in d:\n f()", [5, 3], {"loops": [4], "skips": [2]}),
         ("while now() < end:\n step()", [2], {"loops": [1], "exits": [1]}),
         ("for x in d:\n step()\n s = rank == 0\n if s: break", [2], {"loops": [1], "exits": [4], "rank_exits": [4]}),
@@ -117,7 +117,7 @@ def test_motionless_ranks_are_no_proof_while_something_could_release_them(progre
             "alone_for": 60.0,
             "progress": Progress(**{"accelerated": False} | progress),
         } | facts
-        proof = Proof()
+        proof = Proof(new_groups_differ=lambda: False)
         for _ in range(20):
             proof.update([Wait(0, "barrier", Frame("a.py", 1, "main", ""), 60.0, **facts)])
     assert proof.is_complete == (doubt is None)

@@ -6,7 +6,7 @@ from pathlib import Path
 from ddprepro.evidence.events import Seen
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.evidence.storage import RecordingWriter
-from ddprepro.probe.protocol import DdpEvent, Event, Joined, Started, Weights
+from ddprepro.probe.protocol import DdpEvent, Event, Joined, Started
 
 RANKS_ON_A_NODE = 8
 _FIRST_PID = 10_000_000
@@ -17,7 +17,7 @@ def _renumbered(event: Event, rank: int, world_size: int) -> Event:
         return replace(event, rank=rank, world_size=world_size)
     if isinstance(event, Started):
         return replace(event, launched_rank=rank, launched_world_size=world_size)
-    if isinstance(event, DdpEvent | Weights):
+    if isinstance(event, DdpEvent):
         return replace(event, ddp=replace(event.ddp, rank=rank, size=world_size))
     return event
 

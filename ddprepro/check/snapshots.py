@@ -37,7 +37,7 @@ def _node(snapshots: Snapshots, base: Path) -> Node:
     if not (calls.logs or waits or snapshots.has_logs or snapshots.stacks):
         raise UsageError(f"cannot read {remarks[0]}")
     # One look cannot show that a job stands still, so there must at least be a rank that waits.
-    is_held_up = any(is_waiting(wait) or wait.inside for wait in waits)
+    is_held_up = any(is_waiting(wait) or wait.inside or wait.progress.accelerated for wait in waits)
     if is_held_up:
         remarks.append("that the job is stuck: one look cannot show it, and ddprepro attach watches for longer")
     stalls = [Stall(waits, 0.0, is_long=True)] * is_held_up

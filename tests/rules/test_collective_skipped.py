@@ -1,11 +1,16 @@
 import pytest
+from builders import JOIN
 from rule_tools import (
     PRELUDE,
     assert_is_the_sample,
     broken,
+    call,
+    calls,
     deadlocked,
+    findings,
     named,
     really,
+    recording,
     wait,
 )
 
@@ -64,3 +69,45 @@ for epoch in range(3):
 
 def test_a_real_validation_on_rank_0(tmp_path):
     assert really(tmp_path, broken("rank0_validation")).case == "rank0_validation"
+
+
+def test_a_real_new_group_by_its_members_only(tmp_path):
+    assert really(tmp_path, broken("new_group_members_only")).case == "new_group_members_only"
+
+
+@pytest.mark.quick
+def test_a_surplus_call_that_met_another_of_its_size_is_found_before_the_place_where_the_ranks_stick():
+    loss, extra, end = call(5), call(7), call(9, "barrier")
+    (finding,) = findings(
+        recording(calls=calls([loss, extra, loss, loss], [loss, loss, loss, end]), ending="timeout", returncode=None)
+    )
+    assert (finding.rule, finding.location, finding.message) == (
+        "collective_skipped",
+        "train.py:7",
+        "the ranks part at call 2",
+    )
+
+
+def test_a_job_that_waits_as_nccl_does(tmp_path):
+    """A stand-in, on gloo: the call returns at once, the rank spins in an ordinary line, and a watchdog aborts it."""
+    source = """\
+import threading
+def item(tensor, work):
+    while not work.is_completed():
+        pass
+    return tensor.item()
+loss = torch.ones(1)
+dist.all_reduce(loss)
+threading.Timer(12, os.abort).start()
+if rank == 0:
+    work = dist.all_reduce(loss, async_op=True)
+else:
+    loss += 1
+work = dist.barrier(async_op=True)
+print(item(loss, work))
+"""
+    finding = really(tmp_path, JOIN + source)
+    assert (finding.rule, finding.location) == ("collective_skipped", "train.py:15")
+    assert finding.evidence[1].startswith("rank 1 in barrier at train.py:18")
+    assert any(line.startswith("in the end, rank") for line in finding.evidence)
+    assert any("train.py:15 (unfinished)" in line for line in finding.evidence)

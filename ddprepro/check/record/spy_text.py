@@ -11,12 +11,13 @@ from ddprepro.check.record.source import surroundings
 from ddprepro.check.record.spy import fetching_frames, frame_at
 from ddprepro.evidence.model import Wait
 from ddprepro.evidence.waits import LOADER, wait_at
-from ddprepro.probe.protocol import Frame
+from ddprepro.probe.protocol import Frame, Progress
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 _PROCESS = re.compile(r"(Parent )?Process (\d{1,9}):")
 _THREAD = re.compile(r"Thread \w+ \((idle|active)")
 _FRAME = re.compile(r"(\S+) \((.{1,500}):(\d{1,7})\)")
+_WAITS_FOR_A_DEVICE = re.compile(r"\.(item|cpu|tolist|cuda|to|synchronize)\(")
 _NO_RANK = re.compile(r"torch/distributed/(run|launch)\.py|resource_tracker\.py|compile_worker")
 
 
@@ -97,5 +98,7 @@ def read_stacks(texts: dict[str, str], base: Path) -> tuple[list[Wait], bool]:
         wait = wait_at(one.stack, base, number, world_size, one.pid)
         own = [fetching_frames(worker.stack) for worker in workers if worker.parent == one.pid]
         busy = list(filter(None, own)) if wait.inside == LOADER else []
+        is_on_a_gpu = "torch/cuda/" in one.stack[-1].file or _WAITS_FOR_A_DEVICE.search(one.stack[-1].source)
+        wait = replace(wait, progress=Progress(accelerated=bool(is_on_a_gpu)))
         waits.append(replace(wait, surroundings=surroundings(wait.stack, base), workers=busy))
     return sorted(waits, key=lambda wait: wait.rank), numbers is not None

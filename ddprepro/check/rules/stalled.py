@@ -51,7 +51,8 @@ def _explain(recording: Recording, found: Halt) -> tuple[str, list[str]]:
     missing = [f"not seen: {name_ranks(found.missing)}"] if found.missing else []
     if found.holders:
         location, evidence = _held_up_by(found.holders, bool(found.waiting))
-        if not compared_ranks(recording) and any(wait.progress.accelerated for wait in found.holders):
+        is_by_stacks_alone = recording.is_attached and not compared_ranks(recording)
+        if is_by_stacks_alone and any(wait.progress.accelerated for wait in found.holders):
             evidence[0] = "on a GPU, a rank waits for a collective in a later line, so the stacks do not show the call"
             evidence.append("its Flight Recorder dump does, as does a run under ddprepro check")
         return location, [*_calls_awaited(recording, found), *evidence, *missing]
