@@ -23,8 +23,7 @@ def test_only_a_peer_that_ended_well_left_early(status, rule):
 
 
 def test_a_real_job(tmp_path):
-    finding = really(
-        tmp_path, PRELUDE + "dist.barrier()\nif rank == 1:\n    time.sleep(1)\n    os._exit(0)\ndist.barrier()"
-    )
+    leaves = "dist.barrier()\nif rank == 1:\n    time.sleep(1)\n    os._exit(0)\n"
+    finding = really(tmp_path, PRELUDE + leaves + "dist.recv(torch.ones(1), 1)")
     assert finding.evidence == ["rank 1 ended with exit status 0 while this one still needed it"]
     assert_is_the_sample(finding)

@@ -34,9 +34,9 @@ def test_a_real_worker_that_blocks(tmp_path):
 class Samples(torch.utils.data.TensorDataset):
     def __getitem__(self, index):
         time.sleep(600 * (rank == 1 and index == 20))
-        return data[index]
+        return data[index] + rank
 for inputs in DataLoader(Samples(data), 8, num_workers=1, multiprocessing_context="fork"):
-    step(inputs + rank)
+    step(inputs)
 """
     notice, finding = until_it_stalls(tmp_path, PRELUDE + loop)
     assert "likely cause: stalled at train.py:15" in notice

@@ -122,13 +122,15 @@ there, that is advice.""",
     cases=("rank0_only_collective", "rank0_validation", "new_group_members_only"),
     sample="""\
 collective_skipped at train.py:16
-  every rank waits for another, so the job was ended
+  the ranks part at call 5, and the job was ended
   rank 0 in barrier at train.py:16: dist.barrier()
   rank 1 in DDP.forward at train.py:11: model(inputs).pow(2).mean().backward()
   the barrier is under the test of the rank at train.py:15, and needs every rank
+  | call  rank 0                             rank 1
+  ...
+  |    4  all_reduce float32[5] train.py:11  all_reduce float32[5] train.py:11
+  |  > 5  barrier train.py:16 (unfinished)   broadcast int32[3] root=0 train.py:11 (unfinished)
   Case: rank0_only_collective
-  Fix: Compute on every rank, and guard only the output. `dist.reduce(..., dst=0)` is no way out:
-  every rank must call that too. Removing the barrier only pairs rank 0's call with some later
-  collective.""",
+  Fix: Compute on every rank, and guard only the output. ...""",
     find=find,
 )

@@ -158,6 +158,13 @@ key that picks no tensor out, another shape of the same size, or a tensor that i
     supersedes=VAGUER,
     cases=("collective_mismatch", "collective_dtype", "collective_order"),
     sample="""\
-""",
+collectives_differ at train.py:7
+  the ranks differ at call 1, and torch says nothing
+  the reduce operation is SUM on rank 0, and MAX on rank 1
+  | call  rank 0                            rank 1
+  |  > 1  all_reduce float32[1] train.py:7  all_reduce float32[1] MAX train.py:7
+  |    2  barrier train.py:9                barrier train.py:9
+  Fix: Every rank must make the same calls in the same order, with the same size, dtype, reduce
+  operation and root.""",
     find=find,
 )

@@ -89,13 +89,15 @@ Every rank must take the same number of steps: give each as many batches, and sh
     cases=("uneven_inputs", "early_stop_one_rank"),
     sample="""\
 loop_left_early at train.py:11
-  every rank waits for another, so the job was ended
+  the ranks part at call 9, and the job was ended
   rank 0 in barrier at train.py:15: dist.barrier()
   rank 1 in backward at train.py:11: model(inputs).pow(2).mean().backward()
   rank 0 ran out of data after 3 batches
+  | call  rank 0                             rank 1
+  ...
+  |    8  all_reduce float32[5] train.py:11  all_reduce float32[5] train.py:11
+  |  > 9  barrier train.py:15 (unfinished)   all_reduce float32[5] train.py:11 (unfinished)
   Case: uneven_inputs
-  Fix: Train inside `model.join()`. A rank that has finished contributes zero gradients, and takes
-  the last rank's weights at the end. It does not cover collectives of your own in the loop. Or give
-  every rank the same number of batches, as `DistributedSampler` does.""",
+  Fix: Train inside `model.join()`. ...""",
     find=find,
 )

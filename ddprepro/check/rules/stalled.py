@@ -118,6 +118,11 @@ or a signal ends the job while one rank holds up the rest; that rank may only ha
     needs=needs.PLACES,
     supersedes=("time_limit_passed", "job_failed"),
     sample="""\
-""",
+stalled at train.py:15
+  no progress for 8 s
+  rank 0 in backward at train.py:11: model(inputs).pow(2).mean().backward()
+  rank 1 in DataLoader at train.py:17: for inputs in DataLoader(Samples(data), 8, num_workers=1, ...
+  the others wait for rank 1, outside any collective
+  a DataLoader worker of rank 1 is at train.py:15: time.sleep(600 * (rank == 1 and index == 20))""",
     find=find,
 )
