@@ -15,8 +15,8 @@ def setup():
 
 def train():
     world_size = dist.get_world_size()
-    if dist.get_rank() == 0:
-        dist.new_group([0])  # FAULT: every rank must call it, member or not
+    if dist.get_rank() == world_size - 1:
+        dist.new_group([world_size - 1])  # FAULT: every rank must call it, member or not
     trainers = dist.new_group(list(range(world_size)))
     model = DistributedDataParallel(nn.Linear(4, 1), process_group=trainers)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

@@ -15,7 +15,7 @@ def setup():
 
 def train():
     world_size = dist.get_world_size()
-    dist.new_group([0])  # FIX: every rank calls it, and only the members use it
+    dist.new_group([world_size - 1])  # FIX: every rank calls it, and only the members use it
     trainers = dist.new_group(list(range(world_size)))
     model = DistributedDataParallel(nn.Linear(4, 1), process_group=trainers)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

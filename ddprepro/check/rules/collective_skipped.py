@@ -126,10 +126,10 @@ collective_skipped at train.py:16
   rank 0 in barrier at train.py:16: dist.barrier()
   rank 1 in DDP.forward at train.py:11: model(inputs).pow(2).mean().backward()
   the barrier is under the test of the rank at train.py:15, and needs every rank
-  | call  rank 0                             rank 1
+  | call  rank 0                         rank 1
   ...
-  |    4  all_reduce float32[5] train.py:11  all_reduce float32[5] train.py:11
-  |  > 5  barrier train.py:16 (unfinished)   broadcast int32[3] root=0 train.py:11 (unfinished)
+  |    4  all_reduce float32[5] line 11  all_reduce float32[5] line 11
+  |  > 5  barrier line 16 (unfinished)   broadcast int32[3] root=0 line 11 (unfinished)
   Case: rank0_only_collective
   Fix: Compute on every rank, and guard only the output. ...""",
     find=find,

@@ -91,6 +91,10 @@ def _that_cannot_meet(found: Standoff, parting: Parting) -> Fault:
     for pair in _pairs(parting):
         if reason := _in_another_order(pair) or (_with_other_arguments(pair) if _were_meant_to_meet(pair) else None):
             return found.fault(pair[0][1].site.frame.location, *reason)
+        (_, ours), (_, theirs) = pair
+        if ours.site.place == theirs.site.place and ours.arguments.key != theirs.arguments.key:
+            keys = _against(pair, "key", repr(ours.arguments.key), repr(theirs.arguments.key))
+            return found.fault(ours.site.frame.location, f"{keys}: the ranks have different keys, or another order")
     odd = min(found.parties, key=lambda party: (not party.wait.call, is_in_a_step(party.wait), len(party.ranks)))
     calls = [party.side.call for party in found.parties if party.side and party.side.call]
     both = " against ".join(list(dict.fromkeys(map(describe_arguments, calls)))[:3])
@@ -161,9 +165,9 @@ key that picks no tensor out, another shape of the same size, or a tensor that i
 collectives_differ at train.py:7
   the ranks differ at call 1, and torch says nothing
   the reduce operation is SUM on rank 0, and MAX on rank 1
-  | call  rank 0                            rank 1
-  |  > 1  all_reduce float32[1] train.py:7  all_reduce float32[1] MAX train.py:7
-  |    2  barrier train.py:9                barrier train.py:9
+  | call  rank 0                        rank 1
+  |  > 1  all_reduce float32[1] line 7  all_reduce float32[1] MAX line 7
+  |    2  barrier line 9                barrier line 9
   Fix: Every rank must make the same calls in the same order, with the same size, dtype, reduce
   operation and root.""",
     find=find,

@@ -93,10 +93,10 @@ loop_left_early at train.py:11
   rank 0 in barrier at train.py:15: dist.barrier()
   rank 1 in backward at train.py:11: model(inputs).pow(2).mean().backward()
   rank 0 ran out of data after 3 batches
-  | call  rank 0                             rank 1
+  | call  rank 0                         rank 1
   ...
-  |    8  all_reduce float32[5] train.py:11  all_reduce float32[5] train.py:11
-  |  > 9  barrier train.py:15 (unfinished)   all_reduce float32[5] train.py:11 (unfinished)
+  |    8  all_reduce float32[5] line 11  all_reduce float32[5] line 11
+  |  > 9  barrier line 15 (unfinished)   all_reduce float32[5] line 11 (unfinished)
   Case: uneven_inputs
   Fix: Train inside `model.join()`. ...""",
     find=find,

@@ -123,10 +123,10 @@ step_skipped at train.py:15
   rank 1 in all_gather_object at train.py:17: dist.all_gather_object([None, None], rank)
   rank 1 took a batch, and ran no backward pass on it; the backward can be passed over at
   train.py:15; that was after its step 2, and from call 8 on, its calls met those of another batch
-  | call  rank 0                                          rank 1
+  | call  rank 0                                      rank 1
   ...
-  |    8  all_reduce float32[5] train.py:11               all_reduce float32[5] train.py:11
-  |  > 9  all_reduce float32[5] train.py:11 (unfinished)  all_gather int64[1] train.py:17 (unfinished)
+  |    8  all_reduce float32[5] line 11               all_reduce float32[5] line 11
+  |  > 9  all_reduce float32[5] line 11 (unfinished)  all_gather int64[1] line 17 (unfinished)
   Case: skipped_batch
   Fix: Share the decision with an `all_reduce`, so that every rank skips or none does. ...""",
     find=find,
