@@ -99,13 +99,14 @@ def _microseconds_a_call(command: list[str]) -> float:
 
 
 def one_call() -> None:
-    command = _torchrun("many_calls.py", 2, 3_000)
-    pairs = [(_microseconds_a_call(command), _microseconds_a_call(CHECK + command)) for _ in range(5)]
-    plain, added = statistics.median(pair[0] for pair in pairs), sorted(checked - alone for alone, checked in pairs)
-    print(
-        f"many_calls.py: a call takes {plain:.1f} µs of the main thread; check adds {statistics.median(added):.1f} µs"
-    )
-    print(f"  the median of {len(pairs)} pairs, from {added[0]:.1f} to {added[-1]:.1f}", flush=True)
+    for backend, ranks, calls in ("fake", 1, 10_000), ("gloo", 2, 400):
+        command = [*_torchrun("many_calls.py", ranks, calls), backend]
+        pairs = [(_microseconds_a_call(command), _microseconds_a_call(CHECK + command)) for _ in range(5)]
+        plain, added = statistics.median(pair[0] for pair in pairs), sorted(after - before for before, after in pairs)
+        print(
+            f"{backend}: a call takes {plain:.1f} µs of the main thread; check adds {statistics.median(added):.1f} µs"
+        )
+        print(f"  the median of {len(pairs)} pairs, from {added[0]:.1f} to {added[-1]:.1f}", flush=True)
 
 
 def many_ranks() -> None:

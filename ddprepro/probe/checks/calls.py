@@ -41,17 +41,18 @@ def _write(
     group.write(frame, operation, shown.dtype, shown.shape, size, reduce, root)
 
 
-_operation_by_hook_name: dict[Any, str | None] = {}
+_operation_by_hook_name: dict[int, str | None] = {}
 
 
 def _hooked(group: Group, call: Any) -> None:
-    name = call.name
+    name = int(call.name)  # each look at torch's objects is dear, and an enum's hash is one
     if name not in _operation_by_hook_name:
-        _operation_by_hook_name[name] = operation_named(name.name)
+        _operation_by_hook_name[name] = operation_named(call.name.name)
     operation = _operation_by_hook_name[name]
     if operation:
-        reduce = _reduce_operations.pop(_thread.get_ident(), "")
-        _write(group, _calling_frame(2), operation, call.input_tensors, call.output_tensors, reduce, call.root)
+        reduce, inputs = _reduce_operations.pop(_thread.get_ident(), ""), call.input_tensors
+        outputs = call.output_tensors if operation in SIZED_BY_OUTPUTS or not inputs else []
+        _write(group, _calling_frame(2), operation, inputs, outputs, reduce, call.root)
 
 
 def _hook(own: Any, group: Group) -> None:
@@ -71,9 +72,10 @@ def _reduce_operation(args: Any, kwargs: Any) -> str:
     if type(chosen).__name__ not in ("ReduceOp", "RedOpType"):
         return ""
     kind = getattr(chosen, "op", chosen)
-    if int(kind) not in _reduce_names:  # pybind11 finds a name by a slow search
-        _reduce_names[int(kind)] = kind.name
-    return _reduce_names[int(kind)]
+    number = int(kind)
+    if number not in _reduce_names:  # pybind11 finds a name by a slow search
+        _reduce_names[number] = kind.name
+    return _reduce_names[number]
 
 
 def _note_reduce_operation(own: Any, *args: Any, **kwargs: Any) -> None:

@@ -80,7 +80,7 @@ class Sites:
         name: list[int] = []
         frame = innermost
         while frame:
-            name += id(frame.f_code), frame.f_lasti
+            name.append(id(frame.f_code) << 24 | frame.f_lasti)
             frame = frame.f_back
         known = self._known.get(tuple(name)) or self._learn(tuple(name), list(frames.enclosing(innermost)))
         if not known.key:
