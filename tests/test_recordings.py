@@ -39,6 +39,7 @@ def changed(folder, name, file, change):
         (LOG, lambda text: (STORED / "node0" / LOG).read_bytes(), "belongs to another recording"),
         (LOG, lambda text: text.replace(b'"rank": 0', b'"rank": "zero"'), "rank: Input should be"),
         (LOG, lambda text: Random(0).randbytes(5000), "it is not JSON"),
+        (LOG, lambda text: text.replace(b'"world_size": 2', b'"world_size": 10000000000'), "world size is over"),
         (SUMMARY, lambda text: text[:100], "not JSON"),
         (SUMMARY, lambda text: b"[]", "is damaged"),
         (SUMMARY, lambda text: b"[" * 100_000, "not JSON"),
@@ -75,7 +76,7 @@ def places(data, path=()):
 
 @pytest.mark.quick
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
-@given(st.sampled_from([["hang"], ["spawn"], ["node0", "node1"]]), st.integers(0, 2**32))
+@given(st.sampled_from([["hang"], ["calls"], ["spawn"], ["node0", "node1"]]), st.integers(0, 2**32))
 def test_any_changed_value_gives_a_printable_report_or_a_usage_error(tmp_path_factory, names, seed):
     random, folder = Random(seed), tmp_path_factory.mktemp("changed")
 

@@ -134,7 +134,7 @@ def test_each_key_of_a_signature_keeps_its_meaning(frame, error, confidence):
     )
 
 
-@pytest.mark.parametrize("name", ["node0", "node1", "hang", "spawn"])
+@pytest.mark.parametrize("name", ["node0", "node1", "hang", "calls", "spawn"])
 def test_a_recording_opens_whole(name):
     recording = read_recording(RECORDINGS / name)
     opened = [recording.nodes[0], [as_line(seen.event, seen.pid, seen.time) for seen in recording.events]]
@@ -146,6 +146,7 @@ def test_a_recording_opens_whole(name):
     ("names", "found"),
     [
         (["hang"], {"collective_skipped": "hang.py:16"}),
+        (["calls"], {"step_skipped": "train.py:7"}),
         (["spawn"], {"unpicklable_object": "spawn.py:2"}),
         (["node0"], {"same_order_each_epoch": "train.py:14"}),
         (

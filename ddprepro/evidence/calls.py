@@ -151,7 +151,8 @@ class History:
         return Call(number, site, arguments, tally, is_unfinished=0 < self.log.unfinished <= number)
 
     def calls(self, first: int, last: int) -> list[Call]:
-        return [call for call in map(self.call, range(first, last + 1)) if call]
+        kept = self.numbers[bisect_left(self.numbers, first) : bisect_left(self.numbers, last + 1)]
+        return list(filter(None, map(self.call, kept)))
 
     @property
     def last_tally(self) -> Tally:

@@ -16,12 +16,13 @@ from ddprepro import __version__, files
 from ddprepro.errors import UsageError
 from ddprepro.evidence.events import Seen, parse_json, read_event, typed
 from ddprepro.evidence.recording import Node, Recording
-from ddprepro.probe.protocol import FORMAT, Event, as_line
+from ddprepro.probe.protocol import FORMAT, Event, Joined, as_line
 from ddprepro.text import one_line
 
 SUMMARY = "recording.json"
 LOG = "events.jsonl"
 _MOST_BYTES = 64_000_000  # of either file; the probe's own limits allow half of that
+_MOST_RANKS = 2**20
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,15 @@ def _describe(error: Exception) -> str:
     return "it is not JSON" if isinstance(error, json.JSONDecodeError | UnicodeError | RecursionError) else str(error)
 
 
+def _require_a_likely_size(node: Node, events: list[Seen[Event]]) -> None:
+    """Missing ranks are listed."""
+    waits = [*node.waits, *node.deadlock, *(wait for stall in node.stalls for wait in stall.waits)]
+    sizes = [wait.world_size for wait in waits] + [log.world_size for log in node.calls.logs]
+    sizes += [seen.event.world_size for seen in events if isinstance(seen.event, Joined)]
+    if max(sizes, default=0) > _MOST_RANKS:
+        raise ValueError(f"a world size is over the limit of {_MOST_RANKS:,}")
+
+
 def read_recording(folder: Path) -> Recording:
     place = SUMMARY
     try:
@@ -118,8 +128,10 @@ def read_recording(folder: Path) -> Recording:
         if len(logged) != summary.logged:
             place = LOG
             raise ValueError(f"it has {len(logged)} of its {summary.logged} events")
+        place, events = f"{SUMMARY} or {LOG}", [seen for seen in logged + latest if seen]
+        _require_a_likely_size(summary.node, events)
     except OSError as error:
         raise UsageError(f"cannot read {folder / place}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"the recording {folder} is damaged ({place}: {_describe(error)})") from None
-    return Recording([summary.node], [seen for seen in logged + latest if seen])
+    return Recording([summary.node], events)

@@ -24,9 +24,9 @@ RULE = Rule(
     kind="failure",
     title="A rank finished while another still needed it",
     explanation="""\
-A rank lost its connection to a peer that had ended with exit status 0, and the record of their
-collectives does not say why, as with `send` and `recv`. Look for shards of different lengths (`uneven_inputs`), a decision
-to stop that one rank made alone (`early_stop_one_rank`), or a call under `if rank == 0` (`rank0_only_collective`).""",
+A rank lost its connection to a peer that had ended with exit status 0, and the record of their collectives does not
+say why, as with `send` and `recv`. Look for shards of different lengths (`uneven_inputs`), a decision to stop that one
+rank made alone (`early_stop_one_rank`), or a call under `if rank == 0` (`rank0_only_collective`).""",
     checks="exceptions",
     needs=needs.EXCEPTIONS,
     supersedes=("job_failed",),
