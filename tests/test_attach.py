@@ -30,12 +30,13 @@ may_trace = pytest.mark.skipif(
 def running(command, ranks=1, **options):
     with started(command, **options) as launcher:
         assert [launcher.stdout.readline() for _ in range(ranks)] == ["ready\n"] * ranks
-        family = psutil.Process(launcher.pid).children(recursive=True)
+        parent = psutil.Process(launcher.pid)
         try:
-            yield launcher, family
+            yield launcher, parent.children(recursive=True)
         finally:
-            for process in filter(is_alive, family):
-                process.kill()
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for process in parent.children(recursive=True):
+                    process.kill()
 
 
 @may_trace
@@ -91,6 +92,7 @@ def test_a_job_that_is_nearly_always_on_one_line_is_progressing(ddprepro, tmp_pa
         ("subprocess.Popen(['sleep', '600']).wait(600)", True),  # which polls
         ("for _ in range(6000):\n    time.sleep(0.1)", False),
         ("sum(range(10**12))", False),
+        ("subprocess.run(['sha1sum', '/dev/zero'])", False),
     ],
 )
 def test_waiting_is_told_from_work(tmp_path, source, is_stuck):
@@ -114,6 +116,24 @@ def test_two_nodes_join_and_one_alone_names_the_missing_rank(tmp_path):
     assert any(line.startswith("rank 1 of 2") for line in alone[0].not_checked)
     (finding,) = api.check_recordings([tmp_path / "0", tmp_path / "1"]).findings
     assert (finding.case, finding.location) == ("rank0_only_collective", "job.py:9")
+
+
+@may_trace
+def test_ranks_started_by_hand_are_found_and_retrying_while_another_waits_is_no_progress(tmp_path):
+    source = """\
+import os, sys, time, torch.distributed as dist
+dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=int(sys.argv[1]), world_size=2)
+print("ready", flush=True)
+for attempt in range(6000 * dist.get_rank()):
+    time.sleep(0.2)
+dist.barrier()
+"""
+    command = [sys.executable, job(tmp_path, source)]
+    with started([*command, 0], cwd=tmp_path) as first, running([*command, 1], cwd=tmp_path):
+        assert first.stdout.readline() == "ready\n"
+        report = api.attach(first.pid)
+    assert [(finding.rule, finding.location) for finding in report.findings] == [("stalled", "job.py:5")]
+    assert "the ranks' own numbers" in report.not_checked[0]
 
 
 @pytest.mark.quick

@@ -71,7 +71,7 @@ os._exit(0)
 @pytest.mark.parametrize(
     ("last", "rule", "words"),
     [
-        ([], "collective_skipped", "rank 2 had not made this call: it was skipped there, or was never reached"),
+        ([], "collective_skipped", "rank 2 had not made this call: it was skipped there, or not yet reached"),
         (
             [entry(8, 5, state="started", input_sizes=[[6]])],
             "collectives_differ",
@@ -103,7 +103,13 @@ def test_a_rank_without_a_dump_or_with_a_damaged_one_is_named(tmp_path):
     said = notes(api.diagnose(tmp_path))
     assert "On ranks 0-1, call 8 is not known to have completed: all_reduce float32[4] at a.py:5" in said
     assert "nccl_trace_rank_2: it is cut short" in said
-    assert "ranks 2-3 of 4: no dump" in said
+    assert "ranks 2-3 of 4: no dump that can be read" in said
+
+
+@pytest.mark.quick
+def test_dumps_from_a_recorder_that_was_off_give_no_all_clear(tmp_path):
+    with pytest.raises(api.UsageError, match="TORCH_FR_BUFFER_SIZE"):
+        api.diagnose(dumps(tmp_path, [], []))
 
 
 class Program:

@@ -201,6 +201,10 @@ def seen_from_outside(recording: Recording) -> tuple[list[str], list[str]]:
     gaps = [remark for node in recording.nodes for remark in node.remarks]
     world_size = max([wait.world_size for wait in recording.waits] + [log.world_size for log in logs], default=0)
     if missing := set(range(world_size)) - stacks - {log.rank for log in logs}:
-        way = "no dump was given" if logs else "ended, or on another node; --record and check --from join the nodes"
+        way = (
+            "no dump that can be read"
+            if logs
+            else "ended, or on another node; --record and check --from join the nodes"
+        )
         gaps.append(f"{name_ranks(missing)} of {world_size}: {way}")
     return checked, gaps

@@ -28,12 +28,16 @@ def _node(snapshots: Snapshots, base: Path) -> Node:
         reader.add(name)
     calls, remarks = reader.table(), list(dict.fromkeys(reader.remarks))
     waits, are_numbered = read_stacks(snapshots.stacks, base)
+    if calls.logs and not calls.sites and not (waits or snapshots.has_logs):
+        raise UsageError("the dumps list no call; set TORCH_FR_BUFFER_SIZE=2000 before the job starts")
+    if any(log.unfinished for log in calls.logs):
+        remarks.append("that the job is stuck: dumps show one moment, and a rank that is behind may only be slow")
+    elif waits and calls.logs:
+        calls, remarks = CallTable(), [*remarks, "the dumps, which have no unfinished call to go with the stacks"]
     if waits and calls.logs and not are_numbered:
         waits, remarks = [], [*remarks, "py-spy's stacks: to go with dumps, each needs a file such as rank0.txt"]
     elif len(waits) > 1 and not are_numbered:
-        remarks.append(
-            "the ranks' own numbers, which py-spy does not print: they are in the order of their process ids"
-        )
+        remarks.append("the ranks' own numbers, which py-spy does not print: these go by file, then process id")
     if not (calls.logs or waits or snapshots.has_logs or snapshots.stacks):
         raise UsageError(f"cannot read {remarks[0]}")
     # One look cannot show that a job stands still, so there must at least be a rank that waits.

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import psutil
 
 from ddprepro.check.record import spy
 from ddprepro.check.record.connections import Connection, read_connections
-from ddprepro.check.record.motion import Counts, has_moved, read_counts, uses_a_gpu, usual_stack
+from ddprepro.check.record.motion import Counts, Motion, motion, read_counts, uses_a_gpu, usual_stack
 from ddprepro.check.record.ranks import Ranks, find_ranks
 from ddprepro.check.record.source import surroundings
 from ddprepro.errors import UsageError
@@ -23,6 +24,7 @@ from ddprepro.text import name_ranks, one_line
 
 _SECONDS = 5.0
 _SECONDS_BETWEEN_ROUNDS = 0.1
+_SECONDS_OF_ROUNDING = 2.0  # in the time at which a process started
 _FEWEST_ROUNDS = 2
 _MOST_WORKERS = 16  # that are read, of all the ranks together
 
@@ -43,6 +45,12 @@ class _Watched:
             raise
         except spy.NoStack as error:
             self.problem = str(error)
+
+    def counts_if_alive(self) -> Counts | None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if self.process.status() != psutil.STATUS_ZOMBIE:
+                return read_counts(self.process)
+        return None
 
     def wait(self, world_size: int, seconds: float) -> Wait:
         wait = wait_at(usual_stack(self.stacks), self.base, self.rank, world_size, self.process.pid)
@@ -100,40 +108,44 @@ def _with_workers(waits: list[Wait], watched: list[_Watched]) -> list[Wait]:
     ]
 
 
+def _remarks_on(one: _Watched, wait: Wait) -> Iterator[str]:
+    with contextlib.suppress(OSError, psutil.Error):
+        if one.process.status() == psutil.STATUS_STOPPED:
+            yield f"why rank {one.rank} is suspended; to resume it: kill -CONT {one.process.pid}"
+        if (one.base / wait.frame.file).stat().st_mtime > one.process.create_time() + _SECONDS_OF_ROUNDING:
+            yield f"the source that is shown: {wait.frame.file} has changed since the job started"
+
+
 def _look(given: psutil.Process) -> Node:
     ranks, command = find_ranks(given), [one_line(word) for word in given.cmdline()]
     watched, seconds, bytes_move = _sample(ranks)
-    waits, moving, remarks = [], set(), []
+    waits, motions, remarks = [], {}, []
     for one in watched:
-        try:
-            if one.process.status() == psutil.STATUS_ZOMBIE:
-                raise psutil.NoSuchProcess(one.process.pid)
-            after = read_counts(one.process)
-        except psutil.NoSuchProcess:
-            moving.add(one.rank)
+        if not (after := one.counts_if_alive()):
             remarks.append(f"rank {one.rank}, which ended while it was watched")
-            continue
-        if not one.stacks:
+        elif not one.stacks:
             remarks.append(f"rank {one.rank}, whose stack cannot be read: {one.problem}")
-            continue
-        waits.append(one.wait(ranks.world_size, seconds))
-        if has_moved(waits[-1], one.stacks, one.before, after, one.base):
-            moving.add(one.rank)
-        if one.process.status() == psutil.STATUS_STOPPED:
-            remarks.append(f"why rank {one.rank} is suspended; to resume it: kill -CONT {one.process.pid}")
+        else:
+            waits.append(one.wait(ranks.world_size, seconds))
+            motions[one.rank] = motion(waits[-1], one.stacks, one.before, after, one.base)
+            remarks += _remarks_on(one, waits[-1])
     if not waits:
         raise UsageError(f"no rank of process {given.pid} could be read: {'; '.join(remarks[:1]) or 'it has ended'}")
     if not ranks.are_numbered:
         pids = ", ".join(str(wait.pid) for wait in waits)
-        remarks.append(f"the ranks' own numbers: they are numbered in the order in which they started ({pids})")
-    if moving or bytes_move:
-        if not bytes_move and (held := [wait.rank for wait in waits if is_waiting(wait) and wait.rank not in moving]):
-            remarks.append(f"whether the work of {name_ranks(moving)} ends: {name_ranks(held)} waited all the time")
-        return Node("attached", socket.gethostname(), command, waits=waits, remarks=remarks)
-    waits = _with_workers(waits, watched)
-    remarks.append(f"what takes longer than {seconds:.0f} s, such as a slow save, looks the same: attach again to tell")
-    stall = Stall(waits, seconds, is_long=True)
-    return Node("attached", socket.gethostname(), command, waits=waits, stalls=[stall], remarks=remarks)
+        remarks.append(f"the ranks' own numbers, and any on other hosts: these are in the order of starting ({pids})")
+    node = Node("attached", socket.gethostname(), command, waits=waits, remarks=remarks)
+    held = [wait.rank for wait in waits if is_waiting(wait) and motions[wait.rank] is Motion.NONE]
+    moving = [rank for rank, how in motions.items() if how is Motion.WORKS or (how is Motion.STIRS and not held)]
+    if bytes_move or (moving and not held):
+        return node
+    if moving:
+        remark = f"whether the work of {name_ranks(moving)} ends: {name_ranks(held)} waited all the time"
+        return replace(node, remarks=[*remarks, remark])
+    remark = f"what takes longer than {seconds:.0f} s, such as a slow save, looks the same: attach again to tell"
+    return replace(
+        node, stalls=[Stall(_with_workers(waits, watched), seconds, is_long=True)], remarks=[*remarks, remark]
+    )
 
 
 def attach(pid: int) -> Recording:

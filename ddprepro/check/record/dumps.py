@@ -87,11 +87,16 @@ class DumpReader:
                 raise BadDump("its name must end in its rank, as torch's do")
             if rank in self._names:
                 raise BadDump(f"{self._names[rank]} is rank {rank}'s too; give one run's dumps")
+            everyone = _members(dump, "0")
+            if everyone and rank not in everyone:
+                raise BadDump(f"its name says rank {rank}, in a job of {len(everyone)}")
             self._table.logs.extend(self._logs(rank, dump))
         except BadDump as error:
             self.remarks.append(f"the dump {one_line(name)}: {error}")
             return
         self._names[rank] = one_line(name)
+        if not dump.entries:
+            self.remarks.append("a dump lists no call: its rank made none, or TORCH_FR_BUFFER_SIZE was 0")
         highest = max([rank, *(member for group in dump.pg_config for member in _members(dump, group))])
         self._world_size = max(self._world_size, highest + 1)
 

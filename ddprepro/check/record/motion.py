@@ -4,6 +4,7 @@ import contextlib
 import re
 from collections import Counter
 from dataclasses import dataclass
+from enum import Enum
 from pathlib import Path
 
 import psutil
@@ -11,13 +12,20 @@ import psutil
 from ddprepro.check.record.ranks import backend_threads
 from ddprepro.check.record.source import is_in_a_while_loop, is_polling
 from ddprepro.evidence.model import Wait
-from ddprepro.evidence.waits import LOADER, own_frames
+from ddprepro.evidence.waits import LOADER, is_waiting, own_frames
 from ddprepro.probe.library import is_library_file
 from ddprepro.probe.protocol import Frame
 
 _SHARE_OF_A_CORE = 0.03  # a thread that only polls takes less, and a rank on a crowded host gets more
+_SHARE_OF_HELPERS = 0.1
 _FEWEST_WAKES = 3
 _MOST_STACKS_OF_A_WAIT = 3
+
+
+class Motion(Enum):
+    NONE = "none"
+    STIRS = "stirs"  # with next to no work, as a loop of retries does, or a slow loop of steps
+    WORKS = "works"
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ class Counts:
     cpu_seconds: float  # these two are of the main thread
     wakes: int
     gloo_wakes: int  # of the threads that run gloo's collectives, which sleep until one is issued or is answered
-    workers_cpu_seconds: float
+    helpers_cpu_seconds: float  # of its other threads, and its children
 
 
 def _wakes(thread: Path) -> int:
@@ -36,15 +44,16 @@ def _wakes(thread: Path) -> int:
 
 def read_counts(process: psutil.Process) -> Counts:
     main = next(thread for thread in process.threads() if thread.id == process.pid)
-    gloo_wakes, workers = 0, 0.0
+    own = main.user_time + main.system_time
+    gloo_wakes, helpers = 0, sum(process.cpu_times()[:4]) - own
     for thread in backend_threads(process.pid):
         with contextlib.suppress(OSError):
             gloo_wakes += _wakes(thread) if "runloop" in (thread / "comm").read_text() else 0
     for child in process.children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            workers += sum(child.cpu_times()[:2])
+            helpers += sum(child.cpu_times()[:4])
     wakes = _wakes(Path(f"/proc/{process.pid}/task/{process.pid}"))
-    return Counts(main.user_time + main.system_time, wakes, gloo_wakes, workers)
+    return Counts(own, wakes, gloo_wakes, helpers)
 
 
 def uses_a_gpu(pid: int) -> bool:
@@ -67,22 +76,24 @@ def _may_poll_in_a_library(stack: list[Frame], base: Path) -> bool:
     return any(is_in_a_while_loop(frame, base) for frame in stack[last_own + 1 :])
 
 
-def has_moved(wait: Wait, stacks: list[list[Frame]], before: Counts, after: Counts, base: Path) -> bool:
+def motion(wait: Wait, stacks: list[list[Frame]], before: Counts, after: Counts, base: Path) -> Motion:
     """`wait` is its usual place."""
     if after.gloo_wakes - before.gloo_wakes >= _FEWEST_WAKES:
-        return True
+        return Motion.WORKS
     distinct = [list(stack) for stack in set(map(tuple, stacks))]
     if all(_polls(stack, base) for stack in distinct):
-        return False
-    if len({tuple(own_frames(stack)) for stack in distinct}) > 1:
-        return True
-    busy = _SHARE_OF_A_CORE * wait.still_for
-    if wait.inside == LOADER and after.workers_cpu_seconds - before.workers_cpu_seconds > busy:
-        return True
-    if wait.progress.accelerated:  # a wait for the device spins, or polls
-        return len(distinct) > _MOST_STACKS_OF_A_WAIT
+        return Motion.NONE
+    changes_lines = len({tuple(own_frames(stack)) for stack in distinct}) > 1
+    own_share = (after.cpu_seconds - before.cpu_seconds) / wait.still_for
+    helpers_share = (after.helpers_cpu_seconds - before.helpers_cpu_seconds) / wait.still_for
+    if wait.progress.accelerated:  # a wait for the device spins, or polls, and so do the backend's threads
+        is_loading = wait.inside == LOADER and helpers_share > _SHARE_OF_HELPERS
+        return Motion.WORKS if changes_lines or is_loading or len(distinct) > _MOST_STACKS_OF_A_WAIT else Motion.NONE
+    if not is_waiting(wait) and helpers_share > _SHARE_OF_HELPERS:
+        return Motion.WORKS
     if wait.inside or wait.call == "new_group":  # these poll a store, or a queue
-        return False
-    if after.cpu_seconds - before.cpu_seconds > busy:
-        return True
-    return after.wakes - before.wakes >= _FEWEST_WAKES and not _may_poll_in_a_library(usual_stack(stacks), base)
+        return Motion.WORKS if changes_lines else Motion.NONE
+    if own_share > _SHARE_OF_A_CORE:
+        return Motion.WORKS
+    wakes = after.wakes - before.wakes >= _FEWEST_WAKES and not _may_poll_in_a_library(usual_stack(stacks), base)
+    return Motion.STIRS if wakes or changes_lines else Motion.NONE

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import psutil
 
+from ddprepro.check.record.connections import read_connections
 from ddprepro.errors import UsageError
 
 # Each launcher's variables for the rank and the world size: torchrun's, Open MPI's, MPICH's and Slurm's.
@@ -111,19 +112,30 @@ def _of_the_same_job(rank: psutil.Process) -> list[psutil.Process]:
     return _pythons(peers)
 
 
+def _with_its_peers(rank: psutil.Process) -> list[psutil.Process]:
+    """Ranks that were started by hand have nothing in common but their connections."""
+    candidates = _pythons(process for process in psutil.process_iter() if backend_threads(process.pid))
+    ends: dict[int, set[tuple[str, str]]] = {}
+    for process in candidates:
+        with contextlib.suppress(OSError, psutil.Error):
+            ends[process.pid] = {(one.here, one.there) for one in read_connections({0: process.pid})}
+    far_ends = {(there, here) for here, there in ends.get(rank.pid, ())}
+    return [process for process in candidates if process == rank or far_ends & ends.get(process.pid, set())]
+
+
 def find_ranks(given: psutil.Process) -> Ranks:
     root = _root(given)
     family = _pythons([root, *root.children(recursive=True)])
     joined = [process for process in family if backend_threads(process.pid)]
     numbered = _by_number(family)
     # Slurm numbers each node's launcher, and a launcher's children inherit that.
-    by_torchrun = _by_number([process for process in family if "RANK" in process.environ()])
-    numbered = by_torchrun or numbered
+    launched = [process for process in family if "RANK" in process.environ()]
+    if len({_job_of(process) for process in launched}) > 1 and root not in launched:
+        raise UsageError(f"process {given.pid} has started several jobs; give the id of one of them")
+    numbered = _by_number(launched) or numbered
     if numbered and len(joined) <= len(numbered):
         first = numbered[min(numbered)]
         return Ranks(_by_number(_of_the_same_job(first)) or numbered, (_numbers(first) or (0, 0))[1], True)
-    if by_torchrun and len({_job_of(process) for process in joined}) > 1:
-        raise UsageError(f"process {given.pid} has started several jobs; give the id of one of them")
     if not family:
         raise UsageError(f"process {given.pid} ({given.name()}) is not Python, and has started no Python process")
     spawned = [
@@ -131,4 +143,6 @@ def find_ranks(given: psutil.Process) -> Ranks:
     ]
     ranks = sorted({*joined, *([] if root in joined else spawned)}, key=family.index)
     ranks = ranks or [process for process in family if process.ppid() == root.pid] or family[:1]
-    return Ranks(dict(enumerate(ranks)), len(ranks), len(ranks) == 1)
+    if len(joined) == 1 and ranks == joined:
+        ranks = _with_its_peers(joined[0])
+    return Ranks(dict(enumerate(ranks)), len(ranks), are_numbered=len(ranks) == 1 and not joined)

@@ -13,7 +13,7 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
 _NAMES_A_RANK = re.compile(r"(?i)(?<![a-z])(rank|is_main|is_master|main_process|master_process|global_zero)(?![a-z])")
 _IS_DISTRIBUTED = re.compile(r"(?i)rank\w* (([!=]=|>) -1|(>=|<) 0|is (not )?None)")  # the same on every rank
-_PASSES_TIME = re.compile(r"sleep|wait|poll|get|acquire|exists|is_?\w+|time|monotonic|print|debug|info|warning")
+_PASSES_TIME = re.compile(r"sleep|wait|poll|get|open|acquire|exists|is_?\w+|time|monotonic|print|debug|info|warning")
 _SHARES_A_VALUE = re.compile(r"broadcast|reduce|gather")
 
 # A statement, after those around it in its own function. The first is the function, or the module.

@@ -80,7 +80,7 @@ def _explain(found: Standoff) -> Fault | None:
     if fault := _in_evaluation(found) or _under_a_rank_test(found):
         return fault
     if found.unseen:
-        doubt = f"{found.unseen} had not made this call: it was skipped there, or was never reached"
+        doubt = f"{found.unseen} had not made this call: it was skipped there, or not yet reached"
         return found.fault(found.parties[0].wait.frame.location, doubt)
     for party in found.parties[:8]:
         if found.parting and (why := _why_alone(party, found, found.parting)):

@@ -71,7 +71,7 @@ def _explain(recording: Recording, found: Halt) -> tuple[str, list[str]]:
         return location, [
             "every rank has made the same calls, so it is the transfer or the device that does not finish"
         ]
-    return location, ["every rank is waiting, and the stacks do not tell for what"]
+    return location, ["every rank that was seen is waiting, and the stacks do not tell for what"]
 
 
 def _that_lasted(recording: Recording, found: Halt) -> Iterator[Fault]:
