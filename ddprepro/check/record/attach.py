@@ -89,9 +89,14 @@ def _sample(ranks: Ranks) -> tuple[list[_Watched], float, bool]:
         with contextlib.suppress(psutil.NoSuchProcess):
             watched.append(_Watched(rank, process, Path(process.cwd()), read_counts(process)))
     started = time.monotonic()
-    while len(queues) < _FEWEST_ROUNDS or time.monotonic() - started < _SECONDS:
+
+    def has_time() -> bool:
+        return len(queues) < _FEWEST_ROUNDS or time.monotonic() - started < _SECONDS
+
+    while has_time():
         for one in watched:
-            one.look()
+            if has_time():
+                one.look()
         queues.append(_connections(ranks))
         time.sleep(_SECONDS_BETWEEN_ROUNDS)
     return watched, time.monotonic() - started, len(set(queues)) > _FEWEST_ROUNDS

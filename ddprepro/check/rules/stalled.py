@@ -22,7 +22,7 @@ def _held_up_by(holders: list[Wait], has_waiters: bool) -> tuple[str, list[str]]
     why = (
         f"the others wait for {_named(holders)}, outside any collective"
         if has_waiters
-        else "no rank is in a collective"
+        else "no stack ends in a collective"
     )
     if first.inside != LOADER or not first.workers:
         return first.frame.location, [why]
