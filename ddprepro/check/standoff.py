@@ -8,17 +8,17 @@ from ddprepro.check.halt import finished_ranks, halt, own_failure
 from ddprepro.check.lineup import Parting, Side, compared_ranks, lineups
 from ddprepro.check.rule import Fault
 from ddprepro.check.table import side_by_side
+from ddprepro.evidence.calls import NOWHERE
 from ddprepro.evidence.model import Wait
 from ddprepro.evidence.recording import Recording, once
 from ddprepro.evidence.waits import describe_waits, is_everyone
-from ddprepro.probe.protocol import Frame, Progress, Stopped
+from ddprepro.probe.protocol import Progress, Stopped
 from ddprepro.probe.ring import Tally
 from ddprepro.text import name_ranks
 
 # The rules that see only what a standoff leads to.
 VAGUER = ("deadlock", "stalled", "time_limit_passed", "rank_left_early", "job_failed")
 _ON_THE_WAY_OUT = ("KeyboardInterrupt", "SystemExit")
-_NO_FRAME = Frame("?", 0, "", "")
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Standoff:
         )
 
     def fault(self, location: str, why: str, case: str | None = None) -> Fault:
-        known = None if location == _NO_FRAME.location else location
+        known = None if location == NOWHERE.location else location
         return Fault(self.message, known, [*self.places, why, *self.more], case, self.subject)
 
 
@@ -109,7 +109,7 @@ def has_passed(ours: Wait, theirs: Wait) -> bool:
 def _party(side: Side, ranks: list[int] | None = None, stuck: Wait | None = None) -> Party:
     tally, log = side.tally, side.history.log
     progress = Progress(tally.pass_batches or None, bool(tally.exhausted), whole_pass=tally.whole_pass or None)
-    wait = stuck or Wait(log.rank, None, _NO_FRAME, 0.0, pid=log.pid, progress=progress)
+    wait = stuck or Wait(log.rank, None, NOWHERE, 0.0, pid=log.pid, progress=progress)
     if side.call:
         site = side.call.site
         wait = replace(wait, call=side.call.name, frame=site.frame, stack=site.stack, surroundings=site.surroundings)

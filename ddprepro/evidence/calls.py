@@ -16,7 +16,7 @@ from ddprepro.probe.ring import Tally
 
 MOST_CALLS = 4096  # in one log
 _WIDTH = 4 + len(Tally._fields)
-_NOWHERE = Frame("?", 0, "", "")
+NOWHERE = Frame("?", 0, "", "")
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Site:
 
     @property
     def frame(self) -> Frame:
-        return self.stack[-1] if self.stack else _NOWHERE
+        return self.stack[-1] if self.stack else NOWHERE
 
     @cached_property
     def place(self) -> tuple[object, ...]:

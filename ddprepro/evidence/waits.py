@@ -65,10 +65,14 @@ def _inside(frames: list[Frame]) -> str | None:
     return None
 
 
-def own_frames(frames: list[Frame]) -> list[Frame]:
-    # A forked rank still has its parent's frames, above those of multiprocessing.
+def since_birth(frames: list[Frame]) -> list[Frame]:
+    """A forked process still has its parent's frames, above those of multiprocessing."""
     births = [index for index, frame in enumerate(frames) if frame.file.endswith("multiprocessing/process.py")]
-    return [frame for frame in frames[max(births, default=0) :] if not is_library_file(frame.file)]
+    return frames[max(births, default=0) :]
+
+
+def own_frames(frames: list[Frame]) -> list[Frame]:
+    return [frame for frame in since_birth(frames) if not is_library_file(frame.file)]
 
 
 def wait_at(frames: list[Frame], base: Path, rank: int, world_size: int, pid: int) -> Wait:

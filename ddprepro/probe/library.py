@@ -24,6 +24,11 @@ def is_library_file(path: str) -> bool:
     return in_windows_standard_library or bool(_LIBRARY_FILE.search(path.replace("\\", "/")))
 
 
+def is_idle_worker(functions: list[str]) -> bool:
+    """Whether a DataLoader's worker is waiting for its next indices, from its stack's functions, outermost first."""
+    return "_worker_loop" in functions and functions[functions.index("_worker_loop") + 1 :][:1] == ["get"]
+
+
 def made_by(stack: list[tuple[str, str]]) -> str:
     """The call into torch that a collective serves, from each frame's file and function, outermost first."""
     if any(file.endswith(("torch/autograd/__init__.py", "torch/autograd/graph.py")) for file, _ in stack):

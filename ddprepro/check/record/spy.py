@@ -14,6 +14,7 @@ import psutil
 
 from ddprepro.errors import UsageError
 from ddprepro.evidence.waits import own_frames
+from ddprepro.probe.library import is_idle_worker
 from ddprepro.probe.protocol import Frame
 from ddprepro.text import one_line, printable
 
@@ -81,7 +82,7 @@ def main_stack(pid: int, base: Path) -> list[Frame]:
 def fetching_frames(stack: list[Frame]) -> list[Frame]:
     """The user's, in a DataLoader's worker; none if it is only waiting for its next indices."""
     names = [frame.function for frame in stack]
-    is_fetching = "_worker_loop" in names and names[names.index("_worker_loop") + 1 :][:1] != ["get"]
+    is_fetching = "_worker_loop" in names and not is_idle_worker(names)
     return (own_frames(stack) or stack[-1:]) if is_fetching else []
 
 

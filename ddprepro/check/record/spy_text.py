@@ -10,7 +10,7 @@ from ddprepro.check.record.dumps import rank_in_name
 from ddprepro.check.record.source import surroundings
 from ddprepro.check.record.spy import fetching_frames, frame_at
 from ddprepro.evidence.model import Wait
-from ddprepro.evidence.waits import LOADER, wait_at
+from ddprepro.evidence.waits import LOADER, since_birth, wait_at
 from ddprepro.probe.protocol import Frame, Progress
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -42,8 +42,7 @@ class _Dumped:
         stack = self.stack
         if not stack or self.is_worker or (stack[-1].function == "select" and self._only_waits_for_children):
             return False
-        births = [index for index, frame in enumerate(stack) if frame.file.endswith("multiprocessing/process.py")]
-        return not any(_NO_RANK.search(frame.file) for frame in stack[max(births, default=0) :])
+        return not any(_NO_RANK.search(frame.file) for frame in since_birth(stack))
 
     @property
     def _only_waits_for_children(self) -> bool:

@@ -35,8 +35,8 @@ def _parts(diagnosis: Diagnosis) -> Iterator[Styled | Quote]:
     after_effects = [note for note in diagnosis.notes if note.kind == "after_effect"]
     notes = [note for note in diagnosis.notes if note.kind != "after_effect"]
     undecided = len(matches) > 1 and matches[0].confidence == "possible"
-    if not matches:
-        yield from [("No case matches this log.", "bold")] * (not diagnosis.findings)
+    if not (matches or diagnosis.findings):
+        yield "No case matches this log.", "bold"
     elif undecided:
         yield f"The log cannot decide between {len(matches)} cases.", "bold"
     else:

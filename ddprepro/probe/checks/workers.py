@@ -8,6 +8,7 @@ from typing import Any
 
 from .. import failures, frames, stacks
 from ..events import publish
+from ..library import is_idle_worker
 from ..patching import notify
 from ..protocol import WorkerSample
 
@@ -21,9 +22,7 @@ def _sample(thread: int, rank_pid: int) -> None:
         stack = stacks.all_threads().get(thread)
         if not stack:
             return
-        names = [code.co_name for code, _ in stack]
-        called_by_the_loop = names[names.index("_worker_loop") + 1 :][:1] if "_worker_loop" in names else []
-        is_at_work = called_by_the_loop != ["get"]  # from its queue of indices
+        is_at_work = not is_idle_worker([code.co_name for code, _ in stack])
         if is_at_work or was_at_work:
             publish(
                 "worker", WorkerSample(rank_pid, frames.describe(frames.own_positions(stack)) if is_at_work else [])
