@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 import pytest
-from builders import HEALTHY, cases_of, script, write_case
+from builders import HEALTHY, JOBS, cases_of, script, write_case
 
 from ddprepro.process.machine import can_mount_private_shm
 
@@ -19,17 +19,10 @@ assert (os.environ["LOCAL_RANK"], os.environ["LOCAL_WORLD_SIZE"]) == (str(rank),
 torch.touched = True
 sys.stderr.write(json.dumps([torch.initial_seed(), random.random(), numpy.random.rand()]) + "\\n")
 """
-SPAWNS = """
-import gc, multiprocessing, sys
-def child():
-    was_imported = "torch" in sys.modules
-    import torch
-    print(was_imported, gc.isenabled(), gc.get_freeze_count() > 0)
-if __name__ == "__main__":
-    process = multiprocessing.get_context("spawn").Process(target=child)
-    process.start()
-    process.join()
-    {}["no such setting"]
+IN_A_KERNEL = """
+import json, os, sys
+knows_its_parent = os.environ["JPY_PARENT_PID"] == str(os.getppid())
+print(json.dumps(["torch" in sys.modules, os.getsid(0) == os.getpid(), knows_its_parent]))
 """
 
 
@@ -38,7 +31,10 @@ def outcome(ddprepro, tmp_path_factory):
     folder = tmp_path_factory.mktemp("warm")
     write_case(folder / "warm", fixed=HEALTHY + LOOKS_AROUND)
     write_case(folder / "cold", fixed=HEALTHY + LOOKS_AROUND, top="cold = true")
-    write_case(folder / "spawning", broken=SPAWNS)
+    # These three do not fail as declared, and so each is run both warm and cold.
+    write_case(folder / "spawning", broken=(JOBS / "spawns.py").read_text())
+    write_case(folder / "cell", broken=IN_A_KERNEL, launcher="notebook")
+    write_case(folder / "dying_kernel", broken="import os\nos.kill(os.getpid(), 9)", launcher="notebook")
     write_case(folder / "picky", broken="import sys\n'torch' in sys.modules or {}['no such setting']")
     return ddprepro("run-all", "--cases-dir", folder, "--json", "-", "--log-dir", tmp_path_factory.mktemp("logs"))
 
@@ -52,10 +48,26 @@ def test_each_rank_is_a_fresh_process_with_its_own_seeds(outcome, start):
     assert all(one != other for one, other in zip(first, second, strict=True))
 
 
-def test_a_spawned_child_imports_torch_itself_and_collects_again_afterwards(outcome):
-    broken = script(cases_of(outcome)["spawning"], "broken")
-    assert (broken["outcome"], broken["start"]) == ("failed_as_declared", "warm")
-    assert Path(broken["logs"][0]).read_text() == "False True True\n"
+def warm_and_cold(outcome, name, stream="stdout"):
+    broken = script(cases_of(outcome)[name], "broken")
+    assert broken["warm_disagreement"] is None
+    return [Path(broken["logs"][0]).with_name(f"{stem}.{stream}").read_text() for stem in ("broken-warm", "broken")]
+
+
+def test_a_spawned_child_is_as_it_is_cold_but_for_having_torch(outcome):
+    warm, cold = map(json.loads, warm_and_cold(outcome, "spawning"))
+    assert warm["seen"] == cold["seen"]
+    assert warm["seen"]["endings"] == {"exits": 7, "raises": 1, "aborts": -6, "terminated": -15, "killed": -9}
+    assert not any(cold["has_torch"].values())
+    assert {name for name, has in warm["has_torch"].items() if has} == {"plain", "grandchild"}
+
+
+def test_a_kernel_is_as_it_is_cold_but_for_having_torch(outcome):
+    assert warm_and_cold(outcome, "cell") == ["[true, true, true]\n", "[false, true, true]\n"]
+
+
+def test_the_death_of_a_kernel_is_seen_warm_as_it_is_cold(outcome):
+    assert all("the kernel died" in text for text in warm_and_cold(outcome, "dying_kernel", "stderr"))
 
 
 @pytest.mark.skipif(not can_mount_private_shm(), reason="needs the right to make a mount namespace")

@@ -78,7 +78,8 @@ def execute(plan: Plan, logs: Path, limits: Limits, peers: Peers, server: WarmSe
             warm_keeper=keeper,
             script=plan.script.path.name,
             shm_size=plan.script.shm_size,
-            ranks=plan.placement.local_ranks if plan.script.launcher == "torchrun" else 0,
+            launcher=plan.script.launcher,
+            ranks=plan.placement.local_ranks,
         ) as job:
             ending, waits = _watch(job, scratch, [stdout, stderr], limits, peers)
             # Read before any node's clean-up, whose signals cause failures of their own.

@@ -1,74 +1,18 @@
-"""What `python script` and `torchrun script` do, in a fork of the preloaded server."""
+"""What `python script`, `torchrun script` and a notebook do, in a fork of the preloaded server."""
 
 from __future__ import annotations
 
-import atexit
-import builtins
 import contextlib
-import gc
-import multiprocessing.process
+import json
 import os
 import signal
 import sys
-import tempfile
-import threading
-import types
-from importlib.machinery import SourceFileLoader
 from typing import NoReturn
 
 from .. import events, quick_imports
 from ..protocol import FOLDER_VARIABLE, Reaped
-from . import private_shm
+from . import interpreter, keeper, private_shm, twin
 from .descendants import returncode_of
-from .keeper import Job
-
-
-def _become_fresh_interpreter(script: str) -> types.ModuleType:
-    # Forks share the server's generators; real processes each seed their own. `random` reseeds itself.
-    sys.modules["torch"].default_generator.seed()
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
-    tempfile.tempdir = None
-    multiprocessing.process.ORIGINAL_DIR = os.getcwd()  # type: ignore[attr-defined]
-    main = types.ModuleType("__main__")
-    path = os.path.abspath(script)
-    vars(main).update(__file__=path, __builtins__=builtins, __loader__=SourceFileLoader("__main__", path))
-    sys.modules["__main__"] = sys.modules["__mp_main__"] = main
-    sys.argv[:] = [script]
-    sys.path[0] = os.path.dirname(path)
-    return main
-
-
-def _run_main(main: types.ModuleType) -> int:
-    try:
-        with open(str(main.__file__), "rb") as file:
-            code = compile(file.read(), str(main.__file__), "exec", dont_inherit=True)
-        exec(code, vars(main))
-    except SystemExit as request:
-        if request.code is None or isinstance(request.code, int):
-            return request.code or 0
-        print(request.code, file=sys.stderr)
-        return 1
-    except BaseException as error:
-        traceback = error.__traceback__.tb_next if error.__traceback__ else None
-        sys.audit("sys.excepthook", sys.excepthook, type(error), error, traceback)
-        sys.excepthook(type(error), error, traceback)
-        return 1
-    return 0
-
-
-def _run_script(script: str) -> NoReturn:
-    main = _become_fresh_interpreter(script)
-    status = _run_main(main)
-    # The visible steps of interpreter shutdown. Unloading torch's modules as well would take longer than most scripts.
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
-    vars(main).clear()
-    gc.collect()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    os._exit(status & 0xFF)
 
 
 def _rank_environment(rank: int, ranks: int) -> dict[str, str]:
@@ -84,6 +28,7 @@ def _rank_environment(rank: int, ranks: int) -> dict[str, str]:
 
 
 def _run_ranks(script: str, ranks: int) -> NoReturn:
+    events.record_into(os.environ[FOLDER_VARIABLE])
     # The store has threads, so it starts after the forks; the ranks wait for it at this gate.
     gate, opener = os.pipe()
     running = set()
@@ -95,7 +40,7 @@ def _run_ranks(script: str, ranks: int) -> NoReturn:
             os.close(opener)
             os.read(gate, 1)
             os.close(gate)
-            _run_script(script)
+            interpreter.run([script])
         running.add(pid)
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     _store = sys.modules["torch.distributed"].TCPStore(address, port, 1, True, wait_for_workers=False)
@@ -113,11 +58,28 @@ def _run_ranks(script: str, ranks: int) -> NoReturn:
     os._exit(int(failed))
 
 
-def run(job: Job, preloaded: list[str]) -> None:
+def _wait_to_be_the_kernel(job: keeper.Job) -> list[str]:
+    """Forks. The parent becomes the notebook's driver, which tells the child how it would have started a kernel."""
+    orders, sender = os.pipe()
+    kernel = os.fork()
+    if kernel:
+        os.set_inheritable(sender, True)
+        os.environ["DDPREPRO_FORKED_KERNEL"] = f"{kernel} {sender}"
+        keeper.execute(job)
+    os.setsid()
+    os.close(sender)
+    with open(orders) as file:
+        command, variables = json.load(file)
+    os.environ.update(variables)
+    return list(command[1:])
+
+
+def run(job: keeper.Job, preloaded: list[str]) -> None:
     os.environ[quick_imports.VARIABLE] = " ".join(preloaded)
-    events.record_into(os.environ[FOLDER_VARIABLE])
+    arguments = _wait_to_be_the_kernel(job) if job["launcher"] == "notebook" else [job["script"]]
     if job["shm_size"]:
         private_shm.enter(job["shm_size"])
-    if job["ranks"]:
+    if job["launcher"] == "torchrun":
         _run_ranks(job["script"], job["ranks"])
-    _run_script(job["script"])
+    twin.install()
+    interpreter.run(arguments)

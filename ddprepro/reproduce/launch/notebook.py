@@ -13,11 +13,13 @@ from typing import Any
 import nbformat
 from jupyter_client.kernelspec import KernelSpecManager
 from jupyter_client.manager import AsyncKernelManager
+from jupyter_client.provisioning.local_provisioner import LocalProvisioner
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
 # The supervisor owns the time limit.
 _SECONDS_TO_START = 86400
+_FORKED_KERNEL = "DDPREPRO_FORKED_KERNEL"
 
 
 class _EchoingClient(NotebookClient):
@@ -34,6 +36,38 @@ class _EchoingClient(NotebookClient):
             print(*content["traceback"], sep="\n", file=sys.stderr)
 
 
+class _Child:
+    """As much of Popen as a provisioner uses, for a child that this process already has."""
+
+    stdin = stdout = stderr = None
+    returncode: int | None = None
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+
+    def poll(self) -> int | None:
+        if self.returncode is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self.returncode = os.waitstatus_to_exitcode(ended[1])
+        return self.returncode
+
+    wait = poll  # called only once it has ended
+
+    def send_signal(self, number: int) -> None:
+        if self.poll() is None:
+            os.kill(self.pid, number)
+
+
+class _ForkedKernel(LocalProvisioner):
+    """In a warm start, the kernel's process is already there, and waits on a pipe for its command."""
+
+    async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> Any:
+        self.pid, pipe = map(int, kwargs["env"].pop(_FORKED_KERNEL).split())
+        with open(pipe, "w") as file:
+            json.dump([cmd, kwargs["env"] | {"JPY_PARENT_PID": str(os.getpid())}], file)
+        vars(self).update(process=_Child(self.pid), pgid=self.pid)
+        return self.connection_info
+
+
 def _private_kernel(python: str, home: Path) -> AsyncKernelManager:
     """A kernel on this very interpreter, whatever the user has registered."""
     # Children of the kernel write straight to the logs; capturing their output too would double it.
@@ -41,13 +75,16 @@ def _private_kernel(python: str, home: Path) -> AsyncKernelManager:
     spec = {"argv": [python, "-m", "ipykernel_launcher", *arguments], "display_name": "ddprepro", "language": "python"}
     (home / "ddprepro").mkdir()
     (home / "ddprepro" / "kernel.json").write_text(json.dumps(spec))
-    return AsyncKernelManager(
+    manager = AsyncKernelManager(
         kernel_name="ddprepro",
         kernel_spec_manager=KernelSpecManager(kernel_dirs=[str(home)]),
         transport="ipc",
         ip=str(home / "socket"),
         connection_file=str(home / "connection.json"),
     )
+    if _FORKED_KERNEL in os.environ:
+        manager.provisioner = _ForkedKernel(kernel_spec=manager.kernel_spec, parent=manager)
+    return manager
 
 
 def main(python: str, cells: list[str], variable: str) -> int:

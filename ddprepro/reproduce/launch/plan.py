@@ -43,7 +43,7 @@ class Plan:
             return False
         if self.script.launcher == "torchrun":
             return self._has_torchrun and self.case.record.rendezvous_env
-        return self.script.launcher == "python"
+        return self.script.launcher in ("python", "notebook")
 
     @property
     def _has_torchrun(self) -> bool:

@@ -5,12 +5,11 @@ from ddprepro.catalog.case import Case, Script
 
 def script_cost(case: Case, script: Script, cold: bool) -> float:
     """In units of one process importing torch."""
-    if script.launcher == "notebook":
-        return 1 + 2 * len(script.cells or [""])
-    if cold or case.record.cold or script.launcher == "torch.distributed.launch":
-        return 3
-    if script.launcher == "python":
-        return 1 if script.is_broken else 2
+    cells = script.cells or [""]
+    if cold or case.record.cold or script.launcher == "torch.distributed.launch" or "{python}" in "".join(cells):
+        return 1 + 2 * len(cells) if script.launcher == "notebook" else 3
+    if script.launcher != "torchrun":
+        return 0.5 if script.launcher == "notebook" else 0.15
     return 0.4 if script.is_broken and case.record.expect[0].kind == "hang" else 0.05
 
 
