@@ -66,6 +66,7 @@ def run(
     jobs: int | None = None,
     cold: bool = False,
     torch: str | None = None,
+    packages: Names = (),
     python: Name | None = None,
     log_dir: Name | None = None,
     shard: str | None = None,
@@ -79,6 +80,7 @@ def run(
     require_linux()
     from ddprepro.catalog.selection import choose_cases
     from ddprepro.reproduce.flow import Target, run_cases
+    from ddprepro.reproduce.interpreters.extras import parse_extras
     from ddprepro.reproduce.listener import Listener
     from ddprepro.reproduce.nodes.topology import Topology
     from ddprepro.reproduce.options import RunOptions
@@ -86,8 +88,9 @@ def run(
     chosen = choose_cases(
         None if cases is None else _strings(cases), _strings(tags), _strings(exclude), _path(cases_dir)
     )
-    target = Target.parse(torch, None if python is None else os.fspath(python), nnodes)
-    options = RunOptions(gpus, device, strict, timeout, jobs, cold, nnodes, _path(log_dir), shard)
+    extras = parse_extras(_strings(packages))
+    target = Target.parse(torch, None if python is None else os.fspath(python), nnodes, extras)
+    options = RunOptions(gpus, device, strict, timeout, jobs, cold, nnodes, _path(log_dir), shard, extras)
     topology = Topology.parse(nnodes, node_rank, rdzv_endpoint, rdzv_timeout)
     return run_cases(chosen, target, topology, options, listener or Listener())
 

@@ -1,62 +1,24 @@
 """Building environments with real uv, from a local index of tiny wheels. No verdict about torch comes from these."""
 
 import json
-import os
 import shutil
 import socket
 import subprocess
-import zipfile
 from pathlib import Path
 
 import pytest
-from builders import CLI, KEY_ERROR, assert_usage_error, cases_of, started, wait_until, write_case
+from builders import CLI, KEY_ERROR, RAISES, assert_usage_error, cases_of, started, wait_until, write_case
+from local_index import make_index, write_wheel
 
 from ddprepro.errors import UsageError
 from ddprepro.process.machine import can_mount_private_shm
 from ddprepro.reproduce.interpreters.pythons import installed_pythons
 from ddprepro.reproduce.interpreters.store import stored_environments, use_environment
 
-STAND_IN = """
-import os, sys, time, types
-__version__ = "{version}"
-version = types.SimpleNamespace(cuda=None)
-distributed = sys.modules["torch.distributed"] = types.ModuleType("torch.distributed")
-for name in ("", "gloo_", "nccl_", "mpi_"):
-    setattr(distributed, f"is_{{name}}available", lambda: True)
-while os.path.exists(os.environ.get("HOLD", "")):
-    time.sleep(0.05)
-"""
-
-
-def write_wheel(index, name, version, source="", tag="py3-none-any"):
-    (index / name).mkdir(exist_ok=True)
-    info = f"{name}-{version}.dist-info"
-    with zipfile.ZipFile(index / name / f"{name}-{version}-{tag}.whl", "w") as wheel:
-        wheel.writestr(f"{name}/__init__.py", source)
-        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-        wheel.writestr(f"{info}/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n")
-        wheel.writestr(f"{info}/RECORD", "")
-    links = "".join(f'<a href="{path.name}">{path.name}</a>' for path in (index / name).glob("*.whl"))
-    (index / name / "index.html").write_text(links)
-
 
 @pytest.fixture(autouse=True)
 def index(tmp_path, monkeypatch):
-    index = tmp_path / "index"
-    index.mkdir()
-    for version in ("2.4.0", "2.4.1", "2.5.0"):
-        write_wheel(index, "torch", version, STAND_IN.format(version=version))
-    for name in ("torchvision", "tensorboard", "ipykernel", "easydict", "attrdict", "numpy"):
-        write_wheel(index, name, "1.0")
-    for name in [name for name in os.environ if name.startswith("UV_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("UV_DEFAULT_INDEX", index.as_uri())
-    monkeypatch.setenv("UV_NO_CONFIG", "1")
-    monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
-    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
-    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
-    monkeypatch.setenv("DDPREPRO_CACHE_DIR", str(tmp_path / "my cache"))
-    return index
+    return make_index(tmp_path, monkeypatch)
 
 
 @pytest.fixture
@@ -199,3 +161,58 @@ def test_an_installed_torch_that_lacks_a_module_is_passed_over_for_one_that_has_
         assert torches(ddprepro(*command)) == {"case": "2.4.0"}
         shutil.rmtree(next(Path(python).parent.parent.glob("lib/*/site-packages/easydict")))
         assert torches(ddprepro(*command)) == {"case": "2.5.0"}
+
+
+def test_with_adds_a_package_in_an_environment_of_its_own(ddprepro, index, tmp_path):
+    write_wheel(index, "mine", "1.0")
+    write_wheel(index, "mine", "2.0")
+    no_fix = "[scripts.fixed.requires]\nmin_ranks = 9\n"
+    case = write_case(tmp_path / "needs", expect=f"{KEY_ERROR}[requires]\nmodules = ['mine']\n{no_fix}")
+
+    def outcome(*flags):
+        report = json.loads(ddprepro(*flags, case, "--json", "-").stdout)
+        return report.get("runs", [report])[0]["cases"][0]["scripts"][0]["outcome"]
+
+    assert outcome("run", "--cold", "--torch", "2.4", "--with", "mine<2") == "failed_as_declared"
+    assert outcome("run", "--cold", "--torch", "2.4") == "not_run"
+    assert outcome("matrix", "--torch", "2.4.1", "--with", "mine <2") == "failed_as_declared"
+    plain, added = stored_environments()
+    assert (plain.extras, added.extras) == ([], ["mine<2"])
+    assert list(added.folder.glob("lib/*/site-packages/mine-1.0.dist-info"))
+    ddprepro("env", "--remove", "latest")
+    assert stored_environments() == []
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        (["--with", "mine"], "needs --torch"),
+        (["--torch", "2.4", "--with", "Torch==2.5"], "--torch chooses"),
+        (["--torch", "2.4", "--with", "one two"], "one requirement"),
+        (["--torch", "2.4", "--with", "absent"], "absent"),
+    ],
+)
+def test_a_bad_with_is_refused_before_anything_is_installed(ddprepro, case, flags, said):
+    result = ddprepro("run", case, *flags)
+    assert_usage_error(result, said)
+    assert "Downloading" not in result.stdout
+
+
+def test_a_matrix_ends_with_what_changes_by_what_was_seen(ddprepro, tmp_path):
+    """Each record declares the same error for every version."""
+    on = "import torch\nif torch.__version__ == '2.4.1':\n    {}\nelse:\n    {}\n".format
+    no_fix = KEY_ERROR + "[scripts.fixed.requires]\nmin_ranks = 9\n"
+    write_case(tmp_path / "cases" / "quiet", broken=on(RAISES, "pass"), expect=no_fix)
+    write_case(tmp_path / "cases" / "same", expect=no_fix)
+    write_case(tmp_path / "cases" / "young", expect=f"{no_fix}[requires]\ntorch = '>=2.5'")
+    flags = ["--cases-dir", tmp_path / "cases", "--json", tmp_path / "m.json", "--markdown", tmp_path / "m.md"]
+    result = ddprepro("matrix", "--torch=2.4", "--torch=2.5", *flags)
+    ending = result.stdout[result.stdout.index("From torch 2.4.1 to 2.5.0") :].splitlines()
+    assert [line.strip().partition(":")[0] for line in ending[1:]] == [
+        *("Errors that turn silent", "quiet"),
+        *("Not run on both, and so not compared", "young"),
+    ]
+    (comparison,) = json.loads((tmp_path / "m.json").read_text())["comparisons"]
+    assert [(change["case"], change["kind"]) for change in comparison["changes"]] == [("quiet", "turned_silent")]
+    assert "Errors that turn silent:\n\n- quiet" in (tmp_path / "m.md").read_text()
+    assert ddprepro("merge", tmp_path / "m.json").stdout.endswith("\n".join(ending) + "\n")

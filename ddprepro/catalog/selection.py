@@ -64,10 +64,10 @@ def _folders(cases_dir: Path | None) -> dict[str, Path]:
 
 
 def _entry_folders(root: Path) -> list[Path]:
-    return sorted(filter(_is_an_entry, root.glob(f"{_ENTRIES}/*")))
+    return sorted(filter(is_an_entry, root.glob(f"{_ENTRIES}/*")))
 
 
-def _is_an_entry(folder: Path) -> bool:
+def is_an_entry(folder: Path) -> bool:
     return folder.parent.name == _ENTRIES and (folder / "case.toml").is_file() and not any(folder.glob("*.py"))
 
 
@@ -112,7 +112,7 @@ def find_known(name: str, cases_dir: Path | None = None, other_ids: Sequence[str
     is_a_namesake = as_id(name) in other_ids and not (path / "case.toml").is_file()  # such as a recording
     if (name and path.is_dir() and not is_a_namesake) or (path.name == "case.toml" and path.is_file()):
         folder = path.resolve() if path.is_dir() else path.resolve().parent
-        return load_entry(folder) if _is_an_entry(folder) else load_case(folder)
+        return load_entry(folder) if is_an_entry(folder) else load_case(folder)
     if "/" in name:
         raise UsageError(f"{name} is not a case folder")
     hint = suggestion(as_id(name), [*folders, *entries, *other_ids]) or "; 'ddprepro list' shows them all"
@@ -134,7 +134,7 @@ def named_cases(names: Sequence[str], cases_dir: Path | None = None) -> list[Cas
     return list(cases.values())
 
 
-def _check_tags(tags: Sequence[str], among: Sequence[Known]) -> None:
+def check_tags(tags: Sequence[str], among: Sequence[Known]) -> None:
     known = sorted({tag for one in among for tag in one.record.tags})
     for tag in tags:
         if tag not in known:
@@ -148,7 +148,7 @@ def _has_any(known: Known, tags: Sequence[str]) -> bool:
 def select_cases(tags: Sequence[str] = (), excluded: Sequence[str] = (), cases_dir: Path | None = None) -> list[Case]:
     """The cases that have any of the tags, less the excluded ones."""
     cases = all_cases(cases_dir)
-    _check_tags(tags, cases)
+    check_tags(tags, cases)
     left_out = {case.id for case in named_cases(excluded, cases_dir)}
     chosen = [case for case in cases if case.id not in left_out and _has_any(case, tags)]
     if not chosen:
@@ -173,7 +173,7 @@ def search(word: str, tags: Sequence[str], cases_dir: Path | None) -> list[Known
         return as_id(" ".join([known.id, known.record.title, *known.record.tags, known.page()]))
 
     among: list[Known] = [*all_cases(cases_dir), *all_entries(cases_dir)]
-    _check_tags(tags, among)
+    check_tags(tags, among)
     # From the start of a word, or 'hang' would find every 'change'.
     sought = re.compile(rf"(?<![a-z]){re.escape(as_id(word))}")
     found = [known for known in among if _has_any(known, tags) and sought.search(text_of(known))]

@@ -21,6 +21,7 @@ _COMMANDS = {
     "check": ("check", "check"),
     "attach": ("check", "attach"),
     "matrix": ("run", "matrix"),
+    "bisect": ("bisect", "bisect"),
     "merge": ("run", "merge"),
     "list": ("browse", "list_cases"),
     "explain": ("browse", "explain"),

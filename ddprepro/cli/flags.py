@@ -21,6 +21,7 @@ class HowToRun:
     verbose: o.Verbose = False
     log_dir: o.LogDir = None
     shard: o.Shard = None
+    packages: o.With = None
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,13 @@ Torch = Annotated[
         help="Build or reuse an environment: 2.11.0, 2.11, latest, or affected (one with each case's failure).",
     ),
 ]
+With = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--with", metavar="PACKAGE", help="Add a package to each environment that --torch builds; repeatable."
+    ),
+]
+DropEnvs = Annotated[bool, typer.Option("--drop-envs", help="Remove each environment after use.")]
 Python = Annotated[str | None, typer.Option(metavar="PATH", help="Test the torch of this interpreter.")]
 Json = Annotated[str | None, typer.Option(metavar="FILE", help="Write JSON; - is standard output.")]
 Junit = Annotated[str | None, typer.Option(metavar="FILE", help="Write JUnit XML.")]

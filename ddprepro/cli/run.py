@@ -51,6 +51,7 @@ def _run(
         jobs=how.jobs,
         log_dir=how.log_dir,
         shard=how.shard,
+        packages=how.packages or (),
         listener=RunDisplay(destinations.use_stdout, how.verbose, brief=not reports_here, name_torch=name_torch),
         **asdict(where),
     )
@@ -87,7 +88,7 @@ def matrix(
     ] = None,
     tag: o.Tags = None,
     exclude: o.Exclude = None,
-    drop_envs: Annotated[bool, typer.Option("--drop-envs", help="Remove each environment after use.")] = False,
+    drop_envs: o.DropEnvs = False,
     how: HowToRun,
     reports: Reports,
 ) -> None:
@@ -96,11 +97,20 @@ def matrix(
     from ddprepro.catalog.selection import choose_cases
     from ddprepro.cli.screens.run import RunDisplay
     from ddprepro.reproduce.flow import run_versions
+    from ddprepro.reproduce.interpreters.extras import parse_extras
     from ddprepro.reproduce.options import RunOptions
 
     chosen = choose_cases(cases or None, tag or (), exclude or (), how.cases_dir)
     options = RunOptions(
-        how.gpus, how.device.value, how.strict, how.timeout, how.jobs, cold=True, log_dir=how.log_dir, shard=how.shard
+        how.gpus,
+        how.device.value,
+        how.strict,
+        how.timeout,
+        how.jobs,
+        cold=True,
+        log_dir=how.log_dir,
+        shard=how.shard,
+        extras=parse_extras(how.packages or ()),
     )
     destinations = _destinations(reports)
     display = RunDisplay(destinations.use_stdout, how.verbose, brief=True)

@@ -8,6 +8,7 @@ from ddprepro import __version__
 from ddprepro.catalog.case import Case
 from ddprepro.errors import Interrupted, UsageError
 from ddprepro.reproduce.execution import Peers
+from ddprepro.reproduce.interpreters.extras import Extras
 from ddprepro.reproduce.interpreters.inspection import locate_python
 from ddprepro.reproduce.interpreters.recipe import parse_version
 from ddprepro.reproduce.interpreters.store import use_environment
@@ -32,7 +33,9 @@ class Target:
     python: str | None
 
     @classmethod
-    def parse(cls, torch: str | None, python: str | None, nodes: int) -> "Target":
+    def parse(cls, torch: str | None, python: str | None, nodes: int, extras: Extras) -> "Target":
+        if extras and torch is None:
+            raise UsageError("--with adds a package to an environment that --torch builds, so it needs --torch")
         if torch is not None and torch.strip().lower() == AFFECTED:
             torch = AFFECTED
             if nodes > 1:
@@ -74,7 +77,9 @@ def _run_on_one_torch(
     listener: Listener,
 ) -> RunReport:
     with contextlib.ExitStack() as stack:
-        python = stack.enter_context(use_environment(target.torch, listener.note)) if target.torch else target.python
+        python = target.python
+        if target.torch:
+            python = stack.enter_context(use_environment(target.torch, listener.note, extras=options.extras))
         interpreter = prepare_interpreter(python, cases, options)
         peers = Peers()
         if topology:

@@ -1,4 +1,4 @@
-"""The choices that run, run-all and matrix share."""
+"""The choices that run, run-all, matrix and bisect share."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +18,7 @@ class RunOptions:
     nodes: int = 1
     log_dir: Path | None = None
     shard: str | None = None
+    extras: tuple[str, ...] = ()  # for each environment that is built
 
     def __post_init__(self) -> None:
         check_ranks(self.ranks)

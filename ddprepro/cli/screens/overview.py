@@ -44,5 +44,6 @@ def show_stored_environments(printer: Printer) -> None:
     hint = " (remove one with --remove VERSION)" if environments else ": none"
     printer.say(("\nEnvironments built by --torch", "bold"), hint)
     for environment in environments:
-        state = "" if environment.is_ready else "  unfinished"
+        added = f"  with {', '.join(environment.extras)}" if environment.extras else ""
+        state = added if environment.is_ready else "  unfinished"
         printer.say(f"  {environment.version:8} {environment.size() / 1e9:5.1f} GB  {environment.folder}{state}")

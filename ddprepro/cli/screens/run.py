@@ -8,8 +8,17 @@ from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColum
 
 from ddprepro.cli.printer import Printer
 from ddprepro.process.signals import ignore_interrupts, raise_on_interrupt
-from ddprepro.reproduce.formats.lines import case_lines, matrix_cells, matrix_rows, placement_label, seconds_taken
+from ddprepro.reproduce.formats.lines import (
+    case_lines,
+    comparison_groups,
+    comparison_title,
+    matrix_cells,
+    matrix_rows,
+    placement_label,
+    seconds_taken,
+)
 from ddprepro.reproduce.listener import Listener
+from ddprepro.reproduce.results.changes import comparisons
 from ddprepro.reproduce.results.model import AnyReport, CaseResult, Environment, MatrixReport, RunReport, Verdict
 from ddprepro.text import one_line
 
@@ -133,6 +142,13 @@ class RunDisplay(Listener):
         for run in report.runs:
             if run.error:
                 self._printer.say((f"torch {run.environment.torch}: ", "bold red"), run.error)
+        for comparison in comparisons(report):
+            self._printer.say()
+            self._printer.say((comparison_title(comparison), "bold"))
+            for heading, lines in comparison_groups(comparison).items():
+                self._printer.say((f"  {heading}", "bold"))
+                for line in lines:
+                    self._printer.say(f"    {line}")
 
 
 def show_whole_report(report: AnyReport, on_stderr: bool) -> None:

@@ -1,8 +1,14 @@
 """JSON reports, which `merge` can read again."""
 
+from dataclasses import asdict
+
 from ddprepro import files
-from ddprepro.reproduce.results.model import AnyReport
+from ddprepro.reproduce.results.changes import comparisons
+from ddprepro.reproduce.results.model import AnyReport, MatrixReport
 
 
 def render(report: AnyReport) -> str:
-    return files.as_json(report.model_dump(mode="json", by_alias=True))
+    data = report.model_dump(mode="json", by_alias=True)
+    if isinstance(report, MatrixReport):
+        data["comparisons"] = list(map(asdict, comparisons(report)))
+    return files.as_json(data)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from ddprepro.reproduce.results.changes import KINDS, Comparison
 from ddprepro.reproduce.results.model import AnyReport, CaseResult, ScriptResult, Verdict
+from ddprepro.text import one_line
 
 
 def placement_label(case: CaseResult, with_torch: bool = False) -> str:
@@ -83,3 +85,19 @@ def matrix_rows(report: AnyReport, order: Sequence[str] = ()) -> list[list[str]]
     """A header, then one row for each case."""
     rows = [[case_id, *map(cell_text, cells)] for case_id, cells in matrix_cells(report, order).items()]
     return [["case", *(run.environment.torch for run in report.runs)], *rows]
+
+
+def comparison_groups(comparison: Comparison) -> dict[str, list[str]]:
+    """Lines under each heading that has any."""
+    groups = {
+        heading: [
+            f"{change.case}: {one_line(change.seen, 160)}" for change in comparison.changes if change.kind == kind
+        ]
+        for kind, heading in KINDS.items()
+    }
+    groups["Not run on both, and so not compared"] = [", ".join(comparison.not_compared)]
+    return {heading: lines for heading, lines in groups.items() if any(lines)}
+
+
+def comparison_title(comparison: Comparison) -> str:
+    return f"From torch {comparison.before} to {comparison.after}" + ("" if comparison.changes else ": no change seen")

@@ -1,9 +1,17 @@
 """Markdown reports, in which text from scripts and records stays text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from ddprepro.reproduce.formats.lines import case_text, matrix_rows, placement_label, seconds_taken
+from ddprepro.reproduce.formats.lines import (
+    case_text,
+    comparison_groups,
+    comparison_title,
+    matrix_rows,
+    placement_label,
+    seconds_taken,
+)
+from ddprepro.reproduce.results.changes import comparisons
 from ddprepro.reproduce.results.model import AnyReport, CaseResult, RunReport, Verdict
 from ddprepro.text import one_line, printable
 
@@ -44,6 +52,13 @@ def matrix_sections(report: AnyReport, order: Sequence[str] = ()) -> list[str]:
     ]
 
 
+def _comparison_sections(report: AnyReport) -> Iterator[str]:
+    for comparison in comparisons(report):
+        yield f"## {escaped(comparison_title(comparison))}"
+        for heading, lines in comparison_groups(comparison).items():
+            yield f"{heading}:\n\n" + "\n".join(f"- {escaped(line)}" for line in lines)
+
+
 def render(report: AnyReport) -> str:
     if isinstance(report, RunReport):
         rows = [["case", "verdict", "reason", "ran on", "seconds"]]
@@ -54,5 +69,5 @@ def render(report: AnyReport) -> str:
             rows.append([escaped(case.id), verdict, escaped(reason), escaped(where), f"{seconds_taken(case):.1f}"])
         sections = [_status(report), table(rows), *map(_details, report.cases)]
     else:
-        sections = matrix_sections(report)
+        sections = [*matrix_sections(report), *_comparison_sections(report)]
     return "\n\n".join(["# ddprepro", *sections]) + "\n"

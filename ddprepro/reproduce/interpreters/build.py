@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ddprepro.errors import UsageError
 from ddprepro.reproduce.interpreters import uv
+from ddprepro.reproduce.interpreters.extras import Extras
 from ddprepro.reproduce.interpreters.recipe import Release, choose_recipe
 from ddprepro.text import one_line
 
@@ -16,8 +17,8 @@ with contextlib.suppress(Exception):
 """
 
 
-def build(release: Release, folder: Path, notify: uv.Notify, keep_downloads: bool) -> None:
-    recipe = choose_recipe(release)
+def build(release: Release, folder: Path, notify: uv.Notify, keep_downloads: bool, extras: Extras) -> None:
+    recipe = choose_recipe(release, extras)
     must_download = recipe.python == recipe.python_version
     main = [pin.replace("==", " ") for pin in recipe.pins if pin.startswith(_MAIN_PACKAGES)]
     with_cuda = any(pin.startswith("nvidia-") for pin in recipe.pins)
@@ -38,6 +39,11 @@ def build(release: Release, folder: Path, notify: uv.Notify, keep_downloads: boo
     python = str(folder / "bin" / "python")
     flags = [*recipe.index_flags, *([] if keep_downloads else ["--no-cache"])]
     uv.work("pip", "install", "--python", python, "--only-binary=:all:", *flags, *recipe.pins, notify=notify)
+    if extras:
+        notify(f"Adding {', '.join(extras)}")
+        wanted = folder / "ddprepro-requirements.txt"
+        wanted.write_text("\n".join([*recipe.limits, *extras]), encoding="utf-8")
+        uv.work("pip", "install", "--python", python, *flags, "--requirements", str(wanted), notify=notify)
     notify("Checking that torch and torchvision import")
     # This also compiles them, which uv does not, and which a run under PYTHONDONTWRITEBYTECODE would repeat for ever.
     trial = subprocess.run([python, "-I", "-c", _TRIAL], capture_output=True, text=True, errors="replace")

@@ -13,16 +13,18 @@ from ddprepro.errors import UsageError
 from ddprepro.process.cache import cache_folder
 from ddprepro.reproduce.interpreters import uv
 from ddprepro.reproduce.interpreters.build import build
+from ddprepro.reproduce.interpreters.extras import Extras, key_of
 from ddprepro.reproduce.interpreters.recipe import Release, is_exact, newest_release, parse_version, version_range
 
 
 @dataclass(frozen=True)
 class StoredEnvironment:
     version: str
+    key: str = ""  # of the packages that --with added
 
     @property
     def folder(self) -> Path:
-        return cache_folder() / "envs" / f"torch-{self.version}"
+        return cache_folder() / "envs" / (f"torch-{self.version}" + (f"+{self.key}" if self.key else ""))
 
     @property
     def python(self) -> Path:
@@ -30,7 +32,7 @@ class StoredEnvironment:
 
     @property
     def marker(self) -> Path:
-        """Written last and removed first, so that only a finished build has it."""
+        """Written last and removed first, so that only a finished build has it. It lists what --with added."""
         return self.folder / "ddprepro-ready"
 
     @property
@@ -38,8 +40,8 @@ class StoredEnvironment:
         return self.marker.exists() and self.python.exists()  # the link dangles once its Python is uninstalled
 
     @property
-    def python_version(self) -> str:
-        return next(self.folder.glob("lib/python3.*")).name.removeprefix("python")
+    def extras(self) -> list[str]:
+        return self.marker.read_text(encoding="utf-8").splitlines() if self.is_ready else []
 
     def size(self) -> int:
         return sum(
@@ -66,10 +68,16 @@ class StoredEnvironment:
             raise UsageError(f"torch {self.version} is in use by another run, and was not removed") from None
 
 
+def python_version_of(python: str | Path) -> str:
+    """For an interpreter of a built environment."""
+    return next(Path(python).parent.parent.glob("lib/python3.*")).name.removeprefix("python")
+
+
 def stored_environments(request: str = "latest") -> list[StoredEnvironment]:
     """Those that fit the request, oldest first, finished or not."""
-    versions = [path.name.removeprefix("torch-") for path in (cache_folder() / "envs").glob("torch-*") if path.is_dir()]
-    return [StoredEnvironment(v) for v in sorted(versions, key=release_of) if in_range(v, version_range(request))]
+    names = [path.name.removeprefix("torch-") for path in (cache_folder() / "envs").glob("torch-*") if path.is_dir()]
+    fitting = [name for name in sorted(sorted(names), key=release_of) if in_range(name, version_range(request))]
+    return [StoredEnvironment(*name.split("+", 1)) for name in fitting]
 
 
 def environments_to_remove(requests: list[str]) -> list[StoredEnvironment]:
@@ -78,7 +86,7 @@ def environments_to_remove(requests: list[str]) -> list[StoredEnvironment]:
         fitting = stored_environments("latest" if request == "all" else parse_version(request))
         if not fitting and request != "all":
             raise UsageError(f"no environment for torch {request} has been built; 'ddprepro env' lists them")
-        chosen += fitting[-1:] if request == "latest" else fitting
+        chosen += [one for one in fitting if request != "latest" or one.version == fitting[-1].version]
     return list(dict.fromkeys(chosen))
 
 
@@ -91,7 +99,7 @@ def newest_available(allowed: str, notify: uv.Notify) -> Release | None:
         if not ready:
             raise
         notify(f"The package index cannot be reached: using torch {ready[-1].version}, the newest one built that fits")
-        return Release(ready[-1].version, [ready[-1].python_version])
+        return Release(ready[-1].version, [python_version_of(ready[-1].python)])
 
 
 def _find(request: str, notify: uv.Notify) -> Release:
@@ -100,15 +108,17 @@ def _find(request: str, notify: uv.Notify) -> Release:
     raise UsageError(f"the package index has no torch {request} for this platform")
 
 
-def _choose(request: str, notify: uv.Notify) -> tuple[StoredEnvironment, Release | None]:
-    ready = [environment for environment in stored_environments(request) if environment.is_ready]
+def _choose(request: str, key: str, notify: uv.Notify) -> tuple[StoredEnvironment, Release | None]:
+    ready = [one for one in stored_environments(request) if one.is_ready and one.key == key]
     if ready and is_exact(request):
         return ready[-1], None
     release = _find(request, notify)
-    return StoredEnvironment(release.version), release
+    return StoredEnvironment(release.version, key), release
 
 
-def _ensure_built(environment: StoredEnvironment, release: Release | None, notify: uv.Notify, drop: bool) -> None:
+def _ensure_built(
+    environment: StoredEnvironment, release: Release | None, notify: uv.Notify, drop: bool, extras: Extras
+) -> None:
     from filelock import FileLock, Timeout  # like uv, needed only to build
 
     lock = FileLock(f"{environment.folder}.build")
@@ -122,24 +132,25 @@ def _ensure_built(environment: StoredEnvironment, release: Release | None, notif
             return
         environment.discard()
         try:
-            build(release or _find(environment.version, notify), environment.folder, notify, keep_downloads=not drop)
-            environment.marker.touch()
+            release = release or _find(environment.version, notify)
+            build(release, environment.folder, notify, keep_downloads=not drop, extras=extras)
+            environment.marker.write_text("\n".join(extras), encoding="utf-8")
         finally:
             if not environment.is_ready:
                 environment.discard()
 
 
 @contextlib.contextmanager
-def use_environment(request: str, notify: uv.Notify, drop: bool = False) -> Iterator[str]:
+def use_environment(request: str, notify: uv.Notify, drop: bool = False, extras: Extras = ()) -> Iterator[str]:
     """The interpreter for a requested torch version, built if need be."""
-    environment, release = _choose(request, notify)
+    environment, release = _choose(request, key_of(extras), notify)
     try:
         with contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(environment.locked(fcntl.LOCK_SH))
-                _ensure_built(environment, release, notify, drop)
+                _ensure_built(environment, release, notify, drop, extras)
             except OSError as error:
-                raise UsageError(
+                raise uv.NoRoom(
                     f"cannot build in {environment.folder}: {error.strerror}; DDPREPRO_CACHE_DIR sets another place"
                 ) from None
             yield str(environment.python)

@@ -26,10 +26,14 @@ class NoNetwork(UsageError):
     pass
 
 
+class NoRoom(UsageError):
+    """No environment of any version can be written."""
+
+
 def _failure(output: str) -> UsageError:
     said = one_line(re.sub(r"[^\x00-\x7f]", " ", output[max(0, output.find("error:")) :][-1500:]), 400)
     if re.search(r"No space left on device|Disk quota exceeded", output):
-        return UsageError(
+        return NoRoom(
             "the disk is full. Free some space ('ddprepro env' lists environments to remove), "
             f"or point DDPREPRO_CACHE_DIR and UV_CACHE_DIR at another disk (uv: {said})"
         )

@@ -11,6 +11,7 @@ from ddprepro.text import counted
 MOST_SHARDS = 999_999
 AFFECTED = "affected"  # as requested_torch: each case chose its own
 Outcome = Literal["failed_as_declared", "succeeded", "unexpected", "not_run", "error"]
+Behaviour = Literal["success", "error", "hang", "silent"]  # what a script did, whatever was expected of it
 
 
 class Verdict(str, Enum):
@@ -52,6 +53,7 @@ class ScriptResult(Stored):
     name: str
     does: str = ""
     outcome: Outcome
+    behaviour: Behaviour | None = None
     expected: str = ""
     seen: str
     seconds: float = 0.0

@@ -47,6 +47,8 @@ def read_report(path: str) -> AnyReport:
         raise UsageError(f"{path} is not a ddprepro report")
     if data["schema"] != 1:
         raise UsageError(f"{path} has schema {one_line(repr(data['schema']), 40)}, and this ddprepro reads schema 1")
+    if "before" in data and "after" in data:
+        raise UsageError(f"{path} is a report of bisect, not of a run or a matrix")
     try:
         report = MatrixReport.model_validate(data) if "runs" in data else RunReport.model_validate(data)
     except ValidationError as error:

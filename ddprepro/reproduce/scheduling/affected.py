@@ -19,7 +19,7 @@ from ddprepro.reproduce.results.model import AFFECTED, CaseResult, Environment, 
 from ddprepro.reproduce.scheduling.logs import LogFolder
 from ddprepro.reproduce.scheduling.suite import describe_environment, prepare_interpreter, run_suite
 
-_INSTALLED = ""
+INSTALLED = ""
 Newest = Callable[[str], Release | None]
 
 
@@ -39,7 +39,9 @@ def _newest_affected(case: Case, backend: str | None, newest: Newest) -> str | N
     return max(found, key=release_of, default=None)
 
 
-def _choose(case: Case, installed: Interpreter | None, options: RunOptions, newest: Newest, listener: Listener) -> str:
+def choose_torch(
+    case: Case, installed: Interpreter | None, options: RunOptions, newest: Newest, listener: Listener
+) -> str:
     backend = None
     if installed:
         broken = Plan.of(case, case.scripts[0], installed, options.ranks)
@@ -47,14 +49,15 @@ def _choose(case: Case, installed: Interpreter | None, options: RunOptions, newe
         essential = [script for script in case.scripts if script.is_essential]
         # A torch with no torchvision beside it need not mean a skip: a built environment has the catalog's modules.
         absent = {name for script in essential for name in absent_modules(script, installed)}
-        if _has_failure(case, installed.torch, installed.python, backend) and not (absent and absent <= MODULES):
-            return _INSTALLED
+        a_build_has_them = absent and (absent <= MODULES or options.extras)
+        if _has_failure(case, installed.torch, installed.python, backend) and not a_build_has_them:
+            return INSTALLED
         if missing_on_this_machine(case, broken.script, broken.placement):  # it would be skipped on any torch
-            return _INSTALLED
+            return INSTALLED
     if version := _newest_affected(case, backend, newest):
         return version
     listener.note(f"{case.id} fails on {declared_ranges(case.record)}, and --torch can build no such environment here")
-    return _INSTALLED if installed else "latest"
+    return INSTALLED if installed else "latest"
 
 
 def _could_not_run(cases: list[Case], error: UsageError, listener: Listener) -> list[CaseResult]:
@@ -68,16 +71,20 @@ def _could_not_run(cases: list[Case], error: UsageError, listener: Listener) -> 
     return results
 
 
-def run_affected(
-    cases: list[Case], python: str | None, options: RunOptions, logs: LogFolder, listener: Listener
-) -> RunReport:
+def installed_interpreter(python: str | None, cases: list[Case], options: RunOptions) -> Interpreter | None:
     """`python` is the interpreter that the user named. ddprepro's own may lack torch."""
     try:
-        installed: Interpreter | None = prepare_interpreter(python, cases, options)
+        return prepare_interpreter(python, cases, options)
     except NoTorch:
         if python:
             raise
-        installed = None
+        return None
+
+
+def run_affected(
+    cases: list[Case], python: str | None, options: RunOptions, logs: LogFolder, listener: Listener
+) -> RunReport:
+    installed = installed_interpreter(python, cases, options)
     newest = functools.cache(functools.partial(newest_available, notify=listener.note))
     groups: dict[str, list[Case]] = {}
     results: list[CaseResult] = []
@@ -86,11 +93,11 @@ def run_affected(
     with contextlib.suppress(Interrupted):
         for case in cases:
             try:
-                groups.setdefault(_choose(case, installed, options, newest, listener), []).append(case)
+                groups.setdefault(choose_torch(case, installed, options, newest, listener), []).append(case)
             except UsageError as error:
                 results += _could_not_run([case], error, listener)
-        if installed and _INSTALLED in groups:
-            runs.append(run_suite(groups.pop(_INSTALLED), installed, options, logs, listener, Peers()))
+        if installed and INSTALLED in groups:
+            runs.append(run_suite(groups.pop(INSTALLED), installed, options, logs, listener, Peers()))
         for version, group in groups.items():
             if runs and runs[-1].interrupted:
                 break
@@ -116,5 +123,5 @@ def _run_on_release(
     cases: list[Case], version: str, options: RunOptions, logs: LogFolder, listener: Listener
 ) -> RunReport:
     listener.note(f"\nFor {', '.join(case.id for case in cases)}: torch {version}")
-    with use_environment(version, listener.note) as python:
+    with use_environment(version, listener.note, extras=options.extras) as python:
         return run_suite(cases, prepare_interpreter(python, cases, options), options, logs, listener, Peers())

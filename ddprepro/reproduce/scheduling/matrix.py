@@ -27,7 +27,7 @@ def run_matrix(
         unbuilt = Environment.unbuilt(version, options.ranks)
         into.runs.append(RunReport(environment=unbuilt, cases=[], requested_torch=version, interrupted=True))
         try:
-            with use_environment(version, listener.note, drop=drop_envs) as python:
+            with use_environment(version, listener.note, drop_envs, options.extras) as python:
                 interpreter = prepare_interpreter(python, cases, options)
                 started = time.monotonic()
                 into.runs[-1] = run_suite(cases, interpreter, options, logs, listener, Peers())

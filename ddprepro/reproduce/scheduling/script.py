@@ -3,6 +3,7 @@
 import contextlib
 import math
 import threading
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ddprepro.catalog.record import Expectation, ExpectError, ExpectExit, ExpectHang, ExpectWrongResult
@@ -31,9 +32,9 @@ def _seconds_to_prove(expected: Expectation | None) -> float:
             return _SECONDS_TO_PROVE_A_SURPRISE
 
 
-def _deadlock_after(plan: Plan) -> float:
-    """A pre-release may do either of two things. A declared hang decides, and otherwise the longer wait."""
-    seconds = list(map(_seconds_to_prove, acceptable(plan).values()))
+def deadlock_after(possible: Iterable[Expectation | None]) -> float:
+    """For a script that may do any of several things. A declared hang decides, and otherwise the longest wait."""
+    seconds = list(map(_seconds_to_prove, possible))
     return _SECONDS_TO_PROVE_A_HANG if _SECONDS_TO_PROVE_A_HANG in seconds else max(seconds)
 
 
@@ -63,7 +64,7 @@ class ScriptRunner:
     def _attempt(self, plan: Plan, server: WarmServer | None, keep_logs: bool = False) -> Judged:
         name = plan.script.name + ("-warm" if server else "")
         stem = self.logs.path / f"torch-{plan.interpreter.torch}" / plan.case.id / name
-        limits = Limits(self.options.seconds_per_script, _deadlock_after(plan), self.stop)
+        limits = Limits(self.options.seconds_per_script, deadlock_after(acceptable(plan).values()), self.stop)
         takes_turns = plan.placement.exclusive or (plan.placement.gpus and self.options.jobs is None)
         with self._gpus if takes_turns else contextlib.nullcontext():
             if self.stop.is_set():

@@ -49,18 +49,24 @@ def describe_environment(interpreter: Interpreter, options: RunOptions) -> Envir
 
 
 def run_suite(
-    cases: list[Case], interpreter: Interpreter, options: RunOptions, logs: LogFolder, listener: Listener, peers: Peers
+    cases: list[Case],
+    interpreter: Interpreter,
+    options: RunOptions,
+    logs: LogFolder,
+    listener: Listener,
+    peers: Peers,
+    shared_server: WarmServer | None = None,
 ) -> RunReport:
-    """An interruption, or the loss of a node, ends the run with the results so far."""
+    """An interruption, or the loss of a node, ends the run with the results so far. A shared server outlives it."""
     report = RunReport(environment=describe_environment(interpreter, options), cases=[])
     listener.header(report.environment)
-    plans = [Plan.of(case, s, interpreter, options.ranks, options.nodes) for case in cases for s in case.scripts]
+    plans = _plans(cases, interpreter, options)
     runner = ScriptRunner(options, logs, peers)
     results = _Results(cases, report.environment, options.strict, listener)
     # Nodes must take the scripts one at a time, in the same order.
     pool = ThreadPoolExecutor(1 if options.nodes > 1 else options.jobs or machine.default_jobs(options.ranks))
     try:
-        runner.server = _start_server(plans, options)
+        runner.server = shared_server or start_server(cases, interpreter, options)
         with listener.live(len(plans)):
             _run_plans(plans, runner, pool, results, listener)
     except Interrupted:
@@ -70,19 +76,23 @@ def run_suite(
     finally:
         runner.stop.set()
         pool.shutdown(cancel_futures=True)
-        if runner.server:
+        if runner.server and not shared_server:
             runner.server.close()
     report.cases = results.finish()
     return report
 
 
-def _start_server(plans: list[Plan], options: RunOptions) -> WarmServer | None:
+def _plans(cases: list[Case], interpreter: Interpreter, options: RunOptions) -> list[Plan]:
+    return [Plan.of(case, s, interpreter, options.ranks, options.nodes) for case in cases for s in case.scripts]
+
+
+def start_server(cases: list[Case], interpreter: Interpreter, options: RunOptions) -> WarmServer | None:
     warm = [
         plan
-        for plan in plans
+        for plan in _plans(cases, interpreter, options)
         if plan.can_start_warm and not missing_requirement(plan.case, plan.script, plan.interpreter, plan.placement)
     ]
-    return WarmServer(warm[0].interpreter.executable, warm) if warm and not options.cold else None
+    return WarmServer(interpreter.executable, warm) if warm and not options.cold else None
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from ddprepro.evidence.model import describe_returncode
 from ddprepro.evidence.waits import describe_waits
 from ddprepro.reproduce.evidence import Evidence
 from ddprepro.reproduce.patterns import first_match
+from ddprepro.reproduce.results.model import Behaviour
 from ddprepro.reproduce.verdicts.training import dead_thread, false_training, unfinished_work
 from ddprepro.text import counted, one_line
 
@@ -81,6 +82,14 @@ def shortfall(case: Case, world_size: int, evidence: Evidence) -> str | None:
         or bad_measurement(case, evidence)
         or false_training(case, world_size, evidence)
     )
+
+
+def behaviour(case: Case, world_size: int, evidence: Evidence) -> Behaviour:
+    if evidence.ending in ("deadlock", "timeout"):
+        return "hang"
+    if crash(evidence) or dead_thread(evidence):
+        return "error"
+    return "silent" if shortfall(case, world_size, evidence) else "success"
 
 
 def describe_success(case: Case, world_size: int, evidence: Evidence) -> str:

@@ -1,0 +1,113 @@
+"""Case folders as pytest's tests."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from ddprepro.catalog.case import Case, load_case
+from ddprepro.catalog.selection import BUILT_IN, check_tags, is_an_entry
+from ddprepro.errors import UsageError
+from ddprepro.reproduce.flow import Target
+from ddprepro.reproduce.formats.lines import case_text, placement_label
+from ddprepro.reproduce.interpreters.extras import parse_extras
+from ddprepro.reproduce.listener import Listener
+from ddprepro.reproduce.options import RunOptions
+from ddprepro.reproduce.results.model import Verdict
+from ddprepro.reproduce.session import Session
+from ddprepro.text import printable
+
+_SESSION = pytest.StashKey[Session]()
+
+
+class _Notes(Listener):
+    def note(self, text: str) -> None:
+        print(text)
+
+
+class CaseItem(pytest.Item):
+    def __init__(self, *, case: Case, **node: Any) -> None:
+        super().__init__(**node)
+        self.case = case
+        self.extra_keyword_matches.update(case.record.tags)
+        self.add_marker("ddprepro")
+
+    def runtest(self) -> None:
+        result = self.config.stash[_SESSION].run(self.case)
+        self.user_properties += [("verdict", result.verdict.value), ("torch", result.torch)]
+        heading = f"{result.verdict.value}: {result.reason} ({placement_label(result, with_torch=True)})"
+        text = printable(f"{heading}\n{case_text(result)}")
+        if result.failed:
+            for script in (script for script in result.scripts if script.stderr_tail):
+                self.add_report_section("call", f"stderr of {script.name}", script.stderr_tail)
+            pytest.fail(text, pytrace=False)
+        if result.verdict is Verdict.SKIPPED:
+            pytest.skip(printable(f"{result.id} {result.reason}"))
+        if any(script.warm_disagreement for script in result.scripts):
+            self.warn(pytest.PytestWarning(text))
+        self.add_report_section("call", "ddprepro", text)
+
+    def repr_failure(self, excinfo: pytest.ExceptionInfo[BaseException], style: Any = None) -> Any:
+        if isinstance(excinfo.value, UsageError):
+            return f"ddprepro: {excinfo.value}"
+        return super().repr_failure(excinfo, style)
+
+    def reportinfo(self) -> tuple[Path, int, str]:
+        return self.path, 0, f"case {self.name}"
+
+
+class CaseFile(pytest.File):
+    def collect(self) -> Iterator[CaseItem]:
+        try:
+            case = load_case(self.path.resolve().parent)
+        except UsageError as error:
+            raise self.CollectError(f"ddprepro: {error}") from None
+        yield CaseItem.from_parent(self, name=case.id, case=case)
+
+
+class Cases:
+    """The plugin proper, which exists only under the flag."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        given = config.option
+        extras = parse_extras(given.ddprepro_with)
+        self._target = Target.parse(given.ddprepro_torch, given.ddprepro_python, nodes=1, extras=extras)
+        self._options = RunOptions(
+            ranks=given.ddprepro_gpus,
+            device=given.ddprepro_device,
+            strict=given.ddprepro_strict,
+            timeout=given.ddprepro_timeout,
+            jobs=given.ddprepro_jobs,
+            cold=given.ddprepro_cold,
+            log_dir=Path(given.ddprepro_log_dir).resolve() if given.ddprepro_log_dir else None,
+            extras=extras,
+        )
+        config.addinivalue_line("markers", "ddprepro: a case folder, collected by --ddprepro")
+        if given.ddprepro_catalog and str(BUILT_IN) not in config.args:  # a worker of xdist's is given it
+            config.args.append(str(BUILT_IN))
+
+    def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> CaseFile | None:
+        folder = file_path.parent
+        # Both scripts and no record is a case with a mistake in it, not something to pass over.
+        is_a_pair = file_path.name == "broken.py" and (folder / "fixed.py").exists()
+        lacks_record = is_a_pair and not (folder / "case.toml").exists()
+        if (file_path.name == "case.toml" and not is_an_entry(folder)) or lacks_record:
+            return CaseFile.from_parent(parent, path=file_path)
+        return None
+
+    @pytest.hookimpl(tryfirst=True)  # a tag that -k has left no case of is still a tag
+    def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
+        tags, cases = config.option.ddprepro_tag, [item for item in items if isinstance(item, CaseItem)]
+        try:
+            check_tags(tags, [item.case for item in cases])
+        except UsageError as error:
+            raise pytest.UsageError(f"ddprepro: {error}") from None
+        if left_out := [item for item in cases if tags and set(tags).isdisjoint(item.case.record.tags)]:
+            items[:] = [item for item in items if item not in left_out]
+            config.hook.pytest_deselected(items=left_out)
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        cases = [item.case for item in session.items if isinstance(item, CaseItem)]
+        session.config.stash[_SESSION] = Session(cases, self._target, self._options, _Notes())
+        session.config.add_cleanup(session.config.stash[_SESSION].close)

@@ -1,0 +1,1 @@
+"""Finding the torch release at which a behaviour changes."""

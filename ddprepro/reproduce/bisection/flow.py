@@ -1,0 +1,82 @@
+"""What `bisect` does, step by step."""
+
+import contextlib
+from dataclasses import dataclass
+
+from ddprepro import __version__
+from ddprepro.errors import Interrupted, UsageError
+from ddprepro.reproduce.bisection.report import BisectReport, Trial
+from ddprepro.reproduce.bisection.search import search
+from ddprepro.reproduce.bisection.subjects import BrokenScript, Command
+from ddprepro.reproduce.interpreters.releases import Span, releases_in
+from ddprepro.reproduce.interpreters.store import python_version_of, use_environment
+from ddprepro.reproduce.interpreters.uv import NoRoom
+from ddprepro.reproduce.listener import Listener
+from ddprepro.reproduce.options import RunOptions
+from ddprepro.reproduce.scheduling.logs import LogFolder
+
+
+class BisectListener(Listener):
+    def releases(self, releases: list[str]) -> None:
+        pass
+
+    def trying(self, release: str, others_in_question: int) -> None:
+        pass
+
+    def tried(self, trial: Trial) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Bisection:
+    subject: BrokenScript | Command
+    options: RunOptions
+    drop_envs: bool
+    listener: BisectListener
+
+    def _try(self, release: str, logs: LogFolder) -> Trial:
+        if reason := self.subject.why_not_on(release):
+            return Trial(torch=release, seen=reason)
+        with contextlib.ExitStack() as stack:
+            try:
+                python = stack.enter_context(
+                    use_environment(release, self.listener.note, self.drop_envs, self.options.extras)
+                )
+            except NoRoom:
+                raise
+            except UsageError as error:
+                return Trial(torch=release, seen=f"it cannot be built: {error}")
+            stem = logs.path / f"torch-{release}"
+            try:
+                trial = self.subject.run(release, python, stem)
+            except OSError as error:
+                raise UsageError(f"could not run on torch {release}: {error}") from None
+            trial.python = python_version_of(python)
+            trial.logs = logs.settle(stem, wanted=trial.seconds > 0)
+            return trial
+
+    def run(self, span: Span) -> BisectReport:
+        """Whatever ends it early, the report holds the trials so far."""
+        with LogFolder(self.options.log_dir) as logs:
+            report = BisectReport(ddprepro=__version__, releases=releases_in(span))
+            self.listener.starting()
+            self.listener.releases(report.releases)
+
+            def behaviour_on(release: str, others_in_question: int) -> str | None:
+                self.listener.trying(release, others_in_question)
+                report.runs.append(self._try(release, logs))
+                self.listener.tried(report.runs[-1])
+                return report.runs[-1].behaviour
+
+            try:
+                found = search(report.releases, behaviour_on)
+            except Interrupted:
+                report.interrupted, found = True, None
+            except UsageError as error:
+                report.error, found = str(error), None
+            self.listener.finishing()
+        if found:
+            report.before, report.after = found
+            start, end = map(report.releases.index, found)
+            report.passed_over_between = report.releases[start + 1 : end]
+        return report

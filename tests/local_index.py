@@ -1,0 +1,45 @@
+"""A package index of tiny wheels, whose torch is only a version number."""
+
+import os
+import zipfile
+
+STAND_IN = """
+import os, sys, time, types
+__version__ = "{version}"
+version = types.SimpleNamespace(cuda=None)
+distributed = sys.modules["torch.distributed"] = types.ModuleType("torch.distributed")
+for name in ("", "gloo_", "nccl_", "mpi_"):
+    setattr(distributed, f"is_{{name}}available", lambda: True)
+while os.path.exists(os.environ.get("HOLD", "")):
+    time.sleep(0.05)
+"""
+
+
+def write_wheel(index, name, version, source="", tag="py3-none-any"):
+    (index / name).mkdir(exist_ok=True)
+    info = f"{name}-{version}.dist-info"
+    with zipfile.ZipFile(index / name / f"{name}-{version}-{tag}.whl", "w") as wheel:
+        wheel.writestr(f"{name}/__init__.py", source)
+        wheel.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
+        wheel.writestr(f"{info}/WHEEL", f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n")
+        wheel.writestr(f"{info}/RECORD", "")
+    links = "".join(f'<a href="{path.name}">{path.name}</a>' for path in (index / name).glob("*.whl"))
+    (index / name / "index.html").write_text(links)
+
+
+def make_index(tmp_path, monkeypatch):
+    index = tmp_path / "index"
+    index.mkdir()
+    for version in ("2.4.0", "2.4.1", "2.5.0"):
+        write_wheel(index, "torch", version, STAND_IN.format(version=version))
+    for name in ("torchvision", "tensorboard", "ipykernel", "easydict", "attrdict", "numpy"):
+        write_wheel(index, name, "1.0")
+    for name in [name for name in os.environ if name.startswith("UV_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("UV_DEFAULT_INDEX", index.as_uri())
+    monkeypatch.setenv("UV_NO_CONFIG", "1")
+    monkeypatch.setenv("UV_PYTHON_DOWNLOADS", "never")
+    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+    monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
+    monkeypatch.setenv("DDPREPRO_CACHE_DIR", str(tmp_path / "my cache"))
+    return index

@@ -1,0 +1,47 @@
+"""What a matrix says has changed between two versions."""
+
+import pytest
+
+from ddprepro.reproduce.results.changes import comparisons
+from ddprepro.reproduce.results.model import CaseResult, Environment, MatrixReport, RunReport, ScriptResult
+
+pytestmark = pytest.mark.quick
+
+
+def run(torch, behaviour, fix="succeeded"):
+    scripts = [
+        ScriptResult(name="broken", outcome="unexpected", behaviour=behaviour, seen=f"seen on {torch}"),
+        ScriptResult(name="fixed", outcome=fix, seen="the fix"),
+    ]
+    case = CaseResult(id="one", verdict="wrong_failure", reason="", seconds=0, scripts=scripts)
+    return RunReport(environment=Environment.unbuilt(torch, 2), cases=[case])
+
+
+def changes(*runs):
+    return [[(c.kind, c.seen) for c in comparison.changes] for comparison in comparisons(MatrixReport(runs=runs))]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "expected"),
+    [
+        ("error", "success", [("gone", "seen on 1")]),
+        ("silent", "success", [("gone", "seen on 1")]),
+        ("success", "hang", [("new", "seen on 2")]),
+        ("success", "silent", [("new", "seen on 2")]),
+        ("error", "silent", [("turned_silent", "seen on 2")]),
+        ("silent", "error", [("other", "seen on 2")]),
+        ("hang", "error", [("other", "seen on 2")]),
+        ("error", "error", []),
+    ],
+)
+def test_each_kind(before, after, expected):
+    assert changes(run("1", before), run("2", after)) == [expected]
+
+
+def test_a_fix_that_stops_working():
+    assert changes(run("1", "error"), run("2", "error", fix="unexpected")) == [[("fix_broke", "fixed: the fix")]]
+    assert changes(run("1", "error", fix="not_run"), run("2", "error", fix="unexpected")) == [[]]
+
+
+def test_a_version_on_which_nothing_ran_is_passed_over():
+    assert changes(run("1", "error"), run("2", None), run("3", "success")) == [[("gone", "seen on 1")]]
