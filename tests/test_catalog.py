@@ -85,7 +85,13 @@ def test_a_case_uses_gpus_or_says_why_not(case):
 def test_the_cases_about_the_wrapper_gradients_and_checkpoints_use_gpus():
     about = [case for case in CASES if {"model", "gradients", "checkpoint"} & set(case.record.tags)]
     on_cpu = {case.id for case in about if case.record.device == "cpu"}
-    assert on_cpu == {"rank0_validation", "shared_model_args", "sync_batchnorm_cpu"}
+    assert on_cpu == {
+        "async_save_race",
+        "debug_detail_crash",
+        "rank0_validation",
+        "shared_model_args",
+        "sync_batchnorm_cpu",
+    }
     assert sum(case.record.device == "any" for case in CASES) >= 22
 
 
@@ -94,6 +100,13 @@ def test_the_cases_about_the_wrapper_gradients_and_checkpoints_use_gpus():
 def test_a_page_leaves_what_was_run_to_the_reports_and_advises_nothing_harmful(case):
     text = case.page() + (case.folder / "case.toml").read_text()
     assert not re.search(r"Seen on|(was|were) (not )?run\b(?! as)|not been run|DEBUG=DETAIL", text)
+
+
+@each_case
+@pytest.mark.quick
+def test_a_case_that_torch_has_fixed_is_tagged_upstream(case):
+    if all("<" in expected.torch for expected in case.record.expect):
+        assert "upstream" in case.record.tags
 
 
 @pytest.mark.quick

@@ -18,7 +18,7 @@ from ddprepro.errors import UsageError
 from ddprepro.reproduce.formats.markdown import escaped, matrix_sections, table
 from ddprepro.reproduce.results import history
 from ddprepro.reproduce.results.history import Setting, describe_trials, measured_runs
-from ddprepro.reproduce.results.model import CaseResult, MatrixReport, RunReport, ScriptResult
+from ddprepro.reproduce.results.model import CaseResult, MatrixReport, RunReport, ScriptResult, Verdict
 from ddprepro.reproduce.results.reading import read_report
 from ddprepro.text import counted
 
@@ -131,13 +131,33 @@ def where_run_page(cases: list[Case], measured: list[RunReport]) -> str:
     return "\n\n".join(sections) + "\n"
 
 
-def matrix_page(cases: list[Case], measured: list[RunReport]) -> str:
-    order = [case.id for case in cases]
-    columns: dict[str, RunReport] = {}
+def _cpu_runs(cases: list[Case], measured: list[RunReport], by_python: bool = False) -> list[RunReport]:
+    """One for each torch, or each torch and Python, on which some of these cases ran, oldest first."""
+    ids = {case.id for case in cases}
+    columns: dict[tuple[str, str], RunReport] = {}
     for run in (run for run in measured if not run.environment.gpus):
-        column = columns.setdefault(run.environment.torch, run.model_copy(update={"cases": []}))
-        column.cases = [*column.cases, *(case for case in run.cases if case.id in order)]
-    runs = [columns[torch] for torch in sorted(columns, key=release_of)]
+        key = run.environment.torch, run.environment.python if by_python else ""
+        column = columns.setdefault(key, run.model_copy(update={"cases": []}))
+        column.cases = [*column.cases, *(case for case in run.cases if case.id in ids)]
+    return sorted((run for run in columns.values() if run.cases), key=lambda run: release_of(run.environment.torch))
+
+
+def _grid(cases: list[Case], measured: list[RunReport]) -> str:
+    return matrix_sections(MatrixReport(runs=_cpu_runs(cases, measured)), [case.id for case in cases])[0]
+
+
+def _releases_by_verdict(cases: list[Case], measured: list[RunReport]) -> str:
+    verdicts = [Verdict.REPRODUCED, Verdict.UNAFFECTED, Verdict.SKIPPED]
+    rows = [["case", "declared for", *(verdict.value for verdict in verdicts)]]
+    for case in cases:
+        seen = {str(release_of(run.environment.torch)): run.cases[0].verdict for run in _cpu_runs([case], measured)}
+        releases = [", ".join(torch for torch in seen if seen[torch] is verdict) for verdict in verdicts]
+        rows.append([case.id, escaped(declared_ranges(case.record)), *releases])
+    return table(rows)
+
+
+def matrix_page(cases: list[Case], measured: list[RunReport]) -> str:
+    runs = _cpu_runs(cases, measured)
     hardware = "; ".join(dict.fromkeys(run.environment.hardware for run in runs))
     started_warm = [
         run.environment.torch for run in runs if any(s.start == "warm" for c in run.cases for s in c.scripts)
@@ -149,8 +169,21 @@ def matrix_page(cases: list[Case], measured: list[RunReport]) -> str:
         "[measured.json](measured.json) has each cell, and how each of its scripts was started. `make matrix` measures "
         "them again, all cold."
     )
-    grid, *notes = matrix_sections(MatrixReport(runs=runs), order)
-    return "\n\n".join(["# Cases by torch version", NOTICE, grid, "## Method", method, *notes]) + "\n"
+    # Each of torch's own faults is run on the releases around its range, which would leave a grid mostly empty.
+    upstream = [case for case in cases if "upstream" in case.record.tags]
+    in_grid = [case for case in cases if case not in upstream or group_of(case) in ("forum", "thread")]
+    sections = [
+        "# Cases by torch version",
+        NOTICE,
+        _grid(in_grid, measured),
+        "## torch's own faults",
+        "The cases tagged `upstream`, and the releases that each was run on. A skipped one lacks what they call.",
+        _releases_by_verdict(upstream, measured),
+        "## Method",
+        method,
+        *matrix_sections(MatrixReport(runs=_cpu_runs(cases, measured, by_python=True)))[1:],
+    ]
+    return "\n\n".join(sections) + "\n"
 
 
 def rules_page() -> str:

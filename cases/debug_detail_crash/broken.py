@@ -1,0 +1,41 @@
+"""Train with torch's distributed debugging turned on. Run with: torchrun --nproc_per_node=1 FILE"""
+
+import faulthandler
+import os
+import time
+
+# torch reads this as it is imported.
+os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"  # FAULT: DDP takes this level's wrapper for the gloo group inside it
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def setup():
+    faulthandler.enable()  # a crash prints where it happened
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+
+
+def train():
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        nn.functional.mse_loss(model(torch.randn(8, 4)), torch.randn(8, 1)).backward()
+        optimizer.step()
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
+    dist.destroy_process_group()
+    print(f"rank {rank} done")
+
+
+if __name__ == "__main__":
+    setup()
+    train()
+    cleanup()

@@ -1,0 +1,78 @@
+"""Train two tasks, with a micro-batch of each in a step, and measure how far the ranks' weights have drifted apart.
+
+Run with: torchrun --nproc_per_node=2 FILE
+"""
+
+import os
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def setup():
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    dist.init_process_group("nccl" if gpus >= local_ranks else "gloo")  # NCCL needs a GPU for each rank
+    torch.manual_seed(dist.get_rank())
+    return device
+
+
+class TwoTasks(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.trunk = nn.Linear(4, 4)
+        self.heads = nn.ModuleList([nn.Linear(4, 1), nn.Linear(4, 1)])
+
+    def forward(self, inputs, task):
+        return self.heads[task](self.trunk(inputs))
+
+
+def weights(model):
+    return torch.cat([p.detach().flatten() for p in model.parameters()])
+
+
+def drift(model):
+    """The largest difference between two ranks' copies of any weight."""
+    highest, lowest = weights(model), weights(model)
+    dist.all_reduce(highest, op=dist.ReduceOp.MAX)
+    dist.all_reduce(lowest, op=dist.ReduceOp.MIN)
+    return (highest - lowest).max().item()
+
+
+def accumulate(model, task, device):
+    inputs, targets = torch.randn(8, 4, device=device), torch.randn(8, 1, device=device)
+    (nn.functional.mse_loss(model(inputs, task), targets) / 2).backward()
+
+
+def train(device):
+    device_ids = [device] if device.type == "cuda" else None  # before 1.9, None means every GPU
+    model = DistributedDataParallel(TwoTasks().to(device), device_ids=device_ids, find_unused_parameters=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        with model.no_sync():  # FAULT: from torch 1.9 to 2.3, DDP forgets that this pass used the first head
+            accumulate(model, 0, device)
+        accumulate(model, 1, device)
+        optimizer.step()
+    difference = drift(model)
+    if dist.get_rank() == 0:
+        print(f"measured parameter drift = {difference:.3g}")
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
+    dist.destroy_process_group()
+    print(f"rank {rank} done")
+
+
+if __name__ == "__main__":
+    device = setup()
+    train(device)
+    cleanup()

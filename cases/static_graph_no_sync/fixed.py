@@ -1,0 +1,49 @@
+"""Train with a static graph, and two micro-batches for each step. Run with: torchrun --nproc_per_node=2 FILE"""
+
+import os
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+def setup():
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"]))
+    dist.init_process_group("nccl" if gpus >= local_ranks else "gloo")  # NCCL needs a GPU for each rank
+    torch.manual_seed(dist.get_rank())
+    return device
+
+
+def accumulate(model, device):
+    inputs, targets = torch.randn(8, 4, device=device), torch.randn(8, 1, device=device)
+    (nn.functional.mse_loss(model(inputs), targets) / 2).backward()
+
+
+def train(device):
+    model = DistributedDataParallel(nn.Linear(4, 1).to(device))  # FIX: no static_graph
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        optimizer.zero_grad()
+        with model.no_sync():
+            accumulate(model, device)
+        accumulate(model, device)
+        optimizer.step()
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
+    dist.destroy_process_group()
+    print(f"rank {rank} done")
+
+
+if __name__ == "__main__":
+    device = setup()
+    train(device)
+    cleanup()

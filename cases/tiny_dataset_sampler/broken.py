@@ -1,0 +1,40 @@
+"""Overfit a single sample, as a first test of a model. Run with: torchrun --nproc_per_node=3 FILE"""
+
+import time
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+
+def setup():
+    dist.init_process_group("gloo")
+    torch.manual_seed(dist.get_rank())
+
+
+def train():
+    model = DistributedDataParallel(nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    data = TensorDataset(torch.ones(1, 4), torch.ones(1, 1))
+    sampler = DistributedSampler(data)  # FAULT: before torch 1.8, its padding can at most double the data
+    for epoch in range(3):
+        sampler.set_epoch(epoch)
+        for inputs, targets in DataLoader(data, sampler=sampler):
+            optimizer.zero_grad()
+            nn.functional.mse_loss(model(inputs), targets).backward()
+            optimizer.step()
+
+
+def cleanup():
+    rank = dist.get_rank()
+    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
+    dist.destroy_process_group()
+    print(f"rank {rank} done")
+
+
+if __name__ == "__main__":
+    setup()
+    train()
+    cleanup()
