@@ -188,7 +188,7 @@ class Layout(Event):
 
 
 WhyUnreduced = Literal[
-    "never_called", "no_forward", "no_sync", "no_backward", "second_backward", "hooks_lost", "unused"
+    "never_called", "no_forward", "no_sync", "no_backward", "second_backward", "hooks_lost", "output_unseen", "unused"
 ]
 
 

@@ -7,6 +7,7 @@ from rule_tools import (
     parting,
     really,
     recording,
+    report_on,
     step_inputs,
     weights,
 )
@@ -70,6 +71,30 @@ def test_a_real_job_says_why(tmp_path, change, why):
     finding = really(tmp_path, PRELUDE.replace(*change) + "step(data[rank::2])")
     assert (finding.rule, finding.case) == ("gradients_not_averaged", None)
     assert why in finding.evidence[-1]
+
+
+def test_a_static_graph_s_output_is_blamed_only_if_it_hid_its_tensors(tmp_path):
+    source = """\
+import types
+class Boxed(torch.nn.Linear):
+    def forward(self, inputs):
+        return self.box(out=super().forward(inputs))
+for box in (dict, types.SimpleNamespace):
+    Boxed.box = box
+    model = torch.nn.parallel.DistributedDataParallel(Boxed(4, 1), static_graph=True)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(2):
+        output = model(data[rank::2])
+        (output["out"] if box is dict else output.out).sum().backward()
+        optimizer.step()
+"""
+    assert really(tmp_path, PRELUDE + source).case == "static_graph_output"
+
+
+def test_a_converted_static_graph_is_not_blamed_on_its_output(tmp_path):
+    source = PRELUDE.replace("Linear(4, 1))", "Linear(4, 1), static_graph=True)")
+    report = report_on(tmp_path, source + "step(data[rank::2])\nmodel.double().float()\nstep(data[rank::2])")
+    assert [finding.case for finding in report.findings] == [None]
 
 
 def test_a_real_sharded_optimizer_that_keeps_the_weights_equal(tmp_path):

@@ -13,12 +13,13 @@ _REASONS = {
     "no_backward": "no backward() followed the forward; torch.autograd.grad does not make DDP reduce",
     "second_backward": "DDP reduces in the first backward after a forward only, and there was another",
     "hooks_lost": "backward made no reduction after a forward that asked for one: DDP's hooks did not run",
+    "output_unseen": "backward met no tensor that DDP found in the output, where a static graph's reduction starts",
     "unused": "some parameters got no gradient, so DDP's reduction was left waiting for them",
 }
-_CASES = {"never_called": "bypass_wrapper", "no_sync": "step_without_sync"}
+_CASES = {"never_called": "bypass_wrapper", "no_sync": "step_without_sync", "output_unseen": "static_graph_output"}
 _FIXES = {
     "unused": "Pass `find_unused_parameters=True`, or freeze or remove those parameters before wrapping.",
-    "hooks_lost": "Convert the model, and replace any parameter, before wrapping it; or wrap it again afterwards.",
+    "hooks_lost": "If the model was converted, or a parameter replaced, after wrapping: wrap it again afterwards.",
     "no_backward": "Call `backward()`, or all-reduce what `torch.autograd.grad` returns before the step.",
     "changed": "Apply a rank's own factor or term to its loss, before backward. Change gradients alike on every rank.",
 }
@@ -58,13 +59,14 @@ RULE = Rule(
     title="A step used gradients that DDP did not reduce",
     explanation="""\
 At the step where the parameters are first seen to differ, so do the gradients. The finding says why: the forward went
-round the wrapper or ran under `no_sync()`, it had already served another backward, DDP's hooks did not run, or the
-gradients were changed after the reduction. The line is that of `no_sync()`, of the backward, or else of the step.""",
+round the wrapper or ran under `no_sync()`, it had already served another backward, DDP's hooks did not run, a static
+graph's output hid its tensors, or the gradients were changed after the reduction. The line is that of `no_sync()`, of
+the backward, or else of the step.""",
     fix="Give the last backward before each step a forward of its own, through the wrapper and outside `no_sync()`.",
     checks="parameters across ranks",
     needs=needs.WEIGHTS,
     supersedes=("parameters_differ",),
-    cases=("bypass_wrapper", "step_without_sync"),
+    cases=("bypass_wrapper", "step_without_sync", "static_graph_output"),
     sample="""\
 gradients_not_averaged at train.py:11
   parameters differ between ranks 0 and 1 after step 1

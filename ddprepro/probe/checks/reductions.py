@@ -55,6 +55,11 @@ def _is_unseen(ddp: Any) -> bool:
     return bool(vars(ddp).get("_use_python_reducer") or vars(ddp).get("_delay_all_reduce_all_params"))
 
 
+def _awaits_first_reduction(ddp: Any) -> bool:
+    """torch sets the flag in the backward of a node that it puts on the tensors it finds in a static graph's output."""
+    return bool(vars(ddp).get("static_graph")) and vars(ddp).get("_static_graph_delay_allreduce_enqueued") is False
+
+
 def _switching_off(*_: Any) -> None:
     global _no_sync_at
     _no_sync_at = frames.user_position()
@@ -76,6 +81,8 @@ def _stepped(model: models.Model, _: Any) -> None:
     why_not = _judge(own)
     if why_not and _is_unseen(model.ddp()):
         why_not = None
+    if why_not == "hooks_lost" and _awaits_first_reduction(model.ddp()):
+        why_not = "output_unseen"
     if why_not and own.why_not is None:  # such as the last step of an epoch, after too few micro-batches
         model.want_sample("unreduced")
     own.why_not, own.is_synchronising = why_not, None

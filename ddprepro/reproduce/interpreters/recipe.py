@@ -110,7 +110,9 @@ def newest_release(allowed: str) -> Release | None:
 
 def preferred_pythons(release: Release) -> list[str]:
     installed = installed_pythons()
-    return sorted(release.pythons, key=lambda python: python not in installed)
+    # There, torchrun ends with a segmentation fault in its exit barrier, whatever the script did.
+    unsound = "3.10" if in_range(release.version, "==1.11.*") else None
+    return sorted(release.pythons, key=lambda python: (python == unsound, python not in installed))
 
 
 def _user_chose_an_index() -> bool:
