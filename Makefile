@@ -3,14 +3,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.installed
 MATRIX := 1.10.2 1.13.1 2.0.1 2.4.1 2.8.0 2.11.0 2.12.0 2.14.1 latest
+# The other releases on either side of where an upstream case begins or ends.
+BOUNDARIES := 1.7.1 1.8.1 1.9.0 1.11.0 2.1.0 2.2.0 2.3.1 2.4.0 2.6.0 2.7.0 2.9.0 2.13.0 2.14.0
+WORKERS ?= 3
+
+# The tests start thousands of processes, which would each compile ddprepro again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-quick lint docs matrix gpu-report swap teardown check-catalog benchmark
 
 run: $(READY)
 	$(BIN)/ddprepro run-all --tag forum --torch affected
 
+# A file goes whole to one worker, since its tests share runs.
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile
 
 test-quick: $(READY)
 	$(BIN)/pytest -m quick
@@ -28,7 +35,9 @@ docs: $(READY)
 matrix: $(READY)
 	$(BIN)/ddprepro matrix $(addprefix --torch ,$(MATRIX)) --device cpu --json build/matrix.json
 	$(BIN)/ddprepro matrix train_returns_none --torch 1.6.0 --torch 1.7.0 --device cpu --json build/matrix-oldest.json
-	$(BIN)/python -m tools.generate_docs build/matrix-oldest.json build/matrix.json
+	$(BIN)/ddprepro matrix --tag upstream --exclude train_returns_none --exclude gan_double_forward \
+		$(addprefix --torch ,$(BOUNDARIES)) --device cpu --drop-envs --json build/matrix-boundaries.json
+	$(BIN)/python -m tools.generate_docs build/matrix-oldest.json build/matrix-boundaries.json build/matrix.json
 
 # Installs nothing: a GPU machine may have no network, and has a torch of its own.
 gpu-report:

@@ -14,6 +14,7 @@ ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-m", "ddprepro"]
 JOBS = ROOT / "tests" / "jobs"
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+FORKED = [sys.executable, JOBS / "forked.py"]
 
 KEY_ERROR = """
 [[expect]]

@@ -21,6 +21,14 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_imports():
+    """Importing torch is most of the suite's time, and a third of that is the garbage collector's."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DDPREPRO_QUICK_IMPORTS", "torch torch._dynamo")
+        yield
+
+
 @pytest.fixture(scope="session")
 def ddprepro():
     def run(*args, input=None, cwd=None, env=None):

@@ -8,7 +8,7 @@ import sys
 import zlib
 from dataclasses import replace
 
-from builders import CLI, JOBS, ROOT, started
+from builders import CLI, FORKED, JOBS, ROOT, started
 
 from ddprepro import api
 from ddprepro.catalog.selection import all_known
@@ -231,7 +231,7 @@ def line_of(text, source):
 def until_it_stalls(folder, source):
     """The notice that a real job's stall brings, and the one finding once SIGTERM has ended it."""
     (folder / "train.py").write_text(source)
-    command = [*CLI, "check", "--stall=8", "--record=kept", "--", sys.executable, JOBS / "forked.py", "train.py"]
+    command = [*CLI, "check", "--stall=8", "--record=kept", "--", *FORKED, "train.py"]
     with started(command, cwd=folder, start_new_session=True) as harness:
         assert any("no progress for 8 s, and the job is left running" in line for line in harness.stderr)
         os.killpg(harness.pid, signal.SIGTERM)

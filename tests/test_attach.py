@@ -8,7 +8,7 @@ import sys
 
 import psutil
 import pytest
-from builders import CLI, JOBS, JOIN, TORCHRUN, assert_usage_error, can_run, is_alive, job, started, wait_until
+from builders import CLI, FORKED, JOIN, TORCHRUN, assert_usage_error, can_run, is_alive, job, started, wait_until
 
 from ddprepro import api
 from ddprepro.reproduce.launch.ports import reserved_port
@@ -67,7 +67,7 @@ def collate(batch):
 for _ in torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate, multiprocessing_context="fork"):
     dist.barrier()
 """
-    with running([sys.executable, JOBS / "forked.py", job(tmp_path, JOIN + source)], 2, cwd=tmp_path) as (launcher, _):
+    with running([*FORKED, job(tmp_path, JOIN + source)], 2, cwd=tmp_path) as (launcher, _):
         (finding,) = api.attach(launcher.pid).findings
         (tmp_path / "go").touch()
         assert launcher.wait(180) == 0
@@ -77,7 +77,7 @@ for _ in torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate, mul
 @may_trace
 def test_a_job_that_is_nearly_always_on_one_line_is_progressing(ddprepro, tmp_path):
     source = JOIN + READY + "while True:\n    time.sleep(0.5 * rank)\n    dist.barrier()\n"
-    with running([sys.executable, JOBS / "forked.py", job(tmp_path, source)], 2, cwd=tmp_path) as (launcher, _):
+    with running([*FORKED, job(tmp_path, source)], 2, cwd=tmp_path) as (launcher, _):
         result = ddprepro("attach", launcher.pid)
     assert (result.returncode, "ddprepro attach: progressing" in result.stderr) == (0, True)
     assert "rank 0 in barrier at job.py:10" in result.stderr

@@ -9,7 +9,7 @@ from pathlib import Path
 import nbformat
 import psutil
 import pytest
-from builders import CLI, FINISH, JOBS, JOIN, ROOT, TORCHRUN, TRAIN, is_alive, job, started, wait_until
+from builders import CLI, FINISH, FORKED, JOBS, JOIN, ROOT, TORCHRUN, TRAIN, is_alive, job, started, wait_until
 from rule_tools import PRELUDE
 
 
@@ -22,7 +22,7 @@ def test_a_finding_under_torchrun_has_its_rule_its_case_and_its_fix(check, tmp_p
 
 
 def test_correct_but_unusual_code_is_clean(check):
-    result = check(*TORCHRUN, JOBS / "unusual.py")
+    result = check(*FORKED, JOBS / "unusual.py")
     assert (result.cases, result.report["returncode"]) == ([], 0), result.stderr
     assert "the probe failed" not in result.stderr
     assert "samples across ranks" in result.report["checked"]
@@ -38,7 +38,7 @@ def test_correct_but_unusual_code_is_clean(check):
     ],
 )
 def test_sound_training_that_looks_like_a_silent_fault(check, ways):
-    result = check(sys.executable, JOBS / "forked.py", JOBS / "look_alikes.py", *ways.split())
+    result = check(*FORKED, JOBS / "look_alikes.py", *ways.split())
     assert (result.report["findings"], result.report["advice"], result.report["returncode"]) == ([], [], 0), (
         result.stderr
     )
@@ -48,8 +48,7 @@ def test_sound_training_that_looks_like_a_silent_fault(check, ways):
 def test_one_model_for_each_rank_is_clean_once_that_is_said(check, tmp_path):
     source = PRELUDE.replace("torch.nn.parallel.DistributedDataParallel", "").replace("0.1", "0.1 + rank")
     command = [
-        sys.executable,
-        JOBS / "forked.py",
+        *FORKED,
         job(tmp_path, source + "for inputs in DataLoader(data, 8): step(inputs + rank)"),
     ]
     assert check(*command, flags=["--ignore=parameters_outside_ddp"]).cases == []
@@ -95,7 +94,7 @@ def test_frameworks(check, command, planted):
 
 @pytest.mark.parametrize("compiled", [[], ["compiled"]], ids=["eager", "compiled"])
 def test_the_weights_are_bit_identical(check, compiled):
-    command = [*TORCHRUN, JOBS / "convnet.py", "40", *compiled]
+    command = [*FORKED, JOBS / "convnet.py", "40", *compiled]
     plain = subprocess.run(command, capture_output=True, text=True, check=True)
     checked = check(*command)
     assert checked.cases == []
@@ -130,9 +129,7 @@ def test_steps_lets_gloo_finish_before_a_rank_exits(check, tmp_path):
 
 def test_a_fault_in_the_probe_is_a_check_not_made(check, tmp_path):
     sabotage = "torch.Tensor.element_size = None\n"
-    result = check(
-        *TORCHRUN, job(tmp_path, JOIN + TRAIN.replace("optimizer.step", sabotage + "optimizer.step") + FINISH)
-    )
+    result = check(*FORKED, job(tmp_path, JOIN + TRAIN.replace("optimizer.step", sabotage + "optimizer.step") + FINISH))
     assert (result.cases, result.report["returncode"]) == ([], 0)
     assert any(line.startswith("parameters: the probe failed") for line in result.report["not_checked"])
 

@@ -1,5 +1,6 @@
 """The same failure gives the same answer in every form."""
 
+import functools
 from itertools import chain
 from random import Random
 
@@ -31,6 +32,7 @@ def answer(diagnosis):
     return [(match.case.id, match.confidence) for match in diagnosis.matches]
 
 
+@functools.cache
 def answer_to(text):
     return answer(diagnose_text(text, CASES))
 

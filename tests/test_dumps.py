@@ -4,10 +4,9 @@ import json
 import os
 import pickle
 import subprocess
-import sys
 
 import pytest
-from builders import JOBS, JOIN, assert_usage_error, job
+from builders import FORKED, JOIN, assert_usage_error, job
 
 from ddprepro import api
 
@@ -60,7 +59,7 @@ time.sleep(1)
 os._exit(0)
 """
     (tmp_path / "dumps").mkdir()
-    subprocess.run([sys.executable, JOBS / "forked.py", job(tmp_path, JOIN + source)], cwd=tmp_path, check=True)
+    subprocess.run([*FORKED, job(tmp_path, JOIN + source)], cwd=tmp_path, check=True)
     result = ddprepro("diagnose", "dumps", "--json=report.json", cwd=tmp_path)
     report = json.loads((tmp_path / "report.json").read_text())
     assert (result.returncode, report["matches"][0]["case"]) == (0, "rank0_only_collective")

@@ -37,6 +37,13 @@ def test_installed_elsewhere(tmp_path, source):
     cases = json.loads(installed("run", "unused_parameters", "./mine", "--json", "-"))["cases"]
     assert [case["verdict"] for case in cases] == ["reproduced", "reproduced"]
     assert str(packages / "ddprepro" / "cases") in cases[0]["scripts"][0]["command"]
+    if source == "wheel":
+        write_case(tmp_path / "regressions" / "passes")
+        write_case(tmp_path / "regressions" / "fails", broken="[][0]")
+        pytest_there = [home / "bin" / "python", "-m", "pytest", "--ddprepro", "regressions"]
+        said = subprocess.run(pytest_there, cwd=tmp_path, capture_output=True, text=True).stdout
+        assert "FAILED regressions/fails/case.toml::fails" in said
+        assert "1 failed, 1 passed" in said
 
 
 def test_the_harness_s_dependencies_are_the_suite_s_without_the_scripts_modules():

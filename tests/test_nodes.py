@@ -82,11 +82,11 @@ def test_an_error_a_hang_and_a_silent_fault_across_nodes(node):
 
 def test_a_hang_is_not_ended_under_a_node_that_is_still_reading_its_evidence(node, tmp_path):
     broken = JOIN + SLOW_TO_READ + "dist.recv(torch.ones(1), 0) if rank else dist.barrier()"
-    expect = '[[expect]]\nkind = "hang"\ncalls = ["barrier", "recv"]'
+    expect = '[[expect]]\nkind = "hang"\ncalls = ["barrier", "recv"]\n[scripts.fixed.requires]\nmin_ranks = 9'
     case = write_case(tmp_path / "late", broken=broken, expect=expect, launcher="torchrun")
     with node(0, case, "--json", "-") as first, node(1, case) as second:
         (report, shown), _ = first.communicate(), second.communicate()
-    assert json.loads(report)["cases"][0]["verdict"] == "reproduced", shown
+    assert json.loads(report)["cases"][0]["scripts"][0]["outcome"] == "failed_as_declared", shown
 
 
 @pytest.mark.parametrize("victim", [0, 1])

@@ -6,7 +6,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-from builders import HEALTHY, KEY_ERROR, ROOT, write_case
+from builders import KEY_ERROR, ROOT, write_case
 
 # The server is the parent of the keeper, whose child the script is.
 NAMES_ITS_SERVER = """
@@ -28,7 +28,7 @@ def project(tmp_path):
     write_case(cases / "passes", broken=broken, top="tags = ['mine']")
     write_case(cases / "deeper" / "passes", broken=broken)
     write_case(cases / "other_error", broken="[][0]")
-    write_case(cases / "bad_fix", fixed=HEALTHY.replace("optimizer.step()", ""))
+    write_case(cases / "bad_fix", fixed="pass")
     write_case(cases / "wants_more", expect=KEY_ERROR + "[requires]\nmodules = ['absent']")
     (cases / "known" / "entry").mkdir(parents=True)
     (cases / "known" / "entry" / "case.toml").write_text("title = 'an entry'")
@@ -42,7 +42,7 @@ def test_cases_pass_fail_and_skip_beside_ordinary_tests(project, workers):
     assert result.returncode == 1
     assert "2 failed, 3 passed, 1 skipped" in result.stdout
     assert re.search(r"wrong_failure: .*\nbroken +expected: KeyError .*\n +seen: +IndexError", result.stdout)
-    assert re.search(r"fix_failed: (.*\n)+ +seen: .*never took an optimizer step", result.stdout)
+    assert re.search(r"fix_failed: (.*\n)+ +seen: .*never joined a process group", result.stdout)
     assert "wants_more needs the module absent" in result.stdout
     assert "runtest" not in result.stdout
     verdicts = ElementTree.parse(project / "junit.xml").findall(".//property[@name='verdict']")

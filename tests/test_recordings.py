@@ -9,7 +9,7 @@ import sys
 from random import Random
 
 import pytest
-from builders import CLI, JOBS, ROOT, assert_usage_error, can_run, job, started, wait_until
+from builders import CLI, FORKED, ROOT, assert_usage_error, can_run, job, started, wait_until
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from rule_tools import PRELUDE
@@ -137,7 +137,7 @@ def test_a_folder_in_use_is_left_alone_and_nothing_runs(ddprepro, tmp_path):
 
 def test_a_recording_cut_off_by_sigkill_has_the_findings_so_far_and_the_ranks_places(ddprepro, tmp_path):
     source = PRELUDE.replace("model(inputs)", "model.module(inputs)") + "step(data[rank::2])\ntime.sleep(600)"
-    command = [*CLI, "check", "--record=kept", "--", sys.executable, JOBS / "forked.py", job(tmp_path, source)]
+    command = [*CLI, "check", "--record=kept", "--", *FORKED, job(tmp_path, source)]
 
     def has_both_ranks_asleep():
         return (tmp_path / "kept" / SUMMARY).exists() and api.check_recordings(tmp_path / "kept").last_places == [

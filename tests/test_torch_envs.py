@@ -13,6 +13,7 @@ from local_index import make_index, write_wheel
 from ddprepro.errors import UsageError
 from ddprepro.process.machine import can_mount_private_shm
 from ddprepro.reproduce.interpreters.pythons import installed_pythons
+from ddprepro.reproduce.interpreters.recipe import Release, preferred_pythons
 from ddprepro.reproduce.interpreters.store import stored_environments, use_environment
 
 
@@ -57,6 +58,10 @@ def test_no_network(monkeypatch):
     assert version_for("2.4") == "2.4.0"
     with pytest.raises(UsageError, match="cannot be reached"):
         version_for("2.5")
+
+
+def test_torch_1_11_gets_python_3_10_only_as_a_last_resort():
+    assert preferred_pythons(Release("1.11.0", ["3.10", "3.9", "3.8"]))[-1] == "3.10"
 
 
 def test_no_fitting_python(index):

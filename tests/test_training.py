@@ -1,11 +1,20 @@
 """A fix must really train, in whichever sound way."""
 
+import contextlib
 import importlib.metadata
+import sys
+import threading
 
 import pytest
-from builders import FINISH, JOIN, cases_of, script, write_case
+from builders import FINISH, JOIN, write_case
 
+from ddprepro.catalog.case import load_case
 from ddprepro.catalog.versions import in_range
+from ddprepro.reproduce.execution import Limits, Peers, execute
+from ddprepro.reproduce.interpreters.inspection import inspect_interpreter
+from ddprepro.reproduce.launch.plan import Plan
+from ddprepro.reproduce.launch.warm import WarmServer
+from ddprepro.reproduce.verdicts.judge import judge_script
 
 PLAIN = "torch.manual_seed(0)\nmodel = torch.nn.Linear(4, 2)\ntorch.manual_seed(1 + rank)\n"
 WRAPPED = PLAIN + "model = torch.nn.parallel.DistributedDataParallel(model)\n"
@@ -144,22 +153,33 @@ if in_range(importlib.metadata.version("torch"), ">=2.8"):
 
 
 @pytest.fixture(scope="module")
-def cases(ddprepro, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("training")
-    for name, fixed in (SOUND | {name: source for name, (source, _) in IMPOSTORS.items()}).items():
-        write_case(folder / name, fixed=fixed)
-    write_case(folder / "need_not_train", fixed=JOIN + FINISH, top="trains = false")
-    return cases_of(ddprepro("run-all", "--cases-dir", folder, "--json", "-"))
+def judge(tmp_path_factory):
+    """One warm run of a fix. `run` would repeat each failure cold, at many times the cost; test_impostors has that."""
+    folder, interpreter = tmp_path_factory.mktemp("training"), inspect_interpreter(sys.executable, [])
+
+    def judged(name, fixed, top=""):
+        case = load_case(write_case(folder / name, fixed=fixed, top=top))
+        plan = Plan.of(case, case.scripts[1], interpreter, ranks=2)
+        limits = Limits(timeout=180, deadlock_after=10, stop=threading.Event())
+        return judge_script(plan, execute(plan, folder / "logs" / name, limits, Peers(), server))
+
+    with contextlib.closing(WarmServer(sys.executable, [])) as server:
+        yield judged
 
 
 @pytest.mark.parametrize("name", IMPOSTORS)
-def test_a_fix_that_only_looks_like_training_fails(cases, name):
-    fixed = script(cases[name], "fixed")
-    assert (cases[name]["verdict"], fixed["returncode"]) == ("fix_failed", 0), fixed
-    assert IMPOSTORS[name][1] in fixed["seen"]
+def test_a_fix_that_only_looks_like_training_fails(judge, name):
+    source, seen = IMPOSTORS[name]
+    fixed = judge(name, source)
+    assert (fixed.verdict, fixed.result.returncode) == ("fix_failed", 0), fixed
+    assert seen in fixed.result.seen
 
 
-@pytest.mark.parametrize("name", [*SOUND, "need_not_train"])
-def test_sound_training_passes(cases, name):
-    fixed = script(cases[name], "fixed")
-    assert (cases[name]["verdict"], fixed["warm_disagreement"]) == ("reproduced", None), fixed
+@pytest.mark.parametrize("name", SOUND)
+def test_sound_training_passes(judge, name):
+    fixed = judge(name, SOUND[name]).result
+    assert fixed.outcome == "succeeded", fixed
+
+
+def test_a_record_can_spare_its_fix_the_training(judge):
+    assert judge("need_not_train", JOIN + FINISH, top="trains = false").result.outcome == "succeeded"

@@ -12,10 +12,11 @@ import torch.multiprocessing
 
 def run(rank):
     os.environ.update(RANK=str(rank))
-    runpy.run_path(sys.argv[1], run_name="__main__")
+    runpy.run_path(sys.argv[0], run_name="__main__")
     time.sleep(0.5)  # a peer may still be receiving
 
 
+del sys.argv[0]
 with socket.create_server(("127.0.0.1", 0)) as free:
     os.environ.update(WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
 torch.multiprocessing.start_processes(run, nprocs=2, start_method="fork")

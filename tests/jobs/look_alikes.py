@@ -159,6 +159,6 @@ def pipeline():
         optimizer.step()
 
 
-for name in sys.argv[2:]:
+for name in sys.argv[1:]:
     globals()[name]()
 dist.barrier()

@@ -1,7 +1,5 @@
-import sys
-
 import pytest
-from builders import JOBS, JOIN
+from builders import FORKED, JOIN
 from rule_tools import PRELUDE, advice, assert_is_the_sample, findings, halted, named, until_it_stalls, wait
 
 from ddprepro import api
@@ -54,6 +52,6 @@ def test_a_real_long_save_is_advice_and_is_said_once(tmp_path):
     source = "step(data[rank::2])\nif rank == 0:\n    time.sleep(9)\nfor _ in range(9):\n    dist.barrier()\n"
     (tmp_path / "train.py").write_text(PRELUDE + source)
     notices = []
-    report = api.check([sys.executable, JOBS / "forked.py", "train.py"], cwd=tmp_path, stall=4, notify=notices.append)
+    report = api.check([*FORKED, "train.py"], cwd=tmp_path, stall=4, notify=notices.append)
     assert (report.findings, [(one.rule, one.location) for one in report.advice]) == ([], [("stalled", "train.py:15")])
     assert sum("train.py:15" in notice for notice in notices) == 1
