@@ -19,6 +19,17 @@ from ddprepro.reproduce.interpreters.store import stored_environments
 RELEASES = ["2.4.0", "2.4.1", "2.5.0", "2.6.0", "2.9.0", "2.10.0"]
 VERSION = "import os, sys, time, torch\nversion = tuple(map(int, torch.__version__.split('.')))\n"
 
+BACKEND = """\
+import os, zipfile
+def build_editable(folder, *_, **__):
+    with zipfile.ZipFile(f"{folder}/mine-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("mine.pth", os.path.abspath("src"))
+        wheel.writestr("mine-1.dist-info/METADATA", "Metadata-Version: 2.1\\nName: mine\\nVersion: 1")
+        wheel.writestr("mine-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any")
+        wheel.writestr("mine-1.dist-info/RECORD", "")
+    return "mine-1-py3-none-any.whl"
+"""
+
 
 @pytest.fixture(autouse=True)
 def index(tmp_path, monkeypatch):
@@ -125,6 +136,24 @@ def test_ends_that_behave_alike(bisect):
     assert result.answer == (1, None, None)
     assert "2.4.0 and 2.10.0 behave alike" in result.stderr
     assert "No module named 'forgotten'" in result.stderr
+
+
+def test_a_wrapper_that_leads_to_another_python_is_pointed_out(bisect):
+    for python, is_said in ((sys.executable, True), ("python", False)):
+        result = bisect("--torch", "2.4..2.4", "--", "env", python, "-c", "pass")
+        assert ("without ever starting this release's Python" in result.stderr) == is_said
+
+
+def test_with_a_folder_follows_its_code(bisect, tmp_path):
+    (tmp_path / "pyproject.toml").write_text(
+        "[build-system]\nrequires = []\nbuild-backend = 'own'\nbackend-path = ['.']"
+    )
+    (tmp_path / "own.py").write_text(BACKEND)
+    (tmp_path / "src").mkdir()
+    for works_on, answer in (("(2, 4, 0)", (0, "2.4.0", "2.4.1")), ("None", (1, None, None))):
+        (tmp_path / "src" / "mine.py").write_text(f"works_on = {works_on}")
+        code = "import mine; sys.exit(version != mine.works_on)"
+        assert bisect("--torch", "2.4..2.4", "--with", ".[dev]", *command(code)).answer == answer
 
 
 @pytest.mark.parametrize(

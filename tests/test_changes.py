@@ -3,7 +3,14 @@
 import pytest
 
 from ddprepro.reproduce.results.changes import comparisons
-from ddprepro.reproduce.results.model import CaseResult, Environment, MatrixReport, RunReport, ScriptResult
+from ddprepro.reproduce.results.model import (
+    CaseResult,
+    Environment,
+    ExceptionSeen,
+    MatrixReport,
+    RunReport,
+    ScriptResult,
+)
 
 pytestmark = pytest.mark.quick
 
@@ -45,3 +52,21 @@ def test_a_fix_that_stops_working():
 
 def test_a_version_on_which_nothing_ran_is_passed_over():
     assert changes(run("1", "error"), run("2", None), run("3", "success")) == [[("gone", "seen on 1")]]
+
+
+def test_another_error_is_a_change_and_another_wording_is_not():
+    def raising(torch, kind):
+        report = run(torch, "error")
+        raised = ExceptionSeen(type=kind, message=torch, role="rank", rank=0, location="broken.py:3")
+        report.cases[0].scripts[0].exception = raised
+        return report
+
+    runs = raising("1", "KeyError"), raising("2", "KeyError"), raising("3", "TypeError")
+    assert changes(*runs) == [[], [("other", "seen on 3")]]
+
+
+@pytest.mark.parametrize(("python", "said"), [("3.9.1", []), ("3.10.0", ["Python (3.9, then 3.10)"])])
+def test_another_python_is_named(python, said):
+    runs = run("1", "success"), run("2", "error")
+    runs[0].environment.python, runs[1].environment.python = "3.9.18", python
+    assert comparisons(MatrixReport(runs=runs))[0].also_differs == said

@@ -96,6 +96,12 @@ def test_a_bad_option_is_a_usage_error(project, flag, said):
 
 
 @pytest.mark.quick
+def test_an_option_typed_without_the_flag_is_refused(project):
+    assert "needs --ddprepro" in run_pytest(project, "--ddprepro-torch=2.14").stderr
+    assert run_pytest(project, "-o", "addopts=--ddprepro-gpus=4").returncode == 0
+
+
+@pytest.mark.quick
 def test_a_case_with_a_mistake_is_an_error_without_a_traceback(project):
     (project / "regressions" / "passes" / "case.toml").unlink()
     (project / "regressions" / "bad_fix" / "case.toml").write_text("title = ")

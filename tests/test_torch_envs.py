@@ -54,6 +54,8 @@ def test_an_unknown_version():
 
 def test_no_network(monkeypatch):
     version_for("2.4.0")
+    with use_environment("2.4.1", print, extras=("easydict",)):
+        pass
     unplug(monkeypatch)
     assert version_for("2.4") == "2.4.0"
     with pytest.raises(UsageError, match="cannot be reached"):
@@ -194,6 +196,8 @@ def test_with_adds_a_package_in_an_environment_of_its_own(ddprepro, index, tmp_p
         (["--with", "mine"], "needs --torch"),
         (["--torch", "2.4", "--with", "Torch==2.5"], "--torch chooses"),
         (["--torch", "2.4", "--with", "one two"], "one requirement"),
+        (["--torch", "2.4", "--with", "requirements.txt"], "one requirement"),
+        (["--torch", "2.4", "--with", "~nobody_at_all/project"], "one requirement"),
         (["--torch", "2.4", "--with", "absent"], "absent"),
     ],
 )

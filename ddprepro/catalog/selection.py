@@ -138,7 +138,8 @@ def check_tags(tags: Sequence[str], among: Sequence[Known]) -> None:
     known = sorted({tag for one in among for tag in one.record.tags})
     for tag in tags:
         if tag not in known:
-            raise UsageError(f"no case has the tag '{tag}'" + (suggestion(tag, known) or f"; tags: {', '.join(known)}"))
+            hint = suggestion(tag, known) or f"; tags: {', '.join(known) or 'none'}"
+            raise UsageError(f"no case has the tag '{tag}'{hint}")
 
 
 def _has_any(known: Known, tags: Sequence[str]) -> bool:

@@ -1,5 +1,7 @@
 """pytest --ddprepro. pytest loads this module in every run, so it only declares the options."""
 
+from __future__ import annotations  # pytest 6 lacks these types, and must still start
+
 import pytest
 
 
@@ -21,13 +23,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.getoption("ddprepro") or config.getoption("ddprepro_catalog"):
-        from ddprepro.errors import UsageError, require_linux
+    if not (config.getoption("ddprepro") or config.getoption("ddprepro_catalog")):
+        # One in addopts is a default. One that was typed must not leave a run green that tested no case.
+        if typed := [word for word in map(str, config.invocation_params.args) if word.startswith("--ddprepro-")]:
+            raise pytest.UsageError(f"{typed[0]} needs --ddprepro or --ddprepro-catalog")
+        return
+    if not hasattr(pytest, "StashKey"):
+        raise pytest.UsageError("--ddprepro needs pytest 7 or later")
+    from ddprepro.errors import UsageError, require_linux
 
-        try:
-            require_linux()
-            from ddprepro.pytest_plugin.cases import Cases
+    try:
+        require_linux()
+        from ddprepro.pytest_plugin.cases import Cases
 
-            config.pluginmanager.register(Cases(config), "ddprepro-cases")
-        except UsageError as error:
-            raise pytest.UsageError(f"ddprepro: {error}") from None
+        config.pluginmanager.register(Cases(config), "ddprepro-cases")
+    except UsageError as error:
+        raise pytest.UsageError(f"ddprepro: {error}") from None

@@ -6,6 +6,7 @@ from ddprepro.cli.printer import Printer
 from ddprepro.process.signals import ignore_interrupts, raise_on_interrupt
 from ddprepro.reproduce.bisection.flow import BisectListener
 from ddprepro.reproduce.bisection.report import BisectReport, Trial
+from ddprepro.reproduce.results.changes import other_differences
 from ddprepro.text import counted, one_line
 
 
@@ -67,7 +68,7 @@ class BisectDisplay(BisectListener):
         self._side_by_side(before, after)
         if report.passed_over_between:
             self._printer.say(f"Between them, {', '.join(report.passed_over_between)} could not be tried.")
-        if before.python != after.python:
-            self._printer.say(f"They ran on Python {before.python} and {after.python}, which may be the cause instead.")
+        for difference in other_differences((before.python, before.device), (after.python, after.device)):
+            self._printer.say(f"They also differ in {difference}, which may be the cause instead.")
         if (last := report.tried[-1]).behaviour != after.behaviour:
             self._printer.say(f"It changes again later: bisect {after.torch}..{last.torch} to see where.")

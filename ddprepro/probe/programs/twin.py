@@ -99,7 +99,7 @@ def install(not_for_the_twin: Sequence[int] = ()) -> None:
         except Exception:
             traceback.print_exc()
         finally:
-            os._exit(0)
+            os._exit(1)  # a child that went wrong comes this way too, and no one asks for the twin's own status
     theirs.close()
     owner, inheritance, one_at_a_time = os.getpid(), _inheritance(), threading.Lock()
     plain = multiprocessing.spawn.get_command_line()

@@ -8,6 +8,7 @@ from pydantic import BaseModel, Field
 class Trial(BaseModel):
     torch: str
     python: str = ""
+    device: str = ""  # for a case
     behaviour: str | None = None  # equal on releases that behave alike; None for one that was passed over
     seen: str
     seconds: float = 0.0

@@ -96,6 +96,7 @@ def comparison_groups(comparison: Comparison) -> dict[str, list[str]]:
         for kind, heading in KINDS.items()
     }
     groups["Not run on both, and so not compared"] = [", ".join(comparison.not_compared)]
+    groups["Besides torch, these differed, and may be a cause"] = comparison.also_differs if comparison.changes else []
     return {heading: lines for heading, lines in groups.items() if any(lines)}
 
 

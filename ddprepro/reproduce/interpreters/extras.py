@@ -1,6 +1,8 @@
 """--with: the packages that a user's own code needs in a built environment."""
 
 import hashlib
+import os
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -13,16 +15,17 @@ Extras = tuple[str, ...]  # lines of a requirements file
 
 
 def _as_line(text: str) -> str:
-    folder = Path(text).expanduser()
-    if (text.startswith(".") or "/" in text) and folder.is_dir():
+    path = re.sub(r"\[[\w, -]*\]$", "", text)  # as in .[dev]
+    if (path.startswith(".") or "/" in path) and os.path.isdir(folder := os.path.expanduser(path)):
         # Editable, or an environment that is used again would hold yesterday's code.
-        return f"-e {folder.resolve().as_uri()}"
+        return f"-e {Path(folder).resolve().as_uri()}{text.removeprefix(path)}"
+    refusal = UsageError(f"--with takes one requirement, such as 'timm>=1', or a folder, such as ./mine, not '{text}'")
     try:
         requirement = Requirement(text)
     except InvalidRequirement:
-        raise UsageError(
-            f"--with takes one requirement, such as timm or 'timm>=1', or a project's folder, not '{text}'"
-        ) from None
+        raise refusal from None
+    if requirement.name.endswith((".txt", ".toml", ".whl", ".tar.gz")):
+        raise refusal
     if canonicalize_name(requirement.name) == "torch":
         raise UsageError("--torch chooses torch's version; --with is for other packages")
     return str(requirement)

@@ -32,6 +32,10 @@ class Interpreter:
     gpus_hidden: bool = False
     exclusive_gpus: list[str] = field(default_factory=list)  # those that admit one process only
 
+    @property
+    def gpu_needs_another_torch(self) -> bool:
+        return self.gpu_problem.startswith(("this torch has no kernels", "the NVIDIA driver is too old"))
+
 
 def locate_python(path: str | None) -> str:
     if path is None:

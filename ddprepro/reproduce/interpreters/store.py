@@ -90,20 +90,22 @@ def environments_to_remove(requests: list[str]) -> list[StoredEnvironment]:
     return list(dict.fromkeys(chosen))
 
 
-def newest_available(allowed: str, notify: uv.Notify) -> Release | None:
+def newest_available(allowed: str, notify: uv.Notify, key: str = "") -> Release | None:
     """The newest release in a range of versions: by the package index or, without one, among those built."""
     try:
         return newest_release(allowed)
     except uv.NoNetwork:
-        ready = [built for built in stored_environments() if built.is_ready and in_range(built.version, allowed)]
+        ready = [
+            one for one in stored_environments() if one.is_ready and one.key == key and in_range(one.version, allowed)
+        ]
         if not ready:
             raise
         notify(f"The package index cannot be reached: using torch {ready[-1].version}, the newest one built that fits")
         return Release(ready[-1].version, [python_version_of(ready[-1].python)])
 
 
-def _find(request: str, notify: uv.Notify) -> Release:
-    if release := newest_available(version_range(request), notify):
+def _find(request: str, notify: uv.Notify, key: str) -> Release:
+    if release := newest_available(version_range(request), notify, key):
         return release
     raise UsageError(f"the package index has no torch {request} for this platform")
 
@@ -112,7 +114,7 @@ def _choose(request: str, key: str, notify: uv.Notify) -> tuple[StoredEnvironmen
     ready = [one for one in stored_environments(request) if one.is_ready and one.key == key]
     if ready and is_exact(request):
         return ready[-1], None
-    release = _find(request, notify)
+    release = _find(request, notify, key)
     return StoredEnvironment(release.version, key), release
 
 
@@ -132,7 +134,7 @@ def _ensure_built(
             return
         environment.discard()
         try:
-            release = release or _find(environment.version, notify)
+            release = release or _find(environment.version, notify, environment.key)
             build(release, environment.folder, notify, keep_downloads=not drop, extras=extras)
             environment.marker.write_text("\n".join(extras), encoding="utf-8")
         finally:

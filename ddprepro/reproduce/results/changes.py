@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from ddprepro.reproduce.results.model import AnyReport, Behaviour, CaseResult, RunReport
+from ddprepro.reproduce.results.model import AnyReport, Behaviour, CaseResult, RunReport, ScriptResult
 
 KINDS = {
     "gone": "Failures that go away",
@@ -25,8 +25,22 @@ class Change:
 class Comparison:
     before: str
     after: str
+    also_differs: list[str]  # what else than torch may be a change's cause
     changes: list[Change] = field(default_factory=list)
     not_compared: list[str] = field(default_factory=list)  # the cases whose broken script did not run on both
+
+
+def other_differences(before: tuple[str, str], after: tuple[str, str]) -> list[str]:
+    """Given each side's Python and device."""
+    pythons = [".".join(side[0].split(".")[:2]) for side in (before, after)]
+    pairs = {"Python": pythons, "the device": [before[1], after[1]]}
+    return [f"{name} ({old}, then {new})" for name, (old, new) in pairs.items() if old != new]
+
+
+def _form(script: ScriptResult) -> object:
+    """An error is known by its type and its line, since torch rewords its messages."""
+    raised = script.exception if script.behaviour == "error" else None
+    return script.behaviour, raised and (raised.type, raised.location)
 
 
 def _kind(before: Behaviour, after: Behaviour) -> str:
@@ -39,7 +53,7 @@ def _add_case(before: CaseResult, after: CaseResult, comparison: Comparison) -> 
     (old, *old_fixes), (new, *new_fixes) = before.scripts, after.scripts
     if not (old.behaviour and new.behaviour):
         comparison.not_compared.append(after.id)
-    elif old.behaviour != new.behaviour:
+    elif _form(old) != _form(new):
         kind = _kind(old.behaviour, new.behaviour)
         comparison.changes.append(Change(after.id, kind, old.seen if kind == "gone" else new.seen))
     worked = {fix.name for fix in old_fixes if fix.outcome == "succeeded"}
@@ -49,7 +63,9 @@ def _add_case(before: CaseResult, after: CaseResult, comparison: Comparison) -> 
 
 
 def _compare(before: RunReport, after: RunReport) -> Comparison:
-    comparison = Comparison(before.environment.torch, after.environment.torch)
+    one, other = before.environment, after.environment
+    differences = other_differences((one.python, one.device), (other.python, other.device))
+    comparison = Comparison(one.torch, other.torch, differences)
     old, new = ({case.id: case for case in run.cases if case.scripts} for run in (before, after))
     for case_id in old | new:
         if case_id in old and case_id in new:
