@@ -8,6 +8,7 @@ import os
 import resource
 import signal
 import sys
+import threading
 import time
 
 spawn = multiprocessing.get_context("spawn")
@@ -68,6 +69,7 @@ def ending(how):
 
 if __name__ == "__main__":
     json.touched = True
+    threading.Thread(target=print, kwargs={"end": ""}).start()  # glibc then changes two signals of its own
     os.mkdir("below")
     os.chdir("below")
     os.environ["MINE"] = "set late"

@@ -25,6 +25,7 @@ from typing import Any, NoReturn, Sequence
 from . import descendants, interpreter
 
 _MOST_DESCRIPTORS = 253  # in one message: SCM_MAX_FD
+_GLIBC_SIGNALS = 0b11 << 31  # 32 and 33, which are ignored under make until the first thread starts
 _READ_AT_START_UP = re.compile(r"(PYTHON|TORCH|PYTORCH|ATEN_|CUDA_|OMP_|MKL_|KMP_|OPENBLAS_|MALLOC_|LD_|LC_|LANG)")
 _really_spawn = multiprocessing.util.spawnv_passfds
 
@@ -33,7 +34,8 @@ def _inheritance() -> object:
     """What a real child would take from this process, and a child of the twin cannot be given."""
     status = dict(line.split(":", 1) for line in Path("/proc/thread-self/status").read_text().splitlines())
     return (
-        [status.get(name) for name in ("Umask", "Uid", "Gid", "Groups", "SigBlk", "SigIgn", "Cpus_allowed")],
+        [status.get(name) for name in ("Umask", "Uid", "Gid", "Groups", "Cpus_allowed")],
+        [int(status[name], 16) & ~_GLIBC_SIGNALS for name in ("SigBlk", "SigIgn")],
         (os.getpgrp(), os.getsid(0), os.nice(0), Path("/proc/self/limits").read_text()),
         {name: value for name, value in os.environ.items() if _READ_AT_START_UP.match(name)},
     )
