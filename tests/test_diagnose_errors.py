@@ -3,6 +3,9 @@
 # A line of a log is easier to read whole.
 # ruff: noqa: E501
 
+import subprocess
+import sys
+
 import pytest
 from test_diagnose import CASES, OWN_BUG, PEER_GONE, SUMMARY, UNUSED, from_rank, named, note_kinds, traceback
 
@@ -273,3 +276,13 @@ def test_a_sound_line_that_looks_like_an_error_is_none(text):
 def test_a_warning_that_shows_half_of_its_call_hides_nothing_after_it(line, case):
     warning = "loader.py:9: UserWarning: 2 shards are empty\n  warnings.warn('%d shards '\n"
     assert named(f"{warning}{line}\n") == [case]
+
+
+@pytest.mark.parametrize("copies", [1, 2])
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_a_crash_is_placed_in_the_innermost_frame_of_the_thread_that_crashed(tmp_path, in_thread, copies):
+    call = "threading.Thread(target=load).start(); time.sleep(60)" if in_thread else "load()"
+    (tmp_path / "train.py").write_text(f"import ctypes, threading, time\ndef load():\n    ctypes.string_at(0)\n{call}")
+    crash = subprocess.run([sys.executable, "-Xfaulthandler", "train.py"], cwd=tmp_path, capture_output=True, text=True)
+    (match,) = diagnose_text(crash.stderr * copies, CASES).matches
+    assert (match.case.id, match.location) == ("sigsegv_exit", f"{tmp_path}/train.py:3")

@@ -65,6 +65,13 @@ def test_wraps_inside_or_outside_prefixes_change_no_answer(log, manglings, seed)
     assert answer_to(text) == answer_to(log), text
 
 
+@pytest.mark.quick
+def test_the_padding_between_two_prefixes_is_no_line_of_another_writer():
+    lines = ["ncclSystemError: System call failed.", "Last error:", "socketStartConnect: Connect to a<1> failed"]
+    log = "".join(f"[E1128 21:12:49 ProcessGroupNCCL.cpp:20] E   [1,2]<stdout>:{line}\n" for line in lines)
+    assert answer_to(log) == [("nccl_network", "likely")]
+
+
 @settings(seeded, max_examples=25)
 @given(st.sampled_from(SAMPLES), st.integers(-400, 100), st.sampled_from(FILLERS))
 def test_a_failure_on_the_edge_of_a_block_keeps_its_answer(log, shift, filler):

@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ddprepro.diagnose.frames import DUMP_HEADER
+
 _LABEL = r"\[(?:rank|default)\d{1,6}\]:|\[\d{1,6},\d{1,6}\]<std(?:out|err)>:"
 _PIECE_BREAK = re.compile(rf"\r(?!$)|(?=\[)(?<!^)(?={_LABEL})")
 _PREFIX = re.compile(
@@ -53,7 +55,9 @@ def _stripped(text: str, first_number: int, hosts: set[str]) -> Iterator[Line]:
         within = offset
         for piece in _PIECE_BREAK.split(whole) if "\r" in whole or "[" in whole else [whole]:
             start, labels = _prefixes(piece, hosts)
-            if rest := piece[start:].rstrip("\r"):
+            rest = piece[start:].rstrip("\r")
+            is_padding = rest.isspace() and within + len(piece) < offset + len(whole)  # before a further label
+            if rest and not is_padding:
                 rank = next((int(labels[key]) for key in ("rank", "mpi", "local_rank", "srun") if key in labels), None)
                 yield Line(rest, number, within + start, rank, labels.get("level") or labels.get("glog_level", ""))
             within += len(piece)
@@ -78,12 +82,12 @@ def _prefixes(piece: str, hosts: set[str]) -> tuple[int, dict[str, str]]:
 
 
 def _is_reversed(lines: list[Line]) -> bool:
-    """Some log viewers put the newest line first: a traceback's header then follows its first frame."""
+    """Some log viewers put the newest line first: a stack's header then follows its first frame."""
     votes: set[int] = set()
     by_rank = sorted(lines, key=lambda line: -1 if line.rank is None else line.rank)
     texts = ["", *(line.text for line in by_rank), ""]
     for before, text, after in zip(texts, texts[1:], texts[2:], strict=False):
-        if _HEADER in text and not _FRAME.search(text):
+        if (_HEADER in text or DUMP_HEADER in text) and not _FRAME.search(text):
             votes.add(bool(_FRAME.search(before)) - bool(_FRAME.search(after)))
     return 1 in votes and -1 not in votes
 

@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from ddprepro.catalog.phrases import KEPT_RUN, Phrase, find_any, fold, letters
 from ddprepro.diagnose.echo import is_echo
-from ddprepro.diagnose.frames import raising_package, user_frames
+from ddprepro.diagnose.frames import crash_frames, raising_package, user_frames
 from ddprepro.diagnose.lines import Line, read_lines
 from ddprepro.diagnose.model import Quote, Sighting
 from ddprepro.diagnose.scan import Window
@@ -210,6 +210,8 @@ class Passage:
 
     def _location(self, position: int, traceback: Traceback) -> str | None:
         index = self.text_index(position)
+        if (crashed := crash_frames(self.text[self.line_start(position) : index + _LONGEST_TRACEBACK])) is not None:
+            return crashed[-1] if crashed else None
         start = max(self.text_index(traceback.start), index - _LONGEST_TRACEBACK)
         before = self.text[start:index]
         frames = user_frames(before) if "File" in before or self.last_frame(position) else []
