@@ -17,7 +17,7 @@ run: $(READY)
 
 # A file goes whole to one worker, since its tests share runs.
 test: $(READY)
-	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
 
 test-quick: $(READY)
 	$(BIN)/pytest -m quick

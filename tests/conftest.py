@@ -9,6 +9,8 @@ pytest.register_assert_rewrite("rule_tools")
 
 
 def pytest_collection_modifyitems(items):
+    # The rules' files are many and short, so at the end they keep every worker busy.
+    items.sort(key=lambda item: item.path.parent.name == "rules")
     for item in items:
         if item.get_closest_marker("quick"):
             item.add_marker(pytest.mark.timeout(60))
@@ -26,6 +28,14 @@ def quick_imports():
     """Importing torch is most of the suite's time, and a third of that is the garbage collector's."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DDPREPRO_QUICK_IMPORTS", "torch torch._dynamo")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_thread_for_each_rank():
+    """As torchrun sets it. With more threads than cores, OpenMP spends most of its time spinning."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "1")
         yield
 
 
