@@ -19,6 +19,7 @@ from ddprepro.reproduce.interpreters.store import stored_environments
 RELEASES = ["2.4.0", "2.4.1", "2.5.0", "2.6.0", "2.9.0", "2.10.0"]
 VERSION = "import os, sys, time, torch\nversion = tuple(map(int, torch.__version__.split('.')))\n"
 
+OWN_BACKEND = "[build-system]\nrequires = []\nbuild-backend = 'own'\nbackend-path = ['.']\n"
 BACKEND = """\
 import os, zipfile
 def build_editable(folder, *_, **__):
@@ -101,6 +102,38 @@ def test_a_second_change_is_pointed_out_and_a_release_too_old_for_the_script_is_
     assert stored_environments("2.4.0") == []
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "os.kill(os.getpid(), signal.SIGABRT if version[2] else signal.SIGSEGV)",
+        "threading.Thread(target=lambda: [][0] if version[2] else {}[0]).start()",
+    ],
+    ids=["signal", "thread"],
+)
+def test_bisect_and_matrix_tell_the_same_errors_apart(bisect, ddprepro, tmp_path, ending):
+    case = write_case(tmp_path / "case", broken=f"{VERSION}import signal, threading\n{ending}")
+    assert bisect(case, "--torch", "2.4..2.4").answer == (0, "2.4.0", "2.4.1")
+    matrix = ddprepro("matrix", case, "--torch=2.4.0", "--torch=2.4.1", "--json", "-")
+    (comparison,) = json.loads(matrix.stdout)["comparisons"]
+    assert [change["kind"] for change in comparison["changes"]] == ["other"]
+
+
+def test_a_package_that_never_compiles_ends_the_search_early(bisect, tmp_path):
+    (tmp_path / "pyproject.toml").write_text(f"{OWN_BACKEND}[project]\nname = 'mine'\nversion = '1'")
+    (tmp_path / "own.py").write_text("def build_editable(*_, **__):\n    exit('no compiler here')")
+    result = bisect("--torch", "2.4..2.10", "--with", ".", *command(""))
+    assert result.answer == (2, None, None)
+    assert result.stderr.count("Building ") == 3
+    assert "on 3 releases up to 2.5.0, the packages of --with could not be installed" in result.report["error"]
+    assert "no compiler here" in result.report["error"]
+
+
+def test_a_release_on_which_nothing_ran_has_no_logs(bisect, tmp_path):
+    case = write_case(tmp_path / "case", expect=f"{KEY_ERROR}[requires]\npython = '<3'")
+    result = bisect(case, "--torch", "2.4..2.4", "--log-dir", "logs")
+    assert [run["logs"] for run in result.report["runs"]] == [[], []]
+
+
 def test_a_command_runs_here_with_its_packages_and_one_environment_at_a_time(bisect, index, tmp_path):
     write_wheel(index, "mine", "1.0")
     code = """import glob, mine
@@ -145,9 +178,7 @@ def test_a_wrapper_that_leads_to_another_python_is_pointed_out(bisect):
 
 
 def test_with_a_folder_follows_its_code(bisect, tmp_path):
-    (tmp_path / "pyproject.toml").write_text(
-        "[build-system]\nrequires = []\nbuild-backend = 'own'\nbackend-path = ['.']"
-    )
+    (tmp_path / "pyproject.toml").write_text(OWN_BACKEND)
     (tmp_path / "own.py").write_text(BACKEND)
     (tmp_path / "src").mkdir()
     for works_on, answer in (("(2, 4, 0)", (0, "2.4.0", "2.4.1")), ("None", (1, None, None))):

@@ -6,7 +6,6 @@ from ddprepro.reproduce.results.changes import comparisons
 from ddprepro.reproduce.results.model import (
     CaseResult,
     Environment,
-    ExceptionSeen,
     MatrixReport,
     RunReport,
     ScriptResult,
@@ -54,15 +53,11 @@ def test_a_version_on_which_nothing_ran_is_passed_over():
     assert changes(run("1", "error"), run("2", None), run("3", "success")) == [[("gone", "seen on 1")]]
 
 
-def test_another_error_is_a_change_and_another_wording_is_not():
-    def raising(torch, kind):
-        report = run(torch, "error")
-        raised = ExceptionSeen(type=kind, message=torch, role="rank", rank=0, location="broken.py:3")
-        report.cases[0].scripts[0].exception = raised
-        return report
-
-    runs = raising("1", "KeyError"), raising("2", "KeyError"), raising("3", "TypeError")
-    assert changes(*runs) == [[], [("other", "seen on 3")]]
+def test_another_error_is_a_change_if_both_reports_name_theirs():
+    runs = [run(torch, "error") for torch in "1234"]
+    for report, form in zip(runs, ["SIGSEGV", "SIGSEGV", "SIGABRT", None], strict=True):
+        report.cases[0].scripts[0].form = form
+    assert changes(*runs) == [[], [("other", "seen on 3")], []]
 
 
 @pytest.mark.parametrize(("python", "said"), [("3.9.1", []), ("3.10.0", ["Python (3.9, then 3.10)"])])

@@ -42,8 +42,9 @@ def bisect(
     require_linux()
     from ddprepro.catalog.selection import find_case
     from ddprepro.cli.screens.bisect import BisectDisplay
+    from ddprepro.reproduce.bisection.command import Command
     from ddprepro.reproduce.bisection.flow import Bisection
-    from ddprepro.reproduce.bisection.subjects import BrokenScript, Command
+    from ddprepro.reproduce.bisection.script import BrokenScript
     from ddprepro.reproduce.interpreters.extras import parse_extras
     from ddprepro.reproduce.interpreters.releases import Span
     from ddprepro.reproduce.options import RunOptions

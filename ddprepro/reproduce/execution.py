@@ -18,7 +18,7 @@ from ddprepro.reproduce.evidence import Ending, Evidence, read_processes
 from ddprepro.reproduce.launch.plan import Plan, Rendezvous
 from ddprepro.reproduce.launch.ports import reserved_port
 from ddprepro.reproduce.launch.warm import WarmServer
-from ddprepro.reproduce.output import read_output
+from ddprepro.reproduce.output import log_files, read_output
 from ddprepro.reproduce.results.model import RunReport
 
 _POLL_SECONDS = 0.1
@@ -60,8 +60,7 @@ class Peers:
 
 
 def execute(plan: Plan, logs: Path, limits: Limits, peers: Peers, server: WarmServer | None = None) -> Evidence:
-    """Writes the script's output to `logs` with the suffixes .stdout and .stderr."""
-    stdout, stderr = (logs.with_name(f"{logs.name}.{stream}") for stream in ("stdout", "stderr"))
+    stdout, stderr = log_files(logs)
     logs.parent.mkdir(parents=True, exist_ok=True)
     for path in (stdout, stderr):
         path.write_bytes(b"")

@@ -16,6 +16,11 @@ _DONE = re.compile(r"rank (\d{1,4}) done")
 _NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|nan|inf)"
 
 
+def log_files(stem: Path) -> tuple[Path, Path]:
+    """Where one run's standard output and standard error go."""
+    return stem.with_name(f"{stem.name}.stdout"), stem.with_name(f"{stem.name}.stderr")
+
+
 def _chunks(path: Path) -> Iterator[str]:
     """Whole lines; or, inside an enormous line, pieces that overlap."""
     with path.open("rb") as file:

@@ -38,12 +38,17 @@ class Session:
     def _installed(self) -> Interpreter | None:
         return installed_interpreter(self._target.python, self._cases, self._options)
 
-    def _prepare(self, version: str) -> _Ready:
+    def _interpreter(self, version: str) -> Interpreter:
+        if version == INSTALLED and self._installed:
+            return self._installed
         python = self._target.python
         if version != INSTALLED:
             environment = use_environment(version, self._listener.note, extras=self._options.extras)
             python = self._stack.enter_context(environment)
-        interpreter = prepare_interpreter(python, self._cases, self._options)
+        return prepare_interpreter(python, self._cases, self._options)
+
+    def _prepare(self, version: str) -> _Ready:
+        interpreter = self._interpreter(version)
         if server := start_server(self._cases, interpreter, self._options):
             self._stack.callback(server.close)
         return _Ready(interpreter, server)

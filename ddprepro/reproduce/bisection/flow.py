@@ -5,15 +5,20 @@ from dataclasses import dataclass
 
 from ddprepro import __version__
 from ddprepro.errors import Interrupted, UsageError
+from ddprepro.reproduce.bisection.command import Command
 from ddprepro.reproduce.bisection.report import BisectReport, Trial
+from ddprepro.reproduce.bisection.script import BrokenScript
 from ddprepro.reproduce.bisection.search import search
-from ddprepro.reproduce.bisection.subjects import BrokenScript, Command
+from ddprepro.reproduce.interpreters.build import ExtrasFailed
 from ddprepro.reproduce.interpreters.releases import Span, releases_in
 from ddprepro.reproduce.interpreters.store import python_version_of, use_environment
 from ddprepro.reproduce.interpreters.uv import NoRoom
 from ddprepro.reproduce.listener import Listener
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.scheduling.logs import LogFolder
+
+# A package that has never yet installed is more likely at fault itself, and each try costs gigabytes.
+_MOST_WASTED_DOWNLOADS = 3
 
 
 class BisectListener(Listener):
@@ -27,12 +32,14 @@ class BisectListener(Listener):
         pass
 
 
-@dataclass(frozen=True)
+@dataclass
 class Bisection:
     subject: BrokenScript | Command
     options: RunOptions
     drop_envs: bool
     listener: BisectListener
+    _has_built: bool = False
+    _wasted_downloads: int = 0
 
     def _try(self, release: str, logs: LogFolder) -> Trial:
         if reason := self.subject.why_not_on(release):
@@ -45,14 +52,21 @@ class Bisection:
             except NoRoom:
                 raise
             except UsageError as error:
+                self._wasted_downloads += isinstance(error, ExtrasFailed)
+                if self._wasted_downloads == _MOST_WASTED_DOWNLOADS and not self._has_built:
+                    raise UsageError(
+                        f"on {self._wasted_downloads} releases up to {release}, {error}. "
+                        "If they need a newer torch or Python, start the range later"
+                    ) from None
                 return Trial(torch=release, seen=f"it cannot be built: {error}")
+            self._has_built = True
             stem = logs.path / f"torch-{release}"
             try:
                 trial = self.subject.run(release, python, stem)
             except OSError as error:
                 raise UsageError(f"could not run on torch {release}: {error}") from None
             trial.python = python_version_of(python)
-            trial.logs = logs.settle(stem, wanted=trial.seconds > 0)
+            trial.logs = logs.settle(stem, wanted=True)
             return trial
 
     def run(self, span: Span) -> BisectReport:

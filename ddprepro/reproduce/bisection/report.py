@@ -1,8 +1,8 @@
 """What `bisect` found, and its JSON."""
 
-from typing import Literal
-
 from pydantic import BaseModel, Field
+
+from ddprepro.reproduce.results.model import Header
 
 
 class Trial(BaseModel):
@@ -15,17 +15,13 @@ class Trial(BaseModel):
     logs: list[str] = []
 
 
-class BisectReport(BaseModel):
-    format: Literal[1] = Field(default=1, alias="schema")
-    ddprepro: str = ""
-    command: str = ""
-    interrupted: bool = False
+class BisectReport(Header):
     error: str | None = None
     before: str | None = None
     after: str | None = None
-    passed_over_between: list[str] = []
-    releases: list[str] = []
-    runs: list[Trial] = []  # in the order tried
+    passed_over_between: list[str] = Field(default_factory=list)
+    releases: list[str] = Field(default_factory=list)
+    runs: list[Trial] = Field(default_factory=list)  # in the order tried
 
     def trial_of(self, release: str) -> Trial:
         return next(trial for trial in self.runs if trial.torch == release)

@@ -17,6 +17,10 @@ with contextlib.suppress(Exception):
 """
 
 
+class ExtrasFailed(UsageError):
+    """It shows only once torch has been downloaded."""
+
+
 def build(release: Release, folder: Path, notify: uv.Notify, keep_downloads: bool, extras: Extras) -> None:
     recipe = choose_recipe(release, extras)
     must_download = recipe.python == recipe.python_version
@@ -43,7 +47,12 @@ def build(release: Release, folder: Path, notify: uv.Notify, keep_downloads: boo
         notify(f"Adding {', '.join(extras)}")
         wanted = folder / "ddprepro-requirements.txt"
         wanted.write_text("\n".join([*recipe.limits, *extras]), encoding="utf-8")
-        uv.work("pip", "install", "--python", python, *flags, "--requirements", str(wanted), notify=notify)
+        try:
+            uv.work("pip", "install", "--python", python, *flags, "--requirements", str(wanted), notify=notify)
+        except (uv.NoRoom, uv.NoNetwork):
+            raise
+        except UsageError as error:
+            raise ExtrasFailed(f"the packages of --with could not be installed: {error}") from None
     notify("Checking that torch and torchvision import")
     # This also compiles them, which uv does not, and which a run under PYTHONDONTWRITEBYTECODE would repeat for ever.
     trial = subprocess.run([python, "-I", "-c", _TRIAL], capture_output=True, text=True, errors="replace")

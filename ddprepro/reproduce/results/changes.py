@@ -37,10 +37,8 @@ def other_differences(before: tuple[str, str], after: tuple[str, str]) -> list[s
     return [f"{name} ({old}, then {new})" for name, (old, new) in pairs.items() if old != new]
 
 
-def _form(script: ScriptResult) -> object:
-    """An error is known by its type and its line, since torch rewords its messages."""
-    raised = script.exception if script.behaviour == "error" else None
-    return script.behaviour, raised and (raised.type, raised.location)
+def _differ(old: ScriptResult, new: ScriptResult) -> bool:
+    return old.form != new.form if old.form and new.form else old.behaviour != new.behaviour
 
 
 def _kind(before: Behaviour, after: Behaviour) -> str:
@@ -53,7 +51,7 @@ def _add_case(before: CaseResult, after: CaseResult, comparison: Comparison) -> 
     (old, *old_fixes), (new, *new_fixes) = before.scripts, after.scripts
     if not (old.behaviour and new.behaviour):
         comparison.not_compared.append(after.id)
-    elif _form(old) != _form(new):
+    elif _differ(old, new):
         kind = _kind(old.behaviour, new.behaviour)
         comparison.changes.append(Change(after.id, kind, old.seen if kind == "gone" else new.seen))
     worked = {fix.name for fix in old_fixes if fix.outcome == "succeeded"}

@@ -54,6 +54,7 @@ class ScriptResult(Stored):
     does: str = ""
     outcome: Outcome
     behaviour: Behaviour | None = None
+    form: str | None = None  # finer than behaviour: it tells one error from another
     expected: str = ""
     seen: str
     seconds: float = 0.0
@@ -124,11 +125,14 @@ class Shard(Stored):
     versions: list[str] = []
 
 
-class Report(Stored):
+class Header(Stored):
     format: Literal[1] = Field(default=1, alias="schema")
     ddprepro: str = ""
     command: str = ""
     interrupted: bool = False
+
+
+class Report(Header):
     shard: Shard | None = None
 
 

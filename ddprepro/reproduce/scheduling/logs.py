@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ddprepro.errors import UsageError
 from ddprepro.process.cache import cache_folder
+from ddprepro.reproduce.output import log_files
 
 
 class LogFolder:
@@ -26,11 +27,11 @@ class LogFolder:
 
     def settle(self, stem: Path, wanted: bool) -> list[str]:
         """The files of one attempt that are kept."""
-        files = [stem.with_name(f"{stem.name}.{stream}") for stream in ("stdout", "stderr")]
+        files = [file for file in log_files(stem) if file.exists()]
         if wanted or self.keeps_all:
             return [str(file) for file in files]
         for file in files:
-            file.unlink(missing_ok=True)
+            file.unlink()
         return []
 
     def __enter__(self) -> "LogFolder":

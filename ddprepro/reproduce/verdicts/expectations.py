@@ -8,7 +8,7 @@ from ddprepro.evidence.waits import describe_waits
 from ddprepro.reproduce.evidence import Evidence
 from ddprepro.reproduce.patterns import first_match
 from ddprepro.reproduce.results.model import Behaviour
-from ddprepro.reproduce.verdicts.training import dead_thread, false_training, unfinished_work
+from ddprepro.reproduce.verdicts.training import dead_thread, false_training, thread_failure, unfinished_work
 from ddprepro.text import counted, one_line
 
 _ROLES = {"launcher": "the launching process", "rank": "a rank", "worker": "a DataLoader worker"}
@@ -90,6 +90,16 @@ def behaviour(case: Case, world_size: int, evidence: Evidence) -> Behaviour:
     if crash(evidence) or dead_thread(evidence):
         return "error"
     return "silent" if shortfall(case, world_size, evidence) else "success"
+
+
+def form(case: Case, world_size: int, evidence: Evidence) -> str:
+    """Equal for runs that behave alike. An exception is known by its type and line, since torch rewords messages."""
+    if (did := behaviour(case, world_size, evidence)) != "error":
+        return did
+    cause = next(iter(failures(evidence.processes)), None) if crash(evidence) else thread_failure(evidence)
+    if cause and cause.raised:
+        return cause.raised.type + (f" at {cause.location}" if cause.location else "")
+    return describe_returncode((cause.process.returncode if cause else evidence.returncode) or 0)
 
 
 def describe_success(case: Case, world_size: int, evidence: Evidence) -> str:

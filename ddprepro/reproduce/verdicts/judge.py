@@ -106,6 +106,7 @@ def _judge_as(plan: Plan, torch: str, expected: Expectation | None, evidence: Ev
     result = _result(plan, outcome, seen)
     result.expected = expectations.describe_expectation(expected)
     result.behaviour = expectations.behaviour(case, world_size, evidence)
+    result.form = expectations.form(case, world_size, evidence)
     result.seconds = round(evidence.seconds, 3)
     result.start = "warm" if evidence.warm else "cold"
     result.returncode = evidence.returncode

@@ -14,13 +14,18 @@ def _members(world_size: int, evidence: Evidence) -> list[Process]:
     return [process for process in evidence.processes if process.world_size == world_size]
 
 
-def dead_thread(evidence: Evidence) -> str | None:
+def thread_failure(evidence: Evidence) -> Failure | None:
     """Outside the ranks, only the script's own threads count: a kernel or a launcher has others."""
     for process in evidence.processes:
         for raised in process.raised_in_threads:
             if process.role == "rank" or last_user_frame(raised.frames):
-                return f"exit status 0, but a thread died of {Failure(process, raised).describe()}"
+                return Failure(process, raised)
     return None
+
+
+def dead_thread(evidence: Evidence) -> str | None:
+    failure = thread_failure(evidence)
+    return f"exit status 0, but a thread died of {failure.describe()}" if failure else None
 
 
 def unfinished_work(case: Case, world_size: int, evidence: Evidence) -> str | None:
