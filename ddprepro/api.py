@@ -13,7 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
+from ddprepro.arguments import checks_arguments
 from ddprepro.errors import UsageError, require_linux
+from ddprepro.text import printable
 
 if TYPE_CHECKING:
     from ddprepro.check.report import CheckReport as CheckReport
@@ -53,6 +55,7 @@ def _path(name: Name | None) -> Path | None:
     return None if name is None else Path(name)
 
 
+@checks_arguments
 def run(
     cases: Names | None = None,
     *,
@@ -106,6 +109,7 @@ def _analyser(ignore: Names, strict: bool, cases_dir: Name | None) -> Callable[[
     return lambda recording: replace(analyse(recording, catalog, ignored, rules), strict=strict)
 
 
+@checks_arguments
 def check(
     command: Sequence[Name],
     *,
@@ -133,8 +137,6 @@ def check(
     from ddprepro.check.record.launch import launch
     from ddprepro.check.record.request import Request
 
-    if isinstance(command, str | os.PathLike) or not command:
-        raise UsageError("the command is a list of words, such as ['python', 'train.py']")
     request = Request(
         command=_strings(command),
         variables=dict(os.environ if env is None else env),
@@ -157,17 +159,21 @@ def check(
     )
 
 
+@checks_arguments
 def check_recordings(
     folders: Names, *, ignore: Names = (), strict: bool = False, cases_dir: Name | None = None
 ) -> CheckReport:
     """Analyses what `record` kept: one folder, or one from each node of a job."""
     from ddprepro.evidence.joining import join
     from ddprepro.evidence.storage import read_recording
+    from ddprepro.masking import Masker
 
     analyse = _analyser(ignore, strict, cases_dir)
-    return analyse(join([(name, read_recording(Path(name))) for name in _strings(folders)]))
+    report = analyse(join([(name, read_recording(Path(name))) for name in _strings(folders)]))
+    return Masker().fields(report)  # a stored recording may hold text that is not masked
 
 
+@checks_arguments
 def attach(pid: int, *, record: Name | None = None) -> CheckReport:
     """Watches a running job for a few seconds, from its launcher's or any rank's process id. See `is_stuck`."""
     require_linux()
@@ -186,23 +192,29 @@ def attach(pid: int, *, record: Name | None = None) -> CheckReport:
     return replace(analyse(recording), recording_problem=problem)
 
 
+@checks_arguments
 def diagnose(logs: Names = (), *, text: str | None = None, cases_dir: Name | None = None) -> Diagnosis:
     """Names the failure in logs, Flight Recorder dumps or py-spy's output, as files and folders or as a `text`."""
     from ddprepro.catalog.selection import all_known
     from ddprepro.diagnose import diagnose_sources
+    from ddprepro.diagnose.model import Note
     from ddprepro.diagnose.snapshots import Snapshots
     from ddprepro.diagnose.sources import open_sources, text_source
+    from ddprepro.masking import Masker
 
     names, catalog = _strings(logs), all_known(_path(cases_dir))
     if bool(names) == (text is not None):
         raise UsageError("give either the names of logs, or text")
     if any("\n" in name for name in names):
         raise UsageError("a log's name has a newline in it; to diagnose a string, give it as text=")
-    snapshots = Snapshots()
-    sources = open_sources(names, snapshots) if text is None else [text_source(text, snapshots)]
+    snapshots, unreadable = Snapshots(), list[str]()
+    sources = open_sources(names, snapshots, unreadable) if text is None else [text_source(text, snapshots)]
     diagnosis = diagnose_sources(sources, catalog)
-    if not (snapshots.dumps or snapshots.stacks):
-        return diagnosis
-    from ddprepro.check.snapshots import with_snapshots
+    diagnosis.notes.extend(Note("unreadable", f"Not diagnosed: {printable(problem)}") for problem in unreadable)
+    if snapshots.dumps or snapshots.stacks:
+        from ddprepro.check.snapshots import with_snapshots
 
-    return with_snapshots(diagnosis, snapshots, catalog)
+        diagnosis = with_snapshots(diagnosis, snapshots, catalog)
+    mask = Masker().fields
+    matches = [replace(m, evidence=mask(m.evidence), facts=mask(m.facts, is_text=True)) for m in diagnosis.matches]
+    return replace(diagnosis, matches=matches, notes=mask(diagnosis.notes), findings=mask(diagnosis.findings))

@@ -1,55 +1,55 @@
-"""Writing reports, whole or not at all."""
+"""Reading a file up to a limit, and replacing a file atomically."""
 
+import contextlib
 import json
 import os
-import sys
+import stat
 from pathlib import Path
 from typing import Any
 
 from ddprepro.errors import UsageError
 
-STDOUT = "-"
+PRIVATE_FILE = 0o600
+PRIVATE_FOLDER = 0o700
 
 
-def _is_special(path: Path) -> bool:
-    """A device or a pipe, which must be written to and not replaced."""
-    return path.exists() and not path.is_file() and not path.is_dir()
+def read_limited(path: Path, megabytes: int) -> bytes:
+    """Return the file's bytes. Raise UsageError if it is larger than the limit, as a device without an end is."""
+    limit = megabytes * 10**6
+    with path.open("rb") as file:
+        if os.fstat(file.fileno()).st_size <= limit and len(data := file.read(limit + 1)) <= limit:
+            return data
+    raise UsageError(f"{path} is over the limit of {megabytes} MB")
 
 
-def check_writable(flag: str, destination: str | None) -> None:
-    if destination is None or destination == STDOUT or _is_special(Path(destination)):
-        return
-    path = Path(destination).resolve()
-    if path.is_dir():
-        raise UsageError(f"{flag} {destination} is a folder; give a file name")
-    folder = next(parent for parent in path.parents if parent.exists())
-    try:
-        trial = folder / f".ddprepro-{os.urandom(4).hex()}"
-        trial.touch()
-        trial.unlink()
-    except OSError as error:
-        raise UsageError(f"cannot write {flag} {destination}: {folder}: {error.strerror}") from None
+def open_private(path: str, flags: int) -> int:
+    """An `opener` for `open` that creates a file which only its owner can read."""
+    return os.open(path, flags, PRIVATE_FILE)
 
 
-def write(destination: str, text: str) -> None:
-    if destination == STDOUT:
-        sys.stdout.write(text)
-        sys.stdout.flush()
-        return
-    path = Path(destination).resolve()
+def _copy_permissions(old: os.stat_result, new: Path) -> None:
+    if hasattr(os, "chown"):
+        for owner in (old.st_uid, -1):  # only root may keep another user as the owner
+            with contextlib.suppress(PermissionError):
+                os.chown(new, owner, old.st_gid)
+                break
+    new.chmod(stat.S_IMODE(old.st_mode))
+
+
+def replace_file(path: Path, text: str, private: bool = False) -> None:
+    """Write the whole text or nothing. A file that exists keeps its mode; `private` sets the mode of a new file."""
+    path = path.resolve()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    old = path.stat() if path.exists() else None
     draft = path.with_name(f".ddprepro-{os.urandom(4).hex()}")
     try:
-        if _is_special(Path(destination)):
-            Path(destination).write_text(text, encoding="utf-8")
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            draft.write_text(text, encoding="utf-8")
-            os.replace(draft, path)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise UsageError(f"cannot write {destination}: {error.strerror}") from None
+        with open(draft, "x", encoding="utf-8", opener=open_private if private or old else None) as file:
+            file.write(text)
+        if old:
+            _copy_permissions(old, draft)
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def as_json(data: Any) -> str:

@@ -64,7 +64,7 @@ def store_measurements(paths: list[str]) -> None:
     for environment, case in cells.values():
         runs.setdefault(repr(environment), RunReport(environment=environment, cases=[])).cases.append(case)
     in_order = sorted(runs.values(), key=lambda run: (run.environment.gpus, release_of(run.environment.torch)))
-    files.write(str(history.MEASURED), _as_text(in_order))
+    files.replace_file(history.MEASURED, _as_text(in_order))
     measured_runs.cache_clear()
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddprepro.catalog.page import read_page, section
-from ddprepro.catalog.reading import read_record
+from ddprepro.catalog.reading import read_case_file, read_record
 from ddprepro.catalog.record import ExpectHang, ExpectWrongResult, Launcher, Record, Requirements, ScriptOptions
 from ddprepro.errors import UsageError
 
@@ -27,7 +27,7 @@ class Script:
     ranks: int | None = None
 
     def source(self) -> str:
-        return self.path.read_text(encoding="utf-8-sig", errors="replace")
+        return read_case_file(self.path)
 
     @property
     def is_broken(self) -> bool:

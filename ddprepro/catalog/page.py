@@ -3,10 +3,12 @@
 import re
 from pathlib import Path
 
+from ddprepro.catalog.reading import read_case_file
+
 
 def read_page(folder: Path, title: str) -> str:
     try:
-        return (folder / "README.md").read_text(encoding="utf-8-sig", errors="replace")
+        return read_case_file(folder / "README.md")
     except OSError:  # a user's own need not have one
         return f"# {title}\n"
 

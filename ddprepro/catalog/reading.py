@@ -1,5 +1,6 @@
 """Reading a case.toml, and saying what is wrong with one."""
 
+import io
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -8,17 +9,26 @@ from pydantic import ValidationError
 
 from ddprepro.catalog.record import Table
 from ddprepro.errors import UsageError, suggestion
+from ddprepro.files import read_limited
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
 
 T = TypeVar("T", bound=Table)
+MAX_CASE_FILE_MEGABYTES = 16
+
+
+def read_case_file(path: Path) -> str:
+    """Return the text of a case's script or page."""
+    data = io.BytesIO(read_limited(path, MAX_CASE_FILE_MEGABYTES))
+    return io.TextIOWrapper(data, "utf-8-sig", errors="replace").read()
 
 
 def read_record(kind: type[T], path: Path, trusted: bool) -> T:
     """A `trusted` record's patterns, ranges and phrases are not checked here, which would slow every command."""
     try:
-        return kind.model_validate(tomli.loads(path.read_text(encoding="utf-8-sig")), context={"trusted": trusted})
+        text = read_limited(path, MAX_CASE_FILE_MEGABYTES).decode("utf-8-sig")
+        return kind.model_validate(tomli.loads(text), context={"trusted": trusted})
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:

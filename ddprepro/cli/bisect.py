@@ -9,6 +9,8 @@ import typer
 from ddprepro import files
 from ddprepro.cli import options as o
 from ddprepro.errors import UsageError, require_linux
+from ddprepro.masking import Masker
+from ddprepro.report_files import STDOUT, ReportFile, paths_in
 
 
 def _case_or_command(words: list[str]) -> tuple[str | None, list[str]]:
@@ -53,15 +55,15 @@ def bisect(
     if command and (cases_dir or gpus != 2 or device is not o.Device.auto):
         raise UsageError("--cases-dir, --gpus and --device are for a case; a command starts its own ranks")
     span = Span.parse(torch)
-    files.check_writable("--json", json)
+    report_file = ReportFile("json", json, paths_in(command), private=True) if json is not None else None
     options = RunOptions(gpus, device.value, timeout=timeout, log_dir=log_dir, extras=parse_extras(packages or ()))
     subject = Command(command, timeout) if case is None else BrokenScript(find_case(case, cases_dir), options)
-    display = BisectDisplay(on_stderr=json == files.STDOUT)
+    display = BisectDisplay(on_stderr=json == STDOUT)
     report = Bisection(subject, options, drop_envs, display).run(span)
-    report.command = shlex.join(["ddprepro", *sys.argv[1:]])
+    report.command = shlex.join(Masker().command(["ddprepro", *sys.argv[1:]]))
     display.conclusion(report)
-    if json is not None:
-        files.write(json, files.as_json(report.model_dump(mode="json", by_alias=True)))
+    if report_file:
+        report_file.write(files.as_json(report.model_dump(mode="json", by_alias=True)))
     if report.error:
         raise UsageError(report.error)
     raise typer.Exit(130 if report.interrupted else int(report.after is None))

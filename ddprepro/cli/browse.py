@@ -10,6 +10,7 @@ import typer
 from ddprepro import files
 from ddprepro.cli import options as o
 from ddprepro.cli.printer import Printer
+from ddprepro.report_files import STDOUT, ReportFile
 
 
 def list_cases(
@@ -22,11 +23,11 @@ def list_cases(
     from ddprepro.catalog.selection import search
     from ddprepro.cli.screens.listing import as_data, show_list
 
-    files.check_writable("--json", json)
+    report_file = ReportFile("json", json) if json is not None else None
     found = search(word, tag or (), cases_dir)
-    if json:
-        files.write(json, files.as_json(as_data(found)))
-    if json != files.STDOUT:
+    if report_file:
+        report_file.write(files.as_json(as_data(found)))
+    if json != STDOUT:
         show_list(Printer(sys.stdout), found)
 
 
@@ -46,7 +47,7 @@ def explain(
     show_page(Printer(sys.stdout), find_page(name, cases_dir))
 
 
-def new(name: Annotated[Path, typer.Argument(metavar="NAME", help="The folder to create.")]) -> None:
+def new(name: Annotated[Path, typer.Argument(metavar="NAME", readable=False, help="The folder to create.")]) -> None:
     """Write a small working case to edit."""
     from ddprepro.catalog.scaffold import write_new_case
 

@@ -12,6 +12,7 @@ from ddprepro.cli import options as o
 from ddprepro.cli.printer import Printer
 from ddprepro.errors import UsageError, require_linux
 from ddprepro.process.signals import stop_the_calling_shell
+from ddprepro.report_files import STDOUT, ReportFile, paths_in
 
 if TYPE_CHECKING:
     from ddprepro.check.report import CheckReport
@@ -22,24 +23,29 @@ class OnDeadlock(str, Enum):
     report = "report"
 
 
-def _refuse_to_overwrite(json: str | None, folders: list[Path]) -> None:
+def _report_file(json: str | None, recordings: list[Path], command: list[str]) -> ReportFile | None:
     from ddprepro.evidence.storage import LOG, SUMMARY
 
-    if json and any(
-        os.path.realpath(json) == os.path.realpath(f / name) for f in folders for name in ("", LOG, SUMMARY)
-    ):
+    if json is None:
+        return None
+    report_file = ReportFile("json", json, [0, *paths_in(command)], private=True)
+    recorded = (os.path.realpath(folder / name) for folder in recordings for name in ("", LOG, SUMMARY))
+    if not report_file.is_stdout and os.path.realpath(json) in recorded:
         raise UsageError(f"--json {json} would overwrite the recording")
+    return report_file
 
 
-def _show_and_write(printer: Printer, report: "CheckReport", json: str | None, command: str = "check") -> int:
+def _show_and_write(
+    printer: Printer, report: "CheckReport", report_file: ReportFile | None, command: str = "check"
+) -> int:
     """Returns the exit status. What cannot be written is said after the summary, which must not be lost to it."""
     from ddprepro.cli.screens.check import show_report
 
     show_report(printer, report, command)
     problems = [report.recording_problem] if report.recording_problem else []
     try:
-        if json:
-            files.write(json, files.as_json(report.as_data()))
+        if report_file:
+            report_file.write(files.as_json(report.as_data()))
     except UsageError as error:
         problems.append(str(error))
     for problem in problems:
@@ -62,9 +68,9 @@ def check(
     on_deadlock: Annotated[
         OnDeadlock, typer.Option(help="End a job whose deadlock is proved, or only report it.")
     ] = OnDeadlock.end,
-    record: Annotated[Path | None, typer.Option(metavar="DIR", help="Keep the recording in this new folder.")] = None,
+    record: Annotated[Path | None, o.folder_option(help="Keep the recording in this new folder.")] = None,
     recordings: Annotated[
-        list[Path] | None, typer.Option("--from", metavar="DIR", help="Analyse a recording; repeat for each node.")
+        list[Path] | None, o.folder_option("--from", help="Analyse a recording; repeat for each node.")
     ] = None,
     ignore: Annotated[
         list[str] | None, typer.Option(metavar="RULE", help="Silence this rule.", autocompletion=o.complete_rule)
@@ -77,8 +83,7 @@ def check(
     json: o.Json = None,
 ) -> None:
     """Run your own training command, and point at what is wrong with it."""
-    files.check_writable("--json", json)
-    _refuse_to_overwrite(json, recordings or ([record] if record else []))
+    report_file = _report_file(json, recordings or ([record] if record else []), command or [])
     printer = Printer.lossy_stderr()
     if recordings:
         if command or record or job_status or steps is not None or timeout is not None:
@@ -86,7 +91,7 @@ def check(
                 "--from runs nothing, so it takes no command, --record, --steps, --timeout or --job-status"
             )
         report = api.check_recordings(recordings, ignore=ignore or (), strict=strict, cases_dir=cases_dir)
-        raise typer.Exit(_show_and_write(printer, report, json))
+        raise typer.Exit(_show_and_write(printer, report, report_file))
     if not command:
         raise UsageError("give a command, as in: ddprepro check -- python train.py; or a recording, with --from DIR")
     require_linux()
@@ -103,11 +108,11 @@ def check(
         strict=strict,
         cases_dir=cases_dir,
         env=psutil.Process().environ(),  # as it was given: in the C locale, Python adds LC_CTYPE to os.environ
-        output="on_stderr" if json == files.STDOUT else "shown",
+        output="on_stderr" if json == STDOUT else "shown",
         notify=lambda text: printer.say((text, "yellow")),
         foreground=True,
     )
-    status = _show_and_write(printer, report, json)
+    status = _show_and_write(printer, report, report_file)
     if report.died_of_ctrl_c:
         stop_the_calling_shell()
     raise typer.Exit(report.job_status or 0 if job_status else status)
@@ -116,11 +121,10 @@ def check(
 def attach(
     pid: Annotated[int, typer.Argument(metavar="PID", help="The job's launcher, or any of its ranks.")],
     record: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Keep the recording in this new folder, for check --from.")
+        Path | None, o.folder_option(help="Keep the recording in this new folder, for check --from.")
     ] = None,
     json: o.Json = None,
 ) -> None:
     """Say whether a running job is stuck, where, and why. It is left as it is."""
-    files.check_writable("--json", json)
-    _refuse_to_overwrite(json, [record] if record else [])
-    raise typer.Exit(_show_and_write(Printer.lossy_stderr(), api.attach(pid, record=record), json, "attach"))
+    report_file = _report_file(json, [record] if record else [], [])
+    raise typer.Exit(_show_and_write(Printer.lossy_stderr(), api.attach(pid, record=record), report_file, "attach"))

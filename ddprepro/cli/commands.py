@@ -4,14 +4,15 @@ import atexit
 import contextlib
 import gc
 import importlib
+import os
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
 from ddprepro import __version__
 from ddprepro.cli.printer import Printer
-from ddprepro.errors import Interrupted, NodeLost, UsageError
+from ddprepro.errors import Interrupted, NodeLost, UsageError, system_errors_as_usage_errors
 
 # Each one's module in this package, and its function there.
 _COMMANDS = {
@@ -63,6 +64,16 @@ def build_app(wanted: str = "") -> typer.Typer:
     return app
 
 
+def _exit_with(status: int, message: str) -> NoReturn:
+    Printer.lossy_stderr().say(f"ddprepro: {message}".replace("\n", " "))
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        try:
+            stream.flush()
+        except OSError:  # Python would try again at exit, print a second error, and change the exit status
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    sys.exit(status)
+
+
 def dispatch() -> None:
     # Most of a short command is importing, and most collections during imports, or at exit, find nothing.
     gc.set_threshold(100_000)
@@ -71,10 +82,9 @@ def dispatch() -> None:
         with contextlib.suppress(AttributeError):
             stream.reconfigure(errors="replace")  # type: ignore[union-attr]
     try:
-        build_app("".join(sys.argv[1:2]))(prog_name="ddprepro")
+        with system_errors_as_usage_errors():
+            build_app("".join(sys.argv[1:2]))(prog_name="ddprepro")
     except (UsageError, NodeLost) as error:
-        Printer(sys.stderr).say(f"ddprepro: {error}")
-        sys.exit(2 if isinstance(error, UsageError) else 1)
+        _exit_with(2 if isinstance(error, UsageError) else 1, str(error))
     except Interrupted:
-        Printer(sys.stderr).say("ddprepro: interrupted")
-        sys.exit(130)
+        _exit_with(130, "interrupted")

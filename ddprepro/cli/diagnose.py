@@ -11,6 +11,7 @@ from ddprepro import api, files
 from ddprepro.cli import options as o
 from ddprepro.cli.printer import Printer
 from ddprepro.errors import UsageError
+from ddprepro.report_files import STDOUT, ReportFile
 from ddprepro.text import counted
 
 
@@ -36,15 +37,14 @@ def diagnose(
             raise UsageError("--check-signatures takes neither a log nor --json")
         raise typer.Exit(_check_signatures(cases_dir))
 
-    files.check_writable("--json", json)
-    if json and json != files.STDOUT and Path(json).resolve() in [Path(log).resolve() for log in logs or ()]:
-        raise UsageError(f"--json {json} would overwrite the log")
+    inputs = [0 if log == STDIN else log for log in logs or [STDIN]]
+    report_file = ReportFile("json", json, inputs, private=True) if json is not None else None
     if not logs and sys.stdin and sys.stdin.isatty():
         Printer(sys.stderr).say("Paste the log, then press Ctrl-D on an empty line.")
     diagnosis = api.diagnose(logs or [STDIN], cases_dir=cases_dir)
-    if json:
-        files.write(json, files.as_json(as_data(diagnosis)))
-    if json != files.STDOUT:
+    if report_file:
+        report_file.write(files.as_json(as_data(diagnosis)))
+    if json != STDOUT:
         printer = Printer(sys.stdout)
         for line in as_lines(diagnosis):
             printer.say(line)

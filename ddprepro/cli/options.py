@@ -2,7 +2,7 @@
 
 from enum import Enum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,6 +11,11 @@ class Device(str, Enum):
     auto = "auto"
     cpu = "cpu"
     cuda = "cuda"
+
+
+def folder_option(*names: str, help: str) -> Any:
+    """typer's own check of a path is turned off, because its error takes several lines."""
+    return typer.Option(*names, metavar="DIR", readable=False, help=help)
 
 
 def complete_case(incomplete: str) -> list[str]:
@@ -62,21 +67,21 @@ With = Annotated[
         "--with", metavar="PACKAGE", help="Add a package to each environment that --torch builds; repeatable."
     ),
 ]
-DropEnvs = Annotated[bool, typer.Option("--drop-envs", help="Remove each environment after use.")]
+DropEnvs = Annotated[bool, typer.Option("--drop-envs", help="Remove each environment that this run builds, after use.")]
 Python = Annotated[str | None, typer.Option(metavar="PATH", help="Test the torch of this interpreter.")]
 Json = Annotated[str | None, typer.Option(metavar="FILE", help="Write JSON; - is standard output.")]
 Junit = Annotated[str | None, typer.Option(metavar="FILE", help="Write JUnit XML.")]
 Markdown = Annotated[str | None, typer.Option(metavar="FILE", help="Write Markdown.")]
-LogDir = Annotated[Path | None, typer.Option(metavar="DIR", help="Keep every script's output under this folder.")]
+LogDir = Annotated[Path | None, folder_option(help="Keep every script's output under this folder.")]
 Tags = Annotated[
     list[str] | None, typer.Option(metavar="T", help="Only cases with this tag; repeat for any of several.")
 ]
 Exclude = Annotated[
     list[str] | None, typer.Option(metavar="CASE", help="Leave this case out.", autocompletion=complete_case)
 ]
-CasesDir = Annotated[Path | None, typer.Option(metavar="DIR", help="Use this folder's cases instead of the catalog.")]
+CasesDir = Annotated[Path | None, folder_option(help="Use this folder's cases instead of the catalog.")]
 MoreCases = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="Match this folder's cases and entries as well as the catalog's.")
+    Path | None, folder_option(help="Match this folder's cases and entries as well as the catalog's.")
 ]
 Shard = Annotated[str | None, typer.Option(metavar="I/N", help="Run part I of N, counted from 1.")]
 Nnodes = Annotated[int, typer.Option(metavar="N", help="Hosts that run this same command; --gpus is for each.")]

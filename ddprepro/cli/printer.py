@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 import typer
 
 from ddprepro.cli.wrapping import Styled, fitted, fitted_command, screen_width
+from ddprepro.errors import UsageError
 from ddprepro.text import printable
 
 if TYPE_CHECKING:
@@ -57,7 +58,12 @@ class Printer:
     def _write(self, parts: list[Styled]) -> None:
         if self._stream:
             line = "".join(_in_style(text, style) for text, style in parts)
-            typer.echo(line, self._stream, color=self._has_colour)
+            try:
+                typer.echo(line, self._stream, color=self._has_colour)
+            except BrokenPipeError:  # typer ends the command quietly, as `| head` expects
+                raise
+            except OSError as error:
+                raise UsageError(f"cannot write the output: {error.strerror}") from None
 
     def say(self, *parts: str | Styled) -> None:
         """One line, from plain strings and (text, style) pairs. A style is bold, dim or a colour, or several."""

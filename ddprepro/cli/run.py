@@ -2,6 +2,7 @@
 
 import shlex
 import sys
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
@@ -11,6 +12,7 @@ from ddprepro import api
 from ddprepro.cli import options as o
 from ddprepro.cli.flags import HowToRun, Reports, WhereToRun, with_groups
 from ddprepro.errors import require_linux
+from ddprepro.masking import Masker
 from ddprepro.process.signals import ignore_interrupts
 
 if TYPE_CHECKING:
@@ -18,14 +20,14 @@ if TYPE_CHECKING:
     from ddprepro.reproduce.results.model import AnyReport
 
 
-def _destinations(reports: Reports) -> "Destinations":
+def _destinations(reports: Reports, inputs: Sequence[str] = ()) -> "Destinations":
     from ddprepro.reproduce.formats import Destinations
 
-    return Destinations(asdict(reports))
+    return Destinations(asdict(reports), inputs)
 
 
 def _conclude(report: "AnyReport", destinations: "Destinations | None") -> NoReturn:
-    report.command = shlex.join(["ddprepro", *sys.argv[1:]])
+    report.command = shlex.join(Masker().command(["ddprepro", *sys.argv[1:]]))
     if destinations:
         destinations.write(report)
     raise typer.Exit(130 if report.interrupted else int(report.failed))
@@ -128,7 +130,7 @@ def merge(
     from ddprepro.cli.screens.run import show_whole_report
     from ddprepro.reproduce.results.merge import merge_files
 
-    destinations = _destinations(reports)
+    destinations = _destinations(reports, inputs=shards)
     report = merge_files(shards)
     show_whole_report(report, on_stderr=destinations.use_stdout)
     ignore_interrupts()

@@ -59,7 +59,8 @@ def _stripped(text: str, first_number: int, hosts: set[str]) -> Iterator[Line]:
             is_padding = rest.isspace() and within + len(piece) < offset + len(whole)  # before a further label
             if rest and not is_padding:
                 rank = next((int(labels[key]) for key in ("rank", "mpi", "local_rank", "srun") if key in labels), None)
-                yield Line(rest, number, within + start, rank, labels.get("level") or labels.get("glog_level", ""))
+                level = labels.get("level") or labels.get("glog_level", "")
+                yield Line(rest, max(1, number), within + start, rank, level)  # see `first_line` of Window
             within += len(piece)
         offset += len(whole) + 1
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from operator import itemgetter
+from typing import NamedTuple
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
@@ -48,7 +49,7 @@ class Window:
     source: Source
     source_index: int
     text: str
-    first_line: int
+    first_line: int  # below 1 if the text starts in a first line whose CRs were taken for line ends
     offset: int
     own: range
     is_last: bool
@@ -101,29 +102,46 @@ class Scanner:
         yield from {id(window): window for kept in latest.values() for window in kept}.values()
 
 
+class _Block(NamedTuple):
+    text: str
+    next_line: int  # the number of the line that follows its last line end
+
+
 def _every_window(source: Source, index: int) -> Iterator[Window]:
     blocks = _blocks(source.chunks)
-    before, block = "", next(blocks, "")
-    line, offset = 1, 0
+    before, block, offset = "", next(blocks), 0
     earlier: deque[str] = deque(maxlen=_EARLIER_BLOCKS)
     for after in chain(blocks, [None]):
-        own = range(max(0, len(before) - _SEAM), len(before) + len(block) + _SEAM)
-        yield Window(source, index, before + block + (after or ""), line, offset, own, after is None, tuple(earlier))
+        own = range(max(0, len(before) - _SEAM), len(before) + len(block.text) + _SEAM)
+        text = before + block.text + (after.text if after else "")
+        first_line = (after or block).next_line - text.count("\n")
+        yield Window(source, index, text, first_line, offset, own, after is None, tuple(earlier))
         earlier.extend([before] if before else [])
-        line, offset = line + before.count("\n"), offset + len(before)
-        before, block = block, after or ""
+        offset += len(before)
+        before, block = block.text, after or block
 
 
-def _blocks(chunks: Iterable[str]) -> Iterator[str]:
-    """Pieces of about one size that end at a line's end, or failing that at a space."""
-    pending = ""
+def _pieces(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """Yield pieces of about one size that end at a line's end, or else at a space, and whether an LF has been read."""
+    pending, has_lf = "", False
     for chunk in chunks:
         pending += chunk
+        has_lf = has_lf or "\n" in chunk
         while len(pending) >= 2 * BLOCK:
-            cut = pending.rfind("\n", BLOCK // 2, BLOCK) + 1 or pending.rfind(" ", BLOCK // 2, BLOCK) + 1 or BLOCK
-            yield _plain(pending[:cut])
+            line_end = pending.rfind("\n" if has_lf else "\r", BLOCK // 2, BLOCK)
+            cut = line_end + 1 or pending.rfind(" ", BLOCK // 2, BLOCK) + 1 or BLOCK
+            yield pending[:cut], has_lf
             pending = pending[cut:]
-    yield _plain(pending)
+    yield pending, has_lf
+
+
+def _blocks(chunks: Iterable[str]) -> Iterator[_Block]:
+    """CR ends a line only in a log that has no LF. In any other log, CR starts a progress bar's line again."""
+    line_ends = {"CR": 0, "LF": 0}
+    for piece, has_lf in _pieces(chunks):
+        text, ending = (_plain(piece), "LF") if has_lf else (_plain(piece.replace("\r", "\n")), "CR")
+        line_ends[ending] += text.count("\n")
+        yield _Block(text, line_ends[ending] + 1)
 
 
 def _plain(block: str) -> str:

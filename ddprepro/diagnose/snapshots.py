@@ -10,7 +10,7 @@ from ddprepro.errors import UsageError
 
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _DUMP_KEY = re.compile(rb"entries|pg_config|pg_status")
-_PY_SPY_THREAD = re.compile(r"(?m)^\s*Thread (\d+|0x[\dA-Fa-f]+) \((idle|active)")
+_PY_SPY_THREAD = re.compile(r"(?:^|[\r\n])[ \t]*Thread (\d+|0x[\dA-Fa-f]+) \((idle|active)")
 _MOST_CHUNKS_OF_STACKS = 512
 
 

@@ -1,10 +1,12 @@
 """Files, folders and standard input, as streams of text."""
 
 import codecs
+import contextlib
 import gzip
 import io
 import json
 import re
+import stat
 import sys
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,6 +17,7 @@ from typing import Any
 
 from ddprepro.diagnose.snapshots import Snapshots
 from ddprepro.errors import UsageError
+from ddprepro.report_files import is_json_report
 
 STDIN = "-"
 _CHUNK = 2**15
@@ -44,18 +47,27 @@ def text_source(text: str, snapshots: Snapshots | None = None) -> Source:
     return Source("text", snapshots.copying_stacks("text", next(chunks, ""), chunks) if snapshots else chunks)
 
 
-def open_sources(arguments: Sequence[str], snapshots: Snapshots | None = None) -> Iterator[Source]:
-    """Every log that the arguments name. Empty files are passed over, and so are binary ones inside a folder."""
+def open_sources(
+    arguments: Sequence[str], snapshots: Snapshots | None = None, unreadable: list[str] | None = None
+) -> Iterator[Source]:
+    """Yield every log that the arguments name, except the empty ones.
+
+    Inside a folder, binary files and ddprepro's own reports are skipped, and the reason for each file that cannot be
+    read is added to `unreadable`.
+    """
     found_text, snapshots = False, snapshots or Snapshots()
-    for name, in_folder in _expand(arguments):
+    unreadable = [] if unreadable is None else unreadable
+    for name, in_folder in _expand(arguments, unreadable):
+        shown = "stdin" if name == STDIN else name
         try:
-            with _open(name) as stream:
+            with _reading(shown, unreadable if in_folder else None), _open(name) as stream:
+                if in_folder and is_json_report(Path(name)):
+                    continue
                 if snapshots.takes_pickle(name, stream):
                     if not in_folder and name in snapshots.other_pickles:
                         raise _not_a_dump(name)
                     continue
-                shown = "stdin" if name == STDIN else name
-                chunks = _guarded(shown, _chunks(shown, stream))
+                chunks = _guarded(shown, _chunks(shown, stream), unreadable if in_folder else None)
                 first = next((chunk for chunk in chunks if chunk.strip("\0 \t\r\n")), None)
                 if first is not None:
                     found_text = True
@@ -64,6 +76,8 @@ def open_sources(arguments: Sequence[str], snapshots: Snapshots | None = None) -
             if not in_folder:
                 raise
     if not found_text and not snapshots.dumps:
+        if unreadable:
+            raise UsageError(f"nothing to diagnose: {unreadable[0]}")
         if snapshots.other_pickles:
             raise _not_a_dump(snapshots.other_pickles[0])
         names = ", ".join("standard input" if name == STDIN else name for name in arguments)
@@ -76,26 +90,42 @@ def _not_a_dump(name: str) -> UsageError:
     )
 
 
-def _expand(arguments: Sequence[str]) -> list[tuple[str, bool]]:
+@contextlib.contextmanager
+def _reading(name: str | Path, unreadable: list[str] | None) -> Iterator[None]:
+    """Add an error in reading to `unreadable`. Without such a list, raise it as a UsageError."""
+    try:
+        yield
+    except (OSError, EOFError, zlib.error) as error:
+        problem = f"cannot read {name}: {getattr(error, 'strerror', None) or error}"
+        if unreadable is None:
+            raise UsageError(problem) from None
+        unreadable.append(problem)
+
+
+def _expand(arguments: Sequence[str], unreadable: list[str]) -> list[tuple[str, bool]]:
+    """Return the name of each log, and whether it was found in a folder."""
     names: dict[str, bool] = {}
     for argument in arguments:
-        try:
+        with _reading(argument, None):
             if argument == STDIN or not (argument and Path(argument).is_dir()):
                 names[argument] = False
                 continue
-            folder = Path(argument)
-            logs = [path for path in sorted(folder.rglob("*")) if _may_be_log(path, folder)]
-        except OSError as error:
-            raise UsageError(f"cannot read {argument}: {error.strerror}") from None
-        if not logs:
+            logs = list(_logs_in(Path(argument), unreadable))
+        if not logs and not unreadable:
             raise UsageError(f"the folder {argument} holds no logs")
         names.update({str(path): True for path in logs})
     return list(names.items())
 
 
-def _may_be_log(path: Path, folder: Path) -> bool:
-    hidden = any(part.startswith(".") for part in path.relative_to(folder).parts)
-    return not hidden and path.suffix not in _NOT_LOGS and path.is_file()
+def _logs_in(folder: Path, unreadable: list[str]) -> Iterator[Path]:
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith("."):
+            continue
+        with _reading(path, unreadable):
+            if path.is_dir() and not path.is_symlink():
+                yield from _logs_in(path, unreadable)
+            elif path.suffix not in _NOT_LOGS and stat.S_ISREG(path.stat().st_mode):
+                yield path
 
 
 def _rank_in_path(name: str) -> int | None:
@@ -104,21 +134,16 @@ def _rank_in_path(name: str) -> int | None:
 
 
 def _open(name: str) -> io.BufferedReader:
-    try:
-        if name == STDIN:
-            if sys.stdin is None:
-                raise UsageError("standard input is closed; name a log file")
-            return open(sys.stdin.fileno(), "rb", closefd=False)
+    if name != STDIN:
         return open(name, "rb")
-    except OSError as error:
-        raise UsageError(f"cannot read {name}: {error.strerror}") from None
+    if sys.stdin is None:
+        raise UsageError("standard input is closed; name a log file")
+    return open(sys.stdin.fileno(), "rb", closefd=False)
 
 
-def _guarded(name: str, chunks: Iterator[str]) -> Iterator[str]:
-    try:
+def _guarded(name: str, chunks: Iterator[str], unreadable: list[str] | None) -> Iterator[str]:
+    with _reading(name, unreadable):
         yield from chunks
-    except (OSError, EOFError, zlib.error) as error:
-        raise UsageError(f"cannot read {name}: {getattr(error, 'strerror', None) or error}") from None
 
 
 def _chunks(name: str, stream: io.BufferedReader) -> Iterator[str]:

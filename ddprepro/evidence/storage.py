@@ -57,8 +57,8 @@ class RecordingWriter:
         self._id = secrets.token_hex(8)
         require_unused(folder)
         try:
-            folder.mkdir(parents=True, exist_ok=True)
-            with (folder / LOG).open("x") as log:
+            folder.mkdir(files.PRIVATE_FOLDER, parents=True, exist_ok=True)
+            with open(folder / LOG, "x", opener=files.open_private) as log:
                 log.write(json.dumps({"id": self._id}) + "\n")
         except FileExistsError:  # another node has just taken it
             raise _in_use(folder) from None
@@ -68,13 +68,13 @@ class RecordingWriter:
     def save(self, node: Node, logged: Sequence[Seen[Event]], latest: Sequence[Seen[Event]]) -> None:
         """`logged` is all the events so far. After a UsageError, the folder holds what the last save left."""
         try:
-            with (self._folder / LOG).open("a") as log:
+            with open(self._folder / LOG, "a", opener=files.open_private) as log:
                 log.writelines(json.dumps(line, default=vars) + "\n" for line in _lines(logged[self._logged :]))
+            self._logged = len(logged)
+            summary = _Summary(FORMAT, __version__, self._id, node, self._logged, _lines(latest))
+            files.replace_file(self._folder / SUMMARY, json.dumps(summary, default=vars) + "\n", private=True)
         except OSError as error:
-            raise UsageError(f"cannot write {self._folder / LOG}: {error.strerror}") from None
-        self._logged = len(logged)
-        summary = _Summary(FORMAT, __version__, self._id, node, self._logged, _lines(latest))
-        files.write(str(self._folder / SUMMARY), json.dumps(summary, default=vars) + "\n")
+            raise UsageError(f"cannot write in {self._folder}: {error.strerror}") from None
 
 
 def _bytes_of(path: Path) -> bytes:

@@ -19,6 +19,7 @@ from ddprepro.errors import UsageError
 from ddprepro.evidence.model import Stall, Wait
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.evidence.waits import LOADER, is_waiting, wait_at
+from ddprepro.masking import Masker
 from ddprepro.probe.protocol import Frame, Progress
 from ddprepro.text import name_ranks, one_line
 
@@ -121,8 +122,8 @@ def _remarks_on(one: _Watched, wait: Wait) -> Iterator[str]:
             yield f"the source that is shown: {wait.frame.file} has changed since the job started"
 
 
-def _look(given: psutil.Process) -> Node:
-    ranks, command = find_ranks(given), [one_line(word) for word in given.cmdline()]
+def _look(given: psutil.Process, masker: Masker) -> Node:
+    ranks, command = find_ranks(given), [one_line(word) for word in masker.command(given.cmdline())]
     watched, seconds, bytes_move = _sample(ranks)
     waits, motions, remarks = [], {}, []
     for one in watched:
@@ -155,7 +156,9 @@ def _look(given: psutil.Process) -> Node:
 
 def attach(pid: int) -> Recording:
     try:
-        return Recording([_look(_process(pid))])
+        process = _process(pid)
+        masker = Masker(process.cmdline(), process.environ())
+        return Recording([masker.fields(_look(process, masker))])
     except psutil.NoSuchProcess:
         raise UsageError(f"there is no process {pid}: it has ended, or is on another host or in a container") from None
     except (psutil.AccessDenied, PermissionError, spy.NotPermitted):

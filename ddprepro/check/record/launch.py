@@ -19,6 +19,7 @@ from ddprepro.check.record.request import Request
 from ddprepro.check.record.watch import Watch
 from ddprepro.errors import UsageError
 from ddprepro.evidence.recording import Leftover, Node, Recording
+from ddprepro.masking import Masker
 from ddprepro.probe import protocol
 from ddprepro.process.variables import with_probe
 from ddprepro.text import one_line, printable
@@ -50,11 +51,11 @@ def _variables(request: Request, folder: Path) -> dict[str, str]:
     }
 
 
-def _leftovers(outcome: Outcome) -> list[Leftover]:
+def _leftovers(outcome: Outcome, masker: Masker) -> list[Leftover]:
     leftovers = []
     for pid in outcome.left_running:
         with contextlib.suppress(psutil.Error):
-            leftovers.append(Leftover(pid, one_line(" ".join(psutil.Process(pid).cmdline()), 120)))
+            leftovers.append(Leftover(pid, one_line(" ".join(masker.command(psutil.Process(pid).cmdline())), 120)))
     return leftovers
 
 
@@ -77,10 +78,11 @@ def launch(request: Request, notify: Callable[[str], None], likely_cause: Callab
     _require_runnable(request)
     # Unlike cwd(), the link has an answer for a folder that was removed.
     base = request.cwd.resolve() if request.cwd else Path("/proc/self/cwd").readlink()
-    unfinished = Node("cut_off", socket.gethostname(), list(map(printable, request.command)))
+    masker = Masker(request.command, request.variables)
+    unfinished = Node("cut_off", socket.gethostname(), list(map(printable, masker.command(request.command))))
     with scratch.scratch_folder() as folder:
-        watch = Watch(request, folder, base, notify)
-        recorder = Recorder(folder, base, request.keep_in, watch.rings, notify)
+        watch = Watch(request, folder, base, lambda notice: notify(masker.text(notice)))
+        recorder = Recorder(folder, base, request.keep_in, watch.rings, masker, notify)
         watch.likely_cause = lambda: likely_cause(recorder.so_far(watch.describe(unfinished)))
         recorder.keep_up(unfinished)
         with Command(request, _variables(request, folder), folder) as command:
@@ -92,7 +94,7 @@ def launch(request: Request, notify: Callable[[str], None], likely_cause: Callab
                 notify(f"ddprepro: ending the job ({forced}); any error that it prints now is an after-effect")
                 command.end()
             outcome = command.outcome
-        node = replace(node, stderr=printable(outcome.stderr), left_running=_leftovers(outcome))
+        node = replace(node, stderr=printable(outcome.stderr), left_running=_leftovers(outcome, masker))
         return Launched(
             recorder.finish(replace(node, evidence_lost=scratch.why_evidence_was_lost(folder))),
             job_status=outcome.returncode if outcome.returncode >= 0 else 128 - outcome.returncode,

@@ -15,6 +15,7 @@ from ddprepro.evidence.calls import CallTable
 from ddprepro.evidence.events import Log, Seen, read_event, read_published
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.evidence.storage import RecordingWriter
+from ddprepro.masking import Masker
 from ddprepro.probe.protocol import EVENTS, MEASUREMENTS, Event
 
 _SECONDS_BETWEEN_QUIET_SAVES = 5.0
@@ -22,8 +23,15 @@ _SECONDS_BETWEEN_QUIET_SAVES = 5.0
 
 class Recorder:
     def __init__(
-        self, scratch: Path, base: Path, keep_in: Path | None, rings: RingReader, notify: Callable[[str], None]
+        self,
+        scratch: Path,
+        base: Path,
+        keep_in: Path | None,
+        rings: RingReader,
+        masker: Masker,
+        notify: Callable[[str], None],
     ) -> None:
+        self._masker = masker
         self._rings, self._calls, self._calls_read_at = rings, CallTable(), 0.0
         self.problem: str | None = None
         self._scratch, self._base, self._notify = scratch, base, notify
@@ -38,7 +46,7 @@ class Recorder:
         """Whether there was anything new."""
         before = len(self._logged)
         for log in self._logs:
-            self._logged += log.new_events()
+            self._logged += map(self._masker.fields, log.new_events())
         return len(self._logged) > before
 
     def _read_latest(self) -> None:
@@ -46,15 +54,16 @@ class Recorder:
         for path in sorted(self._scratch.glob("*.latest")):
             with contextlib.suppress(ValueError):
                 self._latest += filter(None, map(read_event, read_published(path, self._base) or []))
+        self._latest = self._masker.fields(self._latest)
 
     def _read_calls(self) -> None:
-        self._calls, self._calls_read_at = self._rings.read(), time.monotonic()
+        self._calls, self._calls_read_at = self._masker.fields(self._rings.read()), time.monotonic()
 
     def _save(self, node: Node) -> None:
         self._saved_at, self._saved_deadlock = time.monotonic(), bool(node.deadlock)
         try:
             if self._writer:
-                self._writer.save(replace(node, calls=self._calls), self._logged, self._latest)
+                self._writer.save(self._stored(node), self._logged, self._latest)
         except UsageError as error:
             self._writer, self.problem = None, f"the recording stops short: {error}"
             self._notify(f"ddprepro: {self.problem}")
@@ -83,4 +92,7 @@ class Recorder:
         return self._recording(node)
 
     def _recording(self, node: Node) -> Recording:
-        return Recording([replace(node, calls=self._calls)], self._logged + self._latest)
+        return Recording([self._stored(node)], self._logged + self._latest)
+
+    def _stored(self, node: Node) -> Node:
+        return replace(self._masker.fields(node), calls=self._calls)

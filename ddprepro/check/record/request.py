@@ -23,7 +23,7 @@ class Request:
     foreground: bool
 
     def __post_init__(self) -> None:
-        if self.steps is not None and not (isinstance(self.steps, int) and self.steps >= 1):
+        if self.steps is not None and self.steps < 1:
             raise UsageError(f"--steps must be a whole number from 1 up, not {self.steps}")
         check_seconds("--timeout", self.timeout)
         check_seconds("--stall", self.stall)
@@ -31,8 +31,7 @@ class Request:
             raise UsageError(f"--on-deadlock is end or report, not '{self.on_deadlock}'")
         if self.output not in get_args(Output):
             raise UsageError(f"output is one of {', '.join(get_args(Output))}, not '{self.output}'")
-        words = [*self.command, *self.variables, *self.variables.values()]
-        if not all(isinstance(word, str) and "\0" not in word for word in words):
-            raise UsageError("the command's words and variables must be strings, with no NUL in them")
+        if any("=" in name for name in self.variables):
+            raise UsageError("the name of an environment variable cannot contain '='")
         if self.cwd and not self.cwd.is_dir():
             raise UsageError(f"{self.cwd} is not a folder to run in")

@@ -50,7 +50,7 @@ def _parts(diagnosis: Diagnosis) -> Iterator[Styled | Quote]:
     if after_effects:
         yield "\nAfter-effects, not causes", "bold"
         yield from (note.quote for note in after_effects if note.quote)
-    if not (matches or diagnosis.notes or diagnosis.findings):
+    if not (matches or diagnosis.findings) and all(note.kind == "unreadable" for note in diagnosis.notes):
         yield "No error was found in it. For a hang or a wrong result, see: ddprepro list --tag hang --tag silent", ""
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from ddprepro import files
 from ddprepro.errors import UsageError
 from ddprepro.evidence.model import describe_returncode
+from ddprepro.masking import Masker
 from ddprepro.process.job import Job
 from ddprepro.reproduce.bisection.report import Trial
 from ddprepro.reproduce.output import log_files, read_tail
@@ -26,7 +27,7 @@ _WITNESS = "import os; os.path.exists(os.getenv('DDPREPRO_WITNESS', '')) and os.
 def _place_witness(python: str, witness: Path) -> dict[str, str]:
     """The variables under which that interpreter touches `witness` as it starts. Until then its time is 0."""
     (packages,) = Path(python).parent.parent.glob("lib/python3.*/site-packages")
-    files.write(str(packages / "ddprepro-witness.pth"), _WITNESS)
+    files.replace_file(packages / "ddprepro-witness.pth", _WITNESS)
     witness.touch()
     os.utime(witness, (0, 0))
     return {"DDPREPRO_WITNESS": str(witness)}
@@ -80,7 +81,7 @@ class Command:
             )
         seen = describe_returncode(job.returncode) + remark
         if job.returncode and (said := read_tail(stderr) or read_tail(stdout)):
-            seen += f"; last line: {one_line(said.splitlines()[-1], 200)}"
+            seen += f"; last line: {one_line(Masker(self.words, variables).text(said).splitlines()[-1], 200)}"
         if job.returncode in _CANNOT_BE_RUN:
             raise UsageError(f"the command could not be run on torch {release}: {seen}")
         behaviour = {0: "success", _CANNOT_BE_TESTED: None}.get(job.returncode, "failure")

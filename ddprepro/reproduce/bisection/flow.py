@@ -16,6 +16,7 @@ from ddprepro.reproduce.interpreters.uv import NoRoom
 from ddprepro.reproduce.listener import Listener
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.scheduling.logs import LogFolder
+from ddprepro.text import one_line
 
 # A package that has never yet installed is more likely at fault itself, and each try costs gigabytes.
 _MOST_WASTED_DOWNLOADS = 3
@@ -60,18 +61,29 @@ class Bisection:
                     ) from None
                 return Trial(torch=release, seen=f"it cannot be built: {error}")
             self._has_built = True
-            stem = logs.path / f"torch-{release}"
-            try:
-                trial = self.subject.run(release, python, stem)
-            except OSError as error:
-                raise UsageError(f"could not run on torch {release}: {error}") from None
-            trial.python = python_version_of(python)
-            trial.logs = logs.settle(stem, wanted=True)
-            return trial
+            return self._run_twice(release, python, logs)
+
+    def _run_twice(self, release: str, python: str, logs: LogFolder) -> Trial:
+        """The search would blame the wrong release for a failure that comes and goes, so each result is confirmed."""
+        stem, second_stem = logs.path / f"torch-{release}", logs.path / f"torch-{release}-again"
+        try:
+            trial = self.subject.run(release, python, stem)
+            second = self.subject.run(release, python, second_stem) if trial.behaviour else trial
+        except OSError as error:
+            raise UsageError(f"could not run on torch {release}: {error}") from None
+        if second.behaviour != trial.behaviour:
+            raise UsageError(
+                f"two runs on torch {release} behaved differently, so no release can be blamed. "
+                f"First: {one_line(trial.seen, 160)}. Second: {one_line(second.seen, 160)}. Logs: {logs.path}"
+            )
+        logs.settle(second_stem, wanted=False)
+        trial.python = python_version_of(python)
+        trial.logs = logs.settle(stem, wanted=True)
+        return trial
 
     def run(self, span: Span) -> BisectReport:
         """Whatever ends it early, the report holds the trials so far."""
-        with LogFolder(self.options.log_dir) as logs:
+        with LogFolder(self.options.log_dir, private=True) as logs:
             report = BisectReport(ddprepro=__version__, releases=releases_in(span))
             self.listener.starting()
             self.listener.releases(report.releases)

@@ -4,6 +4,8 @@ import subprocess
 from pathlib import Path
 
 from ddprepro.errors import UsageError
+from ddprepro.files import replace_file
+from ddprepro.masking import Masker
 from ddprepro.reproduce.interpreters import uv
 from ddprepro.reproduce.interpreters.extras import Extras
 from ddprepro.reproduce.interpreters.recipe import Release, choose_recipe
@@ -32,7 +34,7 @@ def build(release: Release, folder: Path, notify: uv.Notify, keep_downloads: boo
         + (", CUDA libraries among them (several GB)" if with_cuda else "")
     )
     try:
-        uv.work("venv", "--no-project", "--python", recipe.python, str(folder), notify=notify)
+        uv.work("venv", "--no-project", "--allow-existing", "--python", recipe.python, str(folder), notify=notify)
     except UsageError as error:
         if not must_download:
             raise
@@ -44,9 +46,9 @@ def build(release: Release, folder: Path, notify: uv.Notify, keep_downloads: boo
     flags = [*recipe.index_flags, *([] if keep_downloads else ["--no-cache"])]
     uv.work("pip", "install", "--python", python, "--only-binary=:all:", *flags, *recipe.pins, notify=notify)
     if extras:
-        notify(f"Adding {', '.join(extras)}")
+        notify(Masker().text(f"Adding {', '.join(extras)}"))
         wanted = folder / "ddprepro-requirements.txt"
-        wanted.write_text("\n".join([*recipe.limits, *extras]), encoding="utf-8")
+        replace_file(wanted, "\n".join([*recipe.limits, *extras]), private=True)  # a URL may hold a token
         try:
             uv.work("pip", "install", "--python", python, *flags, "--requirements", str(wanted), notify=notify)
         except (uv.NoRoom, uv.NoNetwork):

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,11 +11,15 @@ from pathlib import Path
 
 from ddprepro.catalog.versions import in_range, release_of
 from ddprepro.errors import UsageError
+from ddprepro.files import replace_file
+from ddprepro.masking import Masker
 from ddprepro.process.cache import cache_folder
 from ddprepro.reproduce.interpreters import uv
 from ddprepro.reproduce.interpreters.build import build
 from ddprepro.reproduce.interpreters.extras import Extras, key_of
 from ddprepro.reproduce.interpreters.recipe import Release, is_exact, newest_release, parse_version, version_range
+
+_FOLDER_NAME = re.compile(r"torch-(\d+(?:\.\d+)*)(?:\+([0-9a-f]{8}))?")
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,23 @@ class StoredEnvironment:
         return self.folder / "ddprepro-ready"
 
     @property
+    def owner_marker(self) -> Path:
+        """This file is written first and removed last, so that an unfinished build is known to be ddprepro's."""
+        return self.folder / "ddprepro-environment"
+
+    @property
+    def is_ours(self) -> bool:
+        return self.owner_marker.is_file() or self.marker.is_file()
+
+    def require_free_or_ours(self) -> None:
+        is_empty = self.folder.is_dir() and not any(self.folder.iterdir())
+        if os.path.lexists(self.folder) and not (is_empty or self.is_ours):
+            raise UsageError(
+                f"{self.folder} is not marked as built by ddprepro, so it was left as it is; "
+                "move it, or set DDPREPRO_CACHE_DIR to another folder"
+            )
+
+    @property
     def is_ready(self) -> bool:
         return self.marker.exists() and self.python.exists()  # the link dangles once its Python is uninstalled
 
@@ -52,13 +74,25 @@ class StoredEnvironment:
     def locked(self, how: int) -> Iterator[None]:
         """Shared by the runs that use it; exclusive for its removal."""
         self.folder.parent.mkdir(parents=True, exist_ok=True)
-        with open(f"{self.folder}.use", "w") as file:
+        with open(f"{self.folder}.use", "a") as file:
             fcntl.flock(file, how)
             yield
 
     def discard(self) -> None:
+        """Delete the environment, if ddprepro built it."""
+        if not self.is_ours:
+            return
+        if not self.owner_marker.exists():
+            self.marker.rename(self.owner_marker)
         self.marker.unlink(missing_ok=True)
-        shutil.rmtree(self.folder, ignore_errors=True)
+        for path in set(self.folder.iterdir()) - {self.owner_marker}:
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
+        self.owner_marker.unlink()
+        if not self.folder.is_symlink():
+            self.folder.rmdir()
 
     def remove(self) -> None:
         try:
@@ -75,9 +109,10 @@ def python_version_of(python: str | Path) -> str:
 
 def stored_environments(request: str = "latest") -> list[StoredEnvironment]:
     """Those that fit the request, oldest first, finished or not."""
-    names = [path.name.removeprefix("torch-") for path in (cache_folder() / "envs").glob("torch-*") if path.is_dir()]
-    fitting = [name for name in sorted(sorted(names), key=release_of) if in_range(name, version_range(request))]
-    return [StoredEnvironment(*name.split("+", 1)) for name in fitting]
+    names = (_FOLDER_NAME.fullmatch(path.name) for path in sorted((cache_folder() / "envs").glob("torch-*")))
+    found = [StoredEnvironment(*name.groups("")) for name in names if name]
+    fitting = [one for one in found if in_range(one.version, version_range(request)) and one.is_ours]
+    return sorted(fitting, key=lambda environment: release_of(environment.version))
 
 
 def environments_to_remove(requests: list[str]) -> list[StoredEnvironment]:
@@ -120,7 +155,8 @@ def _choose(request: str, key: str, notify: uv.Notify) -> tuple[StoredEnvironmen
 
 def _ensure_built(
     environment: StoredEnvironment, release: Release | None, notify: uv.Notify, drop: bool, extras: Extras
-) -> None:
+) -> bool:
+    """Return True if this call built the environment."""
     from filelock import FileLock, Timeout  # like uv, needed only to build
 
     lock = FileLock(f"{environment.folder}.build")
@@ -131,34 +167,39 @@ def _ensure_built(
         held = lock.acquire()
     with held:
         if environment.is_ready:
-            return
+            return False
         environment.discard()
+        environment.folder.mkdir(exist_ok=True)
+        environment.owner_marker.touch()
         try:
             release = release or _find(environment.version, notify, environment.key)
             build(release, environment.folder, notify, keep_downloads=not drop, extras=extras)
-            environment.marker.write_text("\n".join(extras), encoding="utf-8")
+            replace_file(environment.marker, Masker().text("\n".join(extras)))
         finally:
             if not environment.is_ready:
                 environment.discard()
+    return True
 
 
 @contextlib.contextmanager
 def use_environment(request: str, notify: uv.Notify, drop: bool = False, extras: Extras = ()) -> Iterator[str]:
-    """The interpreter for a requested torch version, built if need be."""
+    """The interpreter for a requested torch version, built if need be. `drop` removes it afterwards if it was built."""
     environment, release = _choose(request, key_of(extras), notify)
+    was_built_here = False
     try:
         with contextlib.ExitStack() as stack:
             try:
+                environment.require_free_or_ours()
                 stack.enter_context(environment.locked(fcntl.LOCK_SH))
-                _ensure_built(environment, release, notify, drop, extras)
+                was_built_here = _ensure_built(environment, release, notify, drop, extras)
             except OSError as error:
                 raise uv.NoRoom(
                     f"cannot build in {environment.folder}: {error.strerror}; DDPREPRO_CACHE_DIR sets another place"
                 ) from None
             yield str(environment.python)
     finally:
-        if drop and environment.folder.exists():
+        if drop and was_built_here:
             try:
                 environment.remove()
-            except UsageError as error:
+            except (UsageError, OSError) as error:
                 notify(str(error))

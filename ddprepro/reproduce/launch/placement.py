@@ -9,6 +9,7 @@ from ddprepro.reproduce.interpreters.inspection import Interpreter
 from ddprepro.text import counted
 
 _EXCLUSIVE = "a GPU in exclusive-process mode cannot be shared"
+_TAKES_EVERY_GPU = "before torch 1.9, a DDP without device_ids takes every visible GPU"
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def place(interpreter: Interpreter, local_ranks: int, nodes: int = 1, case: Case
     exclusive = any(gpu in interpreter.exclusive_gpus for gpu in gpus)
     if exclusive and len(gpus) < local_ranks:
         return Placement(local_ranks, nodes, [], "gloo", gpu_problem=_EXCLUSIVE)
+    if len(gpus) > 1 and in_range(interpreter.torch, "<1.9"):
+        return Placement(local_ranks, nodes, [], "gloo", gpu_problem=_TAKES_EVERY_GPU)
     backend = "nccl" if len(gpus) == local_ranks and "nccl" in interpreter.backends else "gloo"
     return Placement(local_ranks, nodes, gpus, backend, exclusive, interpreter.gpu_problem)
 

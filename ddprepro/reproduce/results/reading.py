@@ -7,6 +7,8 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from ddprepro.errors import UsageError
+from ddprepro.files import read_limited
+from ddprepro.report_files import MAX_REPORT_MEGABYTES
 from ddprepro.reproduce.results.model import AnyReport, MatrixReport, RunReport
 from ddprepro.text import one_line
 
@@ -34,7 +36,7 @@ def _migrate(report: AnyReport) -> None:
 def read_report(path: str) -> AnyReport:
     too_deep = UsageError(f"{path} is not a ddprepro report: it is nested more than {_DEEPEST} levels deep")
     try:
-        data = json.loads(Path(path).read_bytes())
+        data = json.loads(read_limited(Path(path), MAX_REPORT_MEGABYTES))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except ValueError as error:

@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from ddprepro.errors import UsageError
+from ddprepro.files import PRIVATE_FOLDER
 from ddprepro.process.cache import cache_folder
 from ddprepro.reproduce.output import log_files
 
@@ -14,12 +15,13 @@ from ddprepro.reproduce.output import log_files
 class LogFolder:
     """One run's logs. Without --log-dir, only those that explain a surprise are kept."""
 
-    def __init__(self, requested: Path | None) -> None:
+    def __init__(self, requested: Path | None, private: bool = False) -> None:
+        """The folder is `private` in any case if the user did not ask for it."""
         self.keeps_all = requested is not None
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
         self.path = (requested or cache_folder() / "logs").resolve() / name
         try:
-            self.path.mkdir(parents=True)
+            self.path.mkdir(PRIVATE_FOLDER if private or not requested else 0o777, parents=True)
         except OSError as error:
             if requested:
                 raise UsageError(f"cannot write to --log-dir {requested}: {error.strerror}") from None
