@@ -46,7 +46,7 @@ _IDENTIFIER = re.compile(r"[A-Za-z_.]+\W*$")
 # The fields of events, recordings and reports that hold text from the job. The others hold names and checksums.
 _TEXT_FIELDS = {
     *("message", "source", "problem", "path", "key", "stderr", "command"),
-    *("evidence", "text", "facts", "recovered_from", "last_places"),
+    *("evidence", "text", "facts", "recovered_from", "last_places", "left_open"),
 }
 
 

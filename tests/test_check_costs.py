@@ -82,7 +82,7 @@ def test_a_full_scratch_disk_is_named_and_steps_still_stops(tmp_path):
     mount = 'mount -t tmpfs -o size=64k small small && TMPDIR=$PWD/small exec "$@"'
     command = ["unshare", "-m", "sh", "-c", mount, "sh", *check, *TORCHRUN, JOBS / "quick_steps.py", "100000000"]
     report = json.loads(subprocess.run(command, cwd=tmp_path, capture_output=True).stdout)
-    assert (report["ending"], report["returncode"], report["findings"], report["checked"]) == ("steps", 0, [], [])
+    assert (report["ending"], report["returncode"], report["findings"], report["checked"]) == ("steps", None, [], [])
     assert f"the scratch disk, {tmp_path}/small, was full" in report["not_checked"][0]
 
 

@@ -87,6 +87,7 @@ def analyse(
         returncode=node.returncode,
         recovered_from=recovered_from(recording),
         left_running=[leftover for one in recording.nodes for leftover in one.left_running],
+        left_open=[path for one in recording.nodes for path in one.left_open],
         is_complete=not any(one.evidence_lost or one.ending == "cut_off" for one in recording.nodes),
         last_places=describe_waits(recording.waits) if stopped_short and not is_shown else [],
         references={known.id: reference(known) for known in catalog if known.id in named},

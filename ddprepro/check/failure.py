@@ -32,7 +32,7 @@ def _counts(failure: Failure, recording: Recording) -> bool:
     if failure.time >= _first_stops(recording).get(process.node, math.inf):
         return False
     # The job dealt with any failure of a helper, a worker or an earlier attempt; or it still might have.
-    has_coped = node.returncode == 0 or node.ending == "cut_off"
+    has_coped = node.has_not_failed or node.ending == "cut_off"
     if has_coped and (process.role not in ("rank", "launcher") or process.replaced):
         return False
     if node.interrupted_at:
@@ -49,6 +49,6 @@ def first_failure(recording: Recording) -> Failure | None:
 
 def recovered_from(recording: Recording) -> list[str]:
     """What went wrong before the restart, in a job that then finished."""
-    if any(node.returncode != 0 for node in recording.nodes):
+    if not all(node.has_not_failed for node in recording.nodes):
         return []
     return [failure.describe() for failure in failures(recording.processes) if failure.process.replaced][:1]

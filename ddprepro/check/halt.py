@@ -60,7 +60,7 @@ def _ahead(recording: Recording) -> set[int]:
 @once
 def halt(recording: Recording) -> Halt | None:
     stalls = [node.stalls[-1] for node in recording.nodes if node.stalls and not node.stalls[-1].is_over]
-    has_ended_well = all(node.returncode == 0 and node.ending in ("exit", "steps") for node in recording.nodes)
+    has_ended_well = all(node.returncode == 0 and node.ending == "exit" for node in recording.nodes)
     if not stalls or has_ended_well or recording.deciding_node.ending == "steps":
         return None
     if recording.is_attached and len(stalls) < len(recording.nodes):

@@ -8,7 +8,7 @@ from ddprepro.evidence.recording import Ending, Leftover
 
 _IN_JSON = (
     *("findings", "advice", "checked", "not_checked", "unchecked_rules", "ignored"),
-    *("ending", "returncode", "recovered_from", "left_running"),
+    *("ending", "returncode", "recovered_from", "left_running", "left_open"),
 )
 
 
@@ -24,6 +24,7 @@ class CheckReport:
     returncode: int | None  # None if ddprepro ended the job, or the recording stops first
     recovered_from: list[str]
     left_running: list[Leftover]
+    left_open: list[str] = field(default_factory=list)  # files that were open for writing when --steps ended the job
 
     strict: bool = False
     is_complete: bool = True  # False if the probe could not write all that it saw

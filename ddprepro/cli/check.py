@@ -1,5 +1,6 @@
 """The check and attach commands."""
 
+import contextlib
 import os
 from enum import Enum
 from pathlib import Path
@@ -16,6 +17,8 @@ from ddprepro.report_files import STDOUT, ReportFile, paths_in
 
 if TYPE_CHECKING:
     from ddprepro.check.report import CheckReport
+
+_SHOW_CURSOR = b"\x1b[?25h"
 
 
 class OnDeadlock(str, Enum):
@@ -112,6 +115,9 @@ def check(
         notify=lambda text: printer.say((text, "yellow")),
         foreground=True,
     )
+    if report.ending == "steps" and printer.width:
+        with contextlib.suppress(OSError):
+            os.write(2, _SHOW_CURSOR)  # a progress bar that was killed may have hidden it
     status = _show_and_write(printer, report, report_file)
     if report.died_of_ctrl_c:
         stop_the_calling_shell()

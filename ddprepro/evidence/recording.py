@@ -44,6 +44,12 @@ class Node:
     calls: CallTable = field(default_factory=CallTable)
     stalls: list[Stall] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # what could not be seen of a job that ran without the probe
+    left_open: list[str] = field(default_factory=list)  # files that were open for writing when --steps ended the job
+
+    @property
+    def has_not_failed(self) -> bool:
+        """Return True if the command exited with status 0, or was still training when --steps ended it."""
+        return self.returncode == 0 or (self.ending == "steps" and self.returncode is None)
 
 
 @dataclass(frozen=True)

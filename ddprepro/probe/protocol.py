@@ -18,6 +18,14 @@ RECORDING_VARIABLE = "DDPREPRO_RECORDING"
 # The logs in that folder. A line is {"event": a key of KINDS, "pid", "time", "facts": that class's fields}.
 EVENTS = "events"
 MEASUREMENTS = "measurements"
+# Under --steps, a process makes an empty file PID.MARK in that folder to tell the harness of each of these.
+LIMIT_MARK = "stopped"  # it has taken the last step
+BLOCKED_MARK = "blocked"  # it has also waited for the other ranks to take theirs
+IDLE_MARK = "idle"  # it also has no thread left that could write a file
+FLUSHED_MARK = "flushed"  # it has flushed its files after ENDING_FILE was made
+INHERITED = "inherited"  # PID.inherited lists the descriptor and inode of each file that was open at the fork
+ENDING_FILE = "ending"  # the harness makes this just before it kills the job
+FLUSH_SIGNAL = 61  # SIGRTMAX - 3 on Linux
 CELL = "Cell In["  # how the name of a notebook's cell starts, in place of a file's
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from types import CodeType
 
@@ -28,6 +29,8 @@ _HOUSEKEEPING = (
 def _is_harmless(stack: list[CodeType]) -> bool:
     if not all(is_library_file(code.co_filename) for code in stack):
         return False
+    if stack[0].co_filename.startswith(os.path.dirname(__file__)):
+        return True  # one of the probe's own threads
     if stack[-1].co_name == "_worker" and stack[-1].co_filename.endswith("concurrent/futures/thread.py"):
         return True  # a pool's idle worker, which only another thread can give work to
     start = next((code for code in stack if not code.co_filename.endswith("/threading.py")), stack[-1])

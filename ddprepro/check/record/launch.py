@@ -14,8 +14,10 @@ import psutil
 
 from ddprepro.check.record import scratch
 from ddprepro.check.record.command import Command, Outcome
+from ddprepro.check.record.open_files import wait_for_saves
 from ddprepro.check.record.recorder import Recorder
 from ddprepro.check.record.request import Request
+from ddprepro.check.record.step_limit import StepLimit
 from ddprepro.check.record.watch import Watch
 from ddprepro.errors import UsageError
 from ddprepro.evidence.recording import Leftover, Node, Recording
@@ -74,14 +76,23 @@ def _after_its_own_end(node: Node, command: Command, watch: Watch, folder: Path)
     )
 
 
+def _end_at_step_limit(command: Command, folder: Path, notify: Callable[[str], None]) -> list[str]:
+    earlier = command.last_signalled(signal.SIGINT)
+    return StepLimit(command.pid, folder, notify).end_job(lambda: command.last_signalled(signal.SIGINT) != earlier)
+
+
 def launch(request: Request, notify: Callable[[str], None], likely_cause: Callable[[Recording], list[str]]) -> Launched:
     _require_runnable(request)
     # Unlike cwd(), the link has an answer for a folder that was removed.
     base = request.cwd.resolve() if request.cwd else Path("/proc/self/cwd").readlink()
     masker = Masker(request.command, request.variables)
     unfinished = Node("cut_off", socket.gethostname(), list(map(printable, masker.command(request.command))))
+
+    def notify_masked(notice: str) -> None:
+        notify(masker.text(notice))
+
     with scratch.scratch_folder() as folder:
-        watch = Watch(request, folder, base, lambda notice: notify(masker.text(notice)))
+        watch = Watch(request, folder, base, notify_masked)
         recorder = Recorder(folder, base, request.keep_in, watch.rings, masker, notify)
         watch.likely_cause = lambda: likely_cause(recorder.so_far(watch.describe(unfinished)))
         recorder.keep_up(unfinished)
@@ -89,9 +100,12 @@ def launch(request: Request, notify: Callable[[str], None], likely_cause: Callab
             forced = watch.wait_for(command, after_each_look=lambda: recorder.keep_up(watch.describe(unfinished)))
             node = replace(watch.describe(unfinished), ended_at=time.time())
             node = replace(node, ending=forced) if forced else _after_its_own_end(node, command, watch, folder)
-            recorder.stop_reading(node)  # before the job is ended, which causes failures of its own
-            if forced:
+            if forced == "steps":
+                node = replace(node, left_open=_end_at_step_limit(command, folder, notify_masked))
+            recorder.stop_reading(node)  # before SIGTERM is sent, which causes failures of its own
+            if forced in ("deadlock", "timeout"):
                 notify(f"ddprepro: ending the job ({forced}); any error that it prints now is an after-effect")
+                wait_for_saves(command.pid, folder)
                 command.end()
             outcome = command.outcome
         node = replace(node, stderr=printable(outcome.stderr), left_running=_leftovers(outcome, masker))

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ddprepro.errors import UsageError
+from ddprepro.probe.protocol import LIMIT_MARK
 
 _SECONDS_TO_KEEP_A_STACK = 30.0
 
@@ -32,10 +33,14 @@ def remove_old_stacks(folder: Path) -> None:
                 path.unlink()
 
 
-def has_reached_its_steps(folder: Path) -> bool:
+def marked_processes(folder: Path, mark: str) -> set[int]:
     with contextlib.suppress(OSError):
-        return any(folder.glob("*.stopped"))
-    return False
+        return {int(path.stem) for path in folder.glob(f"*.{mark}")}
+    return set()
+
+
+def has_reached_its_steps(folder: Path) -> bool:
+    return bool(marked_processes(folder, LIMIT_MARK))
 
 
 def why_evidence_was_lost(folder: Path) -> str | None:

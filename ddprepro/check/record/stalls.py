@@ -17,7 +17,7 @@ _LONGEST_GAP = 15.0  # between looks; after a longer one, the job was suspended
 _MOST_STALLS = 8
 
 
-def _is_alive(pid: int) -> bool:
+def is_alive(pid: int) -> bool:
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
@@ -56,7 +56,7 @@ class Stalls:
         return self._keep(now - self._moved_at, self._recent[0][1])
 
     def _living(self) -> dict[int, int]:
-        return {pid: moves for pid, moves in self._moves.items() if _is_alive(pid)}
+        return {pid: moves for pid, moves in self._moves.items() if is_alive(pid)}
 
     def _note_recovery(self, moves: dict[int, int]) -> None:
         if self.found and not self.found[-1].is_over:

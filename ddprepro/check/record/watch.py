@@ -8,17 +8,23 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ddprepro.check.record.command import SECONDS_TO_WIND_UP, Command
+from ddprepro.check.record.command import Command
 from ddprepro.check.record.picture import Picture
 from ddprepro.check.record.proof import SECONDS_TO_PROVE, Proof, reprieve
 from ddprepro.check.record.request import Request
 from ddprepro.check.record.rings import RingReader
-from ddprepro.check.record.scratch import has_reached_its_steps, remove_old_stacks, why_evidence_was_lost
+from ddprepro.check.record.scratch import (
+    has_reached_its_steps,
+    marked_processes,
+    remove_old_stacks,
+    why_evidence_was_lost,
+)
 from ddprepro.check.record.source import surroundings
 from ddprepro.check.record.stalls import Stalls
 from ddprepro.evidence.model import Wait
 from ddprepro.evidence.recording import Ending, Node
 from ddprepro.evidence.waits import all_wait, describe_waits, is_everyone, read_waits
+from ddprepro.probe.protocol import BLOCKED_MARK
 
 _POLL_SECONDS = 0.5
 _POLL_SECONDS_WHILE_MOVING = 1.0  # ranks that move say where they are no more often than this
@@ -40,7 +46,7 @@ class Watch:
         self.fault: str | None = None
         self._request, self._folder, self._base, self._notify = request, folder, base, notify
         self._started = self._deadlocked_at = time.monotonic()
-        self._stopped_at: float | None = None
+        self._is_at_limit = False
         self._interrupted_at: float | None = None
         self._said: set[str] = set()
 
@@ -92,7 +98,7 @@ class Watch:
         remove_old_stacks(self._folder)
         self.proof.update(waits)
         self._picture.note(waits)
-        has_stalled = self._stalls.update(waits, bool(self._interrupted_at or self._stopped_at), self.proof.bytes_move)
+        has_stalled = self._stalls.update(waits, bool(self._interrupted_at or self._is_at_limit), self.proof.bytes_move)
         if self.proof.is_complete:
             self.deadlock, self._deadlocked_at = list(map(self._picture.with_surroundings, waits)), time.monotonic()
             if reason := self._reason_to_spare():
@@ -111,8 +117,8 @@ class Watch:
     def _reason_to_end(self) -> Ending | None:
         now = time.monotonic()
         if self._request.steps and has_reached_its_steps(self._folder):
-            self._stopped_at = self._stopped_at or now
-            if now - self._stopped_at > SECONDS_TO_WIND_UP:
+            self._is_at_limit = True
+            if marked_processes(self._folder, BLOCKED_MARK):
                 return "steps"
         elif self.proof.is_complete and not self._reason_to_spare():
             return "deadlock"

@@ -79,4 +79,6 @@ def show_report(printer: Printer, report: CheckReport, command: str = "check") -
         printer.say(("Recovered: ", "bold yellow"), f"torchrun restarted the job after this: {failure}")
     for leftover in report.left_running:
         printer.say(("Left running: ", "bold yellow"), f"process {leftover.pid}, {one_line(leftover.command)}")
+    for path in report.left_open:
+        printer.say(("Left open: ", "bold yellow"), f"the job had not closed {one_line(path, 600)} when it was ended")
     _show_coverage(printer, report)

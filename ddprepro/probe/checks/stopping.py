@@ -1,42 +1,94 @@
-"""--steps: ends the process after that many optimizer steps."""
+"""--steps: blocks the thread that took the last optimizer step, until the harness ends the job.
+
+No exception is raised, so the script's `finally` blocks and exit handlers never run. Its other threads keep running,
+so that they can finish writing a checkpoint.
+"""
 
 from __future__ import annotations
 
+import _thread
+import contextlib
 import os
+import signal
 import sys
 import time
 from typing import Any
 
-from .. import training
-from ..events import count_marks, emit, mark
+from .. import stacks, threads, training
+from ..events import count_marks, emit, mark, scratch_file
 from ..patching import notify
-from ..protocol import STEPS_VARIABLE, Stopped
+from ..protocol import BLOCKED_MARK, IDLE_MARK, LIMIT_MARK, STEPS_VARIABLE, Stopped
+from . import flushing
 
-_SECONDS_FOR_OTHERS = 20.0
+_SECONDS_FOR_OTHER_RANKS = 20.0
 _SECONDS_FOR_OTHER_NODES = 2.0
-# They need the GIL to free the last collective's tensors, and abort the rank if Python has begun to exit by then.
-_SECONDS_FOR_GLOO_THREADS = 0.2
+_SECONDS_FOR_THREADS_WITHOUT_HARNESS = 30.0
+_POLL_SECONDS = 0.05
+_blocked_threads: set[int] = set()
 
 
 def _wait_for_other_ranks() -> None:
-    """Leaving would break the connection of a rank that is still receiving this step's gradients."""
+    """Let the other ranks finish this step, so that their weights can be compared after it."""
     c10d = sys.modules.get("torch.distributed.distributed_c10d")
     world_size = c10d.get_world_size() if c10d and c10d.is_initialized() else 1
     local_size = int(os.environ.get("LOCAL_WORLD_SIZE", world_size))
-    deadline = time.monotonic() + _SECONDS_FOR_OTHERS
-    while count_marks("stopped") < local_size and time.monotonic() < deadline:
-        time.sleep(0.02)
-    time.sleep(_SECONDS_FOR_OTHER_NODES if local_size < world_size else _SECONDS_FOR_GLOO_THREADS)
+    deadline = time.monotonic() + _SECONDS_FOR_OTHER_RANKS
+    while count_marks(LIMIT_MARK) < local_size and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    if local_size < world_size:
+        time.sleep(_SECONDS_FOR_OTHER_NODES)
+
+
+def _has_working_threads() -> bool:
+    others = {thread: stack for thread, stack in stacks.all_threads().items() if thread not in _blocked_threads}
+    return bool(threads.that_could_call(others))
+
+
+def _wait_for_the_end() -> None:
+    """Keep the process's files complete until the harness kills it, or kill it if the harness has gone."""
+    notify(flushing.flush_files)
+    writers = flushing.open_archives()
+    notify(_wait_for_other_ranks)
+    emit(Stopped())
+    mark(BLOCKED_MARK)
+    is_idle = False
+    while os.path.exists(scratch_file(f"{os.getpid()}.{BLOCKED_MARK}")):
+        if not is_idle and not _has_working_threads():
+            is_idle = True
+            notify(flushing.flush_files, writers)
+            mark(IDLE_MARK)
+        notify(flushing.flush_if_job_is_ending, writers)
+        time.sleep(_POLL_SECONDS)
+    deadline = time.monotonic() + _SECONDS_FOR_THREADS_WITHOUT_HARNESS
+    while _has_working_threads() and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    notify(flushing.flush_files, writers)
+
+
+def _wait_then_kill_process() -> None:
+    notify(_wait_for_the_end)
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _after_step(_: Any, steps: int) -> None:
-    if steps >= int(os.environ[STEPS_VARIABLE]):
-        mark("stopped")
-        notify(_wait_for_other_ranks)
-        emit(Stopped())
-        raise SystemExit(0)
+    if steps < int(os.environ[STEPS_VARIABLE]):
+        return
+    # A launcher that loses its peers sends SIGTERM, which must not end a thread that is saving.
+    with contextlib.suppress(ValueError):  # only the main thread may set a handler
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    # No signal interrupts the wait below, so none of the script's handlers runs in this thread.
+    signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+    _blocked_threads.add(_thread.get_ident())
+    if len(_blocked_threads) == 1:
+        mark(LIMIT_MARK)
+        _thread.start_new_thread(_wait_then_kill_process, ())
+    never_released = _thread.allocate_lock()
+    never_released.acquire()
+    never_released.acquire()
 
 
 def install() -> None:
     if os.environ.get(STEPS_VARIABLE):
+        flushing.install()
+        os.register_at_fork(after_in_child=_blocked_threads.clear)
         training.step_observers.append(_after_step)

@@ -20,6 +20,7 @@ import sys
 import time
 from typing import NoReturn
 
+from ..protocol import ENDING_FILE
 from . import descendants
 from .stderr_tap import Tap, open_tap
 
@@ -56,8 +57,8 @@ def _discard(signals: set[int]) -> None:
 
 
 class _Escort:
-    def __init__(self, control: socket.socket, command: int, tap: Tap, follow_stops: bool) -> None:
-        self.control, self.command, self.tap = control, command, tap
+    def __init__(self, control: socket.socket, command: int, tap: Tap, follow_stops: bool, scratch: str) -> None:
+        self.control, self.command, self.tap, self.scratch = control, command, tap, scratch
         self.returncode: int | None = None
         self.harness, self.follow_stops = os.getppid(), follow_stops
         self.harness_is_stopped = self.told_to_end = False
@@ -82,7 +83,8 @@ class _Escort:
 
     def _follow(self, status: int) -> None:
         # A shell learns that Ctrl-Z has stopped a job from its own child, which is ddprepro.
-        if self.follow_stops and os.WIFSTOPPED(status) != self.harness_is_stopped:
+        is_stopped_by_harness = os.WIFSTOPPED(status) and os.path.exists(os.path.join(self.scratch, ENDING_FILE))
+        if self.follow_stops and not is_stopped_by_harness and os.WIFSTOPPED(status) != self.harness_is_stopped:
             self.harness_is_stopped = os.WIFSTOPPED(status)
             descendants.send(self.harness, signal.SIGSTOP if self.harness_is_stopped else signal.SIGCONT)
         if os.WIFEXITED(status) or os.WIFSIGNALED(status):
@@ -164,7 +166,7 @@ def main(
     os.chdir("/")
     for number in set(inherited) - {2}:
         os.close(number)
-    escort = _Escort(control, command, tap, follow_stops)
+    escort = _Escort(control, command, tap, follow_stops, scratch)
     tap.start()
     try:
         answer = escort.see_out(wind_up)

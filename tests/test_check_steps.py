@@ -1,0 +1,132 @@
+"""A stop by --steps or --timeout leaves every file whole, and a stop by --steps never looks like the end of training."""
+
+import gzip
+import sys
+import zipfile
+
+import psutil
+import pytest
+from builders import CLI, JOIN, TORCHRUN, is_alive, job, started, wait_until
+
+from ddprepro import api
+
+TRAINING = """\
+import os, sys, threading, time, torch
+torch.manual_seed(0)
+model = torch.nn.Linear(8, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+def step():
+    model(torch.ones(8)).sum().backward()
+    optimizer.step()
+"""
+SLOW_SAVE = """\
+def save(path):
+    with open(path, "wb", buffering=0) as file:
+        for _ in range(8):
+            time.sleep(0.5)
+            file.write(bytes(100))
+"""
+
+
+def test_the_script_and_its_shell_never_go_on(ddprepro, tmp_path):
+    source = """\
+import atexit, signal
+def note(name):
+    open(f"ran-{name}", "w").close()
+atexit.register(note, "atexit")
+signal.signal(signal.SIGTERM, lambda *_: note("handler"))
+try:
+    while True:
+        step()
+except BaseException:
+    note("except")
+finally:
+    note("finally")
+"""
+    line = 'trap "touch ran-trap" EXIT; ("$@" && touch ran-and || touch ran-or); touch ran-next'
+    command = ["bash", "-c", line, "bash", *TORCHRUN, "--max_restarts=1", job(tmp_path, JOIN + TRAINING + source)]
+    result = ddprepro("check", "--steps=2", "--", *command, cwd=tmp_path)
+    assert (result.returncode, list(tmp_path.glob("ran-*"))) == (0, []), result.stderr
+    assert "(stopped by --steps)" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_saves_in_progress_are_finished(check, tmp_path):
+    source = """\
+import multiprocessing, subprocess
+step()
+multiprocessing.get_context("fork").Process(target=save, args=["by-process"], daemon=True).start()
+threading.Thread(target=lambda: [save("first"), time.sleep(2), save("second")], daemon=True).start()
+subprocess.Popen(["sh", "-c", "exec 3>by-shell; for i in 1 2 3 4 5 6 7 8; do sleep 0.5; printf %100s >&3; done"])
+while True:
+    step()
+"""
+    result = check(sys.executable, job(tmp_path, TRAINING + SLOW_SAVE + source), flags=["--steps=2"])
+    assert (result.cases, result.report["ending"], result.report["left_open"]) == ([], "steps", [])
+    assert [(tmp_path / name).stat().st_size for name in ("by-process", "first", "second", "by-shell")] == [800] * 4
+    assert "waiting for the job to finish writing" in result.stderr
+
+
+def test_buffered_output_is_written_once_and_archives_are_valid(check, tmp_path):
+    source = """\
+import gzip, zipfile
+def train(rank):
+    unfinished = open("unfinished.bin", "wb")
+    with open("loss.csv", "w") as csv, gzip.open("log.gz", "wt") as log, zipfile.ZipFile("all.zip", "w") as archive:
+        for number, _ in enumerate(torch.utils.data.DataLoader(range(99), num_workers=1)):
+            for file in (csv, log, sys.stdout):
+                print(number, file=file)
+            archive.writestr(str(number), "sample")
+            step()
+print("launched")
+parent_log = open("parent.txt", "w")
+parent_log.write("once\\n")
+torch.multiprocessing.start_processes(train, start_method="fork")
+"""
+    command = ["sh", "-c", '"$@" | gzip > output.gz', "sh", sys.executable, job(tmp_path, TRAINING + source)]
+    result = check(*command, flags=["--steps=3"], env={"PYTHONUNBUFFERED": ""})
+    assert (result.cases, result.report["left_running"]) == ([], []), result.stderr
+    assert [(tmp_path / name).read_text() for name in ("loss.csv", "parent.txt")] == ["0\n1\n2\n", "once\n"]
+    unpacked = [gzip.decompress((tmp_path / name).read_bytes()) for name in ("log.gz", "output.gz")]
+    assert unpacked == [b"0\n1\n2\n", b"launched\n0\n1\n2\n"]
+    with zipfile.ZipFile(tmp_path / "all.zip") as archive:
+        assert archive.namelist() == ["0", "1", "2"]
+    assert result.report["left_open"] == [str(tmp_path / "unfinished.bin")]
+    assert "Left open: " in result.stderr
+
+
+def test_the_job_s_status_is_not_success(tmp_path):
+    report = api.check([sys.executable, job(tmp_path, TRAINING + "while True: step()")], steps=1, cwd=tmp_path)
+    assert (report.failed, report.returncode, report.job_status) == (False, None, 137)
+
+
+def test_a_rank_that_outlives_the_check_does_not_wait_for_ever(tmp_path):
+    source = "print(os.getpid(), flush=True)\nopen('ready', 'w').close()\ninput()\nwhile True: step()"
+    line = 'exec 3<&0; "$@" <&3 & while [ ! -e ready ]; do sleep 0.1; done'
+    command = [
+        *CLI,
+        "check",
+        "--steps=1",
+        "--",
+        "sh",
+        "-c",
+        line,
+        "sh",
+        sys.executable,
+        job(tmp_path, TRAINING + source),
+    ]
+    with started(command, cwd=tmp_path, stdin=-1) as harness:
+        rank = psutil.Process(int(harness.stdout.readline()))
+        try:
+            assert any("Left running" in line for line in harness.stderr)
+            print(file=harness.stdin, flush=True)
+            wait_until(lambda: not is_alive(rank))
+        finally:
+            if is_alive(rank):
+                rank.kill()
+
+
+@pytest.mark.quick
+def test_a_time_limit_lets_a_save_finish(check, tmp_path):
+    source = "import time\n" + SLOW_SAVE + "save('last.pt')\ntime.sleep(600)"
+    assert check(sys.executable, job(tmp_path, source), flags=["--timeout=2"]).report["ending"] == "timeout"
+    assert (tmp_path / "last.pt").stat().st_size == 800
