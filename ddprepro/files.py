@@ -30,7 +30,7 @@ def open_private(path: str, flags: int) -> int:
 def _copy_permissions(old: os.stat_result, new: Path) -> None:
     if hasattr(os, "chown"):
         for owner in (old.st_uid, -1):  # only root may keep another user as the owner
-            with contextlib.suppress(PermissionError):
+            with contextlib.suppress(OSError):  # in a container, the owner may also be unknown
                 os.chown(new, owner, old.st_gid)
                 break
     new.chmod(stat.S_IMODE(old.st_mode))

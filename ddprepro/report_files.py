@@ -66,6 +66,8 @@ class ReportFile:
         if self.is_stdout:
             return
         try:
+            if not self._status():  # `absent/../train.log` does not exist, but writing would reach train.log
+                self._path = self._path.resolve()
             status = self._status()
             if status and stat.S_ISREG(status.st_mode) and any(_is_same_file(status, path) for path in inputs):
                 raise UsageError(f"{self._option} would overwrite an input of this command; give another name")

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-m", "ddprepro"]
@@ -102,6 +104,18 @@ def started(command, **options):
             yield process
         finally:
             process.kill()
+
+
+# Root may read any file, unless it gives up these capabilities.
+AS_A_USER = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+
+
+def run_as_a_user(*words, **options):
+    """Run ddprepro so that the permissions of files apply to it."""
+    if AS_A_USER and not can_run(" ".join([*AS_A_USER, "true"])):
+        pytest.skip("root cannot give up its capabilities here")
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True}
+    return subprocess.run([*AS_A_USER, *CLI, *map(str, words)], **streams | options)
 
 
 def can_run(line):

@@ -99,8 +99,34 @@ def test_diagnose():
         (lambda: api.check_recordings([]), "no recording"),
         (lambda: api.diagnose(), "either"),
         (lambda: api.diagnose("Traceback:\nKeyError"), "text="),
+        (lambda: api.run(7), "cases must be"),
+        (lambda: api.run("spectral_norm", gpus="2"), "gpus must be a whole number"),
+        (lambda: api.run("spectral_norm", torch=2.4), "torch must be a string"),
+        (lambda: api.run("spectral_norm", listener=print), "listener must be"),
+        (lambda: api.check_recordings([None]), "folders must be"),
+        (lambda: api.attach("12"), "pid must be a whole number"),
+        (lambda: api.diagnose(text=b"KeyError"), "text must be a string"),
+        (lambda: api.diagnose("a\0b"), "logs must be"),
+        (lambda: api.diagnose(text="KeyError", cases_dir="x" * 300), "too long"),
     ],
 )
 def test_bad_input(call, words):
     with pytest.raises(api.UsageError, match=words):
         call()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    "wrong",
+    [{"timeout": "5"}, {"steps": True}, {"strict": "no"}, {"notify": 1}, {"ignore": 1}, {"env": []}, {"record": 1}],
+    ids=lambda wrong: next(iter(wrong)),
+)
+def test_a_wrong_type_is_refused_before_the_command_starts(tmp_path, wrong):
+    with pytest.raises(api.UsageError, match=f"^{next(iter(wrong))} must be"):
+        api.check(["touch", tmp_path / "started"], **wrong)
+    assert not (tmp_path / "started").exists()
+
+
+@pytest.mark.quick
+def test_names_may_come_from_a_generator():
+    assert api.diagnose((ROOT / "tests" / "stored" / "1").glob("*.log")).matches

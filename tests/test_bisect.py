@@ -3,6 +3,7 @@
 import json
 import math
 import signal
+import subprocess
 import sys
 
 import psutil
@@ -12,20 +13,27 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from local_index import STAND_IN, make_index, write_wheel
 
+from ddprepro.catalog.selection import find_case
+from ddprepro.errors import UsageError
+from ddprepro.reproduce.bisection.script import BrokenScript
 from ddprepro.reproduce.bisection.search import search
+from ddprepro.reproduce.interpreters.extras import parse_extras
+from ddprepro.reproduce.interpreters.inspection import Interpreter
 from ddprepro.reproduce.interpreters.releases import Span, releases_in
-from ddprepro.reproduce.interpreters.store import stored_environments
+from ddprepro.reproduce.interpreters.store import stored_environments, use_environment
+from ddprepro.reproduce.options import RunOptions
 
 RELEASES = ["2.4.0", "2.4.1", "2.5.0", "2.6.0", "2.9.0", "2.10.0"]
 VERSION = "import os, sys, time, torch\nversion = tuple(map(int, torch.__version__.split('.')))\n"
 
 OWN_BACKEND = "[build-system]\nrequires = []\nbuild-backend = 'own'\nbackend-path = ['.']\n"
 BACKEND = """\
-import os, zipfile
+import glob, os, zipfile
 def build_editable(folder, *_, **__):
     with zipfile.ZipFile(f"{folder}/mine-1-py3-none-any.whl", "w") as wheel:
         wheel.writestr("mine.pth", os.path.abspath("src"))
-        wheel.writestr("mine-1.dist-info/METADATA", "Metadata-Version: 2.1\\nName: mine\\nVersion: 1")
+        needs = "".join(f"\\nRequires-Dist: {open(name).read()}" for name in glob.glob("requirements.txt"))
+        wheel.writestr("mine-1.dist-info/METADATA", "Metadata-Version: 2.1\\nName: mine\\nVersion: 1" + needs)
         wheel.writestr("mine-1.dist-info/WHEEL", "Wheel-Version: 1.0\\nRoot-Is-Purelib: true\\nTag: py3-none-any")
         wheel.writestr("mine-1.dist-info/RECORD", "")
     return "mine-1-py3-none-any.whl"
@@ -185,6 +193,41 @@ def test_with_a_folder_follows_its_code(bisect, tmp_path):
         (tmp_path / "src" / "mine.py").write_text(f"works_on = {works_on}")
         code = "import mine; sys.exit(version != mine.works_on)"
         assert bisect("--torch", "2.4..2.4", "--with", ".[dev]", *command(code)).answer == answer
+
+
+def test_with_a_folder_follows_its_dependencies(index, tmp_path):
+    (tmp_path / "pyproject.toml").write_text(OWN_BACKEND)
+    (tmp_path / "own.py").write_text(BACKEND)
+    (tmp_path / "requirements.txt").write_text("absent")
+    extras = parse_extras([str(tmp_path)])
+    with pytest.raises(UsageError, match="absent"), use_environment("2.4.0", print, extras=extras):
+        pass
+    for needed in ("first", "second"):
+        write_wheel(index, needed, "1.0")
+        (tmp_path / "requirements.txt").write_text(needed)
+        with use_environment("2.4.0", print, extras=extras) as python:
+            subprocess.run([python, "-c", f"import {needed}"], check=True)
+
+
+def test_a_result_that_does_not_repeat_stops_the_search(bisect):
+    result = bisect("--torch", "2.4..2.10", *command("os.mkdir('once')"))
+    assert result.answer == (2, None, None)
+    assert "two runs on torch 2.4.0 behaved differently" in result.stderr.splitlines()[-1]
+
+
+def test_each_release_runs_twice(bisect, tmp_path):
+    code = "print(torch.__version__, file=open('runs', 'a')); sys.exit(version[2])"
+    assert bisect("--torch", "2.4..2.4", *command(code)).answer == (0, "2.4.0", "2.4.1")
+    assert (tmp_path / "runs").read_text().split() == ["2.4.0", "2.4.0", "2.4.1", "2.4.1"]
+
+
+@pytest.mark.quick
+def test_under_device_cuda_a_torch_that_cannot_use_the_gpus_is_passed_over(monkeypatch, tmp_path):
+    old = Interpreter("python", "3.8.0", "1.8.1", ["gloo", "nccl"], {"0": "a GPU", "1": "a GPU"}, "", ["torchvision"])
+    monkeypatch.setattr("ddprepro.reproduce.bisection.script.inspect_interpreter", lambda *_, **__: old)
+    case = find_case(str(write_case(tmp_path / "case")))
+    trial = BrokenScript(case, RunOptions(device="cuda")).run("1.8.1", "python", tmp_path / "logs")
+    assert trial.behaviour is None and "before torch 1.9" in trial.seen
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import termios
 from random import Random
 
 import pytest
-from builders import CLI, started, wait_until
+from builders import CLI, run_as_a_user, started, wait_until
 
 LOG = """Traceback (most recent call last):
   File "train.py", line 31, in main
@@ -122,6 +122,39 @@ def test_the_json_report_never_replaces_the_log(ddprepro, tmp_path):
     (tmp_path / "log").write_text(LOG)
     assert ddprepro("diagnose", "log", "--json", "./log", cwd=tmp_path).returncode == 2
     assert (tmp_path / "log").read_text() == LOG
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda path: path.touch(0),
+        lambda path: path.mkdir(0),
+        lambda path: path.symlink_to(path),
+        lambda path: path.write_bytes(b"\x1f\x8bnot gzip at all"),
+    ],
+    ids=["file", "folder", "loop", "damaged"],
+)
+def test_what_cannot_be_read_in_a_folder_is_named_and_the_rest_is_diagnosed(tmp_path, make):
+    make(tmp_path / "rank0.log")
+    (tmp_path / "rank1.log").write_text(LOG)
+    result = run_as_a_user("diagnose", tmp_path, "--json", tmp_path / "report.json")
+    assert result.returncode == 0, result.stderr
+    assert "ddp_attribute" in result.stdout and f"cannot read {tmp_path / 'rank0.log'}" in result.stdout
+    assert [note["kind"] for note in json.loads((tmp_path / "report.json").read_text())["notes"]] == ["unreadable"]
+
+
+def test_a_report_in_the_folder_is_not_taken_for_a_log(ddprepro, tmp_path):
+    for log, status in ((LOG, 0), ("step 1", 1)):
+        (tmp_path / "train.log").write_text(log)
+        assert ddprepro("diagnose", tmp_path, "--json", tmp_path / "report.json").returncode == status
+
+
+@pytest.mark.parametrize("steps", [3, 30_000])
+@pytest.mark.parametrize(("step", "end"), [("step 1\r", "\r"), ("step 1\r\n", "\r\n"), ("10%\r99%\n", "\n")])
+def test_line_numbers_for_each_kind_of_line_end(ddprepro, tmp_path, steps, step, end):
+    (tmp_path / "log").write_bytes((step * steps + LOG.replace("\n", end) + step * steps).encode())
+    (match,) = json.loads(ddprepro("diagnose", tmp_path / "log", "--json", "-").stdout)["matches"]
+    assert (match["evidence"][0]["line"], match["location"]) == (steps + 4, "train.py:31")
 
 
 def test_log_text_is_shown_as_text(ddprepro):

@@ -105,6 +105,35 @@ def test_an_environment_in_use_is_not_removed(ddprepro):
         assert Path(python).exists()
 
 
+def test_a_folder_that_ddprepro_did_not_build_is_left_alone(ddprepro, case, tmp_path):
+    mine = tmp_path / "my cache" / "envs" / "torch-2.4.0" / "pyvenv.cfg"
+    mine.parent.mkdir(parents=True)
+    mine.write_text("mine")
+    assert_usage_error(ddprepro("run", case, "--torch", "2.4.0"), "left as it is")
+    assert ddprepro("matrix", case, "--torch", "2.4.0", "--drop-envs").returncode == 1
+    assert_usage_error(ddprepro("env", "--remove", "2.4.0"), "no environment")
+    assert ddprepro("env", "--remove", "all").returncode == 0
+    assert (list(mine.parent.iterdir()), mine.read_text()) == ([mine], "mine")
+
+
+def test_an_environment_of_the_last_release_is_reused_and_can_be_removed(ddprepro):
+    version_for("2.4.0")
+    (environment,) = stored_environments()
+    for marker in environment.folder.glob("ddprepro-*"):
+        marker.unlink()
+    (environment.folder / "ddprepro-ready").touch()
+    notes = []
+    assert (version_for("2.4.0", notes.append), notes) == ("2.4.0", [])
+    assert ddprepro("env", "--remove", "2.4.0").returncode == 0
+    assert not environment.folder.exists()
+
+
+def test_drop_envs_keeps_what_an_earlier_run_built(ddprepro, case):
+    version_for("2.4.0")
+    ddprepro("matrix", case, "--torch=2.4.0", "--torch=2.5.0", "--drop-envs")
+    assert [(one.version, one.is_ready) for one in stored_environments()] == [("2.4.0", True)]
+
+
 def test_a_matrix_outlives_a_version_that_cannot_be_built(ddprepro, case, tmp_path):
     command = ["matrix", case, "--torch=2.4", "--torch=9.9", "--torch=latest", "--drop-envs"]
     whole = ddprepro(*command, "--json", "-", "--markdown", tmp_path / "matrix.md")

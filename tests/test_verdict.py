@@ -92,6 +92,17 @@ def test_placement(case_id, gpus, visible, backend, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("torch", "gpus", "ranks", "device"),
+    [("1.8.1", 2, 2, "cpu"), ("1.8.1", 1, 2, "cuda"), ("1.8.1", 2, 1, "cuda"), ("1.9.0", 2, 2, "cuda")],
+)
+def test_an_old_torch_is_never_shown_several_gpus(torch, gpus, ranks, device):
+    plan = plans("spectral_norm", torch, gpus, ranks)[0]
+    assert plan.placement.device == device
+    strict_failure = judge_case(plan, [judge_script(plan, SUCCESS)], strict=True).strict_failure
+    assert bool(strict_failure) == (device == "cpu" or gpus < ranks)
+
+
+@pytest.mark.parametrize(
     ("case_id", "gpus", "fails"),
     [
         ("spectral_norm", 2, False),

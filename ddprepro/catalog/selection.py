@@ -1,6 +1,7 @@
 """Finding cases and entries, and choosing among them."""
 
 import functools
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -105,7 +106,7 @@ def find_known(name: str, cases_dir: Path | None = None, other_ids: Sequence[str
     if as_id(name) in folders:
         return load_case(folders[as_id(name)])
     entries = {as_id(folder.name): folder for folder in _entry_folders((cases_dir or BUILT_IN).resolve())}
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # Path.expanduser raises for an unknown user
     # Entries came after cases, so a case's folder that shares a name with one keeps its meaning.
     if as_id(name) in entries and not (path / "case.toml").is_file():
         return load_entry(entries[as_id(name)])

@@ -88,3 +88,9 @@ def dispatch() -> None:
         _exit_with(2 if isinstance(error, UsageError) else 1, str(error))
     except Interrupted:
         _exit_with(130, "interrupted")
+    except Exception:  # Python's own status would be 1, which means a finding
+        import traceback
+
+        for line in traceback.format_exc().splitlines():
+            Printer.lossy_stderr().say(line)
+        _exit_with(2, "internal error; please report it with the traceback above")

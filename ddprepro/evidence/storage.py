@@ -45,7 +45,8 @@ def _in_use(folder: Path) -> UsageError:
 
 def require_unused(folder: Path) -> None:
     try:
-        if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        real = folder.resolve()  # `absent/../used` does not exist, but creating it would reach `used`
+        if real.exists() and (not real.is_dir() or any(real.iterdir())):
             raise _in_use(folder)
     except OSError as error:
         raise UsageError(f"cannot write --record {folder}: {error.strerror}") from None

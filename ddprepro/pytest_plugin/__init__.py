@@ -30,12 +30,13 @@ def pytest_configure(config: pytest.Config) -> None:
         return
     if not hasattr(pytest, "StashKey"):
         raise pytest.UsageError("--ddprepro needs pytest 7 or later")
-    from ddprepro.errors import UsageError, require_linux
+    from ddprepro.errors import UsageError, require_linux, system_errors_as_usage_errors
 
     try:
         require_linux()
         from ddprepro.pytest_plugin.cases import Cases
 
-        config.pluginmanager.register(Cases(config), "ddprepro-cases")
+        with system_errors_as_usage_errors():
+            config.pluginmanager.register(Cases(config), "ddprepro-cases")
     except UsageError as error:
         raise pytest.UsageError(f"ddprepro: {error}") from None

@@ -8,7 +8,7 @@ import pytest
 
 from ddprepro.catalog.case import Case, load_case
 from ddprepro.catalog.selection import BUILT_IN, check_tags, is_an_entry
-from ddprepro.errors import UsageError
+from ddprepro.errors import UsageError, system_errors_as_usage_errors
 from ddprepro.reproduce.flow import Target
 from ddprepro.reproduce.formats.lines import case_text, placement_label
 from ddprepro.reproduce.interpreters.extras import parse_extras
@@ -34,7 +34,8 @@ class CaseItem(pytest.Item):
         self.add_marker("ddprepro")
 
     def runtest(self) -> None:
-        result = self.config.stash[_SESSION].run(self.case)
+        with system_errors_as_usage_errors():
+            result = self.config.stash[_SESSION].run(self.case)
         self.user_properties += [("verdict", result.verdict.value), ("torch", result.torch)]
         heading = f"{result.verdict.value}: {result.reason} ({placement_label(result, with_torch=True)})"
         text = printable(f"{heading}\n{case_text(result)}")
@@ -60,7 +61,8 @@ class CaseItem(pytest.Item):
 class CaseFile(pytest.File):
     def collect(self) -> Iterator[CaseItem]:
         try:
-            case = load_case(self.path.resolve().parent)
+            with system_errors_as_usage_errors():
+                case = load_case(self.path.resolve().parent)
         except UsageError as error:
             raise self.CollectError(f"ddprepro: {error}") from None
         yield CaseItem.from_parent(self, name=case.id, case=case)

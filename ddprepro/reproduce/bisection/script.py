@@ -10,7 +10,7 @@ from ddprepro.errors import UsageError
 from ddprepro.reproduce.bisection.report import Trial
 from ddprepro.reproduce.execution import Limits, Peers, execute
 from ddprepro.reproduce.interpreters.inspection import inspect_interpreter
-from ddprepro.reproduce.launch.placement import absent_modules, missing_on_this_machine, missing_requirement
+from ddprepro.reproduce.launch.placement import absent_modules, missing_on_this_machine, missing_requirement, place
 from ddprepro.reproduce.launch.plan import Plan
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.patterns import SlowPattern
@@ -32,10 +32,12 @@ class BrokenScript:
         interpreter = inspect_interpreter(python, [case], hide_gpus=self.options.device == "cpu")
         plan = Plan.of(case, script, interpreter, self.options.ranks)
         missing = missing_on_this_machine(case, script, plan.placement)
-        lacks_gpu = self.options.device == "cuda" and not interpreter.gpus
+        machine = place(interpreter, self.options.ranks)
+        lacks_gpu = self.options.device == "cuda" and not machine.gpus
         if missing or lacks_gpu:
-            reason = f"{case.id} {missing.reason}" if missing else f"no GPU works: {interpreter.gpu_problem}"
-            if interpreter.gpu_needs_another_torch and (not missing or missing.fails_strict):
+            reason = f"{case.id} {missing.reason}" if missing else f"no GPU works: {machine.gpu_problem}"
+            is_the_torch = interpreter.gpu_needs_another_torch or machine.gpus_need_a_newer_torch
+            if is_the_torch and (not missing or missing.fails_strict):
                 return Trial(torch=release, seen=reason)
             raise UsageError(reason)
         if absent := absent_modules(script, interpreter):

@@ -146,7 +146,10 @@ def choose_recipe(release: Release, extras: Extras = ()) -> Recipe:
         try:
             pins, flags = _resolve(requirements, python)
             if extras:  # said now, and not after gigabytes of downloads; these need not come as wheels
-                uv.ask(*_COMPILE, "--python-version", python, *flags, stdin="\n".join([*requirements, *extras]))
+                # uv keeps a folder's dependencies in its cache when only requirements.txt has changed. --upgrade makes
+                # it read them again, and also works offline, which --refresh does not.
+                wanted = "\n".join([*requirements, *extras])
+                uv.ask(*_COMPILE, "--upgrade", "--python-version", python, *flags, stdin=wanted)
             return Recipe(installed.get(python, python), python, pins, flags, requirements)
         except uv.NoSolution as error:
             problem = problem or error

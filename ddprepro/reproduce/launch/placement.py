@@ -33,6 +33,10 @@ class Placement:
     def gpu_per_rank(self) -> bool:
         return len(self.gpus) >= self.local_ranks
 
+    @property
+    def gpus_need_a_newer_torch(self) -> bool:
+        return self.gpu_problem == _TAKES_EVERY_GPU
+
 
 @dataclass(frozen=True)
 class Missing:

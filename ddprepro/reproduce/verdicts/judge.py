@@ -177,7 +177,7 @@ def _strict_failure(plan: Plan, scripts: list[Judged]) -> str | None:
         if script.verdict is Verdict.SKIPPED and script.missing and script.missing.fails_strict:
             return f"skipped because it {script.reason}"
     ran = any(script.result.outcome != "not_run" for script in scripts)
-    gpus, ranks = len(plan.interpreter.gpus), plan.placement.local_ranks
+    gpus, ranks = len(plan.interpreter.gpus) if plan.placement.gpus else 0, plan.placement.local_ranks
     if ran and plan.case.record.device == "any" and gpus < ranks and not plan.interpreter.gpus_hidden:
         return f"ran with {gpus} of the {ranks} GPUs asked for"
     return None
