@@ -51,7 +51,8 @@ def test_one_model_for_each_rank_is_clean_once_that_is_said(check, tmp_path):
         *FORKED,
         job(tmp_path, source + "for inputs in DataLoader(data, 8): step(inputs + rank)"),
     ]
-    assert check(*command, flags=["--ignore=parameters_outside_ddp"]).cases == []
+    result = check(*command, flags=["--ignore=parameters_outside_ddp"])
+    assert (result.cases, result.report["advice"]) == ([], [])
 
 
 def test_a_notebook_s_lines_are_given_by_cell(check, tmp_path):

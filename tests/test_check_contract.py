@@ -154,6 +154,8 @@ TABLE = {
         needs=f"unshare -n sh -c '{SLOW_LINK}'",
     ),
     "a peer outside the job": patient("outside_peer", "not one of the ranks"),
+    "a native handle that is no collective's": patient("native_handle", ""),
+    "native code in a backward pass": patient("native_backward", "no collective is known to be unfinished on rank 0"),
     "a timer": patient("timer", "rank 1 has another thread"),
     "an installed trainer's thread": patient(
         "installed_thread",
@@ -226,7 +228,7 @@ def test_a_job_prints_writes_and_returns_the_same(runs, name):
     assert job.said in said
     report = json.loads((folder / "report.json").read_text())
     assert job.status or not report["findings"]
-    if "patient.py" in job.line:
+    if "patient.py" in job.line and job.said:
         assert re.search(r"ddprepro: every rank .*\n  rank.* in \w+ at .*patient.py", said)
     if "thread" in job.said or "not one of the ranks" in job.said:
         assert not any(line.startswith("deadlock") for line in report["checked"])

@@ -10,21 +10,24 @@ from builders import CLI, JOBS, JOIN, TORCHRUN, can_run, job
 # CI has no GPU. This shows what the probe asks of torch, on CPU tensors, when torch says that CUDA is in use.
 COUNTS_READS = """\
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 class Scaled(nn.Sequential):
     def forward(self, inputs):
         return super().forward(inputs) * self.scale
 
-class Calls(TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
+def watch(name, original):
+    def method(*args, **kwargs):
         caller = sys._getframe(1)
         # A generator's state is on the host, whatever its device.
-        is_elsewhere = "hidden" in caller.f_code.co_filename or caller.f_code.co_filename.endswith("draws.py")
-        if "ddprepro_probe" in caller.f_globals["__name__"] and not is_elsewhere:
-            calls.append(function.__name__)
-        return function(*args, **kwargs or {})
+        if "ddprepro_probe" in caller.f_globals["__name__"] and not caller.f_code.co_filename.endswith("draws.py"):
+            calls.append(name)
+        return original(*args, **kwargs)
+    setattr(torch.Tensor, name, method)
 
+READS = ("item", "tolist", "cpu", "numpy", "__int__", "__float__", "__bool__")
+for name in (*READS, "detach", "sum", "clone", "view", "reshape", "any", "long", "float", "to"):
+    watch(name, getattr(torch.Tensor, name))
+calls = []
 network = Scaled(*(nn.Linear(2, 2) for _ in range(5)))
 network.register_buffer("scale", torch.ones(1))
 model = nn.parallel.DistributedDataParallel(network)
@@ -35,10 +38,9 @@ for step in range(1, 50):
     calls = []
     optimizer.zero_grad()
     torch.cuda.is_initialized = lambda: "ddprepro_probe" in sys._getframe(1).f_globals["__name__"]
-    with Calls():
-        (model(torch.ones(2)) + model(torch.ones(2))).sum().backward()
-        optimizer.step()
-    reads.append(sum(name in ("item", "tolist", "cpu", "numpy", "__int__", "__bool__") for name in calls))
+    (model(torch.ones(2)) + model(torch.ones(2))).sum().backward()
+    optimizer.step()
+    reads.append(sum(name in READS for name in calls))
     assert bool(calls) != (step == 40), (step, calls)
 print(reads)
 """

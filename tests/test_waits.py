@@ -9,7 +9,7 @@ from builders import started
 from ddprepro.check.record.proof import Proof, reprieve
 from ddprepro.check.record.source import surroundings
 from ddprepro.evidence.model import Surroundings, Wait
-from ddprepro.evidence.waits import blocking_call, read_waits
+from ddprepro.evidence.waits import read_waits
 from ddprepro.probe.protocol import Frame, Progress, StackSample
 
 pytestmark = pytest.mark.quick
@@ -75,20 +75,13 @@ def test_source_that_cannot_be_read_says_nothing(tmp_path):
     assert surroundings((Frame("<cell>", 1, "", ""),), tmp_path) == Surroundings()
 
 
-@pytest.mark.parametrize(
-    ("earlier", "line", "call"),
-    [
-        ("handle = dist.all_reduce(total, async_op=True)", "handle.wait()  # the sum", "wait"),
-        ("requests = dist.batch_isend_irecv(operations)", "[request.wait() for request in requests]", "wait"),
-        ("upload = client.put(path)", "upload.wait()", None),
-        ("handle = dist.barrier(async_op=True)", "os.wait()", None),
-        ("handle = dist.barrier(async_op=True)", "handle.wait(); time.sleep(60)", None),
-        ("handle = dist.barrier(async_op=True)", "time.sleep(60)  # then handle.wait()", None),
-    ],
-)
-def test_only_a_wait_on_a_distributed_handle_is_a_blocking_call(tmp_path, earlier, line, call):
-    (tmp_path / "a.py").write_text(f"{earlier}\n{line}\n")
-    assert blocking_call([Frame("a.py", 2, "main", line)], tmp_path) == call
+@pytest.mark.parametrize(("in_work_wait", "call"), [(True, "wait"), (False, None)])
+def test_only_the_probe_can_show_a_wait_on_a_distributed_handle(tmp_path, in_work_wait, call):
+    (tmp_path / "a.py").write_text("handle = dist.barrier(async_op=True)\nhandle.wait()\n")
+    frames = [Frame("a.py", 2, "main", "handle.wait()")]
+    sample = StackSample(1, 0, 2, frames, Progress(), [], 0, 0, 0, time.monotonic() + 60, in_work_wait)
+    (tmp_path / "0.stack").write_text(json.dumps(sample, default=vars))
+    assert [wait.call for wait in read_waits(tmp_path, tmp_path)] == [call]
 
 
 def test_a_wait_has_only_the_rank_s_own_frames_and_needs_one(tmp_path):
@@ -106,6 +99,8 @@ def test_a_wait_has_only_the_rank_s_own_frames_and_needs_one(tmp_path):
         ({"accelerated": 1}, {}, "uses a GPU"),
         ({"other_backend": 1}, {}, "uses a backend"),
         ({}, {"threads": ["Thread-1"], "alone_for": 0.0}, "another thread"),
+        ({}, {"call": "backward"}, "no collective is known to be unfinished"),
+        ({"unfinished": 1}, {"call": "backward"}, None),
         ({}, {"pid": 2**30}, "cannot be read"),
     ],
 )
@@ -113,13 +108,14 @@ def test_motionless_ranks_are_no_proof_while_something_could_release_them(progre
     with started(["sleep", "600"]) as rank:
         facts = {
             "world_size": 1,
+            "call": "barrier",
             "pid": rank.pid,
             "alone_for": 60.0,
             "progress": Progress(**{"accelerated": False} | progress),
         } | facts
-        proof = Proof(new_groups_differ=lambda: False)
+        proof = Proof(new_groups_differ=lambda: False, ranks_with_unmatched_calls=set)
         for _ in range(20):
-            proof.update([Wait(0, "barrier", Frame("a.py", 1, "main", ""), 60.0, **facts)])
+            proof.update([Wait(0, frame=Frame("a.py", 1, "main", ""), still_for=60.0, **facts)])
     assert proof.is_complete == (doubt is None)
     assert [doubt in found for found in proof.doubts] == ([True] if doubt else [])
 

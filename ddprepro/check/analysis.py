@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ddprepro.catalog.selection import Known, reference
-from ddprepro.check.failure import recovered_from
+from ddprepro.check.failure import probe_error, recovered_from
 from ddprepro.check.halt import halt
 from ddprepro.check.naming import as_finding
 from ddprepro.check.needs import describe_fault, seen_from_outside, watch_faults
@@ -42,12 +42,16 @@ def _is_superseded(rule: Rule, fault: Fault, applied: list[_Applied]) -> bool:
 
 def _findings(wanted: list[_Applied], applied: list[_Applied], advice: bool) -> list[Finding]:
     """An ignored rule still supersedes others, or its fault would only come back under a vaguer name."""
-    return [
-        finding
-        for one in wanted
-        for fault, finding in one.found
-        if advice == (fault.is_advice or one.rule.kind == "advice") and not _is_superseded(one.rule, fault, applied)
-    ]
+    by_cause: dict[object, Finding] = {}
+    for one in wanted:
+        for fault, finding in one.found:
+            is_advice = fault.is_advice or one.rule.kind == "advice"
+            if advice == is_advice and not _is_superseded(one.rule, fault, applied):
+                # One line has one cause, however many models it affects.
+                is_of_a_line = fault.subject and finding.location
+                cause = (finding.rule, finding.location, finding.case, finding.fix) if is_of_a_line else id(finding)
+                by_cause.setdefault(cause, finding)
+    return list(by_cause.values())
 
 
 def _checked(wanted: list[_Applied]) -> list[str]:
@@ -88,6 +92,7 @@ def analyse(
         recovered_from=recovered_from(recording),
         left_running=[leftover for one in recording.nodes for leftover in one.left_running],
         left_open=[path for one in recording.nodes for path in one.left_open],
+        probe_error=probe_error(recording),
         is_complete=not any(one.evidence_lost or one.ending == "cut_off" for one in recording.nodes),
         last_places=describe_waits(recording.waits) if stopped_short and not is_shown else [],
         references={known.id: reference(known) for known in catalog if known.id in named},

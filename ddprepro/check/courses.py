@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ddprepro.check.drift import Drift, inputs_of
+from ddprepro.check.intent import why_it_may_be_meant
 from ddprepro.check.peers import by_model_and_step, model_of
 from ddprepro.check.weights import Pair, layouts, names_in
 from ddprepro.evidence.recording import Recording, once
@@ -75,16 +76,18 @@ class Course:
     series: Series
     drift: Drift | None = None
     excuse: str = ""  # why they may rightly differ
+    doubt: str = ""  # why their drift may be what the program means
 
 
-def _course(series: Series, known: dict[int, Layout]) -> Course:
+def _course(recording: Recording, series: Series, known: dict[int, Layout]) -> Course:
     drift = _first_drift(series, known)
     if drift and _rejoins(series, drift):
         return Course(series, excuse="the ranks' weights part and are made equal again, as in local SGD")
     if drift and drift.pair.ours.ddp.kind == "loose" and _may_be_shards(series, drift):
         names = some_of(drift.pair.differing, 3)
         return Course(series, excuse=f"{names} differ outside any wrapper, but may be one model's shards or stages")
-    return Course(series, drift)
+    is_loose = drift and drift.pair.ours.ddp.kind == "loose"
+    return Course(series, drift, doubt=why_it_may_be_meant(recording, drift) if drift and is_loose else "")
 
 
 @once
@@ -104,13 +107,13 @@ def courses(recording: Recording) -> list[Course]:
         [ranks for ranks in series if not known[ranks[0].layout].may_differ]
         for series in _all_series(recording).values()
     )
-    return [_course(series, known) for series in copies if series]
+    return [_course(recording, series, known) for series in copies if series]
 
 
 @once
 def drifts(recording: Recording) -> list[Drift]:
     """At most one for each model."""
-    found = [course.drift for course in courses(recording) if course.drift]
+    found = [course.drift for course in courses(recording) if course.drift and not course.doubt]
     # Clipping by the norm passes one model's difference on to the gradients of another.
     has_own_gradients = any(drift.cause in ("outside", "unreduced") for drift in found)
     return [drift for drift in found if not (has_own_gradients and drift.cause == "changed_after_reduction")]
@@ -119,7 +122,7 @@ def drifts(recording: Recording) -> list[Drift]:
 def settings_compared(recording: Recording) -> list[Series]:
     """Of the models whose ranks should have the same: FSDP's, and replicas that nothing excuses."""
     sharded = [series for series in _all_series(recording).values() if series and series[0][0].ddp.kind == "fsdp"]
-    replicas = [course.series for course in courses(recording) if not course.excuse]
+    replicas = [course.series for course in courses(recording) if not (course.excuse or course.doubt)]
     return [series for series in replicas + sharded if series[0][0].inputs]
 
 

@@ -4,7 +4,7 @@ import math
 
 from ddprepro.evidence.cause import Failure, failures
 from ddprepro.evidence.recording import Recording, once
-from ddprepro.probe.protocol import Stopped
+from ddprepro.probe.protocol import ProbeFault, Stopped
 
 
 def _comes_of_a_signal(failure: Failure, signalled_at: float) -> bool:
@@ -15,9 +15,15 @@ def _comes_of_a_signal(failure: Failure, signalled_at: float) -> bool:
     return raised.time > signalled_at - 0.5 and any("torch/utils/data/" in frame.file for frame in raised.frames)
 
 
+def probe_error(recording: Recording) -> str | None:
+    """Return the error of the probe's own that ended a process of the job, if there was one."""
+    return next((fault.message for fault in recording.of(ProbeFault) if fault.is_fatal), None)
+
+
 @once
 def _first_stops(recording: Recording) -> dict[int, float]:
-    return {seen.node: seen.time for seen in sorted(recording.seen(Stopped), key=lambda seen: -seen.time)}
+    stops = [*recording.seen(Stopped), *(seen for seen in recording.seen(ProbeFault) if seen.event.is_fatal)]
+    return {seen.node: seen.time for seen in sorted(stops, key=lambda seen: -seen.time)}
 
 
 @once
@@ -28,7 +34,7 @@ def _ended_nodes(recording: Recording) -> list[int]:
 def _counts(failure: Failure, recording: Recording) -> bool:
     process = failure.process
     node = recording.nodes[process.node]
-    # What follows --steps, such as a missing checkpoint, is of our making.
+    # ddprepro itself is the cause of what follows --steps or an error in the probe.
     if failure.time >= _first_stops(recording).get(process.node, math.inf):
         return False
     # The job dealt with any failure of a helper, a worker or an earlier attempt; or it still might have.

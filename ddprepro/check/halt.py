@@ -4,7 +4,7 @@ import re
 import signal
 from dataclasses import dataclass
 
-from ddprepro.check.failure import first_failure
+from ddprepro.check.failure import first_failure, probe_error
 from ddprepro.check.lineup import lineups
 from ddprepro.evidence.cause import Failure
 from ddprepro.evidence.model import Wait
@@ -61,7 +61,7 @@ def _ahead(recording: Recording) -> set[int]:
 def halt(recording: Recording) -> Halt | None:
     stalls = [node.stalls[-1] for node in recording.nodes if node.stalls and not node.stalls[-1].is_over]
     has_ended_well = all(node.returncode == 0 and node.ending == "exit" for node in recording.nodes)
-    if not stalls or has_ended_well or recording.deciding_node.ending == "steps":
+    if not stalls or has_ended_well or recording.deciding_node.ending == "steps" or probe_error(recording):
         return None
     if recording.is_attached and len(stalls) < len(recording.nodes):
         return None

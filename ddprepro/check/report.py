@@ -31,6 +31,7 @@ class CheckReport:
     last_places: list[str] = field(default_factory=list)  # of the ranks, in a job that was interrupted or cut off
     references: dict[str, str] = field(default_factory=dict)  # how to name each finding's case on a command line
     stderr: str = field(default="", repr=False)  # its first and last half megabyte
+    probe_error: str | None = None  # an error of the probe's own, which ended a process of the job
     is_stuck: bool | None = None  # known only of a job that was attached to
     hang_rules: tuple[str, ...] = ()
     # These three are known only to the check that ran the command.
@@ -40,7 +41,7 @@ class CheckReport:
 
     @property
     def failed(self) -> bool:
-        return bool(self.findings or (self.strict and self.not_checked))
+        return bool(self.findings or self.probe_error or (self.strict and self.not_checked))
 
     def likely_cause(self) -> list[str]:
         """Of a hang, in a job that is still running."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from ddprepro.check.failure import first_failure
+from ddprepro.check.failure import first_failure, probe_error
 from ddprepro.check.halt import finished_ranks, halt, own_failure
 from ddprepro.check.lineup import Parting, Side, compared_ranks, lineups
 from ddprepro.check.rule import Fault
@@ -182,7 +182,7 @@ def _is_held_up(recording: Recording, parting: Parting) -> bool:
     """Whether the ranks that are ahead came to harm, and not because a peer had failed or was stopped."""
     if recording.is_attached and not _stuck(recording):
         return any(side.call and side.call.is_unfinished for side in parting.sides)
-    if recording.of(Stopped) or own_failure(recording):
+    if recording.of(Stopped) or probe_error(recording) or own_failure(recording):
         return False
     return bool(_stuck(recording) or first_failure(recording))
 

@@ -14,6 +14,7 @@ from ddprepro.cli.printer import Printer
 from ddprepro.errors import UsageError, require_linux
 from ddprepro.process.signals import stop_the_calling_shell
 from ddprepro.report_files import STDOUT, ReportFile, paths_in
+from ddprepro.text import one_line
 
 if TYPE_CHECKING:
     from ddprepro.check.report import CheckReport
@@ -46,6 +47,9 @@ def _show_and_write(
 
     show_report(printer, report, command)
     problems = [report.recording_problem] if report.recording_problem else []
+    if report.probe_error:
+        error = one_line(report.probe_error)
+        problems.append(f"an error in ddprepro's probe ended the job, so run it without check: {error}")
     try:
         if report_file:
             report_file.write(files.as_json(report.as_data()))

@@ -1,6 +1,5 @@
 """Where the ranks are, and whether they are all stuck."""
 
-import re
 import time
 from collections import defaultdict
 from dataclasses import replace
@@ -20,25 +19,13 @@ _DDP = "torch/nn/parallel/distributed.py"
 # These end by themselves, or wait for processes that may not have come yet.
 _NOT_A_DEADLOCK = {"init_process_group", "monitored_barrier", "destroy_process_group"}
 LOADER = "DataLoader"  # a rank is inside it while it waits for a worker
-_ONLY_WAITS = re.compile(r"[^;#]*(?<!\bos)\.wait\(\)( for [^;#]*\])?\s*(#.*)?")
-_MAKES_A_HANDLE = re.compile(rb"async_op ?= ?True|\b(isend|irecv|batch_isend_irecv)\(")
 
 
-def _waits_on_a_handle(frame: Frame, base: Path) -> bool:
-    """A handle's wait() is native, so it has no frame of its own, as a thread's or a process's would."""
-    if not _ONLY_WAITS.fullmatch(frame.source):
-        return False
-    try:
-        return bool(_MAKES_A_HANDLE.search((base / frame.file).read_bytes()))
-    except OSError:
-        return False
-
-
-def blocking_call(frames: list[Frame], base: Path) -> str | None:
-    """The distributed call that a stack ends in. One that ends in a hook of the user's is in none."""
+def blocking_call(frames: list[Frame]) -> str | None:
+    """Return the distributed call that a stack ends in. A stack that ends in the user's code is in none."""
     innermost = frames[-1].file
     if not is_library_file(innermost):
-        return "wait" if _waits_on_a_handle(frames[-1], base) else None
+        return None
     if innermost.endswith(("torch/autograd/__init__.py", "torch/autograd/graph.py")):
         return "backward"
     if not innermost.endswith((_C10D, _DDP, "torch/distributed/utils.py")):
@@ -75,16 +62,18 @@ def own_frames(frames: list[Frame]) -> list[Frame]:
     return [frame for frame in since_birth(frames) if not is_library_file(frame.file)]
 
 
-def wait_at(frames: list[Frame], base: Path, rank: int, world_size: int, pid: int) -> Wait:
+def wait_at(frames: list[Frame], rank: int, world_size: int, pid: int) -> Wait:
     """From a whole stack, outermost frame first."""
     own, inside = own_frames(frames), _inside(frames)
-    call = None if inside else blocking_call(frames, base)
+    call = None if inside else blocking_call(frames)
     return Wait(rank, call, (own or frames)[-1], 0.0, world_size=world_size, pid=pid, stack=own, inside=inside)
 
 
-def _as_wait(sample: StackSample, base: Path) -> Wait:
+def _as_wait(sample: StackSample) -> Wait:
+    wait = wait_at(sample.frames, sample.rank, sample.world_size, sample.pid)
     return replace(
-        wait_at(sample.frames, base, sample.rank, sample.world_size, sample.pid),
+        wait,
+        call=wait.call or ("wait" if sample.in_work_wait and not wait.inside else None),
         still_for=sample.still_for,
         here_for=sample.here_for,
         alone_for=sample.alone_for,
@@ -98,7 +87,7 @@ def read_waits(folder: Path, base: Path) -> list[Wait]:
     samples = [typed(StackSample, data) for data in published if data]
     # While the probe records an uncaught exception, or stops at exit, the program has no frame left.
     fresh = [sample for sample in samples if sample.frames and time.monotonic() - sample.next_due < _SECONDS_LATE]
-    return sorted((_as_wait(sample, base) for sample in fresh), key=lambda wait: wait.rank)
+    return sorted((_as_wait(sample) for sample in fresh), key=lambda wait: wait.rank)
 
 
 def read_workers(folder: Path, base: Path) -> dict[int, list[list[Frame]]]:

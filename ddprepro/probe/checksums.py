@@ -8,6 +8,8 @@ import sys
 import zlib
 from typing import Any
 
+from .passive import attribute
+
 _LARGEST_PRIME_IN_32_BITS = 2**32 - 5
 _INTEGERS = {1: "int8", 2: "int16", 4: "int32", 8: "int64", 16: "int64"}
 
@@ -31,8 +33,24 @@ def packed_checksums(answers: list[list[int]]) -> str:
     return packed("I", [checksum % _LARGEST_PRIME_IN_32_BITS for (checksum,) in answers])
 
 
+def has_data(tensor: Any) -> bool:
+    """Return False if a read would crash the process: FSDP resizes a storage to 0 while its tensor keeps its shape."""
+    try:
+        storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
+        available = storage.size() * storage.element_size()
+    except RuntimeError:  # a tensor inside vmap has no storage at all
+        return False
+    last = tensor.storage_offset() + sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride()))
+    return bool(available > last * tensor.element_size() or not tensor.numel())
+
+
 def is_plain(tensor: Any) -> bool:
-    """Dense, with values, and of no subclass, which could make a collective of a sum."""
+    """Return True for a tensor that is safe to read."""
+    return is_of_plain_kind(tensor) and has_data(tensor)
+
+
+def is_of_plain_kind(tensor: Any) -> bool:
+    """Return True for a dense tensor on a real device and of no subclass, which could make a collective of a sum."""
     torch = sys.modules["torch"]
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout is not torch.strided:
         return False
@@ -43,4 +61,5 @@ def is_plain(tensor: Any) -> bool:
 
 def local_part(tensor: Any) -> Any:
     """This rank's shard of a DTensor, or else the tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
+    torch = sys.modules["torch"]
+    return tensor if type(tensor) in (torch.Tensor, torch.nn.Parameter) else attribute(tensor, "_local_tensor", tensor)

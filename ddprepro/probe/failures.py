@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import weakref
+from traceback import walk_tb
+from types import FunctionType
 from typing import Any, Callable
 
-from . import frames
+from . import frames, passive
 from .events import emit, emit_routine, introduce
-from .patching import notify, notify_all, observe, observe_once, when_imported
-from .protocol import BecameChild, Launched, Reaped, Uncaught
+from .patching import is_from_a_signal_handler, notify, notify_all, observe, observe_once, when_imported
+from .protocol import CHECK_VARIABLE, BecameChild, Launched, ProbeFault, Reaped, Uncaught
 
 _MOST_CHARACTERS = 8000
+_PROBE_FILES = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _reaped: weakref.WeakSet[Any] = weakref.WeakSet()
 exception_observers: list[Callable[[BaseException], None]] = []
 loader_worker_observers: list[Callable[[Any], None]] = []
@@ -19,11 +23,24 @@ worker_end_observers: list[Callable[[], None]] = []
 open_observers: list[Callable[[Any, int], None]] = []  # given the path and the flags
 
 
+def _is_from_the_probe(error: BaseException, message: str) -> bool:
+    """Return True if the probe's own code raised the error, or if torch.compile could not trace that code."""
+    if isinstance(error, (KeyboardInterrupt, RecursionError, MemoryError)) or is_from_a_signal_handler(error):
+        return False  # these are raised in whatever code is running
+    if type(error).__module__.startswith("torch._dynamo"):
+        return _PROBE_FILES in message
+    files = [frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__)]
+    return bool(files) and files[-1].startswith(_PROBE_FILES)
+
+
 def record_exception(error: BaseException, in_thread: bool = False) -> None:
     try:
         message = str(error)
     except Exception:
         message = "<its __str__ failed>"
+    if os.environ.get(CHECK_VARIABLE) and _is_from_the_probe(error, message):
+        emit(ProbeFault("failures", f"{type(error).__name__}: {message}"[:500], is_fatal=True))
+        return
     if len(message) > _MOST_CHARACTERS:
         message = message[: _MOST_CHARACTERS // 2] + "\n...\n" + message[-_MOST_CHARACTERS // 2 :]
     emit(Uncaught(type(error).__name__, message, frames.of_traceback(error.__traceback__), in_thread))
@@ -51,8 +68,8 @@ def _worker_ended(*_: Any) -> None:
 
 
 def _child_started(process: Any, *_: Any, **__: Any) -> None:
-    target = getattr(process, "_target", None)
-    name = f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}"
+    target = passive.attribute(process, "_target")
+    name = f"{target.__module__}.{target.__name__}" if type(target) is FunctionType else ""
     spawn_index = process._args[1] if name == "torch.multiprocessing.spawn._wrap" else None
     is_loader_worker = name.endswith("worker._worker_loop")
     introduce(BecameChild(spawn_index, is_loader_worker))

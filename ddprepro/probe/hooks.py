@@ -1,10 +1,17 @@
 """Installs the probe in this process."""
 
 import os
+import sys
 
-from . import events, failures, quick_imports, training, wrappers
+from . import compiling, events, failures, modes, quick_imports, training, work_waits, wrappers
 from .patching import when_imported
 from .protocol import CHECK_VARIABLE
+
+
+def _keep_store_on_loopback(_: object) -> None:
+    from . import loopback  # it imports socket and ctypes, which a process without torch need not pay for
+
+    loopback.restrict(sys.modules["torch.distributed"].TCPStore)
 
 
 def install() -> None:
@@ -12,14 +19,18 @@ def install() -> None:
     failures.install()
     training.install()
     wrappers.install()
+    work_waits.install()
     when_imported("torch._dynamo.trace_rules", lambda rules: rules.add(__package__))  # torch.compile skips us
+    when_imported("torch._dynamo", compiling.on_compiler_import)
     quick_imports.install(os.environ.get(quick_imports.VARIABLE, "").split())
     if os.environ.get(CHECK_VARIABLE):
         from . import checks
 
+        when_imported("torch", modes.on_torch_import)
         checks.install()
     else:
         from . import learning
 
         learning.install()
+        when_imported("torch.distributed.distributed_c10d", _keep_store_on_loopback)
         failures.watch_threads()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from . import devices, traffic, training, wrappers
-from .checksums import sum_of_bits
+from .checksums import has_data, sum_of_bits
 from .events import publish
 from .patching import observe, when_imported
 from .protocol import Learning, Replica
@@ -49,8 +49,12 @@ def _local(parameter: Any) -> Any:
     return values.to_local() if hasattr(values, "to_local") else values.to_dense() if values.is_sparse else values
 
 
+def _readable(tensors: list[Any]) -> list[Any]:
+    return list(filter(has_data, map(_local, tensors)))
+
+
 def _checksums(parameters: list[Any]) -> list[int]:
-    return [value for (value,) in devices.read_at_once([sum_of_bits(_local(parameter)) for parameter in parameters])]
+    return [value for (value,) in devices.read_at_once(list(map(sum_of_bits, _readable(parameters))))]
 
 
 def _parameters(optimizer: Any) -> list[Any]:
@@ -98,9 +102,10 @@ def _before_step(optimizer: Any) -> None:
 
 def _note_gradients(record: _Optimizer, trained: list[Any]) -> None:
     isnan = sys.modules["torch"].isnan
+    gradients = _readable([parameter.grad for parameter in trained])
     record.sharded |= any(map(_is_sharded, trained))  # and then this rank's share may be empty
-    record.had_gradient = record.had_gradient or record.sharded or any((_local(p.grad) != 0).any() for p in trained)
-    record.nan = any(isnan(_local(parameter)).any() for parameter in trained)
+    record.had_gradient = record.had_gradient or record.sharded or any((one != 0).any() for one in gradients)
+    record.nan = any(isnan(values).any() for values in _readable(trained))
     record.reduced_by_hand |= traffic.seen.exchanged - record.exchanged_seen >= _size(trained)
     record.gradients_used.update(_wrapped_ids().intersection(map(id, trained)))
     # DDP reduces a gradient once for each forward of its own.

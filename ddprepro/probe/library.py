@@ -15,7 +15,7 @@ _LIBRARY_FILE = re.compile(
     r"|^<(frozen|string)"
     rf"|(^|/)torch/{_IN_TORCH}(/|\.py)"  # a source build, but not a folder of the user's that is called torch
     r"|/(bin|Scripts)/(torchrun|accelerate|deepspeed)"
-    r"|/ddprepro[/_]probe/"
+    r"|/ddprepro[/_]probe(/| \(hidden)"
 )
 WRAPPERS_CALLS = ("backward", "DDP.forward", "DDP.__init__", "FSDP.forward")  # among the answers of made_by
 

@@ -11,15 +11,15 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from traceback import walk_tb
 from typing import Any, Callable, Iterable, Optional
 
+from . import modes
+from .compiling import HIDDEN_FILE, is_tracing_full_graph, traceable
 from .events import report_fault
 
 Observer = Optional[Callable[..., None]]
-# warnings and logging pass over a frame whose file's name has these words, so a stacklevel still finds the real caller.
-_HIDDEN_FILE = f"{__file__} (hidden, like importlib._bootstrap)"
-_watchers: dict[str, list[dict[str, Callable[..., None]]]] = {}
+_watchers: dict[str, list[dict[str, Any]]] = {}
 
 
-def _is_from_a_signal_handler(error: Exception) -> bool:
+def is_from_a_signal_handler(error: BaseException) -> bool:
     """Python runs a handler in the middle of any code, ours included, and gives it the frame that it interrupted."""
     for frame, _ in walk_tb(error.__traceback__):
         if frame.f_back and not frame.f_code.co_filename.startswith(os.path.dirname(__file__)):
@@ -30,14 +30,15 @@ def _is_from_a_signal_handler(error: Exception) -> bool:
 
 
 def _contain(observer: Callable[..., None], error: Exception) -> None:
-    if _is_from_a_signal_handler(error):
+    if is_from_a_signal_handler(error):
         raise error
     report_fault(observer.__module__.rpartition(".")[2], error)
 
 
 def notify(observer: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     try:
-        observer(*args, **kwargs)
+        with modes.disabled():
+            observer(*args, **kwargs)
     except Exception as error:
         _contain(observer, error)
 
@@ -82,15 +83,16 @@ def observe(
     before: Observer = None,
     after: Observer = None,
     failed: Observer = None,
+    unless: Callable[[], bool] = is_tracing_full_graph,
 ) -> None:
     """Call `before(*args)`, then `after(result, *args)` or `failed(error, *args)`, around each call of `owner.name`."""
-    setattr(owner, name, _wrap(getattr(owner, name), before, after, failed))
+    setattr(owner, name, _wrap(getattr(owner, name), before, after, failed, unless))
 
 
 def stop_observing(owner: Any, name: str) -> None:
     """Unless something else has wrapped it since."""
     observed = getattr(owner, name)
-    if getattr(getattr(observed, "__code__", None), "co_filename", None) == _HIDDEN_FILE:
+    if getattr(getattr(observed, "__code__", None), "co_filename", None) == HIDDEN_FILE:
         setattr(owner, name, observed.__wrapped__)
 
 
@@ -108,11 +110,16 @@ def _only_once(instance: Any, name: str, own: Any, failed: Observer = None, afte
     observe(instance, name, before=restore, after=after, failed=failed)
 
 
-def _wrap(original: Any, before: Observer, after: Observer, failed: Observer) -> Callable[..., Any]:
+def _wrap(
+    original: Any, before: Observer, after: Observer, failed: Observer, unless: Callable[[], bool]
+) -> Callable[..., Any]:
     def observed(*args: Any, **kwargs: Any) -> Any:
+        if unless():
+            return original(*args, **kwargs)
         if before:
             try:  # as in `notify`, since a quick step feels each call
-                before(*args, **kwargs)
+                with modes.disabled():
+                    before(*args, **kwargs)
             except Exception as error:
                 _contain(before, error)
         try:
@@ -125,13 +132,13 @@ def _wrap(original: Any, before: Observer, after: Observer, failed: Observer) ->
             raise
         if after:
             try:
-                after(result, *args, **kwargs)
+                with modes.disabled():
+                    after(result, *args, **kwargs)
             except Exception as error:
                 _contain(after, error)
         return result
 
-    observed.__code__ = observed.__code__.replace(co_filename=_HIDDEN_FILE)
-    functools.update_wrapper(observed, original)
+    functools.update_wrapper(traceable(observed), original)
     # Unlike inspect.signature, getfullargspec does not follow __wrapped__.
     if not hasattr(original, "__wrapped__"):
         with contextlib.suppress(TypeError, ValueError):  # a native function may have no signature

@@ -14,6 +14,7 @@ FORMAT = 1
 FOLDER_VARIABLE = "DDPREPRO_EVIDENCE"
 CHECK_VARIABLE = "DDPREPRO_CHECK"
 STEPS_VARIABLE = "DDPREPRO_STEPS"
+LOOPBACK_VARIABLE = "DDPREPRO_LOOPBACK"
 RECORDING_VARIABLE = "DDPREPRO_RECORDING"
 # The logs in that folder. A line is {"event": a key of KINDS, "pid", "time", "facts": that class's fields}.
 EVENTS = "events"
@@ -107,6 +108,7 @@ class Stopped(Event):
 class ProbeFault(Event):
     topic: str  # the observer's module
     message: str
+    is_fatal: bool = False  # it reached the program, which did not catch it
 
 
 @dataclass
@@ -193,6 +195,7 @@ class Layout(Event):
     may_differ: bool = False  # they are shards, or the ranks do not keep in step
     matrices: list[int] = field(default_factory=list)  # the places of loose ones that have two dimensions or more
     made_at: list[Frame | None] = field(default_factory=list)  # for each of the first loose ones
+    is_copy: bool = False  # the loose ones were made by copy.deepcopy
 
 
 WhyUnreduced = Literal[
@@ -262,7 +265,7 @@ def values_kept(sizes: list[int]) -> list[int]:
 
 @dataclass
 class Renewed(DdpEvent):
-    """Loose parameters were made anew while one wrapped model trained on, as those that perturb a batch are."""
+    """Loose parameters were made anew while another model trained on, as those of an inner loop are."""
 
 
 @dataclass
@@ -318,6 +321,9 @@ class Saved(Event):
     file: str
     steps: int  # the optimizer steps by then
     position: Frame | None
+    collectives: int | None = None  # the rank's calls in the default group by then
+    read_at: float | None = None  # when this process last opened the file for reading
+    sizes: list[int] = field(default_factory=list)  # the numbers of values of the largest tensors that were saved
 
 
 @dataclass
@@ -486,6 +492,7 @@ class StackSample:
     here_for: float  # seconds with the same stack
     alone_for: float  # seconds without such a thread
     next_due: float  # by the monotonic clock
+    in_work_wait: bool = False  # the rank is in `wait()` of a collective's or a transfer's handle, with no time limit
 
 
 @dataclass

@@ -11,7 +11,7 @@ import time
 from types import CodeType
 from typing import Callable
 
-from . import frames, threads
+from . import frames, threads, work_waits
 from .events import publish
 from .patching import notify
 from .protocol import CHECK_VARIABLE, Progress, StackSample
@@ -108,6 +108,7 @@ def _sample(thread: int, native_id: int, clock: int) -> None:
                 here_for=now - arrived,
                 alone_for=now - alone_since,
                 next_due=now + interval,
+                in_work_wait=thread in work_waits.waiting_threads,
             )
             publish("stack", sample)
             last_stack, last_thread_cpu, last_process_cpu, last_time = stack, thread_cpu, process_cpu, now

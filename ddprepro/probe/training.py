@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 import weakref
 from typing import Any, Callable
 
-from . import frames, stacks
+from . import compiling, frames, stacks
 from .events import emit
 from .patching import notify, notify_all, observe, when_imported
 from .protocol import RECORDING_VARIABLE, Joined
@@ -58,7 +57,7 @@ def _is_inner_step() -> bool:
 
 def _stepping(optimizer: Any, *_: Any, **__: Any) -> None:
     if before_steps.are_wanted and not (_is_nested.get(id(optimizer), True) and _is_inner_step()):
-        notify_all(before_step_observers, optimizer)
+        notify(notify_all, before_step_observers, optimizer)
 
 
 def _stepped(optimizer: Any, *_: Any) -> None:
@@ -74,6 +73,10 @@ def _stepped(optimizer: Any, *_: Any) -> None:
     notify_all(step_observers, optimizer, _steps)
 
 
+def _after_step(optimizer: Any) -> None:
+    notify(_stepped, optimizer)
+
+
 def steps_taken() -> int:
     return _steps
 
@@ -81,8 +84,8 @@ def steps_taken() -> int:
 def _watch_optimizers(module: Any) -> None:
     if hasattr(module, "register_optimizer_step_post_hook"):
         if before_step_observers:
-            module.register_optimizer_step_pre_hook(_stepping)
-        module.register_optimizer_step_post_hook(functools.partial(notify, _stepped))
+            module.register_optimizer_step_pre_hook(compiling.step_hook(_stepping, is_after_step=False))
+        module.register_optimizer_step_post_hook(compiling.step_hook(_after_step, is_after_step=True))
         return
 
     # Before torch 2.0 there is no hook, so each optimizer class is watched when it is first used.

@@ -8,7 +8,7 @@ import sys
 import weakref
 from typing import Any, Callable
 
-from . import frames
+from . import frames, passive
 from .events import emit
 from .patching import notify_all, observe, when_imported
 from .protocol import BuiltDdp, Ddp
@@ -20,8 +20,9 @@ class Wrapper:
     def __init__(self, ddp: Any) -> None:
         self.reference = weakref.ref(ddp)
         self.position = frames.user_position()
-        self.parameter_ids = {id(parameter) for parameter in ddp.module.parameters()}
-        self.synchronised = [name for name, parameter in ddp.module.named_parameters() if parameter.requires_grad]
+        parameters = passive.named_parameters(passive.wrapped_module(ddp))
+        self.parameter_ids = set(map(id, parameters.values()))
+        self.synchronised = [name for name, parameter in parameters.items() if parameter.requires_grad]
         c10d = sys.modules["torch.distributed.distributed_c10d"]
         if hasattr(c10d, "get_process_group_ranks"):
             self.group = sorted(c10d.get_process_group_ranks(ddp.process_group))
@@ -40,6 +41,10 @@ new_observers: list[Callable[[Wrapper], None]] = []
 def living() -> list[tuple[Wrapper, Any]]:
     pairs = [(wrapper, wrapper.reference()) for wrapper in _wrappers]
     return [(wrapper, ddp) for wrapper, ddp in pairs if ddp is not None]
+
+
+def is_any_evaluating() -> bool:
+    return any(not passive.attribute(passive.wrapped_module(ddp), "training", True) for _, ddp in living())
 
 
 def stepped_by(optimizer: Any) -> list[tuple[Wrapper, Any]]:

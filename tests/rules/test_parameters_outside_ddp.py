@@ -9,6 +9,7 @@ from rule_tools import (
     parting,
     really,
     recording,
+    report_on,
     step_inputs,
     weights,
 )
@@ -79,3 +80,62 @@ def test_a_real_parameter_that_is_replaced(tmp_path):
     replace = "model.module.load_state_dict(torch.nn.Linear(4, 1).state_dict(), assign=True)\n"
     finding = really(tmp_path, PRELUDE.replace("optimizer = ", replace + "optimizer = ") + "step(data[rank::2])")
     assert finding.case == "late_parameters"
+
+
+UNWRAPPED = PRELUDE.replace("torch.nn.parallel.DistributedDataParallel", "") + "import copy\n"
+SHARDS = "for inputs in DataLoader(data, 8, sampler=DistributedSampler(data)):\n"
+SHUFFLED = "torch.manual_seed(rank)\nfor inputs in DataLoader(data, 8, shuffle=True): step(inputs)\n"
+INNER_LOOP = """\
+    model = copy.deepcopy(slow)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    step(inputs), step(inputs)
+    for old, new in zip(slow.parameters(), model.parameters()):
+        old.grad = old.data - new.data
+        dist.all_reduce(old.grad)
+"""
+REPTILE = "slow, outer = model, optimizer\n" + SHARDS + INNER_LOOP + "    outer.step()\n"
+AVERAGED_ROUNDS = """\
+    optimizer = torch.optim.Adam(model.parameters())
+    step(inputs), step(inputs)
+    for parameter in model.parameters():
+        dist.all_reduce(parameter.data.div_(2))
+"""
+SOUND = {
+    "reptile": REPTILE,
+    "reptile, stopped in its first inner loop": REPTILE,
+    "reptile with no outer optimizer": "slow = model\n" + SHARDS + INNER_LOOP + "        old.data -= old.grad / 4",
+    "federated averaging": SHARDS + AVERAGED_ROUNDS,
+    "an ensemble that is never saved": SHUFFLED,
+    "an ensemble on shards": SHARDS + "    step(inputs)\ntorch.save({'model': model.state_dict()}, f'{rank}.pt')",
+    "a search over rates": "optimizer.param_groups[0]['lr'] *= 1 + rank\nfor _ in range(4): step(data)",
+}
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_a_model_for_each_rank_gets_advice_at_most(tmp_path, name):
+    report = report_on(tmp_path, UNWRAPPED + SOUND[name], steps=2 if "stopped" in name else None)
+    assert report.findings == [], report.stderr
+    assert len(report.advice) == (name != "reptile")
+    assert all("--ignore parameters_outside_ddp" in advice.fix for advice in report.advice)
+
+
+TWO_MODELS = """\
+critic = torch.nn.Linear(4, 3)
+other = torch.optim.Adam(critic.parameters())
+"""
+FORGOTTEN = {
+    "shards": SHARDS + "    step(inputs)",
+    "one checkpoint": SHUFFLED + "if rank == 0: torch.save(model, 'model.pt')",
+    "a file of other state for each rank": SHARDS + "    step(inputs)\ntorch.save(torch.get_rng_state(), f'{rank}.pt')",
+    "two models": TWO_MODELS + SHARDS + "    step(inputs), critic(inputs).sum().backward(), other.step()",
+    "a new optimizer in each epoch": "for _ in range(3):\n optimizer = torch.optim.Adam(model.parameters())\n "
+    + SHARDS
+    + "  step(inputs)",
+}
+
+
+@pytest.mark.parametrize("name", FORGOTTEN)
+def test_a_forgotten_wrapper_is_one_finding(tmp_path, name):
+    report = report_on(tmp_path, UNWRAPPED + FORGOTTEN[name])
+    found = [finding.rule for finding in report.findings + report.advice if finding.rule != "same_order_each_epoch"]
+    assert (found, report.failed) == (["parameters_outside_ddp"], True), report.stderr

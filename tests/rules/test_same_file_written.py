@@ -25,3 +25,18 @@ open("train.log", "w")
     first, second = report_on(tmp_path, source).findings
     assert_is_the_sample(first)
     assert (second.message, second.location) == ("ranks 0-1 each save to state.pkl", line_of("state.pkl", source))
+
+
+def test_real_ranks_that_take_turns(tmp_path):
+    source = """\
+for turn in range(2):
+    if turn == rank:
+        torch.save({**(torch.load("merged.pt") if turn else {}), rank: 1}, "merged.pt")
+        torch.save(rank, "replaced.pt")
+    dist.barrier()
+torch.save(rank, "raced.pt")
+"""
+    report = report_on(tmp_path, PRELUDE + source)
+    assert [finding.message for finding in report.findings] == ["ranks 0-1 each save to raced.pt"]
+    (advice,) = report.advice
+    assert (advice.message, "--ignore same_file_written" in advice.fix) == ("ranks 0-1 each save to replaced.pt", True)

@@ -54,7 +54,7 @@ class _Watched:
         return None
 
     def wait(self, world_size: int, seconds: float) -> Wait:
-        wait = wait_at(usual_stack(self.stacks), self.base, self.rank, world_size, self.process.pid)
+        wait = wait_at(usual_stack(self.stacks), self.rank, world_size, self.process.pid)
         progress = Progress(accelerated=uses_a_gpu(self.process.pid))
         return replace(wait, still_for=seconds, progress=progress, surroundings=surroundings(wait.stack, self.base))
 

@@ -49,6 +49,6 @@ class Picture:
         found = []
         for rank in sorted(pids.keys() - seen)[:_MOST_READ]:
             with contextlib.suppress(spy.NoStack, UsageError):
-                wait = wait_at(spy.main_stack(pids[rank], self._base), self._base, rank, world_size, pids[rank])
+                wait = wait_at(spy.main_stack(pids[rank], self._base), rank, world_size, pids[rank])
                 found.append(replace(wait, progress=self._last.get(rank, wait).progress))
         return found

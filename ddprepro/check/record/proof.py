@@ -8,11 +8,12 @@ import psutil
 from ddprepro.check.record.connections import Connection, leaving_the_job, read_connections
 from ddprepro.evidence.model import Wait
 from ddprepro.evidence.waits import all_wait, is_deadlock, is_everyone
-from ddprepro.text import one_line
+from ddprepro.text import name_ranks, one_line
 
 SECONDS_TO_PROVE = 9.0  # from the first sample of a rank at rest, which may come a second after it stopped
 _SECONDS_BEFORE_A_CLOSE_LOOK = 2.0
 _QUIET_LOOKS = 8
+_RUN_NATIVE_CODE = ("backward", "DDP.forward")
 _SECONDS_BETWEEN_ROUTINE_LOOKS = 10.0
 
 
@@ -39,9 +40,12 @@ def reprieve(waits: list[Wait]) -> str | None:
 class Proof:
     """Give it the ranks' places about twice a second."""
 
-    def __init__(self, new_groups_differ: Callable[[], bool]) -> None:
+    def __init__(
+        self, new_groups_differ: Callable[[], bool], ranks_with_unmatched_calls: Callable[[], set[int]]
+    ) -> None:
         self.is_complete = self.bytes_move = False
         self._new_groups_differ = new_groups_differ
+        self._ranks_with_unmatched_calls = ranks_with_unmatched_calls
         self.doubts: list[str] = []  # about the present wait
         self.obstacles: dict[str, str] = {}  # by kind, from the whole run
         self._quiet_looks = 0
@@ -60,8 +64,16 @@ class Proof:
             self.doubts += self._look_at_connections(waits)
         if waiting and any(wait.call == "new_group" for wait in waits) and not self._new_groups_differ():
             self.doubts.append("a group is being made, through a store that may be slow")
+        if waiting:
+            self.doubts += self._look_for_unfinished_calls(waits)
         self._quiet_looks = self._quiet_looks + 1 if waiting and not self.doubts else 0
         self.is_complete = self._quiet_looks >= _QUIET_LOOKS and is_deadlock(waits, SECONDS_TO_PROVE)
+
+    def _look_for_unfinished_calls(self, waits: list[Wait]) -> Iterator[str]:
+        """A backward pass or a forward pass runs native code, which may be waiting for anything."""
+        unproved = {wait.rank for wait in waits if wait.call in _RUN_NATIVE_CODE and not wait.progress.unfinished}
+        if unproved and (ranks := unproved - self._ranks_with_unmatched_calls()):
+            yield f"no collective is known to be unfinished on {name_ranks(ranks)}, so native code may be at work there"
 
     def _look_at_connections(self, waits: list[Wait]) -> Iterator[str]:
         earlier, self._looked_at = self._connections, time.monotonic()

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -72,3 +73,17 @@ class RingReader:
             if log.name == NEW_GROUP:
                 made[log.rank] = History(log, table).digests[-1:].tobytes()
         return len(set(made.values())) > 1
+
+    def ranks_with_unmatched_calls(self) -> set[int]:
+        """Return the ranks that have made a collective which another rank of its group has not made."""
+        table, groups, found = self.read(), defaultdict(list), set()
+        for log in table.logs:
+            groups[log.job, log.name, tuple(log.members)].append(History(log, table))
+        for histories in groups.values():
+            latest = {(one.count, one.digests[-1:].tobytes()) for one in histories}
+            for one in histories:
+                is_alone = len(histories) < len(one.log.members or range(one.log.world_size))
+                others = latest - {(one.count, one.digests[-1:].tobytes())}
+                if one.count and (is_alone or any(count <= one.count for count, _ in others)):
+                    found.add(one.rank)
+        return found

@@ -94,7 +94,7 @@ def read_stacks(texts: dict[str, str], base: Path) -> tuple[list[Wait], bool]:
     numbers, waits = _numbers(ranks), []
     world_size = max([len(ranks), *(number + 1 for number in numbers or ())])
     for number, one in zip(numbers or range(len(ranks)), ranks, strict=True):
-        wait = wait_at(one.stack, base, number, world_size, one.pid)
+        wait = wait_at(one.stack, number, world_size, one.pid)
         own = [fetching_frames(worker.stack) for worker in workers if worker.parent == one.pid]
         busy = list(filter(None, own)) if wait.inside == LOADER else []
         is_on_a_gpu = "torch/cuda/" in one.stack[-1].file or _WAITS_FOR_A_DEVICE.search(one.stack[-1].source)

@@ -122,7 +122,7 @@ class StepLimit:
                 break
             _send(new, signal.SIGSTOP)
             suspended += new
-            _wait_until(lambda: not any(map(_is_running, suspended)))
+            _wait_until(lambda: not any(map(_is_running, processes_under(self._escort))))
         return suspended
 
     def _kill(self, processes: list[psutil.Process]) -> None:

@@ -36,7 +36,7 @@ class Watch:
     def __init__(self, request: Request, folder: Path, base: Path, notify: Callable[[str], None]) -> None:
         read_source = functools.lru_cache(4096)(functools.partial(surroundings, base=base))
         self.rings = RingReader(folder, base, read_source)
-        self.proof = Proof(self.rings.new_groups_differ)
+        self.proof = Proof(self.rings.new_groups_differ, self.rings.ranks_with_unmatched_calls)
         self.likely_cause: Callable[[], list[str]] = list
         self._picture = Picture(folder, base, read_source)
         self._stalls = Stalls(request.stall, self._picture.complete)

@@ -34,8 +34,8 @@ RULE = Rule(
     explanation="""\
 Every rank is motionless in a distributed call: either nothing can release any of them, or the job has stalled so. This
 gives each one's call and line, where the collectives that they made do not tell why, as with `send` and `recv`, or
-under `attach`. An async handle's `wait()` counts as a call only in a file that makes such
-handles.""",
+under `attach`. Under `check`, `wait()` on the handle of an async call counts as a call. `attach` cannot tell it from
+any other native `wait()`.""",
     checks="deadlock",
     needs=needs.PROOF,
     supersedes=("stalled", "time_limit_passed"),

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from ddprepro.check import needs
-from ddprepro.check.failure import first_failure
+from ddprepro.check.failure import first_failure, probe_error
 from ddprepro.check.rule import Fault, Rule, ToRecognise, location_of
 from ddprepro.evidence.cause import Failure
 from ddprepro.evidence.model import describe_returncode
@@ -48,7 +48,7 @@ def find(recording: Recording) -> Iterator[Fault]:
     node = recording.deciding_node
     if failure := first_failure(recording):
         yield _fault(recording, failure)
-    elif node.ending == "exit" and node.returncode:
+    elif node.ending == "exit" and node.returncode and not probe_error(recording):
         message = f"the command ended with {describe_returncode(node.returncode)}"
         yield Fault(message, None, to_recognise=_from_stderr(node, message))
 

@@ -1,12 +1,19 @@
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ddprepro.check import needs
-from ddprepro.check.courses import drifts
+from ddprepro.check.courses import courses, drifts
 from ddprepro.check.drift import Drift
+from ddprepro.check.intent import has_a_wrapper
 from ddprepro.check.rule import Fault, Rule, location_of
 from ddprepro.check.weights import names_in
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import BuiltDdp, Weights
+from ddprepro.text import some_of
+
+_IF_MEANT = (
+    "If each rank is meant to train its own model, pass `--ignore parameters_outside_ddp`. "
+    "If not, wrap the model in `DistributedDataParallel`."
+)
 
 
 def _late(drift: Drift) -> Fault:
@@ -16,24 +23,39 @@ def _late(drift: Drift) -> Fault:
     return Fault(drift.message, location, [*drift.measurement, why], "late_parameters", drift.model)
 
 
-def _loose(drift: Drift, has_a_wrapper: bool) -> Fault:
+def _loose(drift: Drift, is_beside_a_wrapper: bool) -> Fault:
     layout, optimizer_at = drift.pair.layout, drift.pair.ours.built_at
     made_at = dict(zip(names_in(layout), layout.made_at, strict=False)).get(drift.gradients[0])
     optimizer = f"the optimizer built at {optimizer_at.location}" if optimizer_at else "an optimizer"
-    holder = "no wrapper holds them" if has_a_wrapper else "no DistributedDataParallel was built"
+    holder = "no wrapper holds them" if is_beside_a_wrapper else "no DistributedDataParallel was built"
     evidence = [*drift.measurement, f"their gradients differ too: {optimizer} trains them, and {holder}"]
-    if has_a_wrapper:
+    if is_beside_a_wrapper:
         return Fault(drift.message, location_of(made_at or optimizer_at), evidence, "unwrapped_parameters", drift.model)
     if any("all_reduce" in one.exchanges for one in drift.inputs):
         evidence.append("the program makes an all_reduce of their size, but the step did not use its result")
     return Fault(drift.message, location_of(optimizer_at), evidence, subject=drift.model)
 
 
+def _advice(recording: Recording) -> Iterator[Fault]:
+    for course in courses(recording):
+        if course.drift and course.doubt:
+            evidence = [*course.drift.measurement, f"no wrapper holds them, which may be meant: {course.doubt}"]
+            location = location_of(course.drift.pair.ours.built_at)
+            yield Fault(course.drift.message, location, evidence, is_advice=True, fix=_IF_MEANT)
+            return
+
+
 def find(recording: Recording) -> Iterator[Fault]:
-    has_a_wrapper = bool(recording.of(BuiltDdp)) or any(one.ddp.kind == "fsdp" for one in recording.of(Weights))
-    for drift in drifts(recording):
-        if drift.cause == "outside":
-            yield _loose(drift, has_a_wrapper) if drift.pair.ours.ddp.kind == "loose" else _late(drift)
+    outside = [drift for drift in drifts(recording) if drift.cause == "outside"]
+    if has_a_wrapper(recording):
+        for drift in outside:
+            yield _loose(drift, is_beside_a_wrapper=True) if drift.pair.ours.ddp.kind == "loose" else _late(drift)
+    elif outside:  # the one cause is that nothing was wrapped, so it explains the drift of every model
+        fault = _loose(outside[0], is_beside_a_wrapper=False)
+        others = sorted({at for drift in outside if (at := location_of(drift.pair.ours.built_at))} - {fault.location})
+        also = [f"the same is true of the optimizers built at {some_of(others)}"] if others else []
+        yield replace(fault, evidence=fault.evidence + also, subject=None)
+    yield from _advice(recording)
 
 
 RULE = Rule(
@@ -44,7 +66,11 @@ RULE = Rule(
 The parameters that differ have gradients that differ, and no wrapper reduces them: a head, a loss's own weights, a
 model that was never wrapped, or parameters that were unfrozen, added or replaced after DDP was built.
 
-If each rank is meant to train its own model, pass `--ignore parameters_outside_ddp`.""",
+A job may mean to train a different model on each rank. With no wrapper at all, this is a finding only on evidence that
+it does not: a DistributedSampler, an all-reduce of the parameters' size, a single checkpoint of the model, or a whole
+run from equal weights with no loader that gives each rank all the data. It is advice if each rank saves its own
+checkpoint, if the ranks use different settings, or if the model is a short-lived copy. To silence the advice, pass
+`--ignore parameters_outside_ddp`.""",
     fix="Wrap the model in `DistributedDataParallel` on every path through the program, or average its gradients "
     "before each step.",
     checks="parameters across ranks",

@@ -1,24 +1,51 @@
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import pairwise
 
 from ddprepro.check import needs
 from ddprepro.check.peers import of_the_first_job
 from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.evidence.events import Seen
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Saved
 from ddprepro.text import name_ranks
 
+_IF_MEANT = "If the ranks are meant to write this file one after another, pass `--ignore same_file_written`."
+Saves = list[tuple[int, Seen[Saved]]]  # with the rank of each, earliest first
+
+
+def _updates_the_file(saves: Saves) -> bool:
+    """Return True if each rank read the file after the rank before it had saved it."""
+    changes = [(earlier, later) for (one, earlier), (other, later) in pairwise(saves) if one != other]
+    return all((later.event.read_at or 0) > earlier.time for earlier, later in changes)
+
+
+def _fault(file: str, saves: Saves) -> Fault | None:
+    between_collectives: dict[int | None, Saves] = defaultdict(list)
+    for rank, seen in saves:
+        between_collectives[seen.event.collectives].append((rank, seen))
+    at_once = next((some for some in between_collectives.values() if len({rank for rank, _ in some}) > 1), None)
+    by_rank = {rank: seen.event for rank, seen in at_once or saves}
+    message, location = f"{name_ranks(by_rank)} each save to {file}", location_of(by_rank[min(by_rank)].position)
+    if at_once and not _updates_the_file(at_once):
+        return Fault(message, location, ["the file is whichever rank's came last, or a mixture if they wrote at once"])
+    if at_once:
+        why = "each rank reads the file first, but no collective keeps them from doing so at the same time"
+    elif _updates_the_file(saves):
+        return None
+    else:
+        why = "they save one after another, so the file keeps only what the last rank saved"
+    return Fault(message, location, [why], is_advice=True, fix=_IF_MEANT)
+
 
 def find(recording: Recording) -> Iterator[Fault]:
-    writers: dict[tuple[int, str, int], dict[int, Saved]] = defaultdict(dict)
-    for rank, seen in of_the_first_job(recording, Saved):
-        writers[seen.node, seen.event.file, seen.event.steps][rank] = seen.event
+    writers: dict[tuple[int, str, int], Saves] = defaultdict(list)
+    for rank, seen in sorted(of_the_first_job(recording, Saved), key=lambda save: save[1].time):
+        writers[seen.node, seen.event.file, seen.event.steps].append((rank, seen))
+    found = [_fault(file, saves) for (_, file, _), saves in writers.items() if len({rank for rank, _ in saves}) > 1]
     faults: dict[str | None, Fault] = {}
-    for (_, file, _), by_rank in writers.items():
-        if len(by_rank) > 1:
-            location = location_of(by_rank[min(by_rank)].position)
-            why = "the file is whichever rank's came last, or a mixture if they wrote at once"
-            faults.setdefault(location, Fault(f"{name_ranks(by_rank)} each save to {file}", location, [why]))
+    for fault in sorted(filter(None, found), key=lambda fault: fault.is_advice):
+        faults.setdefault(fault.location, fault)
     yield from faults.values()
 
 
@@ -27,8 +54,11 @@ RULE = Rule(
     kind="silent",
     title="Several ranks save to one path",
     explanation="""\
-Ranks of one node saved to the same file, after the same number of optimizer steps. Ranks on different nodes are not
-compared, since each may have its own disk.""",
+Ranks of one node saved to the same file, after the same number of optimizer steps and with no collective between
+the saves. Ranks on different nodes are not compared, since each may have its own disk.
+
+Ranks that take turns, with a collective between their saves, get advice only. They get nothing if each of them also
+reads the file before it saves.""",
     fix="Save on rank 0 only, with a barrier before any rank reads it. What differs by rank needs a file for each.",
     checks="saved files",
     needs=needs.SAVES,

@@ -55,6 +55,9 @@ def _explain(recording: Recording, found: Halt) -> tuple[str, list[str]]:
         if is_by_stacks_alone and any(wait.progress.accelerated for wait in found.holders):
             evidence[0] = "on a GPU, a rank waits for a collective in a later line, so the stacks do not show the call"
             evidence.append("its Flight Recorder dump does, as does a run under ddprepro check")
+        elif recording.is_attached and any(".wait(" in wait.frame.source for wait in found.holders):
+            evidence[0] = "a native wait() has no frame, so the stacks do not show whether it waits for a collective"
+            evidence.append("a run under ddprepro check does show that")
         return location, [*_calls_awaited(recording, found), *evidence, *missing]
     location = found.waits[0].frame.location
     if any(wait.inside == "init_process_group" for wait in found.waits):

@@ -34,7 +34,7 @@ def _headline(report: CheckReport) -> Styled:
         return ("stuck", "bold red") if report.is_stuck else ("progressing", "bold green")
     if report.findings:
         return counted(len(report.findings), "finding"), "bold red"
-    if not report.is_complete:
+    if not report.is_complete or report.probe_error:
         return "no findings in what was recorded", "bold yellow"
     if not report.checked:
         return "nothing checked", "bold yellow"

@@ -7,9 +7,10 @@ import functools
 import inspect
 import re
 import sys
+from types import FunctionType
 from typing import Any
 
-from .. import frames
+from .. import frames, passive
 from ..checksums import is_plain, sum_of_bits
 from ..events import measure
 from ..protocol import Buffers, Frame
@@ -21,7 +22,7 @@ _MOST_NAMES = 8
 
 def _mentions(module: Any, name: str) -> list[list[Frame]]:
     """The lines that name the buffer, in each of the module's own methods but those that set it up."""
-    methods = [inspect.unwrap(one) for one in vars(type(module)).values() if inspect.isfunction(one)]
+    methods = [inspect.unwrap(one) for one in vars(type(module)).values() if passive.is_a(one, FunctionType)]
     codes = sorted((one.__code__ for one in methods if hasattr(one, "__code__")), key=lambda code: code.co_firstlineno)
     by_method: dict[str, list[Frame]] = {}
     for line in origins.lines_matching(rf"\.{re.escape(name)}\b", [code.co_filename for code in codes]):
@@ -58,16 +59,16 @@ def _write(model: Model, event: Buffers, owners: dict[str, Any], answers: list[l
 
 def _sample(model: Model, _: Any) -> None:
     ddp = model.ddp()
-    if model.steps > steps.EARLY or hasattr(ddp, "buffer_hook"):
+    if model.steps > steps.EARLY or passive.attribute(ddp, "buffer_hook") is not None:
         return
     norms = sys.modules["torch.nn.modules.batchnorm"]._NormBase
     others = [one for other in models.wrapped.values() if other is not model for one in other.modules().values()]
-    passed_over = {module for outermost in others for module in outermost.modules()} if model.loose else set()
+    passed_over = {id(module) for one in others for _, module in passive.named_modules(one)} if model.loose else set()
     owners, checksums = {}, []
     for start, outermost in model.modules().items():
-        for prefix, module in outermost.named_modules(passed_over, start):
-            for name, buffer in () if isinstance(module, norms) else module.named_buffers(prefix, recurse=False):
-                if is_plain(buffer) and name not in getattr(ddp, "parameters_to_ignore", ()):
+        for prefix, module in passive.named_modules(outermost, start, passed_over):
+            for name, buffer in () if passive.is_a(module, norms) else passive.own_buffers(module, prefix):
+                if is_plain(buffer) and name not in passive.attribute(ddp, "parameters_to_ignore", ()):
                     owners[name] = module
                     checksums.append(sum_of_bits(buffer))
     if owners:

@@ -8,7 +8,8 @@ import time
 import weakref
 from typing import Any, NamedTuple
 
-from .. import devices, frames
+from .. import devices, frames, passive
+from ..checksums import is_plain
 from ..events import emit
 from ..patching import observe, when_imported
 from ..protocol import BufferOverwritten, Frame
@@ -52,12 +53,12 @@ def _before_broadcast(ddp: Any) -> None:
     if devices.is_capturing():
         return
     batch_norm = sys.modules["torch.nn.modules.batchnorm"]._NormBase
-    for prefix, module in ddp.module.named_modules():
+    for prefix, module in passive.named_modules(passive.wrapped_module(ddp)):
         # In training mode its backward uses the batch's statistics, and not the running ones that it also saves.
-        if isinstance(module, batch_norm) and module.training:
+        if passive.is_a(module, batch_norm) and module.training:
             continue
-        for name, buffer in module.named_buffers(prefix, recurse=False):
-            if name not in _reported:
+        for name, buffer in passive.own_buffers(module, prefix):
+            if name not in _reported and is_plain(buffer):
                 references = buffer._use_count()  # any besides Python's is a graph's, perhaps
                 value = buffer.detach().clone() if is_repeat and references > 1 else None
                 _buffers.append(_Buffer(name, buffer, references, value))

@@ -6,6 +6,7 @@ import zlib
 from typing import Any, Literal
 
 from .. import frames
+from ..checksums import is_plain
 from ..events import emit, measure
 from ..patching import observe, when_imported
 from ..protocol import CudaTouched, SharedStorage
@@ -30,9 +31,7 @@ def _find_shared_memory(model: Model, _: Any) -> None:
     ddp = model.ddp()
     if model.steps > 1 or ddp is None:
         return
-    trained = {
-        name: p for name, p in ddp.module.named_parameters() if p.requires_grad and type(p).__name__ == "Parameter"
-    }
+    trained = {name: p for name, p in model.parameters().items() if is_plain(p) and p.requires_grad}
     memory = {name: _received_cuda[p.data_ptr()] for name, p in trained.items() if p.data_ptr() in _received_cuda}
     on_host = {name: p.data_ptr() for name, p in trained.items() if p.device.type == "cpu" and p.is_shared()}
     for start, end, file, offset in _shared_mappings() if on_host else ():

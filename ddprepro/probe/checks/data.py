@@ -8,10 +8,10 @@ import weakref
 from collections import Counter, deque
 from typing import Any, Callable
 
-from .. import frames
+from .. import frames, passive
 from ..events import measure
 from ..patching import notify_all, observe, when_imported
-from ..protocol import Frame, Sampler, TrainingPass
+from ..protocol import Dataset, Frame, Sampler, TrainingPass
 from . import datasets, models, origins, steps
 
 PASSES_WITH_SAMPLES = 3
@@ -38,7 +38,7 @@ counts = _Counts()
 def _source_of(sampler: Any) -> int:
     """A number for the dataset, since a program may build a new sampler of it in each epoch."""
     try:
-        source = weakref.ref(sampler.dataset)
+        source = weakref.ref(passive.attribute(sampler, "dataset"))
     except TypeError:  # a plain list
         source = weakref.ref(sampler)
     key = id(source())
@@ -47,19 +47,22 @@ def _source_of(sampler: Any) -> int:
     return _sources[key][1]
 
 
-def _describe_sampler(sampler: Any) -> Sampler:
-    seed, epoch_set_at = int(getattr(sampler, "seed", 0)), origins.notes_on(sampler).get("epoch_set_at")
-    described = Sampler(_source_of(sampler), sampler.num_replicas, bool(sampler.shuffle), int(sampler.epoch) + seed)
-    described.seed, described.made_at, described.epoch_set_at = seed, origins.made_at(sampler), epoch_set_at
-    described.rank = int(sampler.rank)
-    return described
+def _describe_sampler(sampler: Any) -> Sampler | None:
+    """Return None if a subclass computes one of the settings, since that would run its code."""
+    names = ("num_replicas", "rank", "shuffle", "epoch", "seed")
+    values = [passive.attribute(sampler, name, 0 if name == "seed" else None) for name in names]
+    if not all(type(value) is bool or passive.is_integer(value) for value in values):
+        return None
+    replicas, rank, shuffle, epoch, seed = map(int, values)
+    made_at, epoch_set_at = origins.made_at(sampler), origins.noted(sampler, "epoch_set_at")
+    return Sampler(_source_of(sampler), replicas, bool(shuffle), epoch + seed, seed, made_at, epoch_set_at, rank)
 
 
 def _inner_sampler(wrappers: list[Any]) -> Any | None:
     """A plain DistributedSampler among their attributes, or those of what they wrap."""
     plain = sys.modules["torch.utils.data"].DistributedSampler.__iter__
     for _ in range(_DEEPEST_WRAPPING):
-        held = [(name, one) for wrapper in wrappers for name, one in getattr(wrapper, "__dict__", {}).items()]
+        held = [(name, one) for wrapper in wrappers for name, one in passive.attributes(wrapper).items()]
         wrappers = [one for name, one in held if "sampler" in f"{name} {type(one).__name__}".lower()]
         for one in wrappers:
             if getattr(type(one), "__iter__", None) is plain:
@@ -68,34 +71,41 @@ def _inner_sampler(wrappers: list[Any]) -> Any | None:
 
 
 class Pass:
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, iterator: Any) -> None:
         data = sys.modules["torch.utils.data"]
         self.batches = 0
         self.exhausted = self.has_fed = False
         self.number: int | None = None  # among the training passes, once it is one
-        self.is_batched = loader.batch_sampler is not None
-        self.position, self.workers = frames.user_position(), loader.num_workers
-        self.iterable = isinstance(loader.dataset, data.IterableDataset)
-        self.size = None if self.iterable else datasets.size_of(loader.dataset)
+        sampler, batch_sampler = (passive.attribute(loader, name) for name in ("sampler", "batch_sampler"))
+        self.is_batched = batch_sampler is not None
+        self.position, self.workers = frames.user_position(), iterator._num_workers
+        self.iterable = passive.is_a(iterator._dataset, data.IterableDataset)
+        self.size: int | None = None
         self.sampler: Sampler | None = None
-        self.built_at, self.dataset = origins.made_at(loader), None
-        if self.size and counts.trained < PASSES_WITH_SAMPLES:
-            self.dataset = datasets.describe(loader.dataset)
-        samplers: list[Any] = [loader.sampler, getattr(loader.batch_sampler, "sampler", None)]
+        self.built_at = origins.made_at(loader)
+        self.dataset: Dataset | None = None
+        self._is_described = not self.iterable and counts.trained < PASSES_WITH_SAMPLES
+        samplers: list[Any] = [sampler, passive.attribute(batch_sampler, "sampler")]
         plain = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-        self.is_unsplit = type(samplers[1]) in plain and type(loader.batch_sampler) is data.BatchSampler
+        self.is_unsplit = type(samplers[1]) in plain and type(batch_sampler) is data.BatchSampler
         self.replaces = any(type(one) in plain and getattr(one, "replacement", False) for one in samplers)
         self.has_epochs = any(
-            hasattr(type(one), "set_epoch") and getattr(one, "shuffle", True) is True
-            for one in (*samplers, loader.batch_sampler)
+            hasattr(type(one), "set_epoch")
+            and passive.attribute(one, "shuffle", not hasattr(type(one), "shuffle")) is True
+            for one in (*samplers, batch_sampler)
         )
-        for sampler in samplers:
+        for one in samplers:
             # A subclass with its own __iter__ may mean something else by these attributes.
-            if getattr(type(sampler), "__iter__", None) is data.DistributedSampler.__iter__:
-                self.sampler = _describe_sampler(sampler)
-        inner = _inner_sampler([loader.sampler, loader.batch_sampler]) if self.dataset and not self.sampler else None
+            if getattr(type(one), "__iter__", None) is data.DistributedSampler.__iter__:
+                self.sampler = _describe_sampler(one)
+        inner = _inner_sampler([sampler, batch_sampler]) if self._is_described and not self.sampler else None
         self.inner_sampler = None if inner is None else _describe_sampler(inner)
         self.worker_seed: int | None = None
+
+    def describe_dataset(self, dataset: Any) -> None:
+        """Call this after the first batch, since a sampler may not ask for the dataset's length before it."""
+        self.size = None if self.iterable else datasets.size_of(dataset)
+        self.dataset = datasets.describe(dataset) if self._is_described else None
 
     def as_event(self, model: models.Model) -> TrainingPass:
         event = TrainingPass(model.identity, self.iterable, self.workers, self.size, self.sampler, self.position)
@@ -107,11 +117,11 @@ class Pass:
 
 def _started(iterator: Any, loader: Any) -> None:
     counts.started += 1
-    if isinstance(iterator, sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter):
+    if passive.is_a(iterator, sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter):
         if id(iterator) not in _passes:  # persistent workers keep theirs
             weakref.finalize(iterator, _passes.pop, id(iterator), None).atexit = False
-        _passes[id(iterator)] = Pass(loader)
-        _passes[id(iterator)].worker_seed = int(iterator._base_seed) if loader.num_workers else None
+        _passes[id(iterator)] = Pass(loader, iterator)
+        _passes[id(iterator)].worker_seed = int(iterator._base_seed) if iterator._num_workers else None
         notify_all(start_observers, _passes[id(iterator)], iterator)
 
 
@@ -123,6 +133,8 @@ def _gave_batch(batch: Any, iterator: Any) -> None:
         if current.number is None and _stepped not in steps.observers:
             steps.observers.append(_stepped)
         current.batches += 1
+        if current.batches == 1:
+            current.describe_dataset(iterator._dataset)
         notify_all(batch_observers, current, batch)
 
 
@@ -165,6 +177,7 @@ def _epoch_set(_: None, sampler: Any, *__: Any, **___: Any) -> None:
 
 
 def _watch(data: Any) -> None:
+    datasets.watch_lengths(data)
     observe(data.DataLoader, "__iter__", after=_started)
     observe(data.dataloader._BaseDataLoaderIter, "__next__", after=_gave_batch, failed=_ran_out)
     observe(data.DistributedSampler, "set_epoch", after=_epoch_set)

@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 from .. import devices, frames, training
-from ..checksums import is_plain, local_part
+from ..checksums import has_data, is_plain, local_part
 from ..events import measure
 from ..protocol import Frame, NonFinite
 from . import forwards, models, origins, readings, steps, tally
@@ -50,7 +50,7 @@ def reducing(bucket: Any) -> None:
 def _backward(tensors: Any) -> None:
     """On the host each loss is read at once, which is quicker than keeping it."""
     global _loss_at
-    loss = tensors[0] if isinstance(tensors, (list, tuple)) and tensors else tensors
+    loss = tensors[0] if type(tensors) in (list, tuple) and tensors else tensors
     if _is_accelerated:
         if not devices.is_capturing():
             _loss_at = frames.user_position()
@@ -58,7 +58,8 @@ def _backward(tensors: Any) -> None:
         return
     if is_watching:
         _loss_at = frames.user_position()
-    if type(loss) is sys.modules["torch"].Tensor and not loss.dim() and not math.isfinite(abs(loss.item())):
+    is_readable = type(loss) is sys.modules["torch"].Tensor and not loss.dim() and has_data(loss)
+    if is_readable and not math.isfinite(abs(loss.item())):
         _note("loss", frames.user_position(), loss)
         for model in models.living():
             model.want_sample("non-finite")

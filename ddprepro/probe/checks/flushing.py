@@ -45,7 +45,7 @@ def _instances(kinds: Sequence[Any]) -> list[Any]:
 
 
 def _is_inherited(file: Any) -> bool:
-    for stream in (file, *(getattr(file, name, None) for name in ("fp", "fileobj"))):
+    for stream in (file, getattr(file, "fp", file), getattr(file, "fileobj", file)):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             return _identity(stream.fileno()) in _inherited
     return False

@@ -10,6 +10,7 @@ from collections import Counter
 from typing import Any, NamedTuple
 
 from .. import devices, frames
+from ..checksums import is_plain
 from ..events import measure
 from ..protocol import Frame, GradientDropped
 from . import models, tally
@@ -109,10 +110,10 @@ def _constant(node: Any) -> float | None:
         return None
     if getattr(getattr(node, "_raw_saved_other", None), "unpack_hook", None):
         return None  # to read it would make a checkpoint compute again
-    other = getattr(node, "_saved_other", None)
-    if isinstance(other, sys.modules["torch"].Tensor):
+    other: Any = getattr(node, "_saved_other", None)
+    if is_plain(other):
         other = other.item() if other.device.type == "cpu" and other.numel() == 1 else None
-    return other if isinstance(other, (int, float)) and other else None
+    return other if type(other) in (int, float) and other else None
 
 
 def _is_made_up_for(own: _Mark, path: list[Any]) -> bool:
@@ -173,7 +174,7 @@ def _backward(tensors: Any) -> None:
         return
     _searches.update(_marked)
     _marked.clear()
-    for root in tensors if isinstance(tensors, (list, tuple)) else [tensors]:
+    for root in tensors if type(tensors) in (list, tuple) else [tensors]:
         if getattr(root, "grad_fn", None) is not None and not devices.is_capturing():
             for own, path in _paths(root):
                 _judge(own, path)

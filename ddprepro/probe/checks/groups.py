@@ -31,6 +31,11 @@ def living() -> list[tuple[Any, Group]]:
     return [(own, by_id[id(own)]) for own in _members_by_group() if id(own) in by_id]
 
 
+def calls_in_default_group() -> int | None:
+    group = by_id.get(id(sys.modules[_C10D].group.WORLD)) if by_id else None
+    return group.ring.count if group and group.ring else None
+
+
 def _arguments(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     try:
         return dict(inspect.signature(function).bind_partial(*args, **kwargs).arguments)

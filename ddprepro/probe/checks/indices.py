@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import numbers
 import sys
 from collections import deque
 from typing import Any
 
+from .. import passive
 from ..patching import observe, stop_observing, when_imported
 from . import origins
 
@@ -19,7 +19,7 @@ def queue_of(iterator: Any) -> deque[Any]:
 
 
 def as_numbers(batch: Any) -> list[int]:
-    are_numbers = type(batch) is list and all(isinstance(index, numbers.Integral) for index in batch)
+    are_numbers = type(batch) is list and all(map(passive.is_integer, batch))
     return list(map(int, batch)) if are_numbers else []
 
 

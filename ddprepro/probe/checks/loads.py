@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import frames
+from .. import frames, passive
 from ..patching import observe, when_imported
 from ..protocol import Frame
 from . import models, origins
@@ -17,7 +17,7 @@ def take(model: models.Model, optimizer: Any) -> tuple[Frame | None, Frame | Non
 
 def _loaded_weights(_: Any, module: Any, *__: Any, **___: Any) -> None:
     living = models.living()
-    loaded = set(map(id, module.parameters())) if living else set()
+    loaded = set(map(id, passive.named_parameters(module).values())) if living else set()
     for model in living:
         if not loaded.isdisjoint(map(id, model.parameters().values())):
             origins.notes_on(model)["loaded_at"] = frames.user_position()

@@ -7,7 +7,7 @@ import weakref
 from itertools import islice
 from typing import Any, Iterator
 
-from .. import frames
+from .. import frames, passive
 from ..library import is_library_file
 from ..patching import observe, when_imported
 from ..protocol import Frame
@@ -19,6 +19,7 @@ _MARKS_OF_A_SHARD = ("_fsdp_flattened", "ds_id", "tensor_model_parallel")  # FSD
 _MOST_LINES = 50_000
 # By a parameter's id, which the next one to have it overwrites. A weak reference would stop torch from swapping it.
 _made_at: dict[int, Frame | None] = {}
+_copies: set[int] = set()  # the ids of those that copy.deepcopy made
 
 
 def possible_replicas(tensors: list[Any], has_a_wrapper: bool) -> list[Any]:
@@ -37,7 +38,7 @@ def _variables() -> Iterator[tuple[str, Any]]:
     for frame in frames.enclosing(sys._getframe()):
         if not is_library_file(frame.f_code.co_filename):
             own = frames.variables_of(frame)
-            for scope in (own, getattr(own.get("self"), "__dict__", {}), frame.f_globals):
+            for scope in (own, passive.attributes(own.get("self")), frame.f_globals):
                 yield from list(islice(scope.items(), _MOST_VARIABLES))
 
 
@@ -49,8 +50,9 @@ class Loose:
         names: dict[int, str] = {}
         self.modules: dict[str, weakref.ref[Any]] = {}
         for variable, value in _variables():
-            if issubclass(type(value), sys.modules["torch"].nn.Module) and "_modules" in vars(value):
-                held = {id(one): f"{variable}.{name}" for name, one in value.named_parameters() if id(one) in wanted}
+            if issubclass(type(value), sys.modules["torch"].nn.Module) and "_modules" in passive.attributes(value):
+                named = passive.named_parameters(value).items()
+                held = {id(one): f"{variable}.{name}" for name, one in named if id(one) in wanted}
                 if held.keys() - names.keys():
                     self.modules[variable], names = weakref.ref(value), {**held, **names}
             elif id(value) in wanted:
@@ -62,7 +64,10 @@ class Loose:
             self.names[id(parameter)] = f"{name} #{number}" if name in taken else name
             taken.add(name)
         is_parameter = [isinstance(one, sys.modules["torch"].nn.Parameter) for one in parameters]
-        self.made_at = [_made_at.get(key) if is_one else None for key, is_one in zip(self.names, is_parameter)]
+        self.is_copy = all(is_parameter) and _copies.issuperset(self.names)
+        self.made_at = {
+            name: _made_at.get(key) if is_one else None for (key, name), is_one in zip(self.names.items(), is_parameter)
+        }
 
 
 def _building_position() -> Frame | None:
@@ -77,7 +82,10 @@ def _building_position() -> Frame | None:
 def _made(parameter: Any, *_: Any, **__: Any) -> None:
     if len(_made_at) == _MOST_LINES:
         _made_at.clear()
+        _copies.clear()
     _made_at[id(parameter)] = _building_position()
+    is_copy = sys._getframe(2).f_code.co_name == "__deepcopy__"  # past the wrapper
+    (_copies.add if is_copy else _copies.discard)(id(parameter))
 
 
 def _watch(module: Any) -> None:

@@ -8,7 +8,7 @@ import weakref
 import zlib
 from typing import Any, Callable
 
-from .. import frames, training, wrappers
+from .. import frames, passive, training, wrappers
 from ..checksums import local_part
 from ..events import emit_once, measure
 from ..patching import observe, when_imported
@@ -54,14 +54,14 @@ class Model:
         if self.loose:
             trained = {id(one): one for group in owner.param_groups for one in group["params"]}
             return {name: trained[key] for key, name in self.loose.names.items() if key in trained}
-        return dict(self.modules()[""].named_parameters())
+        return passive.named_parameters(self.modules()[""])
 
     def modules(self) -> dict[str, Any]:
         """The outermost, by the prefix of their members' names."""
         owner = self.owner()
         if self.loose:
             return {name: one() for name, one in self.loose.modules.items() if one() is not None}
-        return {} if owner is None else {"": owner.module if self.wrapper else owner}
+        return {} if owner is None else {"": passive.wrapped_module(owner) if self.wrapper else owner}
 
     def want_sample(self, reason: str) -> None:
         """Of the coming step, which is out of the ordinary."""
@@ -72,7 +72,7 @@ class Model:
 
 
 wrapped: dict[int, Model] = {}  # by the id of the owner, while it lives
-_loose: dict[int, tuple[Model, list[tuple[Model, int]]]] = {}  # by number, with the wrapped ones' steps at its first
+_loose: dict[int, tuple[Model, dict[Model, int]]] = {}  # by number, with the other models' steps at its first
 _renewed: set[int] = set()
 _unstepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # optimizers
 _by_optimizer: dict[int, list[Model]] = {}
@@ -132,6 +132,14 @@ def _sharded_forward(_: Any, state: Any, module: Any, args: Any, kwargs: Any) ->
             observer(wrapped[id(module)], (args, kwargs))
 
 
+def _has_another_trained(earlier: Model, steps_then: dict[Model, int]) -> bool:
+    """Return True if a model that is still in use has stepped since the earlier loose one took its first step."""
+    if any(one.steps > steps_then.get(one, one.steps) for one in wrapped.values()):
+        return True
+    # An earlier optimizer that is alive may be one of a list, which were all made in one line.
+    return earlier.owner() is None and any(one.loose and one.steps > steps_then.get(one, 0) for one in living())
+
+
 def _loose_model(optimizer: Any, parameters: list[Any]) -> Model | None:
     """Ranks may have different optimizers, so the number comes from the line and the shapes, not from a count."""
     c10d, position = sys.modules.get(_C10D), origins.made_at(optimizer)
@@ -143,7 +151,7 @@ def _loose_model(optimizer: Any, parameters: list[Any]) -> Model | None:
         earlier, beside = _loose[number]
         if earlier.owner() is optimizer:
             return earlier
-        if number not in _renewed and any(steps < one.steps and one.owner() is not None for one, steps in beside):
+        if number not in _renewed and _has_another_trained(earlier, beside):
             _renewed.add(number)
             measure(Renewed(earlier.identity))
         if number in _renewed:
@@ -154,7 +162,7 @@ def _loose_model(optimizer: Any, parameters: list[Any]) -> Model | None:
         return None
     model = Model(Ddp(number, c10d.get_rank(), [], c10d.get_world_size(), "loose"), position, optimizer)
     model.loose = loose.Loose(parameters)
-    _loose[number] = model, [(one, one.steps) for one in wrapped.values()]
+    _loose[number] = model, {one: one.steps for one in living()}
     return model
 
 

@@ -29,7 +29,7 @@ def sequence_number(own: Any) -> int | None:
 
 def _forward(ddp: Any, _: Any) -> None:
     group = groups.by_id.get(id(ddp.process_group))
-    if group and getattr(getattr(ddp, "_join_config", None), "enable", False):
+    if group and getattr(vars(ddp).get("_join_config"), "enable", False):
         # A rank that has finished stands in for the others' native calls with calls from Python.
         del groups.by_id[id(ddp.process_group)]
         emit(NotChecked("calls", "collectives after join() are compared from torch 2.14 on"))

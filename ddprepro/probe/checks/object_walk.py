@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import inspect
 import io
 import sys
 import time
 from collections import deque
+from types import CodeType, MethodType
 from typing import Any, Iterator
+
+from .. import passive
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, bytearray}
 _MOST_OBJECTS = 200_000
 _MOST_SECONDS = 10.0
 _MOST_CULPRITS = 200
 _ITEMS_PER_TURN = 100
+# The pickler calls these. An object whose class has one of the user's is never given to it a second time.
+_STATE_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 
 
@@ -49,32 +53,66 @@ def _pieces(value: Any) -> list[Any]:
 
 def _attributes(state: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in state.items():
-        if name in _MODULE_TABLES and isinstance(value, dict):
+        if name in _MODULE_TABLES and passive.is_a(value, dict):
             yield from _attributes(value)
         else:
             yield f"[{name}]" if str(name).isdigit() else f".{name}", value
 
 
 def _items(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict):
+    """Use the built-in types' own methods, since a subclass's are the program's code."""
+    if passive.is_a(value, dict):
         for key, item in dict.items(value):
             yield f"[{key!r}]" if type(key) in _ATOMS else "[...]", item
             yield " (a key)", key
-    elif isinstance(value, (list, tuple)):
-        yield from ((f"[{index}]", item) for index, item in enumerate(value))
-    elif isinstance(value, (set, frozenset)):
-        yield from ((" (a member)", item) for item in value)
+    for kind in (list, tuple, set, frozenset):
+        if passive.is_a(value, kind):
+            for index, item in enumerate(kind.__iter__(value)):
+                yield f"[{index}]" if kind in (list, tuple) else " (a member)", item
+
+
+def _strings_in(constants: Any) -> Iterator[str]:
+    for constant in constants:
+        if type(constant) is str:
+            yield constant
+        elif type(constant) in (tuple, frozenset, CodeType):
+            yield from _strings_in(getattr(constant, "co_consts", constant))
+
+
+def chooses_own_state(value: Any) -> bool:
+    """Return True if the user's code decides what is pickled of the object, so that the walk can only guess it."""
+    return bool(passive.users_methods(type(value), _STATE_METHODS))
+
+
+def _pickling_runs_user_code(value: Any) -> bool:
+    names = [*_STATE_METHODS, "__getattribute__"]
+    if not hasattr(type(value), "__getstate__"):  # as before Python 3.11
+        names.append("__getattr__")
+    if passive.is_a(value, (dict, list, tuple, set)):
+        names += ["__iter__", "items"]
+    return bool(passive.users_methods(type(value), names))
+
+
+def _likely_state(value: Any) -> dict[str, Any]:
+    """An attribute that `__getstate__` names in a string is one that it removes or replaces, as a rule."""
+    methods = passive.users_methods(type(value), _STATE_METHODS)
+    named = set(_strings_in(method.__code__ for method in methods))
+    return {name: item for name, item in passive.attributes(value).items() if name not in named}
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    if type(value) is MethodType:
+        yield ".__self__", value.__self__
+        return
     yield from _items(value)
     if type(value) in (dict, list, tuple, set, frozenset):
         return
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor) and not value.is_cuda and (value.is_leaf or not value.requires_grad):
+    is_tensor = "torch" in sys.modules and passive.is_a(value, sys.modules["torch"].Tensor)
+    if is_tensor and not value.is_cuda and (value.is_leaf or not value.requires_grad):
         return  # it would be accepted, at the cost of moving it to shared memory
-    if inspect.ismethod(value):
-        yield ".__self__", value.__self__
+    if _pickling_runs_user_code(value):
+        yield "", type(value)
+        yield from _attributes(_likely_state(value))
         return
     for piece in _pieces(value):
         for part in piece if type(piece) is tuple else [piece]:  # arguments, or the state of a class with slots

@@ -23,12 +23,16 @@ def notes_on(owner: Any) -> dict[str, Any]:
     return _notes[id(owner)]
 
 
+def noted(owner: Any, key: str) -> Any:
+    return _notes.get(id(owner), {}).get(key)
+
+
 def note_making(_: None, made: Any, *__: Any, **___: Any) -> None:
     notes_on(made)["made_at"] = frames.user_position()
 
 
 def made_at(made: Any) -> Frame | None:
-    position: Frame | None = _notes.get(id(made), {}).get("made_at")
+    position: Frame | None = noted(made, "made_at")
     return position
 
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 import sys
 import weakref
 import zlib
+from types import FunctionType
 from typing import Any
 
-from .. import frames
-from ..checksums import is_plain, local_part, packed, packed_checksums, sum_of_bits
+from .. import frames, passive
+from ..checksums import has_data, is_of_plain_kind, local_part, packed, packed_checksums, sum_of_bits
 from ..events import emit_once, measure, publish, stamped
 from ..patching import observe, when_imported
 from ..protocol import Layout, NotChecked, Unreduced, Weights, values_kept
@@ -24,21 +25,27 @@ _latest: weakref.WeakKeyDictionary[Model, list[object]] = weakref.WeakKeyDiction
 
 def _why_ranks_may_differ(model: Model) -> str | None:
     ddp = model.ddp()
-    if getattr(getattr(ddp, "_join_config", None), "enable", False):
+    if getattr(passive.attribute(ddp, "_join_config"), "enable", False):
         return "join() lets ranks take different numbers of steps"
-    hooks = getattr(ddp, "_comm_hooks", ())
-    if _has_averager or any("post_localSGD" in getattr(hook, "__name__", "") for hook, _ in hooks):
+    hooks = passive.attribute(ddp, "_comm_hooks", ())
+    if _has_averager or any(type(hook) is FunctionType and "post_localSGD" in hook.__name__ for hook, _ in hooks):
         return "local SGD lets ranks differ"
     return None
 
 
 def _readable(model: Model) -> dict[str, Any]:
-    ignored, is_sharded = getattr(model.ddp(), "parameters_to_ignore", ()), model.identity.kind == "fsdp"
-    return {
-        name: parameter
-        for name, parameter in model.parameters().items()
-        if name not in ignored and is_plain(local_part(parameter) if is_sharded else parameter)
-    }
+    ignored, readable = passive.attribute(model.ddp(), "parameters_to_ignore", ()), {}
+    for name, parameter in model.parameters().items():
+        values = local_part(parameter) if model.identity.kind == "fsdp" else parameter
+        if name in ignored or not is_of_plain_kind(values):
+            continue
+        if has_data(values):
+            readable[name] = parameter
+        else:
+            emit_once(
+                NotChecked("parameters", "an optimizer holds some whose storage is freed, so they have no values")
+            )
+    return readable
 
 
 def _log_layout(model: Model, parameters: dict[str, Any]) -> Layout | None:
@@ -58,7 +65,8 @@ def _log_layout(model: Model, parameters: dict[str, Any]) -> Layout | None:
     layout.may_differ = bool(reason) or model.identity.kind == "fsdp"
     if model.loose:
         layout.matrices = [place for place, parameter in enumerate(parameters.values()) if parameter.dim() > 1]
-        layout.made_at = model.loose.made_at[:_MOST_ORIGINS]
+        layout.is_copy = model.loose.is_copy
+        layout.made_at = [model.loose.made_at[name] for name in parameters][:_MOST_ORIGINS]
     layout.number = zlib.crc32(repr(layout).encode())
     if layout.number in _logged_layouts or measure(layout):
         _logged_layouts.add(layout.number)

@@ -5,14 +5,16 @@ from __future__ import annotations
 import inspect
 import io
 import sys
+from types import FunctionType, MethodType
 from typing import Any
 
 from .. import frames
 from ..events import emit
 from ..library import is_library_file
+from ..passive import is_a
 from ..patching import observe, when_imported
 from ..protocol import Culprit, CulpritKind, Unpicklable
-from .object_walk import Node, find_unpicklable
+from .object_walk import Node, chooses_own_state, find_unpicklable
 
 # Library classes that only carry what the user put into them.
 _CARRIERS = {
@@ -33,23 +35,23 @@ _LMDB_TYPES = ("Environment", "Transaction")  # which claim to be built in
 def _roots(process: Any) -> tuple[str, list[tuple[str, Any]]]:
     """Who was to receive the objects, and the objects by the names that the user gave them."""
     target, args = process._target, process._args
-    name = getattr(target, "__name__", "")
+    name = target.__name__ if type(target) is FunctionType else ""
     if name == "_worker_loop":
         return "a DataLoader worker", list(zip(inspect.signature(target).parameters, args))
     receiver, others = "a new process", [("kwargs", process._kwargs), ("self", process)]
     if name == "_wrap" and target.__module__ == "torch.multiprocessing.spawn":
         receiver, target, args, others = "a rank", args[0], args[2], []
     return receiver, [
-        ("self", target.__self__) if inspect.ismethod(target) else ("target", target),
+        ("self", target.__self__) if type(target) is MethodType else ("target", target),
         ("args", args),
         *others,
     ]
 
 
 def _is_users(value: Any) -> bool:
-    if inspect.isfunction(value):
+    if type(value) is FunctionType:
         return not is_library_file(value.__code__.co_filename)
-    module = (value if inspect.isclass(value) else type(value)).__module__
+    module = (value if is_a(value, type) else type(value)).__module__
     file = getattr(sys.modules.get(module), "__file__", None) or "<string>"
     return module in ("__main__", "__mp_main__") or not is_library_file(file)
 
@@ -57,7 +59,7 @@ def _is_users(value: Any) -> bool:
 def _is_in_a_dataset(culprit: Node) -> bool:
     data, node = sys.modules.get("torch.utils.data"), culprit.parent
     while data and node:
-        if isinstance(node.value, data.Dataset):
+        if is_a(node.value, data.Dataset):
             return True
         node = node.parent
     return False
@@ -71,7 +73,7 @@ def _known_object(culprit: Node) -> Node:
     node = known.parent
     while node and not _is_users(known.value) and not _is_users(node.value):
         kinds = {kind.__name__ for kind in type(node.value).__mro__}
-        if not kinds & _CARRIERS and not inspect.ismethod(node.value):
+        if not kinds & _CARRIERS and type(node.value) is not MethodType:
             known = node
         node = node.parent
     return known
@@ -85,20 +87,29 @@ def _kind(culprit: Node) -> CulpritKind:
         return "nonleaf"
     if "received from another process" in problem:
         return "received_cuda"
-    if inspect.isfunction(culprit.value) or inspect.isclass(culprit.value):
+    if is_a(culprit.value, (FunctionType, type)):
         return "local"
     kind = type(culprit.value)
     is_database = kind.__module__.partition(".")[0] in ("h5py", "lmdb", "sqlite3") or kind.__name__ in _LMDB_TYPES
-    if isinstance(culprit.value, io.IOBase) or (is_database and not _is_users(culprit.value)):
+    if is_a(culprit.value, io.IOBase) or (is_database and not _is_users(culprit.value)):
         return "handle"
     return "lock" if kind.__name__ in ("lock", "RLock") else "other"
 
 
-def _dump_failed(_: BaseException, process: Any, *__: Any, **___: Any) -> None:
+def _is_doubtful(culprit: Node, error: BaseException) -> bool:
+    """Return True for an object that the user's `__getstate__` may have left out, and that the error does not name."""
+    node = culprit.parent
+    while node and not chooses_own_state(node.value):
+        node = node.parent
+    return node is not None and culprit.problem != f"{type(error).__name__}: {error}"
+
+
+def _dump_failed(error: BaseException, process: Any, *__: Any, **___: Any) -> None:
     if not isinstance(process, sys.modules["multiprocessing.process"].BaseProcess):
         return
     receiver, roots = _roots(process)
     culprits, complete = find_unpicklable(roots)
+    culprits = [culprit for culprit in culprits if not _is_doubtful(culprit, error)]
     found: dict[str, Culprit] = {}
     for culprit in sorted(culprits, key=lambda node: _kind(node) != "lock"):
         known = _known_object(culprit)

@@ -31,7 +31,7 @@ def _making_group(*args: Any, **kwargs: Any) -> None:
 
 def _report(progress: Progress) -> None:
     progress.short_timeout, progress.other_backend = _groups.short_timeout, _groups.other_backend
-    progress.evaluating = any(not ddp.module.training for _, ddp in wrappers.living())
+    progress.evaluating = wrappers.is_any_evaluating()
     progress.accelerated = bool(devices.in_use())
     allowed, used = (int(os.environ.get(f"TORCHELASTIC_{name}", 0)) for name in ("MAX_RESTARTS", "RESTART_COUNT"))
     progress.restarts_left = allowed - used

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import frames, wrappers
+from .. import compiling, frames, wrappers
 from ..patching import observe, when_imported
 from ..protocol import Frame, WhyUnreduced
 from . import forwards, models, steps, tally
@@ -37,16 +37,16 @@ def note_unused(model: models.Model, optimizer: Any) -> None:
     ddp, own = model.ddp(), model.reduction
     if ddp is None or own.why_not not in (None, "hooks_lost") or ddp.find_unused_parameters:
         return
-    held = {id(one) for one in ddp.module.parameters() if one.requires_grad}
+    held = {id(one) for one in model.parameters().values() if one.requires_grad}
     lacking = [one.grad is None for group in optimizer.param_groups for one in group["params"] if id(one) in held]
-    if any(lacking) and not all(lacking) and not getattr(ddp, "static_graph", False):
+    if any(lacking) and not all(lacking) and not vars(ddp).get("static_graph"):
         own.why_not = "unused"
 
 
 def is_plain_average(model: models.Model) -> bool:
     """With a second wrapper, the collectives in a backward may have been that one's."""
     ddp = model.ddp()
-    if ddp is None or len(models.wrapped) > 1 or getattr(ddp, "_comm_hooks", None) or _is_unseen(ddp):
+    if ddp is None or len(models.wrapped) > 1 or vars(ddp).get("_comm_hooks") or _is_unseen(ddp):
         return False
     return model.reduction.why_not is None
 
@@ -95,8 +95,11 @@ def _built(wrapper: wrappers.Wrapper) -> None:
         steps.observers.insert(0, _stepped)
 
 
+def _watch(module: Any) -> None:
+    # A graph break in a `with` statement would leave the whole function uncompiled.
+    observe(module.DistributedDataParallel, "no_sync", before=_switching_off, unless=compiling.is_tracing)
+
+
 def install() -> None:
-    when_imported(
-        "torch.nn.parallel.distributed", lambda m: observe(m.DistributedDataParallel, "no_sync", before=_switching_off)
-    )
+    when_imported("torch.nn.parallel.distributed", _watch)
     wrappers.new_observers.append(_built)

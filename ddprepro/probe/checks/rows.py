@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, Iterable, Iterator
 
+from .. import passive
 from ..checksums import is_plain
 
 _VALUES_PER_ROW = 128
@@ -17,20 +18,20 @@ _MOST_ROWS = 4096
 
 def _members(batch: Any) -> Iterable[Any]:
     """Through the built-in types' own methods, since a subclass's may load or augment."""
-    if isinstance(batch, dict):
+    if passive.is_a(batch, dict):
         return dict.values(batch)
-    if isinstance(batch, (list, tuple)):
-        return list.__iter__(batch) if isinstance(batch, list) else tuple.__iter__(batch)
-    is_a_record = isinstance(batch, Mapping) or hasattr(type(batch), "__dataclass_fields__")
-    return vars(batch).values() if is_a_record and type(batch).__dictoffset__ else ()
+    if passive.is_a(batch, (list, tuple)):
+        return list.__iter__(batch) if passive.is_a(batch, list) else tuple.__iter__(batch)
+    is_a_record = passive.is_a(batch, Mapping) or hasattr(type(batch), "__dataclass_fields__")
+    return passive.attributes(batch).values() if is_a_record else ()
 
 
 def parts_of(batch: Any, depth: int = 0) -> Iterator[Any]:
     """Each plain tensor, and each list of strings."""
-    if isinstance(batch, sys.modules["torch"].Tensor):
+    if passive.is_a(batch, sys.modules["torch"].Tensor):
         if is_plain(batch) and batch.dim() and batch.numel() and not batch.is_complex():
             yield batch
-    elif type(batch) in (list, tuple) and batch and all(isinstance(item, str) for item in batch):
+    elif type(batch) in (list, tuple) and batch and all(passive.is_a(item, str) for item in batch):
         yield batch
     elif depth < 4:
         for part in itertools.islice(_members(batch), _MOST_PARTS):
@@ -44,7 +45,7 @@ def volume_of(batch: Any) -> int:
 def _as_integers(part: Any) -> Any:
     torch = sys.modules["torch"]
     if not isinstance(part, torch.Tensor):
-        return torch.tensor([[zlib.crc32(item.encode(errors="replace"))] for item in part], device="cpu")
+        return torch.tensor([[zlib.crc32(str.encode(item, errors="replace"))] for item in part], device="cpu")
     rows = part.detach()[:_MOST_ROWS]
     rows = rows.reshape(len(rows), -1)
     rows = rows[:, :: (rows.shape[1] // _VALUES_PER_ROW) | 1]

@@ -27,10 +27,14 @@ class _Taken:
         self.room = _MOST_LATER_SAMPLES if data.counts.trained else _MOST_SAMPLES
         self.is_scrambled = self.is_cut = False
         self._subsets = datasets.subsets_of(iterator._dataset)
-        self._contents = source.dataset and datasets.Contents(datasets.root_of(iterator._dataset), source.dataset.size)
+        self._source, self._root = source, datasets.root_of(iterator._dataset)
+
+    @functools.cached_property
+    def _contents(self) -> datasets.Contents | None:
+        return datasets.Contents(self._root, self._source.dataset.size) if self._source.dataset else None
 
     def entries(self, batches: list[list[int]]) -> list[list[int]]:
-        if not self._contents or not all(batches):
+        if not batches or not all(batches) or not self._contents:
             return []
         names = iter(self._contents.entries([index for batch in batches for index in batch]))
         return [list(islice(names, len(batch))) for batch in batches]

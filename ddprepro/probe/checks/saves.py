@@ -2,36 +2,76 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import itertools
 import os
+import sys
+import time
 from collections import deque
-from typing import Any
+from typing import Any, Iterator
 
-from .. import failures, frames, training
+from .. import failures, frames, passive, training
 from ..events import measure, publish, stamped
 from ..patching import observe, when_imported
 from ..protocol import Saved
+from . import groups
 
 _MOST_LOGGED = 64
+_MOST_ITEMS = 10_000  # of a saved object
+_MOST_SIZES = 16
+_DEEPEST_NESTING = 4
 _OF_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".pickle", ".npy", ".npz")
 _count = itertools.count()
 _latest: deque[object] = deque(maxlen=8)
+_reads: deque[tuple[str, float]] = deque(maxlen=32)  # the paths that were last opened for reading, with the time
+
+
+def _items_in(value: Any, depth: int = 0) -> Iterator[Any]:
+    yield value
+    if passive.is_a(value, sys.modules["torch"].nn.Module):
+        yield from passive.named_parameters(value).values()
+    elif depth < _DEEPEST_NESTING and (passive.is_a(value, dict) or type(value) in (list, tuple)):
+        for item in list(dict.values(value)) if passive.is_a(value, dict) else value:
+            yield from _items_in(item, depth + 1)
+
+
+def _tensor_sizes(saved: Any) -> list[int]:
+    torch = sys.modules["torch"]
+    items = itertools.islice(_items_in(saved), _MOST_ITEMS)
+    return sorted({item.numel() for item in items if type(item) in (torch.Tensor, torch.nn.Parameter)})[-_MOST_SIZES:]
 
 
 def _saving(*args: Any, **kwargs: Any) -> None:
-    target = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename"))
-    _note(target if isinstance(target, (str, os.PathLike)) else getattr(target, "name", None))
+    saved = args[0] if args else kwargs.get("obj", kwargs.get("tensors"))
+    target: Any = args[1] if len(args) > 1 else kwargs.get("f", kwargs.get("filename"))
+    is_file = type(target) in (io.BufferedWriter, io.BufferedRandom, io.FileIO)
+    path = passive.path_text(target.name if is_file else passive.path_text(target) or passive.attribute(target, "name"))
+    if path:
+        _note(path, _tensor_sizes(saved))
 
 
-def _opening(path: Any, flags: int) -> None:
-    if flags & os.O_TRUNC and isinstance(path, (str, os.PathLike)) and str(path).endswith(_OF_CHECKPOINTS):
-        _note(path)
+def _opening(name: Any, flags: int) -> None:
+    path = passive.path_text(name)
+    if path and not flags & (os.O_WRONLY | os.O_TRUNC):
+        _reads.append((path, time.time()))
+    elif path and flags & os.O_TRUNC and path.endswith(_OF_CHECKPOINTS):
+        _note(path, [])
 
 
-def _note(path: Any) -> None:
-    if not isinstance(path, (str, os.PathLike)) or (os.path.exists(path) and not os.path.isfile(path)):
+def _last_read(path: str) -> float | None:
+    for other, at in reversed(list(_reads)):
+        with contextlib.suppress(OSError, ValueError):
+            if os.path.samefile(path, other):
+                return at
+    return None
+
+
+def _note(path: str, sizes: list[int]) -> None:
+    if os.path.exists(path) and not os.path.isfile(path):
         return
-    saved = Saved(os.path.realpath(path), training.steps_taken(), frames.user_position())
+    saved = Saved(os.path.realpath(path), training.steps_taken(), frames.user_position(), sizes=sizes)
+    saved.collectives, saved.read_at = groups.calls_in_default_group(), _last_read(path)
     if next(_count) < _MOST_LOGGED:
         measure(saved)
     else:

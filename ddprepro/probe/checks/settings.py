@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from typing import Any
 
-from .. import frames, training
+from .. import frames, passive, training
+from ..checksums import is_plain
+from ..library import is_library_file
 from ..patching import observe, when_imported
 from ..protocol import Frame, Setting
 from . import origins
@@ -15,14 +18,16 @@ _MOST_GROUPS = 32
 
 def _as_text(value: Any) -> str | None:
     """Six digits, since rounding is no fault. None for what is no setting, or would need a read of a device."""
-    if isinstance(value, (tuple, list)):
+    if type(value) in (tuple, list):
         parts = [_as_text(part) for part in value[:4]]
         return None if None in parts else f"({', '.join(map(str, parts))})"
-    if isinstance(value, sys.modules["torch"].Tensor):
+    if is_plain(value):
         return _as_text(value.item()) if value.device.type == "cpu" and value.numel() == 1 else None
-    if isinstance(value, bool):
+    if type(value) is bool:
         return str(value)
-    return f"{value:.6g}" if isinstance(value, (int, float)) else None
+    if passive.is_a(value, float):  # such as numpy's
+        return float.__format__(value, ".6g")
+    return int.__format__(value, ".6g") if passive.is_a(value, int) else None
 
 
 def _note_changes(optimizer: Any, keys: Any, at: Frame | None, by_scheduler: bool = False) -> dict[str, Setting]:
@@ -48,7 +53,7 @@ def _assignment(optimizer: Any, key: str) -> Frame | None:
 
 
 def _keys(optimizer: Any) -> list[str]:
-    return [key for key in getattr(optimizer, "defaults", ()) if isinstance(key, str) and key.isidentifier()]
+    return [key for key in passive.attribute(optimizer, "defaults", ()) if type(key) is str and key.isidentifier()]
 
 
 def of(optimizer: Any) -> dict[str, Setting]:
@@ -59,13 +64,20 @@ def _set_here(_: Any, optimizer: Any, *__: Any, **___: Any) -> None:
     _note_changes(optimizer, _keys(optimizer), frames.user_position())
 
 
+def _has_groups(optimizer: Any) -> bool:
+    """A library's wrapper may give them through a property, but the user's own would be the user's code."""
+    found = inspect.getattr_static(optimizer, "param_groups", None)
+    getter = found.fget if type(found) is property else None
+    return type(found) is list or bool(getter and is_library_file(inspect.getfile(getter)))
+
+
 def _scheduling(scheduler: Any, *_: Any, **__: Any) -> None:
-    if hasattr(scheduler.optimizer, "param_groups"):
+    if _has_groups(scheduler.optimizer):
         _note_changes(scheduler.optimizer, ("lr",), None)
 
 
 def _scheduled(_: Any, scheduler: Any, *__: Any, **___: Any) -> None:
-    if hasattr(scheduler.optimizer, "param_groups"):
+    if _has_groups(scheduler.optimizer):
         _note_changes(scheduler.optimizer, ("lr", "momentum", "betas"), frames.user_position(), by_scheduler=True)
 
 

@@ -93,6 +93,6 @@ class Sites:
             with contextlib.suppress(TypeError):  # a frame may have no line
                 key = _find_key(stack)
         known = self._known[name] = Site(len(self._known) + 1, key, [frame.f_code for frame in stack], via)
-        evaluating = any(not ddp.module.training for _, ddp in wrappers.living())
+        evaluating = wrappers.is_any_evaluating()
         self._write(CallSite(known.number, frames.describe(positions[-_MOST_FRAMES:]), via, evaluating))
         return known

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import zlib
 from typing import Any
 
@@ -17,8 +18,8 @@ def note_state(model: Model, optimizer: Any, parameters: list[Any]) -> None:
     tensors: list[tuple[str, Any]] = []
     for parameter in parameters:
         own = optimizer.state.get(parameter)
-        for key, value in own.items() if isinstance(own, dict) else ():
-            if isinstance(value, (int, float)):
+        for key, value in own.items() if type(own) is dict else ():
+            if type(value) in (int, float, bool):
                 numbers[str(key)] = numbers.get(str(key), 0) + zlib.crc32(repr(value).encode())
             elif is_plain(value):
                 tensors.append((str(key), sum_of_bits(value)))
@@ -27,7 +28,7 @@ def note_state(model: Model, optimizer: Any, parameters: list[Any]) -> None:
 
 def _gradient_checksum(parameter: Any) -> Any | None:
     gradient = parameter.grad
-    if gradient is not None and gradient.is_sparse:
+    if type(gradient) is sys.modules["torch"].Tensor and gradient.is_sparse:
         gradient = gradient._values()
     return sum_of_bits(gradient) if is_plain(gradient) else None
 

@@ -38,7 +38,7 @@ def _after_step(optimizer: Any, steps: int) -> None:
         is_due = model.is_due
         model.steps += 1
         rate = optimizer.param_groups[0].get("lr")
-        model.rates += rate if isinstance(rate, float) else 0.0
+        model.rates += float.__float__(rate) if issubclass(type(rate), float) else 0.0
         if model.steps >= model.next_sample:
             model.next_sample += min(LONGEST_STRIDE, stride_at(model.steps))
         model.is_due = model.steps + 1 >= model.next_sample

@@ -92,7 +92,7 @@ def _forward(ddp: Any, _: Any) -> None:
         _close_forward()
     counts[_FORWARDS] += 1
     now.unused_forward, now.synchronising = True, ddp.require_backward_grad_sync
-    now.in_forward = hasattr(ddp, "_check_sync_bufs_post_fwd")  # or its end cannot be seen
+    now.in_forward = hasattr(type(ddp), "_check_sync_bufs_post_fwd")  # or its end cannot be seen
 
 
 def _forward_returned(*_: Any, **__: Any) -> None:

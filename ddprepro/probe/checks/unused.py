@@ -6,7 +6,7 @@ import re
 from traceback import walk_tb
 from typing import Any
 
-from .. import failures, wrappers
+from .. import failures, passive, wrappers
 from ..events import emit
 from ..patching import observe, when_imported
 from ..protocol import Unused
@@ -31,7 +31,8 @@ def _name_unused(error: BaseException) -> None:
             if listed:
                 names = [wrapper.synchronised[int(index)] for index in listed[1].split()]
             else:
-                names = [name for name, p in ddp.module.named_parameters() if p.requires_grad and p.grad is None]
+                named = passive.named_parameters(passive.wrapped_module(ddp)).items()
+                names = [name for name, p in named if p.requires_grad and p.grad is None]
             emit(Unused(names, bool(ddp.find_unused_parameters)))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ddprepro.catalog.case import Case, Script
 from ddprepro.catalog.versions import in_range
-from ddprepro.probe.protocol import FOLDER_VARIABLE
+from ddprepro.probe.protocol import FOLDER_VARIABLE, LOOPBACK_VARIABLE
 from ddprepro.process.machine import private_shm_prefix
 from ddprepro.process.variables import case_variables
 from ddprepro.reproduce.interpreters.inspection import Interpreter
@@ -56,6 +56,7 @@ class Plan:
             "NCCL_SOCKET_IFNAME": rendezvous.interface,
             "TMPDIR": str(scratch),
             FOLDER_VARIABLE: str(scratch / "evidence"),
+            LOOPBACK_VARIABLE: "1" if self.placement.nodes == 1 else "",
         }
         if self.case.record.rendezvous_env:
             variables["WORLD_SIZE"] = str(self.placement.world_size)

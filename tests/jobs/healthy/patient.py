@@ -1,10 +1,13 @@
 """Two ranks that are motionless in distributed calls for longer than a proof takes. The argument says why."""
 
+import ctypes
+import functools
 import multiprocessing
 import os
 import sys
 import threading
 import time
+import types
 from datetime import timedelta
 
 import torch
@@ -69,6 +72,22 @@ def caught_timeout(rank):
     except RuntimeError:
         print("no news", flush=True)
     dist.barrier()
+
+
+def native_handle(rank):
+    upload = types.SimpleNamespace(wait=functools.partial(ctypes.CDLL(None).sleep, SECONDS))
+    dist.all_reduce(torch.ones(1), async_op=True).wait()
+    if rank == 0:
+        upload.wait()
+
+
+def native_backward(rank):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    loss = model(torch.ones(1)).sum()
+    if rank == 0:  # the hook has no Python frame, and returns None
+        sleep = ctypes.CFUNCTYPE(None, ctypes.c_uint, ctypes.py_object)(("sleep", ctypes.CDLL(None)))
+        loss.register_hook(functools.partial(sleep, SECONDS))
+    loss.backward()
 
 
 def main(rank):

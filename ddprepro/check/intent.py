@@ -1,0 +1,85 @@
+"""Whether a model outside any wrapper was meant to be the same on every rank.
+
+An ensemble, a search over settings and the inner loop of meta-learning all train a different model on each rank.
+"""
+
+from ddprepro.check.drift import Drift, inputs_of
+from ddprepro.check.peers import model_of, of_the_first_job
+from ddprepro.check.weights import layouts
+from ddprepro.evidence.recording import Recording, once
+from ddprepro.probe.protocol import BuiltDdp, Layout, Saved, TrainingPass, Weights
+
+
+@once
+def has_a_wrapper(recording: Recording) -> bool:
+    return bool(recording.of(BuiltDdp)) or any(one.ddp.kind == "fsdp" for one in recording.of(Weights))
+
+
+def _files_holding(recording: Recording, layout: Layout) -> dict[int, set[str]]:
+    """Return each rank's checkpoints that have a tensor of the size of the model's largest parameter."""
+    files: dict[int, set[str]] = {}
+    for rank, seen in of_the_first_job(recording, Saved):
+        if max(layout.sizes) in seen.event.sizes:
+            files.setdefault(rank, set()).add(seen.event.file)
+    return files
+
+
+def _is_saved_by_each_rank(recording: Recording, layout: Layout) -> bool:
+    files = _files_holding(recording, layout)
+    return len(files) > 1 and len({frozenset(own) for own in files.values()}) == len(files)
+
+
+def _has_own_checkpoints(recording: Recording, layout: Layout) -> bool:
+    """A job that also saves its wrapped model on each rank shows nothing by doing so for the loose one."""
+    known = layouts(recording)
+    wrapped = {one.layout for one in recording.of(Weights) if one.ddp.kind != "loose" and one.layout in known}
+    saves_everything = any(_is_saved_by_each_rank(recording, known[number]) for number in wrapped)
+    return _is_saved_by_each_rank(recording, layout) and not saves_everything
+
+
+def _has_run_to_its_end(recording: Recording) -> bool:
+    return all(node.ending == "exit" for node in recording.nodes)
+
+
+def _is_an_inner_loop(recording: Recording, drift: Drift) -> bool:
+    """Return True for one of several short-lived copies of a model, whose results the job may combine."""
+    layout, known = drift.pair.layout, layouts(recording)
+    alike = [one for one in recording.of(Weights) if one.layout in known and known[one.layout].sizes == layout.sizes]
+    others = [one for one in alike if model_of(one) != drift.model]
+    if layout.is_copy and (others or not _has_run_to_its_end(recording)):
+        return True
+    # The ranks exchanged weights, and then each began again from equal ones with a new optimizer of the same line.
+    restarts: dict[str, list[str]] = {}
+    for one in alike:
+        if one.step == 1 and one.built_at == drift.pair.ours.built_at and inputs_of(one).exchanges:
+            restarts.setdefault(model_of(one), []).append(inputs_of(one).before)
+    return bool(others) and any(len(starts) > 1 and len(set(starts)) == 1 for starts in restarts.values())
+
+
+def _shows_data_parallelism(recording: Recording, drift: Drift) -> bool:
+    passes = recording.of(TrainingPass)
+    if any(sampler.replicas > 1 for one in passes for sampler in (one.sampler, one.inner_sampler) if sampler):
+        return True
+    starts_equal = drift.last_equal > 0 or not drift.before
+    has_unsplit_data = any(one.is_unsplit for one in passes)
+    if _files_holding(recording, drift.pair.layout):  # the job keeps one rank's model as its result
+        return starts_equal or not has_unsplit_data
+    return starts_equal and not has_unsplit_data and _has_run_to_its_end(recording)
+
+
+def why_it_may_be_meant(recording: Recording, drift: Drift) -> str:
+    """Return the reason to doubt that a loose model's drift is a fault, or an empty string if there is none."""
+    if _is_an_inner_loop(recording, drift):
+        return "they are a copy of a model, as in the inner loop of meta-learning"
+    if any("all_reduce" in one.exchanges for one in drift.inputs):
+        return ""  # the program tries to average them
+    if _has_own_checkpoints(recording, drift.pair.layout):
+        return "each rank saves them to a file of its own, as in an ensemble"
+    if has_a_wrapper(recording):
+        return ""
+    ours, theirs = ({key: one.values for key, one in inputs.settings.items()} for inputs in drift.inputs)
+    if ours != theirs:
+        return "the ranks' optimizers have different settings, as in a search over them"
+    if not _shows_data_parallelism(recording, drift):
+        return "nothing shows that the ranks share one model: no DistributedSampler, and no single checkpoint"
+    return ""

@@ -1,0 +1,115 @@
+"""Keeps the probe out of the way of torch.compile.
+
+The compiler skips the probe's files, so a call to an observer is a graph break. With `fullgraph=True` a graph break is
+an error. So the compiler may trace the few functions that torch calls directly, and they then call no observer.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import CodeType
+from typing import Any, Callable, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# The compiler does not skip this file, since it is not inside the probe's folder. warnings and logging pass over a
+# frame whose file's name has the words in brackets, so a stacklevel still finds the real caller.
+HIDDEN_FILE = f"{os.path.dirname(os.path.abspath(__file__))} (hidden, like importlib._bootstrap)"
+_traceable_code: dict[CodeType, CodeType] = {}
+_compiler_state: Any = None  # the compiler's thread-local variables, once it is imported
+_skip_code: Callable[[CodeType], None] | None = None
+
+
+def traceable(function: F) -> F:
+    """Let the compiler trace through the function when compiled code calls it, but never compile it on its own."""
+    code = function.__code__
+    if code not in _traceable_code:
+        _traceable_code[code] = code.replace(co_filename=HIDDEN_FILE)
+        if _skip_code:
+            _skip_code(_traceable_code[code])
+    function.__code__ = _traceable_code[code]
+    return function
+
+
+def _run_while_tracing(function: F) -> F:
+    """Do what torch.compiler.assume_constant_result does, without importing torch."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return traceable(function)
+
+
+@_run_while_tracing
+def is_tracing() -> bool:
+    return _compiler_state is not None and getattr(_compiler_state, "current_tx", None) is not None
+
+
+@_run_while_tracing
+def is_tracing_full_graph() -> bool:
+    if _compiler_state is None or (tracer := getattr(_compiler_state, "current_tx", None)) is None:
+        return False
+    tracer = getattr(getattr(tracer, "output", None), "current_tx", tracer)  # the innermost inlined function's
+    return bool(getattr(tracer, "one_graph", False) or getattr(tracer, "error_on_graph_break", False))
+
+
+class _Slots:
+    """Compiled code runs none of the probe's, but it does repeat an assignment to an attribute after its graph."""
+
+
+class _Trigger:
+    """It waits in a slot. When compiled code assigns a value there, this object is freed and calls the observer."""
+
+    def __init__(self, slot: str, observer: Callable[[Any], None]) -> None:
+        self._slot, self._observer = slot, observer
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            value = getattr(_slots, self._slot)
+            setattr(_slots, self._slot, _Trigger(self._slot, self._observer))
+            self._observer(value)
+
+
+_slots = _Slots()
+_step_observer: Callable[[Any], None] | None = None
+
+
+@_run_while_tracing
+def _next_slot() -> str:
+    """Return another slot for each optimizer step in the graph that is being traced."""
+    tracer = vars(_compiler_state.current_tx)
+    tracer["ddprepro_steps"] = tracer.get("ddprepro_steps", 0) + 1
+    slot = f"step_{tracer['ddprepro_steps']}"
+    if not hasattr(_slots, slot):
+        setattr(_slots, slot, _Trigger(slot, sys.modules["torch._dynamo"].disable(_step_observer)))
+    return slot
+
+
+@_run_while_tracing
+def _may_break_graph(optimizer_class: type) -> bool:
+    """torch's own optimizers break the graph in any case. A break would leave another one's step uncompiled."""
+    return optimizer_class.__module__.startswith("torch.") and not is_tracing_full_graph()
+
+
+def step_hook(observer: Callable[[Any], None], is_after_step: bool) -> Callable[..., None]:
+    """Return a global hook for optimizers.
+
+    For a step inside a graph, the observer of a post hook is called after the graph, and that of a pre hook never.
+    """
+    global _step_observer
+
+    def hook(optimizer: Any, *_: Any) -> None:
+        if not is_tracing() or _may_break_graph(type(optimizer)):
+            observer(optimizer)
+        elif is_after_step:
+            setattr(_slots, _next_slot(), optimizer)
+
+    if is_after_step:
+        _step_observer = observer
+    return traceable(hook)
+
+
+def on_compiler_import(dynamo: Any) -> None:
+    global _compiler_state, _skip_code
+    _compiler_state = getattr(dynamo.symbolic_convert, "tls", None)
+    _skip_code = dynamo.eval_frame.skip_code
+    for code in _traceable_code.values():
+        dynamo.eval_frame.skip_code(code)
