@@ -1,4 +1,4 @@
-"""A stop by --steps or --timeout leaves every file whole, and a stop by --steps never looks like the end of training."""
+"""A stop by --steps or --timeout leaves every file whole, and --steps never looks like the end of training."""
 
 import gzip
 import sys
