@@ -130,3 +130,23 @@ def test_a_time_limit_lets_a_save_finish(check, tmp_path):
     source = "import time\n" + SLOW_SAVE + "save('last.pt')\ntime.sleep(600)"
     assert check(sys.executable, job(tmp_path, source), flags=["--timeout=2"]).report["ending"] == "timeout"
     assert (tmp_path / "last.pt").stat().st_size == 800
+
+
+def test_a_copy_goes_on_to_its_last_file_and_a_status_file_does_not_hold_the_job(check, tmp_path):
+    source = """\
+import inspect, subprocess
+def report_status():
+    while True:
+        with open("status.json", "w") as file:
+            time.sleep(0.1)
+            file.write("{}")
+        time.sleep(0.2)
+step()
+subprocess.Popen([sys.executable, "-c", "import time\\n" + inspect.getsource(report_status) + "report_status()"])
+subprocess.Popen("for name in a b c; do sleep 2; cp job.py $name.copy; done", shell=True)
+while True:
+    step()
+"""
+    result = check(sys.executable, job(tmp_path, TRAINING + source), flags=["--steps=2"])
+    assert (result.cases, result.report["ending"], result.report["left_open"]) == ([], "steps", [])
+    assert (len(list(tmp_path.glob("*.copy"))), (tmp_path / "status.json").read_text()) == (3, "{}")

@@ -87,7 +87,7 @@ def _course(recording: Recording, series: Series, known: dict[int, Layout]) -> C
         names = some_of(drift.pair.differing, 3)
         return Course(series, excuse=f"{names} differ outside any wrapper, but may be one model's shards or stages")
     is_loose = drift and drift.pair.ours.ddp.kind == "loose"
-    return Course(series, drift, doubt=why_it_may_be_meant(recording, drift) if drift and is_loose else "")
+    return Course(series, drift, doubt=why_it_may_be_meant(recording, drift, series) if drift and is_loose else "")
 
 
 @once

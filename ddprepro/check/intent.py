@@ -16,10 +16,11 @@ def has_a_wrapper(recording: Recording) -> bool:
 
 
 def _files_holding(recording: Recording, layout: Layout) -> dict[int, set[str]]:
-    """Return each rank's checkpoints that have a tensor of the size of the model's largest parameter."""
+    """Return each rank's checkpoints that have a tensor of the size of one of the model's matrices."""
+    sizes = {layout.sizes[place] for place in layout.matrices} or {max(layout.sizes)}
     files: dict[int, set[str]] = {}
     for rank, seen in of_the_first_job(recording, Saved):
-        if max(layout.sizes) in seen.event.sizes:
+        if not sizes.isdisjoint(seen.event.sizes):
             files.setdefault(rank, set()).add(seen.event.file)
     return files
 
@@ -67,16 +68,36 @@ def _shows_data_parallelism(recording: Recording, drift: Drift) -> bool:
     return starts_equal and not has_unsplit_data and _has_run_to_its_end(recording)
 
 
-def why_it_may_be_meant(recording: Recording, drift: Drift) -> str:
+def _is_partly_averaged(drift: Drift, series: list[list[Weights]]) -> bool:
+    """Return True if a later collective of the weights' size made some of the differing parameters equal again."""
+    for ours, theirs, *_ in series:
+        inputs = inputs_of(ours), inputs_of(theirs)
+        is_later = ours.step > drift.pair.ours.step and ours.layout == drift.pair.ours.layout
+        if is_later and "all_reduce" in inputs[0].exchanges and all(one.before for one in inputs):
+            still_differing = drift.pair.differing_in(*(one.before for one in inputs))
+            if not set(still_differing).issuperset(drift.pair.differing):
+                return True
+    return False
+
+
+def _trains_with_the_wrapped_model(series: list[list[Weights]]) -> bool:
+    """Return False if no backward pass reduced any gradient between its first sampled step and its last."""
+    return len(series) == 1 or inputs_of(series[0][0]).reductions != inputs_of(series[-1][0]).reductions
+
+
+def why_it_may_be_meant(recording: Recording, drift: Drift, series: list[list[Weights]]) -> str:
     """Return the reason to doubt that a loose model's drift is a fault, or an empty string if there is none."""
     if _is_an_inner_loop(recording, drift):
         return "they are a copy of a model, as in the inner loop of meta-learning"
+    if _has_own_checkpoints(recording, drift.pair.layout):
+        return "each rank saves its own to another file, as in an ensemble"
+    if _is_partly_averaged(drift, series):
+        return "some of them are averaged later and the rest are not, as in federated learning"
     if any("all_reduce" in one.exchanges for one in drift.inputs):
         return ""  # the program tries to average them
-    if _has_own_checkpoints(recording, drift.pair.layout):
-        return "each rank saves them to a file of its own, as in an ensemble"
     if has_a_wrapper(recording):
-        return ""
+        is_kept = _trains_with_the_wrapped_model(series) or _files_holding(recording, drift.pair.layout)
+        return "" if is_kept else "they train apart from the wrapped model and are not saved, as a linear probe does"
     ours, theirs = ({key: one.values for key, one in inputs.settings.items()} for inputs in drift.inputs)
     if ours != theirs:
         return "the ranks' optimizers have different settings, as in a search over them"

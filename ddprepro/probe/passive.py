@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import numbers
 import os
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
@@ -30,13 +29,22 @@ def attributes(owner: Any) -> dict[str, Any]:
 
 
 def attribute(owner: Any, name: str, default: Any = None) -> Any:
-    """Return a value that is stored on the instance or its class. A property gives the default."""
-    value = inspect.getattr_static(owner, name, default)
-    if type(value) is MemberDescriptorType:  # a slot
+    """Return a value of the instance or its class. One that the user's code would have to compute gives the default."""
+    own = attributes(owner)
+    if name in own:
+        return own[name]
+    value = next((vars(kind)[name] for kind in type(owner).__mro__ if name in vars(kind)), default)
+    getter = value.fget if type(value) is property else None
+    is_library_property = type(getter) is FunctionType and is_library_file(getter.__code__.co_filename)
+    if is_library_property or type(value) is MemberDescriptorType:  # the second is a slot
         with contextlib.suppress(AttributeError):
             return value.__get__(owner)
-    is_computed = hasattr(type(value), "__get__") and value is not attributes(owner).get(name)
-    return default if is_computed else value
+    return default if hasattr(type(value), "__get__") else value
+
+
+def param_groups(optimizer: Any) -> list[dict[str, Any]]:
+    groups: list[dict[str, Any]] = attribute(optimizer, "param_groups", [])
+    return groups
 
 
 def users_methods(kind: type, names: Iterable[str]) -> list[FunctionType]:

@@ -23,6 +23,7 @@ MEASUREMENTS = "measurements"
 LIMIT_MARK = "stopped"  # it has taken the last step
 BLOCKED_MARK = "blocked"  # it has also waited for the other ranks to take theirs
 IDLE_MARK = "idle"  # it also has no thread left that could write a file
+LOADER_WORKER_MARK = "loader"  # it is a DataLoader's worker, and has been asked to flush its files
 FLUSHED_MARK = "flushed"  # it has flushed its files after ENDING_FILE was made
 INHERITED = "inherited"  # PID.inherited lists the descriptor and inode of each file that was open at the fork
 ENDING_FILE = "ending"  # the harness makes this just before it kills the job

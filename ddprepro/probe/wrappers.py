@@ -51,7 +51,7 @@ def stepped_by(optimizer: Any) -> list[tuple[Wrapper, Any]]:
     stepped = []
     for wrapper in _wrappers:
         ddp = wrapper.reference()
-        for group in optimizer.param_groups if ddp is not None else ():
+        for group in passive.param_groups(optimizer) if ddp is not None else ():
             if not wrapper.parameter_ids.isdisjoint(map(id, group["params"])):
                 stepped.append((wrapper, ddp))
                 break

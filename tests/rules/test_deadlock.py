@@ -5,6 +5,7 @@ from rule_tools import (
     deadlocked,
     findings,
     really,
+    report_on,
     wait,
 )
 
@@ -29,3 +30,14 @@ def test_a_real_job(tmp_path):
     finding = really(tmp_path, PRELUDE + "dist.recv(torch.ones(1), 1 - rank)")
     assert finding.evidence[0].startswith("ranks 0-1 in recv at train.py:13")
     assert_is_the_sample(finding)
+
+
+@pytest.mark.parametrize("handle", ["work", "work.get_future()"])
+def test_a_real_wait_on_a_handle_is_proved(tmp_path, handle):
+    source = f"""\
+groups = [dist.new_group(), dist.new_group()]
+work = dist.all_reduce(torch.ones(1), group=groups[rank], async_op=True)
+{handle}.wait()
+"""
+    report = report_on(tmp_path, PRELUDE + source)
+    assert (report.ending, len(report.findings)) == ("deadlock", 1), report.stderr

@@ -43,7 +43,7 @@ def test_a_real_job(tmp_path):
     ],
 )
 def test_loose_parameters_may_be_shards(traffic, matrices, is_found):
-    inputs = [step_inputs(gradients=[rank], **traffic) for rank in (0, 1)]
+    inputs = [step_inputs(gradients=[rank], reductions=1, **traffic) for rank in (0, 1)]
     found = named(recording(*parting(*inputs, kind="loose", matrices=matrices)))
     assert found == [("parameters_outside_ddp", "unwrapped_parameters")] * is_found
 
@@ -105,6 +105,9 @@ SOUND = {
     "reptile, stopped in its first inner loop": REPTILE,
     "reptile with no outer optimizer": "slow = model\n" + SHARDS + INNER_LOOP + "        old.data -= old.grad / 4",
     "federated averaging": SHARDS + AVERAGED_ROUNDS,
+    "federated averaging of a part": SHARDS + "    step(inputs), dist.all_reduce(model.weight.data.div_(2))",
+    "a linear probe after training": "model = torch.nn.parallel.DistributedDataParallel(model)\nstep(data[rank::2])\n"
+    "model = torch.nn.Linear(4, 2)\noptimizer = torch.optim.Adam(model.parameters())\n" + SHARDS + "    step(inputs)",
     "an ensemble that is never saved": SHUFFLED,
     "an ensemble on shards": SHARDS + "    step(inputs)\ntorch.save({'model': model.state_dict()}, f'{rank}.pt')",
     "a search over rates": "optimizer.param_groups[0]['lr'] *= 1 + rank\nfor _ in range(4): step(data)",

@@ -1,6 +1,7 @@
 """Running the user's command, unchanged, under the probe, to make a Recording."""
 
 import contextlib
+import functools
 import os
 import shutil
 import signal
@@ -17,7 +18,7 @@ from ddprepro.check.record.command import Command, Outcome
 from ddprepro.check.record.open_files import wait_for_saves
 from ddprepro.check.record.recorder import Recorder
 from ddprepro.check.record.request import Request
-from ddprepro.check.record.step_limit import StepLimit
+from ddprepro.check.record.step_limit import end_at_step_limit
 from ddprepro.check.record.watch import Watch
 from ddprepro.errors import UsageError
 from ddprepro.evidence.recording import Leftover, Node, Recording
@@ -76,11 +77,6 @@ def _after_its_own_end(node: Node, command: Command, watch: Watch, folder: Path)
     )
 
 
-def _end_at_step_limit(command: Command, folder: Path, notify: Callable[[str], None]) -> list[str]:
-    earlier = command.last_signalled(signal.SIGINT)
-    return StepLimit(command.pid, folder, notify).end_job(lambda: command.last_signalled(signal.SIGINT) != earlier)
-
-
 def launch(request: Request, notify: Callable[[str], None], likely_cause: Callable[[Recording], list[str]]) -> Launched:
     _require_runnable(request)
     # Unlike cwd(), the link has an answer for a folder that was removed.
@@ -101,7 +97,8 @@ def launch(request: Request, notify: Callable[[str], None], likely_cause: Callab
             node = replace(watch.describe(unfinished), ended_at=time.time())
             node = replace(node, ending=forced) if forced else _after_its_own_end(node, command, watch, folder)
             if forced == "steps":
-                node = replace(node, left_open=_end_at_step_limit(command, folder, notify_masked))
+                is_interrupted = functools.partial(watch.is_interrupted, command)
+                node = replace(node, left_open=end_at_step_limit(command.pid, folder, notify_masked, is_interrupted))
             recorder.stop_reading(node)  # before SIGTERM is sent, which causes failures of its own
             if forced in ("deadlock", "timeout"):
                 notify(f"ddprepro: ending the job ({forced}); any error that it prints now is an after-effect")

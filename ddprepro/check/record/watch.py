@@ -115,11 +115,17 @@ class Watch:
         return reprieve(self.waits) if self._request.on_deadlock == "end" else "--on-deadlock is report"
 
     def _reason_to_end(self) -> Ending | None:
-        now = time.monotonic()
         if self._request.steps and has_reached_its_steps(self._folder):
             self._is_at_limit = True
             if marked_processes(self._folder, BLOCKED_MARK):
                 return "steps"
         elif self.proof.is_complete and not self._reason_to_spare():
             return "deadlock"
-        return "timeout" if self._request.timeout and now - self._started > self._request.timeout else None
+        return "timeout" if self._is_past_timeout() else None
+
+    def _is_past_timeout(self) -> bool:
+        return bool(self._request.timeout and time.monotonic() - self._started > self._request.timeout)
+
+    def is_interrupted(self, command: Command) -> bool:
+        """Return True if the user has asked for an end, by a signal or by --timeout."""
+        return bool(command.last_signalled(signal.SIGINT, signal.SIGTERM)) or self._is_past_timeout()

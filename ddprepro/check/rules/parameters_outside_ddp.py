@@ -69,8 +69,9 @@ model that was never wrapped, or parameters that were unfrozen, added or replace
 A job may mean to train a different model on each rank. With no wrapper at all, this is a finding only on evidence that
 it does not: a DistributedSampler, an all-reduce of the parameters' size, a single checkpoint of the model, or a whole
 run from equal weights with no loader that gives each rank all the data. It is advice if each rank saves its own
-checkpoint, if the ranks use different settings, or if the model is a short-lived copy. To silence the advice, pass
-`--ignore parameters_outside_ddp`.""",
+checkpoint, if the ranks use different settings, if only a part is averaged, or if the model is a short-lived copy.
+Beside a wrapper, it is also advice for a model that trains at another time than the wrapped one and is never saved. To
+silence the advice, pass `--ignore parameters_outside_ddp`.""",
     fix="Wrap the model in `DistributedDataParallel` on every path through the program, or average its gradients "
     "before each step.",
     checks="parameters across ranks",

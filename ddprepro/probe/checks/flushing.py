@@ -13,7 +13,7 @@ from typing import Any, Sequence
 from .. import failures, stacks
 from ..events import mark, publish, scratch_file
 from ..patching import notify, notify_all
-from ..protocol import ENDING_FILE, FLUSH_SIGNAL, FLUSHED_MARK, INHERITED, LIMIT_MARK
+from ..protocol import ENDING_FILE, FLUSH_SIGNAL, FLUSHED_MARK, INHERITED, LIMIT_MARK, LOADER_WORKER_MARK
 
 _BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 # A file of one of these classes is not valid until it is closed. An archive comes before the compressor under it.
@@ -78,6 +78,8 @@ def flush_if_job_is_ending(archives: Sequence[Any] = ()) -> None:
 
 def _on_flush_signal(*_: Any) -> None:
     notify(publish, INHERITED, sorted(_inherited))
+    if _is_loader_worker:
+        mark(LOADER_WORKER_MARK)
     notify(flush_if_job_is_ending if os.path.exists(scratch_file(ENDING_FILE)) else flush_files)
 
 

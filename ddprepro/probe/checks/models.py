@@ -52,7 +52,7 @@ class Model:
         if owner is None:
             return {}
         if self.loose:
-            trained = {id(one): one for group in owner.param_groups for one in group["params"]}
+            trained = {id(one): one for group in passive.param_groups(owner) for one in group["params"]}
             return {name: trained[key] for key, name in self.loose.names.items() if key in trained}
         return passive.named_parameters(self.modules()[""])
 
@@ -177,7 +177,11 @@ def trained_by(optimizer: Any) -> list[Model]:
     if found is not None:
         return found
     _unstepped.pop(id(optimizer), None)
-    trained = {id(parameter): parameter for group in optimizer.param_groups for parameter in group["params"]}
+    trained = {id(parameter): parameter for group in passive.param_groups(optimizer) for parameter in group["params"]}
+    if not trained:
+        emit_once(
+            NotChecked("parameters", "an optimizer has no param_groups that can be read without running its code")
+        )
     held = [(model, set(map(id, model.parameters().values()))) for model in list(wrapped.values())]
     found = [model for model, ids in held if not ids.isdisjoint(trained)]
     outside = [one for key, one in trained.items() if not any(key in ids for _, ids in held)]

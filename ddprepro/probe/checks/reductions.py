@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import compiling, frames, wrappers
+from .. import compiling, frames, passive, wrappers
 from ..patching import observe, when_imported
 from ..protocol import Frame, WhyUnreduced
 from . import forwards, models, steps, tally
@@ -38,7 +38,9 @@ def note_unused(model: models.Model, optimizer: Any) -> None:
     if ddp is None or own.why_not not in (None, "hooks_lost") or ddp.find_unused_parameters:
         return
     held = {id(one) for one in model.parameters().values() if one.requires_grad}
-    lacking = [one.grad is None for group in optimizer.param_groups for one in group["params"] if id(one) in held]
+    lacking = [
+        one.grad is None for group in passive.param_groups(optimizer) for one in group["params"] if id(one) in held
+    ]
     if any(lacking) and not all(lacking) and not vars(ddp).get("static_graph"):
         own.why_not = "unused"
 

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
 from typing import Any
 
 from .. import frames, passive, training
 from ..checksums import is_plain
-from ..library import is_library_file
 from ..patching import observe, when_imported
 from ..protocol import Frame, Setting
 from . import origins
@@ -34,7 +32,9 @@ def _note_changes(optimizer: Any, keys: Any, at: Frame | None, by_scheduler: boo
     """With no line given, a change is the program's own assignment."""
     known: dict[str, Setting] = origins.notes_on(optimizer).setdefault("settings", {})
     for key in keys:
-        values = [text for group in optimizer.param_groups[:_MOST_GROUPS] if (text := _as_text(group.get(key)))]
+        values = [
+            text for group in passive.param_groups(optimizer)[:_MOST_GROUPS] if (text := _as_text(group.get(key)))
+        ]
         values = values[:1] if len(set(values)) == 1 else values
         if values and (key not in known or known[key].values != values):
             position = at or _assignment(optimizer, key)
@@ -64,21 +64,14 @@ def _set_here(_: Any, optimizer: Any, *__: Any, **___: Any) -> None:
     _note_changes(optimizer, _keys(optimizer), frames.user_position())
 
 
-def _has_groups(optimizer: Any) -> bool:
-    """A library's wrapper may give them through a property, but the user's own would be the user's code."""
-    found = inspect.getattr_static(optimizer, "param_groups", None)
-    getter = found.fget if type(found) is property else None
-    return type(found) is list or bool(getter and is_library_file(inspect.getfile(getter)))
-
-
 def _scheduling(scheduler: Any, *_: Any, **__: Any) -> None:
-    if _has_groups(scheduler.optimizer):
-        _note_changes(scheduler.optimizer, ("lr",), None)
+    if passive.param_groups(optimizer := passive.attribute(scheduler, "optimizer")):
+        _note_changes(optimizer, ("lr",), None)
 
 
 def _scheduled(_: Any, scheduler: Any, *__: Any, **___: Any) -> None:
-    if _has_groups(scheduler.optimizer):
-        _note_changes(scheduler.optimizer, ("lr", "momentum", "betas"), frames.user_position(), by_scheduler=True)
+    if passive.param_groups(optimizer := passive.attribute(scheduler, "optimizer")):
+        _note_changes(optimizer, ("lr", "momentum", "betas"), frames.user_position(), by_scheduler=True)
 
 
 def _watch_optimizers(module: Any) -> None:

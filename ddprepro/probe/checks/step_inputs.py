@@ -6,6 +6,7 @@ import sys
 import zlib
 from typing import Any
 
+from .. import passive
 from ..checksums import is_plain, packed_checksums, sum_of_bits
 from ..protocol import StepInputs
 from . import clipping, exchanges, loads, origins, readings, reductions, settings, tally
@@ -17,7 +18,7 @@ def note_state(model: Model, optimizer: Any, parameters: list[Any]) -> None:
     numbers: dict[str, int] = {}
     tensors: list[tuple[str, Any]] = []
     for parameter in parameters:
-        own = optimizer.state.get(parameter)
+        own = passive.attribute(optimizer, "state", {}).get(parameter)
         for key, value in own.items() if type(own) is dict else ():
             if type(value) in (int, float, bool):
                 numbers[str(key)] = numbers.get(str(key), 0) + zlib.crc32(repr(value).encode())
@@ -48,7 +49,7 @@ def request(model: Model, optimizer: Any, parameters: list[Any]) -> StepInputs:
     step, before, state, of_state = notes.pop("before", (0, [], {}, []))
     if step != model.steps or len(before) != len(parameters):
         before, state, of_state = [], {}, []
-    trained = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    trained = {id(parameter) for group in passive.param_groups(optimizer) for parameter in group["params"]}
     checksums = [_gradient_checksum(parameter) if id(parameter) in trained else None for parameter in parameters]
     gradients = [checksum for checksum in checksums if checksum is not None]
 

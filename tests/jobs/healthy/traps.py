@@ -80,6 +80,14 @@ class Wrapper(nn.parallel.DistributedDataParallel):
         return super().__getattr__(name)
 
 
+class Optimizer(torch.optim.SGD):
+    __getattribute__ = counted("Optimizer.__getattribute__", torch.optim.SGD.__getattribute__)
+
+
+class Scheduler(torch.optim.lr_scheduler.StepLR):
+    __getattribute__ = counted("Scheduler.__getattribute__", torch.optim.lr_scheduler.StepLR.__getattribute__)
+
+
 class Functions(TorchFunctionMode):
     def __torch_function__(self, function, types, args=(), kwargs=None):
         calls["__torch_function__"] += 1
@@ -102,7 +110,8 @@ torch.manual_seed(0)
 proxy, data, network, scale = Proxy(), Reshuffled(), Network(4, 1), nn.Parameter(torch.ones(1))
 network.register_buffer("offset", torch.zeros(1))
 model = Wrapper(network)
-optimizer = torch.optim.SGD([*model.parameters(), scale], Rate(0.1))
+optimizer = Optimizer([*model.parameters(), scale], Rate(0.1))
+scheduler = Scheduler(optimizer, 1)
 network.load_state_dict(network.state_dict())
 sampler, part = Sampler(data), Subset(data, range(rank, 64, 2))
 for loader in (DataLoader(data, 8, sampler=sampler), DataLoader(part, 8)):
@@ -111,6 +120,7 @@ for loader in (DataLoader(data, 8, sampler=sampler), DataLoader(part, 8)):
             optimizer.zero_grad()
             (model(inputs, None) + model(inputs, None)).square().mean().backward()
             optimizer.step()
+    scheduler.step()
 if rank == 0:
     torch.save(network.state_dict(), Place())
     with contextlib.suppress(TypeError):
