@@ -139,7 +139,9 @@ def test_what_cannot_be_read_in_a_folder_is_named_and_the_rest_is_diagnosed(tmp_
     (tmp_path / "rank1.log").write_text(LOG)
     result = run_as_a_user("diagnose", tmp_path, "--json", tmp_path / "report.json")
     assert result.returncode == 0, result.stderr
-    assert "ddp_attribute" in result.stdout and f"cannot read {tmp_path / 'rank0.log'}" in result.stdout
+    assert "ddp_attribute" in result.stdout and f"cannot read {tmp_path / 'rank0.log'}" in " ".join(
+        result.stdout.split()
+    )
     assert [note["kind"] for note in json.loads((tmp_path / "report.json").read_text())["notes"]] == ["unreadable"]
 
 
