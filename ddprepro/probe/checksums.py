@@ -36,6 +36,8 @@ def packed_checksums(answers: list[list[int]]) -> str:
 def has_data(tensor: Any) -> bool:
     """Return False if a read would crash the process: FSDP resizes a storage to 0 while its tensor keeps its shape."""
     try:
+        if not tensor.dim() and not tensor.storage_offset():  # as a loss is, which is read in every step
+            return bool(tensor.data_ptr())
         storage = tensor.untyped_storage() if hasattr(tensor, "untyped_storage") else tensor.storage()
         available = storage.size() * storage.element_size()
     except RuntimeError:  # a tensor inside vmap has no storage at all

@@ -40,12 +40,12 @@ def _run_while_tracing(function: F) -> F:
 
 @_run_while_tracing
 def is_tracing() -> bool:
-    return _compiler_state is not None and getattr(_compiler_state, "current_tx", None) is not None
+    return _compiler_state is not None and _compiler_state.__dict__.get("current_tx") is not None
 
 
 @_run_while_tracing
 def is_tracing_full_graph() -> bool:
-    if _compiler_state is None or (tracer := getattr(_compiler_state, "current_tx", None)) is None:
+    if _compiler_state is None or (tracer := _compiler_state.__dict__.get("current_tx")) is None:
         return False
     tracer = getattr(getattr(tracer, "output", None), "current_tx", tracer)  # the innermost inlined function's
     return bool(getattr(tracer, "one_graph", False) or getattr(tracer, "error_on_graph_break", False))

@@ -21,7 +21,7 @@ def is_a(value: Any, kinds: Any) -> bool:
 def attributes(owner: Any) -> dict[str, Any]:
     """Return the instance's `__dict__`, or an empty one."""
     for kind in type(owner).__mro__:
-        descriptor = vars(kind).get("__dict__")
+        descriptor = kind.__dict__.get("__dict__")
         if type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):
             found = descriptor.__get__(owner)  # type: ignore[union-attr]
             return found if type(found) is dict else {}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import sys
 import weakref
@@ -73,10 +74,6 @@ def _stepped(optimizer: Any, *_: Any) -> None:
     notify_all(step_observers, optimizer, _steps)
 
 
-def _after_step(optimizer: Any) -> None:
-    notify(_stepped, optimizer)
-
-
 def steps_taken() -> int:
     return _steps
 
@@ -85,7 +82,8 @@ def _watch_optimizers(module: Any) -> None:
     if hasattr(module, "register_optimizer_step_post_hook"):
         if before_step_observers:
             module.register_optimizer_step_pre_hook(compiling.step_hook(_stepping, is_after_step=False))
-        module.register_optimizer_step_post_hook(compiling.step_hook(_after_step, is_after_step=True))
+        after_step = functools.partial(notify, _stepped)
+        module.register_optimizer_step_post_hook(compiling.step_hook(after_step, is_after_step=True))
         return
 
     # Before torch 2.0 there is no hook, so each optimizer class is watched when it is first used.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from .. import devices, passive, training
+from .. import devices, training
 from ..events import emit
 from ..patching import notify_all
 from ..protocol import Stepped
@@ -37,7 +37,7 @@ def _after_step(optimizer: Any, steps: int) -> None:
         notify_all(observers, model, optimizer)
         is_due = model.is_due
         model.steps += 1
-        rate: Any = passive.param_groups(optimizer)[0].get("lr")
+        rate: Any = object.__getattribute__(optimizer, "param_groups")[0].get("lr")  # trained_by has read it safely
         model.rates += float.__float__(rate) if issubclass(type(rate), float) else 0.0
         if model.steps >= model.next_sample:
             model.next_sample += min(LONGEST_STRIDE, stride_at(model.steps))
