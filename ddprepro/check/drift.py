@@ -86,9 +86,13 @@ class Drift:
         return is_recent and has_equal_momentum and self._is_the_rest_equal and self.has_equal_rates
 
     @property
-    def _is_the_rest_equal(self) -> bool:
+    def has_equal_settings(self) -> bool:
         ours, theirs = ({key: one.values for key, one in inputs.settings.items()} for inputs in self.inputs)
-        return ours == theirs and not self.gradients
+        return ours == theirs
+
+    @property
+    def _is_the_rest_equal(self) -> bool:
+        return self.has_equal_settings and not self.gradients
 
     @property
     def has_equal_rates(self) -> bool:

@@ -98,8 +98,7 @@ def why_it_may_be_meant(recording: Recording, drift: Drift, series: list[list[We
     if has_a_wrapper(recording):
         is_kept = _trains_with_the_wrapped_model(series) or _files_holding(recording, drift.pair.layout)
         return "" if is_kept else "they train apart from the wrapped model and are not saved, as a linear probe does"
-    ours, theirs = ({key: one.values for key, one in inputs.settings.items()} for inputs in drift.inputs)
-    if ours != theirs:
+    if not drift.has_equal_settings:
         return "the ranks' optimizers have different settings, as in a search over them"
     if not _shows_data_parallelism(recording, drift):
         return "nothing shows that the ranks share one model: no DistributedSampler, and no single checkpoint"

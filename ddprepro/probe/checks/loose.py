@@ -50,7 +50,7 @@ class Loose:
         names: dict[int, str] = {}
         self.modules: dict[str, weakref.ref[Any]] = {}
         for variable, value in _variables():
-            if issubclass(type(value), sys.modules["torch"].nn.Module) and "_modules" in passive.attributes(value):
+            if passive.is_a(value, sys.modules["torch"].nn.Module) and "_modules" in passive.attributes(value):
                 named = passive.named_parameters(value).items()
                 held = {id(one): f"{variable}.{name}" for name, one in named if id(one) in wanted}
                 if held.keys() - names.keys():

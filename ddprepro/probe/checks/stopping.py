@@ -47,7 +47,7 @@ def _has_working_threads() -> bool:
 def _wait_for_the_end() -> None:
     """Keep the process's files complete until the harness kills it, or kill it if the harness has gone."""
     notify(flushing.flush_files)
-    writers = flushing.open_archives()
+    archives = flushing.open_archives()
     notify(_wait_for_other_ranks)
     emit(Stopped())
     mark(BLOCKED_MARK)
@@ -55,14 +55,14 @@ def _wait_for_the_end() -> None:
     while os.path.exists(scratch_file(f"{os.getpid()}.{BLOCKED_MARK}")):
         if not is_idle and not _has_working_threads():
             is_idle = True
-            notify(flushing.flush_files, writers)
+            notify(flushing.flush_files, archives)
             mark(IDLE_MARK)
-        notify(flushing.flush_if_job_is_ending, writers)
+        notify(flushing.flush_if_job_is_ending, archives)
         time.sleep(_POLL_SECONDS)
     deadline = time.monotonic() + _SECONDS_FOR_THREADS_WITHOUT_HARNESS
     while _has_working_threads() and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-    notify(flushing.flush_files, writers)
+    notify(flushing.flush_files, archives)
 
 
 def _wait_then_kill_process() -> None:
