@@ -88,7 +88,7 @@ def _trains_with_the_wrapped_model(series: list[list[Weights]]) -> bool:
 def why_it_may_be_meant(recording: Recording, drift: Drift, series: list[list[Weights]]) -> str:
     """Return the reason to doubt that a loose model's drift is a fault, or an empty string if there is none."""
     if _is_an_inner_loop(recording, drift):
-        return "they are a copy of a model, as in the inner loop of meta-learning"
+        return "they are a copy of a model or are averaged later, as in meta-learning or federated learning"
     if _has_own_checkpoints(recording, drift.pair.layout):
         return "each rank saves its own to another file, as in an ensemble"
     if _is_partly_averaged(drift, series):
@@ -101,5 +101,5 @@ def why_it_may_be_meant(recording: Recording, drift: Drift, series: list[list[We
     if not drift.has_equal_settings:
         return "the ranks' optimizers have different settings, as in a search over them"
     if not _shows_data_parallelism(recording, drift):
-        return "nothing shows that the ranks share one model: no DistributedSampler, and no single checkpoint"
+        return "nothing shows that the ranks are meant to share one model"
     return ""

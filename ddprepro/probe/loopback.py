@@ -1,6 +1,6 @@
 """Keeps torch's store, which has no authentication, off the network when `run` has all its ranks on one host.
 
-torch listens on every interface, whatever address it is given. From torch 2.1 it accepts a socket that is already
+torch listens on every interface, whatever address it is given. A recent torch accepts a socket that is already
 listening. Where it does not get one, a filter in the kernel drops what comes from any interface but loopback.
 """
 
