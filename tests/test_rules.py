@@ -87,8 +87,8 @@ def test_an_ignored_rule_s_fault_does_not_come_back_under_another_name():
 @pytest.mark.parametrize(
     ("event", "said", "lost"),
     [
-        (ProbeFault("crossing", "no"), "crossing: the probe failed (no)", ["shared storage"]),
-        (ProbeFault("stopping", "no"), "stopping: the probe failed (no)", []),
+        (ProbeFault("crossing", "no"), "shared tensors: the probe failed (no)", ["shared storage"]),
+        (ProbeFault("stopping", "no"), "step limit: the probe failed (no)", []),
         (NotChecked("parameters", "local SGD"), "parameters: local SGD", []),
     ],
 )

@@ -60,7 +60,7 @@ def _checked(wanted: list[_Applied]) -> list[str]:
 
 
 def _not_checked(wanted: list[_Applied], recording: Recording, rules: Sequence[Rule]) -> list[str]:
-    claimed = {observer for rule in rules for need in rule.needs.lineage() for observer in need.observers}
+    claimed = {topic.value for rule in rules for need in rule.needs.lineage() for topic in need.topics}
     other_faults = [describe_fault(fault) for fault in recording.of(ProbeFault) if fault.topic not in claimed]
     reasons = [reason for one in wanted for reason in one.not_checked]
     return list(dict.fromkeys(reasons + other_faults + watch_faults(recording)))

@@ -10,6 +10,7 @@ from ddprepro.check.peers import by_model_and_step, sampled_passes
 from ddprepro.check.samples import comparisons
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Draws, Joined, NotChecked, ProbeFault, Stepped, TrainingPass, Unpicklable, Weights
+from ddprepro.probe.topics import Topic, topic_label
 from ddprepro.text import counted, name_ranks
 
 _FEWEST_STEPS_OF_DRAWS = 3
@@ -22,7 +23,7 @@ class Need:
     after: "Need | None" = None  # without which this one cannot be had
     lack: Callable[[Recording], str | None] = lambda _: None  # why a recording does not have it at all
     gaps: Callable[[Recording], Iterable[str]] = lambda _: ()  # what is missing from one that does
-    observers: tuple[str, ...] = ()  # the modules of the probe that supply it
+    topics: tuple[Topic, ...] = ()  # the parts of the probe that supply it
     extent: Callable[[Recording], str] = lambda _: ""  # follows a rule's `checks`
 
     def lineage(self) -> Iterator["Need"]:
@@ -34,10 +35,12 @@ class Need:
         """Whether a fault could have been seen, and all that stood in the way."""
         reasons: list[str] = []
         for need in self.lineage():
-            faults = [fault for fault in recording.of(ProbeFault) if fault.topic in need.observers]
+            faults = [fault for fault in recording.of(ProbeFault) if fault.topic in need.topics]
             reasons += [describe_fault(fault) for fault in faults]
             reasons += [
-                f"{one.topic}: {one.message}" for one in recording.of(NotChecked) if one.topic in need.observers
+                f"{topic_label(one.topic)}: {one.message}"
+                for one in recording.of(NotChecked)
+                if one.topic in need.topics
             ]
             if faults:
                 return False, reasons
@@ -48,7 +51,7 @@ class Need:
 
 
 def describe_fault(fault: ProbeFault) -> str:
-    return f"{fault.topic}: the probe failed ({fault.message})"
+    return f"{topic_label(fault.topic)}: the probe failed ({fault.message})"
 
 
 def watch_faults(recording: Recording) -> list[str]:
@@ -165,69 +168,96 @@ PROBE = Need("the probe in the job's Python processes", lack=_lacks_the_probe, g
 EXCEPTIONS = Need(
     "each process's uncaught exceptions and exit status",
     after=PROBE,
-    observers=("failures",),
+    topics=(Topic.EXCEPTIONS,),
     extent=lambda recording: f" in {counted(len(recording.processes), 'Python interpreter')}",
 )
 PICKLING = Need(
     "a failure to pickle a new process; the search stops after 200,000 objects or 10 s",
     after=PROBE,
     gaps=_gaps_in_pickling,
-    observers=("pickling",),
+    topics=(Topic.PICKLING,),
 )
 GROUP = Need(
     "a process group",
     after=PROBE,
     lack=_unless(_ranks, "no process group was started, so nothing distributed was checked"),
     gaps=_gaps_in_the_group,
-    observers=("training",),
+    topics=(Topic.TRAINING_EVENTS,),
 )
 PROOF = Need(
     "a proof of deadlock, for which every rank must be on one host, on the CPU",
     after=GROUP,
     lack=_lacks_a_proof,
-    observers=("stacks", "progress"),
+    topics=(Topic.STACKS, Topic.TIMEOUTS),
     extent=lambda recording: f" among {name_ranks(_ranks(recording))}",
 )
 CALLS = Need(
     "two ranks' records of their collective calls, or else where they stick",
     after=GROUP,
     lack=_unless(compared_ranks, "collective calls: no two ranks to compare"),
-    observers=("calls", "call_log", "groups", "native_calls", "tally", "completion"),
+    topics=(
+        Topic.COLLECTIVES,
+        Topic.COLLECTIVE_LOG,
+        Topic.PROCESS_GROUPS,
+        Topic.DDP_COLLECTIVES,
+        Topic.STEP_COUNTERS,
+        Topic.COLLECTIVE_STATUS,
+    ),
 )
-PLACES = Need("samples of the ranks' stacks", after=GROUP, observers=("stacks", "workers", "tally"))
+PLACES = Need(
+    "samples of the ranks' stacks", after=GROUP, topics=(Topic.STACKS, Topic.DATALOADER_WORKERS, Topic.STEP_COUNTERS)
+)
 SAVES = Need(
     "calls of `torch.save` and safetensors' `save_file`, and files opened with a checkpoint's suffix",
     after=GROUP,
-    observers=("saves",),
+    topics=(Topic.CHECKPOINT_WRITES,),
 )
 TRAINING = Need(
-    "an optimizer step", GROUP, _lacks_training, observers=("steps", "wrappers", "models", "loose", "origins")
+    "an optimizer step",
+    GROUP,
+    _lacks_training,
+    topics=(
+        Topic.OPTIMIZER_STEPS,
+        Topic.DDP_CONSTRUCTION,
+        Topic.TRAINED_MODELS,
+        Topic.UNWRAPPED_PARAMETERS,
+        Topic.OBJECT_CREATION,
+    ),
 )
 DDP = Need(
     "a DDP, and an optimizer step", TRAINING, _unless(_has_a_ddp, "shared storage and buffers: no DDP was built")
 )
-STORAGE = Need("where each parameter's memory is, at the first step", after=DDP, observers=("crossing",))
+STORAGE = Need("where each parameter's memory is, at the first step", after=DDP, topics=(Topic.SHARED_TENSORS,))
 BUFFERS = Need(
     "DDP's broadcasts of buffers; on a GPU, a sampled step after them",
     after=DDP,
-    observers=("buffers", "forwards"),
+    topics=(Topic.BUFFER_BROADCASTS, Topic.FORWARD_PASSES),
 )
 BUFFER_UPDATES = Need(
     "two ranks' buffers after three of the first 32 steps",
     TRAINING,
     _lacks_buffer_updates,
-    observers=("buffer_updates",),
+    topics=(Topic.BUFFER_UPDATES,),
 )
 SAMPLED_STEP = Need(
     "the parameters after a sampled step",
     after=TRAINING,
     lack=_unless(_last_step_sampled, "parameters: none that can be read were trained, as under FSDP1 or DeepSpeed"),
-    observers=("parameters", "step_inputs", "settings", "loads", "reductions", "forwards", "exchanges", "clipping"),
+    topics=(
+        Topic.PARAMETERS,
+        Topic.OPTIMIZER_INPUTS,
+        Topic.HYPERPARAMETERS,
+        Topic.CHECKPOINT_LOADS,
+        Topic.GRADIENT_SYNC,
+        Topic.FORWARD_PASSES,
+        Topic.USER_COLLECTIVES,
+        Topic.GRADIENT_CLIPPING,
+    ),
 )
 FINITE = Need(
     "the parameters after a sampled step, and each rank's losses",
     after=SAMPLED_STEP,
-    observers=("finite",),
+    topics=(Topic.NON_FINITE_VALUES,),
     extent=lambda recording: f", up to step {_last_step_sampled(recording)}",
 )
 SETTINGS = Need(
@@ -249,19 +279,19 @@ GRAPHS = Need(
         lambda recording: any(one.ddp.kind != "loose" for one in recording.of(Weights)),
         "collectives in the loss: no DDP or FSDP2 was trained",
     ),
-    observers=("gradient_paths", "calls"),
+    topics=(Topic.AUTOGRAD_GRAPH, Topic.COLLECTIVES),
 )
 DRAWS = Need(
     f"two ranks' generators after {_FEWEST_STEPS_OF_DRAWS} of the first 12 steps that start no pass over a loader",
     after=TRAINING,
     lack=_unless(steps_of_draws, "random numbers: no two ranks with the same weights took enough steps"),
-    observers=("draws",),
+    topics=(Topic.RNG_STATE,),
 )
 LOADER = Need(
     "a DataLoader whose batches are followed by steps",
     after=TRAINING,
     lack=_unless(lambda recording: recording.of(TrainingPass), "samplers: no DataLoader fed the training"),
-    observers=("data",),
+    topics=(Topic.DATALOADER_EPOCHS,),
 )
 SAMPLER = Need(
     "a DistributedSampler in the training DataLoader, not a subclass with its own `__iter__`",
@@ -273,7 +303,7 @@ SAMPLES = Need(
     "two ranks' first 4,096 samples, from a DataLoader or else from the inputs of a DDP or FSDP2",
     after=TRAINING,
     lack=_lacks_samples,
-    observers=("data", "samples", "indices", "inputs", "forwards"),
+    topics=(Topic.DATALOADER_EPOCHS, Topic.BATCHES, Topic.SAMPLER_INDICES, Topic.MODEL_INPUTS, Topic.FORWARD_PASSES),
 )
 SHARDS = Need(
     "those samples, and enough of the dataset among them for an overlap to show; or plain DistributedSamplers",

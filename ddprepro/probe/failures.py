@@ -13,7 +13,9 @@ from . import frames, passive
 from .events import emit, emit_routine, introduce
 from .patching import is_from_a_signal_handler, notify, notify_all, observe, observe_once, when_imported
 from .protocol import CHECK_VARIABLE, BecameChild, Launched, ProbeFault, Reaped, Uncaught
+from .topics import Topic
 
+TOPIC = Topic.EXCEPTIONS
 _MOST_CHARACTERS = 8000
 _PROBE_FILES = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _reaped: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -39,7 +41,7 @@ def record_exception(error: BaseException, in_thread: bool = False) -> None:
     except Exception:
         message = "<its __str__ failed>"
     if os.environ.get(CHECK_VARIABLE) and _is_from_the_probe(error, message):
-        emit(ProbeFault("failures", f"{type(error).__name__}: {message}"[:500], is_fatal=True))
+        emit(ProbeFault(TOPIC, f"{type(error).__name__}: {message}"[:500], is_fatal=True))
         return
     if len(message) > _MOST_CHARACTERS:
         message = message[: _MOST_CHARACTERS // 2] + "\n...\n" + message[-_MOST_CHARACTERS // 2 :]

@@ -14,6 +14,7 @@ from typing import Any, Callable, Iterable, Optional
 from . import modes
 from .compiling import HIDDEN_FILE, is_tracing_full_graph, traceable
 from .events import report_fault
+from .topics import Topic
 
 Observer = Optional[Callable[..., None]]
 _watchers: dict[str, list[dict[str, Any]]] = {}
@@ -32,7 +33,8 @@ def is_from_a_signal_handler(error: BaseException) -> bool:
 def _contain(observer: Callable[..., None], error: Exception) -> None:
     if is_from_a_signal_handler(error):
         raise error
-    report_fault(observer.__module__.rpartition(".")[2], error)
+    module = sys.modules[getattr(observer, "func", observer).__module__]
+    report_fault(getattr(module, "TOPIC", Topic.OTHER), error)
 
 
 def notify(observer: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:

@@ -107,7 +107,7 @@ class Stopped(Event):
 
 @dataclass
 class ProbeFault(Event):
-    topic: str  # the observer's module
+    topic: str  # a value of Topic
     message: str
     is_fatal: bool = False  # it reached the program, which did not catch it
 

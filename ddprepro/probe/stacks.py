@@ -15,7 +15,9 @@ from . import frames, threads, work_waits
 from .events import publish
 from .patching import notify
 from .protocol import CHECK_VARIABLE, Progress, StackSample
+from .topics import Topic
 
+TOPIC = Topic.STACKS
 _INTERVAL = 0.2
 # A sample takes a millisecond from a rank and so from its peers, which a user's job should seldom pay.
 _INTERVAL_WHILE_MOVING = 1.0 if os.environ.get(CHECK_VARIABLE) else _INTERVAL

@@ -13,7 +13,9 @@ from . import compiling, frames, stacks
 from .events import emit
 from .patching import notify, notify_all, observe, when_imported
 from .protocol import RECORDING_VARIABLE, Joined
+from .topics import Topic
 
+TOPIC = Topic.TRAINING_EVENTS
 before_step_observers: list[Callable[[Any], None]] = []
 step_observers: list[Callable[[Any, int], None]] = []
 _steps = 0

@@ -12,7 +12,9 @@ from . import frames, passive
 from .events import emit
 from .patching import notify_all, observe, when_imported
 from .protocol import BuiltDdp, Ddp
+from .topics import Topic
 
+TOPIC = Topic.DDP_CONSTRUCTION
 _numbers = itertools.count()
 
 

@@ -14,9 +14,11 @@ from .. import frames, passive
 from ..checksums import is_plain, sum_of_bits
 from ..events import measure
 from ..protocol import Buffers, Frame
+from ..topics import Topic
 from . import models, origins, readings, steps
 from .models import Model
 
+TOPIC = Topic.BUFFER_UPDATES
 _MOST_NAMES = 8
 
 

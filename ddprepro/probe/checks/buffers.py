@@ -13,7 +13,10 @@ from ..checksums import is_plain
 from ..events import emit
 from ..patching import observe, when_imported
 from ..protocol import BufferOverwritten, Frame
+from ..topics import Topic
 from . import forwards, readings
+
+TOPIC = Topic.BUFFER_BROADCASTS
 
 
 class _Broadcast(NamedTuple):

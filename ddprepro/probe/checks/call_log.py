@@ -15,9 +15,11 @@ from typing import Any, Sequence
 from .. import events
 from ..protocol import NEW_GROUP, CallGroup, NotChecked
 from ..ring import Ring
+from ..topics import Topic
 from . import tally
 from .sites import Site, Sites
 
+TOPIC = Topic.COLLECTIVE_LOG
 _MOST_GROUPS = 32  # each ring holds a descriptor
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _fatal: type[BaseException] | None = None
@@ -72,7 +74,9 @@ class CallLog:
 
     def open_ring(self, group: Group) -> Ring | None:
         if len(self.groups) == _MOST_GROUPS:
-            events.emit(NotChecked("calls", f"collectives were compared in a rank's first {_MOST_GROUPS} groups only"))
+            events.emit(
+                NotChecked(Topic.COLLECTIVES, f"collectives were compared in a rank's first {_MOST_GROUPS} groups only")
+            )
             return None
         try:
             ring = Ring(f"{self._stem}.{len(self.groups)}.calls")

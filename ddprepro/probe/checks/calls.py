@@ -15,9 +15,11 @@ from typing import Any
 from ..library import WRAPPERS_CALLS
 from ..operations import SIZED_BY_OUTPUTS, operation_named
 from ..patching import notify, observe, when_imported
+from ..topics import Topic
 from . import exchanges, finite, groups, models, tally
 from .call_log import Group
 
+TOPIC = Topic.COLLECTIVES
 _HOOK_ID = 0xDD9E9E0
 _TAKES_OUTPUTS_FIRST = ("all_gather", "all_to_all", "reduce_scatter", "gather", "scatter")
 _reduce_operations: dict[int, str] = {}  # by thread, for the call that it is making

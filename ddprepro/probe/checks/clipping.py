@@ -9,8 +9,10 @@ from .. import frames, training
 from ..checksums import is_plain
 from ..patching import observe
 from ..protocol import CLIPPING, Frame, Setting, StepInputs
+from ..topics import Topic
 from . import models, readings
 
+TOPIC = Topic.GRADIENT_CLIPPING
 _UNITS = 10_000
 _latest: list[tuple[float, Any, Frame | None]] = []  # the limit, the norm and the line
 _is_watching = False

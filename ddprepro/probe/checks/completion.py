@@ -13,9 +13,11 @@ from typing import Any, Iterator
 
 from .. import stacks
 from ..protocol import Progress
+from ..topics import Topic
 from . import groups, tally
 from .native_calls import sequence_number
 
+TOPIC = Topic.COLLECTIVE_STATUS
 _moves_at_last_sample = -1
 
 

@@ -10,9 +10,11 @@ from ..checksums import is_plain
 from ..events import emit, measure
 from ..patching import observe, when_imported
 from ..protocol import CudaTouched, SharedStorage
+from ..topics import Topic
 from . import steps
 from .models import Model
 
+TOPIC = Topic.SHARED_TENSORS
 _received_cuda: dict[int, str] = {}  # by address: a name for the memory that is the same in every process
 _seen: set[str] = set()
 

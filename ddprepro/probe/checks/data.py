@@ -12,8 +12,10 @@ from .. import frames, passive
 from ..events import measure
 from ..patching import notify_all, observe, when_imported
 from ..protocol import Dataset, Frame, Sampler, TrainingPass
+from ..topics import Topic
 from . import datasets, models, origins, steps
 
+TOPIC = Topic.DATALOADER_EPOCHS
 PASSES_WITH_SAMPLES = 3
 _MOST_PASSES = 20  # of one loop; a long job has any number
 _DEEPEST_WRAPPING = 4

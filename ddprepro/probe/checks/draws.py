@@ -12,9 +12,11 @@ from ..events import count_marks, mark, measure
 from ..library import is_library_file
 from ..patching import observe, when_imported
 from ..protocol import Draws, Frame, WorkerDrew
+from ..topics import Topic
 from . import data, origins, steps
 from .models import Model
 
+TOPIC = Topic.RNG_STATE
 _MOST_STEPS = 12
 _MOST_WORKERS = 64
 _seeded_at: Frame | None = None

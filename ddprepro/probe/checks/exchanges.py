@@ -6,10 +6,12 @@ import math
 from types import CodeType
 from typing import Any
 
+from ..topics import Topic
 from . import gradient_paths, models, origins
 from .call_log import Group
 from .sites import Site
 
+TOPIC = Topic.USER_COLLECTIVES
 _MOST_SHAPES = 256
 _A_BUCKET = 2**18  # values; so large a tensor may be any part of the weights
 

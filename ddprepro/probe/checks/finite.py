@@ -12,9 +12,11 @@ from .. import devices, frames, training
 from ..checksums import has_data, is_plain, local_part
 from ..events import measure
 from ..protocol import Frame, NonFinite
+from ..topics import Topic
 from . import forwards, models, origins, readings, steps, tally
 from .rows import parts_of
 
+TOPIC = Topic.NON_FINITE_VALUES
 _MOST_WAITING = 4096
 _MOST_EVENTS = 256
 _STEPS_WITH_EVERY_LOSS = 4096

@@ -7,8 +7,10 @@ from typing import Any, Callable
 
 from .. import devices
 from ..patching import notify_all, observe, when_imported
+from ..topics import Topic
 from . import models
 
+TOPIC = Topic.FORWARD_PASSES
 repeat_observers: list[Callable[[Any], None]] = []  # told of a DDP's forward that follows another before its step
 training_observers: list[Callable[[Any, Any], None]] = []  # told of each that has gradients, and of its Model
 # Given the arguments of each forward with gradients, FSDP's too, that comes early or before a sampled step.

@@ -13,10 +13,12 @@ from .. import devices, frames
 from ..checksums import is_plain
 from ..events import measure
 from ..protocol import Frame, GradientDropped
+from ..topics import Topic
 from . import models, tally
 from .call_log import Group
 from .sites import Site
 
+TOPIC = Topic.AUTOGRAD_GRAPH
 _KEY = "ddprepro"
 _MOST_SEARCHES = 4  # for one site
 _MOST_NODES = 100_000

@@ -11,9 +11,11 @@ from typing import Any, Callable
 
 from .. import failures, stacks
 from ..patching import notify_all, observe, when_imported
+from ..topics import Topic
 from . import tally
 from .call_log import CallLog, Group, note_fatal
 
+TOPIC = Topic.PROCESS_GROUPS
 _C10D = "torch.distributed.distributed_c10d"
 _log: CallLog | None = None
 _job = ""

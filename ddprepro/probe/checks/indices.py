@@ -8,8 +8,10 @@ from typing import Any
 
 from .. import passive
 from ..patching import observe, stop_observing, when_imported
+from ..topics import Topic
 from . import origins
 
+TOPIC = Topic.SAMPLER_INDICES
 _MOST_AHEAD = 1024
 
 

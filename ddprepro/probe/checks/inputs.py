@@ -9,10 +9,12 @@ from typing import Any
 from .. import frames
 from ..events import measure
 from ..protocol import Frame, Inputs
+from ..topics import Topic
 from . import data, forwards, readings, steps
 from .models import Model
 from .rows import Rows, volume_of
 
+TOPIC = Topic.MODEL_INPUTS
 _MOST_ROWS = 4096
 _MOST_MODELS = 4
 

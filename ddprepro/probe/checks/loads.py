@@ -7,7 +7,10 @@ from typing import Any
 from .. import frames, passive
 from ..patching import observe, when_imported
 from ..protocol import Frame
+from ..topics import Topic
 from . import models, origins
+
+TOPIC = Topic.CHECKPOINT_LOADS
 
 
 def take(model: models.Model, optimizer: Any) -> tuple[Frame | None, Frame | None]:

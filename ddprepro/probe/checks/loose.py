@@ -11,7 +11,9 @@ from .. import frames, passive
 from ..library import is_library_file
 from ..patching import observe, when_imported
 from ..protocol import Frame
+from ..topics import Topic
 
+TOPIC = Topic.UNWRAPPED_PARAMETERS
 _MOST_VARIABLES = 2000  # of one frame or object
 # With no wrapper in sight, a larger tensor that is no Parameter is a sharded optimizer's partition.
 _LARGEST_BARE_TENSOR = 16

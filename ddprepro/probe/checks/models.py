@@ -13,8 +13,10 @@ from ..checksums import local_part
 from ..events import emit_once, measure
 from ..patching import observe, when_imported
 from ..protocol import Ddp, Frame, NotChecked, Renewed, WhyUnreduced
+from ..topics import Topic
 from . import loose, origins
 
+TOPIC = Topic.TRAINED_MODELS
 _C10D = "torch.distributed.distributed_c10d"
 _MOST_LOOSE = 8
 _MOST_EXTRA_SAMPLES = 4  # for each reason
@@ -158,7 +160,7 @@ def _loose_model(optimizer: Any, parameters: list[Any]) -> Model | None:
             return None
         number += 1
     if len(_loose) == _MOST_LOOSE:
-        emit_once(NotChecked("parameters", f"outside a wrapper, those of the first {_MOST_LOOSE} optimizers only"))
+        emit_once(NotChecked(Topic.PARAMETERS, f"outside a wrapper, those of the first {_MOST_LOOSE} optimizers only"))
         return None
     model = Model(Ddp(number, c10d.get_rank(), [], c10d.get_world_size(), "loose"), position, optimizer)
     model.loose = loose.Loose(parameters)
@@ -180,7 +182,7 @@ def trained_by(optimizer: Any) -> list[Model]:
     trained = {id(parameter): parameter for group in passive.param_groups(optimizer) for parameter in group["params"]}
     if not trained:
         emit_once(
-            NotChecked("parameters", "an optimizer has no param_groups that can be read without running its code")
+            NotChecked(Topic.PARAMETERS, "an optimizer has no param_groups that can be read without running its code")
         )
     held = [(model, set(map(id, model.parameters().values()))) for model in list(wrapped.values())]
     found = [model for model, ids in held if not ids.isdisjoint(trained)]

@@ -14,9 +14,11 @@ from typing import Any
 from ..events import emit
 from ..patching import observe, when_imported
 from ..protocol import NotChecked
+from ..topics import Topic
 from . import forwards, groups, tally
 from .call_log import Group
 
+TOPIC = Topic.DDP_COLLECTIVES
 _armed: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # each DDP whose next backward reduces
 _expected: list[tuple[Any, Group, int, int | None]] = []  # with the group's count of calls, ours and torch's
 
@@ -32,7 +34,7 @@ def _forward(ddp: Any, _: Any) -> None:
     if group and getattr(vars(ddp).get("_join_config"), "enable", False):
         # A rank that has finished stands in for the others' native calls with calls from Python.
         del groups.by_id[id(ddp.process_group)]
-        emit(NotChecked("calls", "collectives after join() are compared from torch 2.14 on"))
+        emit(NotChecked(Topic.COLLECTIVES, "collectives after join() are compared from torch 2.14 on"))
     elif group and ddp.require_backward_grad_sync:
         _armed[ddp] = None
 

@@ -11,7 +11,9 @@ from .. import frames
 from ..library import is_library_file
 from ..patching import observe, when_imported
 from ..protocol import CELL, Frame
+from ..topics import Topic
 
+TOPIC = Topic.OBJECT_CREATION
 _notes: dict[int, dict[str, Any]] = {}
 
 

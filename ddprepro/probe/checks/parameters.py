@@ -13,9 +13,11 @@ from ..checksums import has_data, is_of_plain_kind, local_part, packed, packed_c
 from ..events import emit_once, measure, publish, stamped
 from ..patching import observe, when_imported
 from ..protocol import Layout, NotChecked, Unreduced, Weights, values_kept
+from ..topics import Topic
 from . import readings, reductions, step_inputs, steps
 from .models import Model
 
+TOPIC = Topic.PARAMETERS
 _MOST_ORIGINS = 64
 _has_averager = False
 _logged_layouts: set[int] = set()
@@ -42,9 +44,7 @@ def _readable(model: Model) -> dict[str, Any]:
         if has_data(values):
             readable[name] = parameter
         else:
-            emit_once(
-                NotChecked("parameters", "an optimizer holds some whose storage is freed, so they have no values")
-            )
+            emit_once(NotChecked(TOPIC, "an optimizer holds some whose storage is freed, so they have no values"))
     return readable
 
 
@@ -52,7 +52,7 @@ def _log_layout(model: Model, parameters: dict[str, Any]) -> Layout | None:
     """The names are logged once. None if there was no room."""
     torch, reason = sys.modules["torch"], _why_ranks_may_differ(model)
     if reason:
-        emit_once(NotChecked("parameters", reason))
+        emit_once(NotChecked(TOPIC, reason))
     trained = {name for name, parameter in parameters.items() if parameter.requires_grad}
     late: list[str] = []
     if model.wrapper:

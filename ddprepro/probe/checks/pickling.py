@@ -14,8 +14,10 @@ from ..library import is_library_file
 from ..passive import is_a
 from ..patching import observe, when_imported
 from ..protocol import Culprit, CulpritKind, Unpicklable
+from ..topics import Topic
 from .object_walk import Node, chooses_own_state, find_unpicklable
 
+TOPIC = Topic.PICKLING
 # Library classes that only carry what the user put into them.
 _CARRIERS = {
     "Module",

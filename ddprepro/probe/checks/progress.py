@@ -11,7 +11,9 @@ from typing import Any
 from .. import devices, stacks, wrappers
 from ..patching import observe, when_imported
 from ..protocol import Progress
+from ..topics import Topic
 
+TOPIC = Topic.TIMEOUTS
 _DEFAULT_TIMEOUT = timedelta(minutes=30)  # gloo's
 # NCCL moves nothing until CUDA is in use, and with no backend named torch picks from these two.
 _PLAIN_BACKEND_WORDS = {"cpu", "cuda", "gloo", "nccl", "undefined"}

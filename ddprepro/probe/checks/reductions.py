@@ -7,8 +7,10 @@ from typing import Any
 from .. import compiling, frames, passive, wrappers
 from ..patching import observe, when_imported
 from ..protocol import Frame, WhyUnreduced
+from ..topics import Topic
 from . import forwards, models, steps, tally
 
+TOPIC = Topic.GRADIENT_SYNC
 _no_sync_at: Frame | None = None
 
 

@@ -10,9 +10,11 @@ from typing import Any
 from .. import devices
 from ..events import measure
 from ..protocol import Batches
+from ..topics import Topic
 from . import data, datasets, indices, readings, steps
 from .rows import Rows
 
+TOPIC = Topic.BATCHES
 _MOST_SAMPLES = 4096  # of the first pass
 _MOST_LATER_SAMPLES = 1024
 _SMALLEST_BATCH = 16  # a smaller one counts as this, since the cost is for each batch

@@ -15,8 +15,10 @@ from .. import failures, frames, passive, training
 from ..events import measure, publish, stamped
 from ..patching import observe, when_imported
 from ..protocol import Saved
+from ..topics import Topic
 from . import groups
 
+TOPIC = Topic.CHECKPOINT_WRITES
 _MOST_LOGGED = 64
 _MOST_ITEMS = 10_000  # of a saved object
 _MOST_SIZES = 16

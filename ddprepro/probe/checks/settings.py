@@ -9,8 +9,10 @@ from .. import frames, passive, training
 from ..checksums import is_plain
 from ..patching import observe, when_imported
 from ..protocol import Frame, Setting
+from ..topics import Topic
 from . import origins
 
+TOPIC = Topic.HYPERPARAMETERS
 _MOST_GROUPS = 32
 
 

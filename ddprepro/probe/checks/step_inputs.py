@@ -9,8 +9,11 @@ from typing import Any
 from .. import passive
 from ..checksums import is_plain, packed_checksums, sum_of_bits
 from ..protocol import StepInputs
+from ..topics import Topic
 from . import clipping, exchanges, loads, origins, readings, reductions, settings, tally
 from .models import Model
+
+TOPIC = Topic.OPTIMIZER_INPUTS
 
 
 def note_state(model: Model, optimizer: Any, parameters: list[Any]) -> None:

@@ -8,8 +8,10 @@ from .. import devices, training
 from ..events import emit
 from ..patching import notify_all
 from ..protocol import Stepped
+from ..topics import Topic
 from . import models, readings
 
+TOPIC = Topic.OPTIMIZER_STEPS
 EARLY = 32  # steps, each of which is sampled
 LONGEST_STRIDE = 512
 Observer = Callable[[models.Model, Any], None]  # given the optimizer too

@@ -18,8 +18,10 @@ from .. import stacks, threads, training
 from ..events import count_marks, emit, mark, scratch_file
 from ..patching import notify
 from ..protocol import BLOCKED_MARK, IDLE_MARK, LIMIT_MARK, STEPS_VARIABLE, Stopped
+from ..topics import Topic
 from . import flushing
 
+TOPIC = Topic.STEP_LIMIT
 _SECONDS_FOR_OTHER_RANKS = 20.0
 _SECONDS_FOR_OTHER_NODES = 2.0
 _SECONDS_FOR_THREADS_WITHOUT_HARNESS = 30.0

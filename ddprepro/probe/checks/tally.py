@@ -10,8 +10,10 @@ from .. import frames, stacks, training
 from ..patching import notify_all, observe, when_imported
 from ..protocol import Progress
 from ..ring import Tally
+from ..topics import Topic
 from . import data, forwards
 
+TOPIC = Topic.STEP_COUNTERS
 _STEPS, _BATCHES, _FORWARDS, BACKWARDS, _DROPPED_BATCHES, _DROPPED_FORWARDS = range(6)
 _CUT_OFF, _UNSYNCHRONISED, _RAISED, _PASS_BATCHES, _WHOLE_PASS, _EXHAUSTED = range(6, 12)
 

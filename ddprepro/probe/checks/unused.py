@@ -10,7 +10,9 @@ from .. import failures, passive, wrappers
 from ..events import emit
 from ..patching import observe, when_imported
 from ..protocol import Unused
+from ..topics import Topic
 
+TOPIC = Topic.UNUSED_PARAMETERS
 _ERROR = "Expected to have finished reduction"
 _torchs_text: dict[int, str] = {}  # by the id of the error
 

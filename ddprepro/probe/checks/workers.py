@@ -11,7 +11,9 @@ from ..events import publish
 from ..library import is_idle_worker
 from ..patching import notify
 from ..protocol import WorkerSample
+from ..topics import Topic
 
+TOPIC = Topic.DATALOADER_WORKERS
 _INTERVAL = 1.0
 
 
