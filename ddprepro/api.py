@@ -135,7 +135,7 @@ def check(
     """
     require_linux()
     from ddprepro.check.record.launch import launch
-    from ddprepro.check.record.request import Request
+    from ddprepro.check.record.options import Request
 
     request = Request(
         command=_strings(command),
@@ -164,7 +164,7 @@ def check_recordings(
     folders: Names, *, ignore: Names = (), strict: bool = False, cases_dir: Name | None = None
 ) -> CheckReport:
     """Analyses what `record` kept: one folder, or one from each node of a job."""
-    from ddprepro.evidence.joining import join
+    from ddprepro.evidence.merge_nodes import join
     from ddprepro.evidence.storage import read_recording
     from ddprepro.masking import Masker
 
@@ -198,8 +198,8 @@ def diagnose(logs: Names = (), *, text: str | None = None, cases_dir: Name | Non
     from ddprepro.catalog.selection import all_known
     from ddprepro.diagnose import diagnose_sources
     from ddprepro.diagnose.model import Note
-    from ddprepro.diagnose.snapshots import Snapshots
-    from ddprepro.diagnose.sources import open_sources, text_source
+    from ddprepro.diagnose.reading.dump_detection import Snapshots
+    from ddprepro.diagnose.reading.sources import open_sources, text_source
     from ddprepro.masking import Masker
 
     names, catalog = _strings(logs), all_known(_path(cases_dir))
@@ -212,7 +212,7 @@ def diagnose(logs: Names = (), *, text: str | None = None, cases_dir: Name | Non
     diagnosis = diagnose_sources(sources, catalog)
     diagnosis.notes.extend(Note("unreadable", f"Not diagnosed: {printable(problem)}") for problem in unreadable)
     if snapshots.dumps or snapshots.stacks:
-        from ddprepro.check.snapshots import with_snapshots
+        from ddprepro.check.analyse_dumps import with_snapshots
 
         diagnosis = with_snapshots(diagnosis, snapshots, catalog)
     mask = Masker().fields

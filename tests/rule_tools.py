@@ -15,12 +15,13 @@ from ddprepro.catalog.selection import all_known
 from ddprepro.check.analysis import analyse
 from ddprepro.check.rules import find_rule
 from ddprepro.cli.screens.check import finding_lines
-from ddprepro.evidence.calls import Arguments, CallLog, CallTable, Row, Site
-from ddprepro.evidence.calls import packed as packed_rows
+from ddprepro.evidence.collectives import Arguments, CallLog, CallTable, Row, Site
+from ddprepro.evidence.collectives import packed as packed_rows
 from ddprepro.evidence.events import Seen
 from ddprepro.evidence.model import Stall, Surroundings, Wait
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.probe.checksums import packed
+from ddprepro.probe.collective_ring_buffer import Tally
 from ddprepro.probe.protocol import (
     Batches,
     BuiltDdp,
@@ -38,7 +39,6 @@ from ddprepro.probe.protocol import (
     TrainingPass,
     Weights,
 )
-from ddprepro.probe.ring import Tally
 
 catalog = functools.cache(all_known)
 LAUNCHER = 9  # in place of a rank

@@ -19,7 +19,7 @@ def watch(name, original):
     def method(*args, **kwargs):
         caller = sys._getframe(1)
         # A generator's state is on the host, whatever its device.
-        if "ddprepro_probe" in caller.f_globals["__name__"] and not caller.f_code.co_filename.endswith("draws.py"):
+        if "ddprepro_probe" in caller.f_globals["__name__"] and not caller.f_code.co_filename.endswith("rng_state.py"):
             calls.append(name)
         return original(*args, **kwargs)
     setattr(torch.Tensor, name, method)

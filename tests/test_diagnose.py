@@ -5,8 +5,8 @@ import pytest
 from ddprepro.catalog.selection import all_cases
 from ddprepro.diagnose import diagnose_text
 from ddprepro.diagnose.advice import has_several_causes
-from ddprepro.diagnose.samples import sample_problems
-from ddprepro.diagnose.scan import BLOCK, FIRST_REPEATS
+from ddprepro.diagnose.reading.prefilter import BLOCK, FIRST_REPEATS
+from ddprepro.diagnose.signature_selftest import sample_problems
 
 pytestmark = pytest.mark.quick
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from ddprepro.catalog.selection import all_cases
 from ddprepro.cli.screens.diagnosis import as_lines
 from ddprepro.diagnose import diagnose_sources, diagnose_text
-from ddprepro.diagnose.scan import BLOCK
-from ddprepro.diagnose.sources import open_sources
+from ddprepro.diagnose.reading.prefilter import BLOCK
+from ddprepro.diagnose.reading.sources import open_sources
 from ddprepro.errors import UsageError
 from ddprepro.text import printable
 

@@ -8,11 +8,11 @@ import pytest
 from builders import assert_usage_error
 
 from ddprepro import api
-from ddprepro.catalog.entry import load_entry
+from ddprepro.catalog.known_error import load_entry
 from ddprepro.catalog.selection import all_cases, all_known, built_in_entries
 from ddprepro.diagnose.advice import has_several_causes, numbered_causes
-from ddprepro.diagnose.samples import sample_problems
-from ddprepro.evidence.cause import Failure
+from ddprepro.diagnose.signature_selftest import sample_problems
+from ddprepro.evidence.failure_order import Failure
 from ddprepro.evidence.model import Process, Raised
 from ddprepro.probe.protocol import Frame
 

@@ -15,7 +15,7 @@ from ddprepro.cli import main
 from ddprepro.cli.commands import build_app
 from ddprepro.diagnose import Diagnosis, Match, diagnose_sources, diagnose_text
 from ddprepro.diagnose import __all__ as diagnose_names
-from ddprepro.diagnose.sources import Source, open_sources
+from ddprepro.diagnose.reading.sources import Source, open_sources
 from ddprepro.errors import UsageError
 from ddprepro.evidence.storage import LOG, SUMMARY, read_recording
 from ddprepro.probe.protocol import as_line

@@ -12,9 +12,9 @@ import pytest
 from builders import CLI, ROOT
 from rule_tools import catalog, recording, weights
 
-from ddprepro.check import needs, rules
+from ddprepro.check import required_evidence, rules
 from ddprepro.check.analysis import analyse
-from ddprepro.check.rule import Fault
+from ddprepro.check.rule_result import Fault
 from ddprepro.check.rules import all_rules, find_rule
 from ddprepro.probe.protocol import NotChecked, ProbeFault
 
@@ -24,7 +24,8 @@ RECORDINGS = ROOT / "tests" / "stored" / "1" / "recordings"
 LATE = recording(*weights({"w": [1.0]}, {"w": [2.0]}, late="w"))
 NEW_RULE = """\
 from ddprepro.check import needs
-from ddprepro.check.rule import Fault, Rule
+from ddprepro.check.rule_result import Fault
+from ddprepro.check.rule import Rule
 from ddprepro.probe.protocol import Joined
 
 def find(recording):
@@ -105,7 +106,7 @@ def test_strict_fails_until_each_rule_that_could_not_be_applied_is_ignored(ddpre
     strict = ddprepro("check", "--strict", *command)
     unchecked = json.loads(strict.stdout)["unchecked_rules"]
     assert (strict.returncode, ", ".join(unchecked) in strict.stderr) == (1, True)
-    assert unchecked == [rule.id for rule in all_rules() if needs.GROUP in rule.needs.lineage()]
+    assert unchecked == [rule.id for rule in all_rules() if required_evidence.GROUP in rule.needs.lineage()]
     assert ddprepro("check", "--strict", *(f"--ignore={name}" for name in unchecked), *command).returncode == 0
 
 

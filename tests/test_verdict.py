@@ -4,12 +4,12 @@ import pytest
 
 from ddprepro.catalog.selection import find_case
 from ddprepro.evidence.model import Process, Raised, Wait
-from ddprepro.evidence.waits import is_deadlock
+from ddprepro.evidence.rank_states import is_deadlock
 from ddprepro.probe.protocol import Frame
-from ddprepro.reproduce.evidence import Evidence, Output
 from ddprepro.reproduce.interpreters.inspection import Interpreter
 from ddprepro.reproduce.launch.placement import missing_requirement
 from ddprepro.reproduce.launch.plan import Plan, Rendezvous
+from ddprepro.reproduce.script_evidence import Evidence, Output
 from ddprepro.reproduce.verdicts.judge import judge_case, judge_script, not_run
 
 pytestmark = pytest.mark.quick

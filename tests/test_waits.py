@@ -6,10 +6,10 @@ import time
 import pytest
 from builders import started
 
-from ddprepro.check.record.proof import Proof, reprieve
-from ddprepro.check.record.source import surroundings
+from ddprepro.check.record.control_flow import surroundings
+from ddprepro.check.record.deadlock_detector import Proof, reprieve
 from ddprepro.evidence.model import Surroundings, Wait
-from ddprepro.evidence.waits import read_waits
+from ddprepro.evidence.rank_states import read_waits
 from ddprepro.probe.protocol import Frame, Progress, StackSample
 
 pytestmark = pytest.mark.quick

@@ -12,7 +12,7 @@ from ddprepro import files
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.selection import GROUPS, all_cases, built_in_entries, group_of
 from ddprepro.catalog.versions import declared_ranges, release_of
-from ddprepro.check.manual import rule_page
+from ddprepro.check.rule_docs import rule_page
 from ddprepro.check.rules import all_rules
 from ddprepro.errors import UsageError
 from ddprepro.reproduce.formats.markdown import escaped, matrix_sections, table

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddprepro.catalog.case import Case, load_case
-from ddprepro.catalog.entry import Entry, load_entry
+from ddprepro.catalog.known_error import Entry, load_entry
 from ddprepro.errors import UsageError, suggestion
 
 _PACKAGE = Path(__file__).resolve().parent.parent

@@ -4,15 +4,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from ddprepro.catalog.selection import Known, reference
-from ddprepro.check.failure import probe_error, recovered_from
-from ddprepro.check.halt import halt
-from ddprepro.check.naming import as_finding
-from ddprepro.check.needs import describe_fault, seen_from_outside, watch_faults
+from ddprepro.check.first_failure import probe_error, recovered_from
+from ddprepro.check.hangs.final_stall import halt
+from ddprepro.check.match_case import as_finding
 from ddprepro.check.report import CheckReport, Finding
-from ddprepro.check.rule import Fault, Rule
+from ddprepro.check.required_evidence import describe_fault, seen_from_outside, watch_faults
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault
 from ddprepro.check.rules import all_rules
+from ddprepro.evidence.rank_states import describe_waits
 from ddprepro.evidence.recording import Recording
-from ddprepro.evidence.waits import describe_waits
 from ddprepro.probe.protocol import ProbeFault
 from ddprepro.text import one_line
 

@@ -41,7 +41,7 @@ def explain(
     cases_dir: o.CasesDir = None,
 ) -> None:
     """Show the page of a case and the diff that fixes it; or of an entry, or of one of check's rules."""
-    from ddprepro.check.manual import find_page
+    from ddprepro.check.rule_docs import find_page
     from ddprepro.cli.screens.page import show_page
 
     show_page(Printer(sys.stdout), find_page(name, cases_dir))

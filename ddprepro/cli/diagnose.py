@@ -28,8 +28,8 @@ def diagnose(
 ) -> None:
     """Name the failure in a log, in Flight Recorder dumps or in py-spy's output, and show its fix."""
     from ddprepro.cli.screens.diagnosis import as_lines
+    from ddprepro.diagnose.reading.sources import STDIN
     from ddprepro.diagnose.report import as_data
-    from ddprepro.diagnose.sources import STDIN
 
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # or pydantic reads the metadata of every installed package
     if check_signatures:
@@ -52,7 +52,7 @@ def diagnose(
 
 
 def _check_signatures(cases_dir: Path | None) -> int:
-    from ddprepro.diagnose.samples import check_signatures
+    from ddprepro.diagnose.signature_selftest import check_signatures
 
     count, problems = check_signatures(cases_dir)
     for line in [*problems, f"{counted(count, 'signature')} checked, {counted(len(problems), 'problem')}"]:

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Sequence
 
 from ddprepro.catalog.selection import Known, built_in_entries
-from ddprepro.diagnose.conclusion import Conclusion
-from ddprepro.diagnose.findings import Findings
-from ddprepro.diagnose.matching import Matcher
+from ddprepro.diagnose.matching.matcher import Matcher
+from ddprepro.diagnose.matching.observations import Findings
 from ddprepro.diagnose.model import Diagnosis, Match
-from ddprepro.diagnose.scan import Scanner
-from ddprepro.diagnose.sources import Source, text_source
+from ddprepro.diagnose.reading.prefilter import Scanner
+from ddprepro.diagnose.reading.sources import Source, text_source
+from ddprepro.diagnose.root_cause import Conclusion
 
 __all__ = ["Diagnosis", "Match", "diagnose_sources", "diagnose_text"]
 

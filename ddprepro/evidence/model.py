@@ -4,7 +4,7 @@ import signal
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ddprepro.probe.library import is_library_file
+from ddprepro.probe.library_frames import is_library_file
 from ddprepro.probe.protocol import Frame, Learning, Progress
 
 

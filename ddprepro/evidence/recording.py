@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, wraps
 from typing import Any, Literal, TypeVar, get_args
 
-from ddprepro.evidence.calls import CallTable
+from ddprepro.evidence.collectives import CallTable
 from ddprepro.evidence.events import E, Seen
 from ddprepro.evidence.model import Process, Stall, Wait
 from ddprepro.evidence.processes import processes_in

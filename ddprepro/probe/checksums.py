@@ -8,7 +8,7 @@ import sys
 import zlib
 from typing import Any
 
-from .passive import attribute
+from .safe_introspection import attribute
 
 _LARGEST_PRIME_IN_32_BITS = 2**32 - 5
 _INTEGERS = {1: "int8", 2: "int16", 4: "int32", 8: "int64", 16: "int64"}

@@ -11,10 +11,10 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from traceback import walk_tb
 from typing import Any, Callable, Iterable, Optional
 
-from . import modes
-from .compiling import HIDDEN_FILE, is_tracing_full_graph, traceable
-from .events import report_fault
+from . import dispatch_modes
+from .event_log import report_fault
 from .topics import Topic
+from .torch_compile import HIDDEN_FILE, is_tracing_full_graph, traceable
 
 Observer = Optional[Callable[..., None]]
 _watchers: dict[str, list[dict[str, Any]]] = {}
@@ -39,7 +39,7 @@ def _contain(observer: Callable[..., None], error: Exception) -> None:
 
 def notify(observer: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     try:
-        with modes.disabled():
+        with dispatch_modes.disabled():
             observer(*args, **kwargs)
     except Exception as error:
         _contain(observer, error)
@@ -120,7 +120,7 @@ def _wrap(
             return original(*args, **kwargs)
         if before:
             try:  # as in `notify`, since a quick step feels each call
-                with modes.disabled():
+                with dispatch_modes.disabled():
                     before(*args, **kwargs)
             except Exception as error:
                 _contain(before, error)
@@ -134,7 +134,7 @@ def _wrap(
             raise
         if after:
             try:
-                with modes.disabled():
+                with dispatch_modes.disabled():
                     after(result, *args, **kwargs)
             except Exception as error:
                 _contain(after, error)

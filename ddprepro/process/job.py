@@ -13,7 +13,9 @@ from typing import Any
 
 from ddprepro.process.variables import PROBE_FOLDER
 
-_START_KEEPER = "import sys; sys.path.append(sys.argv[2]); from ddprepro_probe.programs.keeper import main; main()"
+_START_KEEPER = (
+    "import sys; sys.path.append(sys.argv[2]); from ddprepro_probe.programs.case_supervisor import main; main()"
+)
 
 
 class Job:

@@ -12,14 +12,14 @@ from pathlib import Path
 from ddprepro.catalog.record import ExpectExit
 from ddprepro.errors import Interrupted
 from ddprepro.evidence.model import Wait
-from ddprepro.evidence.waits import is_deadlock, read_waits
+from ddprepro.evidence.rank_states import is_deadlock, read_waits
 from ddprepro.process.job import Job
-from ddprepro.reproduce.evidence import Ending, Evidence, read_processes
 from ddprepro.reproduce.launch.plan import Plan, Rendezvous
 from ddprepro.reproduce.launch.ports import reserved_port
 from ddprepro.reproduce.launch.warm import WarmServer
 from ddprepro.reproduce.output import log_files, read_output
 from ddprepro.reproduce.results.model import RunReport
+from ddprepro.reproduce.script_evidence import Ending, Evidence, read_processes
 
 _POLL_SECONDS = 0.1
 _MOST_OUTPUT_BYTES = 4 * 2**30

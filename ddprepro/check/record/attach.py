@@ -10,15 +10,15 @@ from pathlib import Path
 
 import psutil
 
-from ddprepro.check.record import spy
-from ddprepro.check.record.connections import Connection, read_connections
-from ddprepro.check.record.motion import Counts, Motion, motion, read_counts, uses_a_gpu, usual_stack
-from ddprepro.check.record.ranks import Ranks, find_ranks
-from ddprepro.check.record.source import surroundings
+from ddprepro.check.record import py_spy
+from ddprepro.check.record.control_flow import surroundings
+from ddprepro.check.record.progress_detector import Counts, Motion, motion, read_counts, uses_a_gpu, usual_stack
+from ddprepro.check.record.rank_discovery import Ranks, find_ranks
+from ddprepro.check.record.tcp_connections import Connection, read_connections
 from ddprepro.errors import UsageError
 from ddprepro.evidence.model import Stall, Wait
+from ddprepro.evidence.rank_states import LOADER, is_waiting, wait_at
 from ddprepro.evidence.recording import Node, Recording
-from ddprepro.evidence.waits import LOADER, is_waiting, wait_at
 from ddprepro.masking import Masker
 from ddprepro.probe.protocol import Frame, Progress
 from ddprepro.text import name_ranks, one_line
@@ -41,10 +41,10 @@ class _Watched:
 
     def look(self) -> None:
         try:
-            self.stacks.append(spy.main_stack(self.process.pid, self.base))
-        except spy.NotPermitted:
+            self.stacks.append(py_spy.main_stack(self.process.pid, self.base))
+        except py_spy.NotPermitted:
             raise
-        except spy.NoStack as error:
+        except py_spy.NoStack as error:
             self.problem = str(error)
 
     def counts_if_alive(self) -> Counts | None:
@@ -107,7 +107,7 @@ def _with_workers(waits: list[Wait], watched: list[_Watched]) -> list[Wait]:
     bases = {one.rank: one.base for one in watched}
     loading = [wait.rank for wait in waits if wait.inside == LOADER][:2]
     return [
-        replace(wait, workers=spy.worker_stacks(wait.pid, bases[wait.rank], _MOST_WORKERS // len(loading)))
+        replace(wait, workers=py_spy.worker_stacks(wait.pid, bases[wait.rank], _MOST_WORKERS // len(loading)))
         if wait.rank in loading
         else wait
         for wait in waits
@@ -161,5 +161,5 @@ def attach(pid: int) -> Recording:
         return Recording([masker.fields(_look(process, masker))])
     except psutil.NoSuchProcess:
         raise UsageError(f"there is no process {pid}: it has ended, or is on another host or in a container") from None
-    except (psutil.AccessDenied, PermissionError, spy.NotPermitted):
+    except (psutil.AccessDenied, PermissionError, py_spy.NotPermitted):
         raise _no_rights(pid) from None

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import psutil
 
-from ddprepro.check.record import scratch
-from ddprepro.check.record.command import Command, Outcome
+from ddprepro.check.record import scratch_folder
+from ddprepro.check.record.job_monitor import Watch
 from ddprepro.check.record.open_files import wait_for_saves
+from ddprepro.check.record.options import Request
 from ddprepro.check.record.recorder import Recorder
-from ddprepro.check.record.request import Request
 from ddprepro.check.record.step_limit import end_at_step_limit
-from ddprepro.check.record.watch import Watch
+from ddprepro.check.record.supervised_command import Command, Outcome
 from ddprepro.errors import UsageError
 from ddprepro.evidence.recording import Leftover, Node, Recording
 from ddprepro.masking import Masker
@@ -69,7 +69,7 @@ def _after_its_own_end(node: Node, command: Command, watch: Watch, folder: Path)
     interrupted_at = command.last_signalled(signal.SIGINT, signal.SIGTERM, *if_it_failed)
     return replace(
         node,
-        ending="interrupted" if interrupted_at else "steps" if scratch.has_reached_its_steps(folder) else "exit",
+        ending="interrupted" if interrupted_at else "steps" if scratch_folder.has_reached_its_steps(folder) else "exit",
         returncode=returncode,
         interrupted_at=interrupted_at,
         waits=watch.waits_before_interruption,
@@ -87,7 +87,7 @@ def launch(request: Request, notify: Callable[[str], None], likely_cause: Callab
     def notify_masked(notice: str) -> None:
         notify(masker.text(notice))
 
-    with scratch.scratch_folder() as folder:
+    with scratch_folder.scratch_folder() as folder:
         watch = Watch(request, folder, base, notify_masked)
         recorder = Recorder(folder, base, request.keep_in, watch.rings, masker, notify)
         watch.likely_cause = lambda: likely_cause(recorder.so_far(watch.describe(unfinished)))
@@ -107,7 +107,7 @@ def launch(request: Request, notify: Callable[[str], None], likely_cause: Callab
             outcome = command.outcome
         node = replace(node, stderr=printable(outcome.stderr), left_running=_leftovers(outcome, masker))
         return Launched(
-            recorder.finish(replace(node, evidence_lost=scratch.why_evidence_was_lost(folder))),
+            recorder.finish(replace(node, evidence_lost=scratch_folder.why_evidence_was_lost(folder))),
             job_status=outcome.returncode if outcome.returncode >= 0 else 128 - outcome.returncode,
             died_of_ctrl_c=command.had_ctrl_c and node.returncode == -signal.SIGINT,
             recording_problem=recorder.problem,

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from ddprepro.check.record.rings import RingReader
+from ddprepro.check.record.ring_buffer_reader import RingReader
 from ddprepro.errors import UsageError
-from ddprepro.evidence.calls import CallTable
+from ddprepro.evidence.collectives import CallTable
 from ddprepro.evidence.events import Log, Seen, read_event, read_published
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.evidence.storage import RecordingWriter

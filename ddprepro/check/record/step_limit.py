@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 
 from ddprepro.check.record.open_files import POLL_SECONDS, open_files, processes_under
-from ddprepro.check.record.scratch import marked_processes
-from ddprepro.check.record.stalls import is_alive
-from ddprepro.check.record.writers import Writers, is_resource_tracker
+from ddprepro.check.record.pending_writes import Writers, is_resource_tracker
+from ddprepro.check.record.scratch_folder import marked_processes
+from ddprepro.check.record.stall_detector import is_alive
 from ddprepro.probe.protocol import ENDING_FILE, FLUSH_SIGNAL, FLUSHED_MARK
 from ddprepro.text import printable
 

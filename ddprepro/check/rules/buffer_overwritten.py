@@ -1,7 +1,8 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.check import required_evidence
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import BufferOverwritten
 from ddprepro.text import some_of
@@ -28,7 +29,7 @@ RULE = Rule(
 Each forward through DDP starts by broadcasting rank 0's buffers. Here that changed one that the graph of an earlier
 forward held, and backward then used it. Before torch 2.12 autograd raises instead.""",
     checks="buffers between forwards",
-    needs=needs.BUFFERS,
+    needs=required_evidence.BUFFERS,
     cases=("double_forward_buffer",),
     sample="""\
 buffer_overwritten at train.py:60

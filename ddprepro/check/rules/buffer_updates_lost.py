@@ -1,8 +1,9 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.buffers import updated_apart
-from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.check import required_evidence
+from ddprepro.check.replicas.buffer_diff import updated_apart
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import some_of
 
@@ -26,7 +27,7 @@ DDP copies rank 0's buffers to every rank at each forward; it never averages the
 centre that each rank updates from its own batch therefore learns from rank 0's samples alone. The same is true of
 BatchNorm's running statistics, which are left out, as that is expected of them.""",
     checks="updates of buffers",
-    needs=needs.BUFFER_UPDATES,
+    needs=required_evidence.BUFFER_UPDATES,
     cases=("unreduced_buffer",),
     sample="""\
 buffer_updates_lost at train.py:18

@@ -1,8 +1,9 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.buffers import updated_apart
-from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.check import required_evidence
+from ddprepro.check.replicas.buffer_diff import updated_apart
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import some_of
 
@@ -23,7 +24,7 @@ rank's. Nothing broadcasts it: DDP was told not to, or the model is under FSDP o
 cache or a rank's own queue. BatchNorm's running statistics are left out.""",
     fix="All-reduce the statistics that update the buffer, so that every rank makes the same update.",
     checks="updates of buffers",
-    needs=needs.BUFFER_UPDATES,
+    needs=required_evidence.BUFFER_UPDATES,
     sample="""\
 buffers_differ at train.py:18
   each rank updates a buffer in its own way, and nothing makes them equal

@@ -1,7 +1,8 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.check import required_evidence
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import GradientDropped
 
@@ -39,7 +40,7 @@ A loss that is summed for the log is left alone, as is one that is multiplied by
 inside an `autograd.Function`. A gather with this rank's own tensor put back is only advice: the gradient may just be
 scaled. A collective on a detached tensor, or on `tensor.data`, is taken to be meant.""",
     checks="collectives in the loss",
-    needs=needs.GRAPHS,
+    needs=required_evidence.GRAPHS,
     cases=("all_reduce_in_loss",),
     sample="""\
 collective_drops_gradient at train.py:14

@@ -1,11 +1,12 @@
 import re
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.lineup import Parting, Side, lineups, makes_later
-from ddprepro.check.rule import Fault, Rule
-from ddprepro.check.standoff import VAGUER, Party, Standoff, is_in_a_step, is_point_to_point, standoff
-from ddprepro.check.table import side_by_side
+from ddprepro.check import required_evidence
+from ddprepro.check.hangs.collective_matching import Parting, Side, lineups, makes_later
+from ddprepro.check.hangs.collective_table import side_by_side
+from ddprepro.check.hangs.desync import VAGUER, Party, Standoff, is_in_a_step, is_point_to_point, standoff
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault
 from ddprepro.evidence.recording import Recording
 
 
@@ -117,7 +118,7 @@ may be hidden, as in a forward through DDP in eval mode, which broadcasts the bu
 there, that is advice.""",
     fix="Make the call as often on every rank, or evaluate through `model.module`, which makes none.",
     checks="collective calls",
-    needs=needs.CALLS,
+    needs=required_evidence.CALLS,
     supersedes=(*VAGUER, "collectives_differ", "loop_left_early"),
     cases=("rank0_only_collective", "rank0_validation", "new_group_members_only"),
     sample="""\

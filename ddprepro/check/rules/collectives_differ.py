@@ -1,14 +1,15 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ddprepro.check import needs
-from ddprepro.check.lineup import LOOK_AHEAD, Parting, Side, lineups, makes_later
-from ddprepro.check.rule import Fault, Rule
-from ddprepro.check.standoff import VAGUER, Standoff, is_in_a_step, standoff
-from ddprepro.check.table import describe_arguments, side_by_side
-from ddprepro.evidence.calls import Call
+from ddprepro.check import required_evidence
+from ddprepro.check.hangs.collective_matching import LOOK_AHEAD, Parting, Side, lineups, makes_later
+from ddprepro.check.hangs.collective_table import describe_arguments, side_by_side
+from ddprepro.check.hangs.desync import VAGUER, Standoff, is_in_a_step, standoff
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault
+from ddprepro.evidence.collectives import Call
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.library import WRAPPERS_CALLS
+from ddprepro.probe.library_frames import WRAPPERS_CALLS
 
 _MOST_KEYS = 64  # in one loop
 _MOST_FAULTS = 5
@@ -158,7 +159,7 @@ the variable of a loop around them if it is a string. It is advice where sound c
 key that picks no tensor out, another shape of the same size, or a tensor that is sent as its bytes.""",
     fix="Every rank must make the same calls in the same order, with the same size, dtype, reduce operation and root.",
     checks="collective calls",
-    needs=needs.CALLS,
+    needs=required_evidence.CALLS,
     supersedes=VAGUER,
     cases=("collective_mismatch", "collective_dtype", "collective_order"),
     sample="""\

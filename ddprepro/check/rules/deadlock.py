@@ -1,8 +1,9 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.rule import Fault, Rule
-from ddprepro.check.standoff import Party, is_in_a_step, is_point_to_point, standoff
+from ddprepro.check import required_evidence
+from ddprepro.check.hangs.desync import Party, is_in_a_step, is_point_to_point, standoff
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault
 from ddprepro.evidence.model import Wait
 from ddprepro.evidence.recording import Recording
 
@@ -37,7 +38,7 @@ gives each one's call and line, where the collectives that they made do not tell
 under `attach`. Under `check`, `wait()` on the handle of an async call counts as a call. `attach` cannot tell it from
 any other native `wait()`.""",
     checks="deadlock",
-    needs=needs.PROOF,
+    needs=required_evidence.PROOF,
     supersedes=("stalled", "time_limit_passed"),
     sample="""\
 deadlock at train.py:13

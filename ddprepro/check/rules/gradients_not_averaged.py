@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.courses import courses, drifts
-from ddprepro.check.drift import inputs_of
-from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.check import required_evidence
+from ddprepro.check.replicas.divergence_cause import inputs_of
+from ddprepro.check.replicas.divergence_search import courses, drifts
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 
 _REASONS = {
@@ -64,7 +65,7 @@ graph's output hid its tensors, or the gradients were changed after the reductio
 the backward, or else of the step.""",
     fix="Give the last backward before each step a forward of its own, through the wrapper and outside `no_sync()`.",
     checks="parameters across ranks",
-    needs=needs.WEIGHTS,
+    needs=required_evidence.WEIGHTS,
     supersedes=("parameters_differ",),
     cases=("bypass_wrapper", "step_without_sync", "static_graph_output"),
     sample="""\

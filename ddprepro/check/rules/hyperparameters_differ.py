@@ -1,10 +1,11 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.courses import Series, drifts, settings_compared
-from ddprepro.check.drift import Drift, inputs_of
-from ddprepro.check.peers import model_of
-from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.check import required_evidence
+from ddprepro.check.replicas.divergence_cause import Drift, inputs_of
+from ddprepro.check.replicas.divergence_search import Series, drifts, settings_compared
+from ddprepro.check.replicas.group_by_model import model_of
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import CLIPPING, Setting, Weights
 from ddprepro.text import some_of
@@ -77,7 +78,7 @@ optimizer's constructor or `load_state_dict`, or by the program's only assignmen
 by which the gradients are clipped counts too: it differs if each rank takes the norm of its own shards.""",
     fix="Set it on every rank, from values that all of them have: all-reduce a loss or a count before using it.",
     checks="the optimizers' settings",
-    needs=needs.SETTINGS,
+    needs=required_evidence.SETTINGS,
     supersedes=("parameters_differ",),
     cases=("scheduler_per_rank",),
     sample="""\

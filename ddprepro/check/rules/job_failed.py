@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.failure import first_failure, probe_error
-from ddprepro.check.rule import Fault, Rule, ToRecognise, location_of
-from ddprepro.evidence.cause import Failure
+from ddprepro.check import required_evidence
+from ddprepro.check.first_failure import first_failure, probe_error
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, ToRecognise, location_of
+from ddprepro.evidence.failure_order import Failure
 from ddprepro.evidence.model import describe_returncode
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.probe.protocol import CudaTouched
@@ -66,7 +67,7 @@ that the text only makes possible is listed as a candidate. The facts and caveat
 If CUDA fails after a fork, the line that first used it
 is given.""",
     checks="exceptions",
-    needs=needs.EXCEPTIONS,
+    needs=required_evidence.EXCEPTIONS,
     sample="""\
 job_failed at train.py:14
   AttributeError in rank 1 at train.py:14: 'DistributedDataParallel' object has no attribute

@@ -1,10 +1,11 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.drift import inputs_of
-from ddprepro.check.peers import model_of, of_the_first_job
-from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.check import required_evidence
+from ddprepro.check.replicas.divergence_cause import inputs_of
+from ddprepro.check.replicas.group_by_model import model_of, of_the_first_job
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Setting, Weights
 
@@ -40,7 +41,7 @@ The schedule ended a tenth of the run or more before the training did, so those 
 With several ranks, a schedule's length is easily divided by their number twice: Accelerate, for one, steps a prepared
 scheduler once for each rank.""",
     checks="the learning rate",
-    needs=needs.SAMPLED_STEP,
+    needs=required_evidence.SAMPLED_STEP,
     sample="""\
 learning_rate_ran_out at train.py:16
   the scheduler had brought the learning rate to 0 by step 7, and it was still 0 at step 12""",

@@ -1,16 +1,9 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.rule import Fault, Rule
-from ddprepro.check.standoff import (
-    VAGUER,
-    Party,
-    Standoff,
-    has_passed,
-    is_in_a_step,
-    is_point_to_point,
-    standoff,
-)
+from ddprepro.check import required_evidence
+from ddprepro.check.hangs.desync import VAGUER, Party, Standoff, has_passed, is_in_a_step, is_point_to_point, standoff
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault
 from ddprepro.evidence.model import Wait
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Stepped
@@ -84,7 +77,7 @@ are open, all are listed and no case is named.""",
     fix="""\
 Every rank must take the same number of steps: give each as many batches, and share any decision to skip or to stop.""",
     checks="collective calls",
-    needs=needs.CALLS,
+    needs=required_evidence.CALLS,
     supersedes=(*VAGUER, "collectives_differ"),
     cases=("uneven_inputs", "early_stop_one_rank"),
     sample="""\

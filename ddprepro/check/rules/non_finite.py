@@ -1,10 +1,11 @@
 import math
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.peers import model_of, of_the_first_job
-from ddprepro.check.rule import Fault, Rule, location_of
-from ddprepro.check.weights import layouts, names_in, unpacked
+from ddprepro.check import required_evidence
+from ddprepro.check.replicas.group_by_model import model_of, of_the_first_job
+from ddprepro.check.replicas.weight_diff import layouts, names_in, unpacked
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import NonFinite, Weights
 from ddprepro.text import name_ranks, some_of
@@ -79,7 +80,7 @@ leaves the weights finite, and is no finding.
 Why the number arose is not seen, so no fix is given. On one rank, look at that rank's batch; on all at once, at the
 learning rate and the initial weights. To skip such a batch, skip it on every rank: see `skipped_batch`.""",
     checks="NaN and infinity",
-    needs=needs.FINITE,
+    needs=required_evidence.FINITE,
     sample="""\
 non_finite at train.py:11
   the weights hold NaN or infinity after step 3

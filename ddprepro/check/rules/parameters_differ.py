@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.courses import drifts
-from ddprepro.check.drift import Drift
-from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.check import required_evidence
+from ddprepro.check.replicas.divergence_cause import Drift
+from ddprepro.check.replicas.divergence_search import drifts
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import some_of
 
@@ -32,7 +33,7 @@ Each rank should hold the same weights. They differ by more than rounding explai
 was seen, so no fix is given. If the step's inputs were equal, look at the optimizer itself: it may draw random
 numbers, or use a rank's own loss. If the ranks parted between two sampled steps, look at what runs now and then.""",
     checks="parameters across ranks",
-    needs=needs.WEIGHTS,
+    needs=required_evidence.WEIGHTS,
     sample="""\
 parameters_differ at train.py:12
   parameters differ between ranks 0 and 1 after step 3

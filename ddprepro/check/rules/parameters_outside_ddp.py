@@ -1,12 +1,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ddprepro.check import needs
-from ddprepro.check.courses import courses, drifts
-from ddprepro.check.drift import Drift
-from ddprepro.check.intent import has_a_wrapper
-from ddprepro.check.rule import Fault, Rule, location_of
-from ddprepro.check.weights import names_in
+from ddprepro.check import required_evidence
+from ddprepro.check.replicas.divergence_cause import Drift
+from ddprepro.check.replicas.divergence_search import courses, drifts
+from ddprepro.check.replicas.unwrapped_models import has_a_wrapper
+from ddprepro.check.replicas.weight_diff import names_in
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import some_of
 
@@ -75,7 +76,7 @@ silence the advice, pass `--ignore parameters_outside_ddp`.""",
     fix="Wrap the model in `DistributedDataParallel` on every path through the program, or average its gradients "
     "before each step.",
     checks="parameters across ranks",
-    needs=needs.WEIGHTS,
+    needs=required_evidence.WEIGHTS,
     supersedes=("parameters_differ", "gradients_not_averaged", "hyperparameters_differ"),
     cases=("late_parameters", "unwrapped_parameters"),
     sample="""\

@@ -1,9 +1,10 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.peers import model_of, peers
-from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.check import required_evidence
+from ddprepro.check.replicas.group_by_model import model_of, peers
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import SharedStorage
 from ddprepro.text import name_ranks, some_of
@@ -33,7 +34,7 @@ RULE = Rule(
 The same file, or the same CUDA IPC handle, is behind a parameter on several ranks of one host. That happens to a
 model that is passed to `mp.spawn`.""",
     checks="shared storage",
-    needs=needs.STORAGE,
+    needs=required_evidence.STORAGE,
     supersedes=("parameters_differ", "state_differs_before_step"),
     cases=("shared_model_args",),
     sample="""\

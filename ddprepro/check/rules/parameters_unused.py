@@ -1,8 +1,9 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.failure import first_failure
-from ddprepro.check.rule import Fault, Rule
+from ddprepro.check import required_evidence
+from ddprepro.check.first_failure import first_failure
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Unused
 from ddprepro.text import some_of
@@ -28,7 +29,7 @@ RULE = Rule(
 DDP raised because the last backward left some gradients unreduced. torch gives the parameters' numbers, or nothing;
 this gives their names.""",
     checks="exceptions",
-    needs=needs.EXCEPTIONS,
+    needs=required_evidence.EXCEPTIONS,
     supersedes=("job_failed", "parameters_differ", "gradients_not_averaged"),
     cases=("unused_parameters",),
     sample="""\

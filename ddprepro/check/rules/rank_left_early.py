@@ -1,8 +1,9 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.failure import first_failure
-from ddprepro.check.rule import Fault, Rule
+from ddprepro.check import required_evidence
+from ddprepro.check.first_failure import first_failure
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import name_ranks
 
@@ -28,7 +29,7 @@ A rank lost its connection to a peer that had ended with exit status 0, and the 
 say why, as with `send` and `recv`. Look for shards of different lengths (`uneven_inputs`), a decision to stop that one
 rank made alone (`early_stop_one_rank`), or a call under `if rank == 0` (`rank0_only_collective`).""",
     checks="exceptions",
-    needs=needs.EXCEPTIONS,
+    needs=required_evidence.EXCEPTIONS,
     supersedes=("job_failed",),
     sample="""\
 rank_left_early at train.py:17

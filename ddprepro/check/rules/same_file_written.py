@@ -2,9 +2,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ddprepro.check import needs
-from ddprepro.check.peers import of_the_first_job
-from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.check import required_evidence
+from ddprepro.check.replicas.group_by_model import of_the_first_job
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.events import Seen
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Saved
@@ -61,7 +62,7 @@ Ranks that take turns, with a collective between their saves, get advice only. T
 reads the file before it saves.""",
     fix="Save on rank 0 only, with a barrier before any rank reads it. What differs by rank needs a file for each.",
     checks="saved files",
-    needs=needs.SAVES,
+    needs=required_evidence.SAVES,
     sample="""\
 same_file_written at train.py:14
   ranks 0-1 each save to model.pt

@@ -1,10 +1,11 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.peers import model_of
-from ddprepro.check.rule import Fault, Rule, location_of
-from ddprepro.check.samples import loaded_shards
-from ddprepro.check.shards import Shard
+from ddprepro.check import required_evidence
+from ddprepro.check.data.rank_samples import loaded_shards
+from ddprepro.check.data.shard_overlap import Shard
+from ddprepro.check.replicas.group_by_model import model_of
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import TrainingPass
 
@@ -52,7 +53,7 @@ DDP on one dataset. A sampler that is built anew in each epoch counts too. Any o
 `set_epoch` is judged by its indices in the first three epochs.""",
     fix="Call `set_epoch(epoch)` on the sampler before each epoch, and have the sampler seed its shuffle with that.",
     checks="the sampler's epoch",
-    needs=needs.EPOCHS,
+    needs=required_evidence.EPOCHS,
     cases=("missing_set_epoch",),
     sample="""\
 same_order_each_epoch at train.py:14

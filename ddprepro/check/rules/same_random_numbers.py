@@ -1,10 +1,11 @@
 from collections.abc import Iterator
 from itertools import chain, islice
 
-from ddprepro.check import needs
-from ddprepro.check.courses import is_data_parallel
-from ddprepro.check.peers import peers
-from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.check import required_evidence
+from ddprepro.check.replicas.divergence_search import is_data_parallel
+from ddprepro.check.replicas.group_by_model import peers
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Draws, Frame, TrainingPass, WorkerDrew
 
@@ -16,7 +17,7 @@ def _is_shared(generator: str, ranks: list[Draws]) -> bool:
 
 def _in_the_steps(recording: Recording) -> Iterator[tuple[str, Frame | None, bool]]:
     """The evidence, the line, and whether the generator is torch's."""
-    for series in needs.steps_of_draws(recording):
+    for series in required_evidence.steps_of_draws(recording):
         first = series[0][0]
         if shared := [name for name in first.states if all(_is_shared(name, ranks) for ranks in series)]:
             is_torchs = any(name.startswith("torch") for name in shared)
@@ -55,7 +56,7 @@ The global generators of torch, NumPy and Python are compared in the ranks, and 
 The line is that of the latest `torch.manual_seed`, or else of the step.""",
     fix="Seed with the rank added, once the data is split and the model is built.",
     checks="random numbers",
-    needs=needs.DRAWS,
+    needs=required_evidence.DRAWS,
     cases=("same_noise",),
     sample="""\
 same_random_numbers at train.py:5

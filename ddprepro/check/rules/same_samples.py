@@ -1,10 +1,11 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ddprepro.check import needs
-from ddprepro.check.rule import Fault, Rule, location_of
-from ddprepro.check.samples import comparisons
-from ddprepro.check.shards import MOST, Comparison, Shard
+from ddprepro.check import required_evidence
+from ddprepro.check.data.rank_samples import comparisons
+from ddprepro.check.data.shard_overlap import MOST, Comparison, Shard
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import some_of
 
@@ -76,7 +77,7 @@ their values. With no DataLoader, the inputs of the wrapper's forward are compar
 step is only advice.""",
     fix="Give each rank its own part of the data: look at the rank and the seed by which the sampler splits it.",
     checks="samples across ranks",
-    needs=needs.SAMPLES,
+    needs=required_evidence.SAMPLES,
     supersedes=("shards_overlap",),
     cases=("missing_sampler", "iterable_not_sharded"),
     sample="""\

@@ -1,7 +1,8 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.check import required_evidence
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Joined, TrainingPass
 
@@ -31,7 +32,7 @@ RULE = Rule(
 The `num_replicas` of the training loader's `DistributedSampler` is not the size of the DDP's process group.""",
     fix="Leave out `num_replicas` and `rank`, or take both from the DDP's own process group.",
     checks="the sampler's size",
-    needs=needs.SAMPLER,
+    needs=required_evidence.SAMPLER,
     supersedes=("same_samples", "shards_overlap"),
     cases=("sampler_replicas",),
     sample="""\

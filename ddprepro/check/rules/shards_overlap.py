@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.rule import Fault, Rule, location_of
-from ddprepro.check.samples import comparisons, passes_compared
-from ddprepro.check.shards import Comparison
+from ddprepro.check import required_evidence
+from ddprepro.check.data.rank_samples import comparisons, passes_compared
+from ddprepro.check.data.shard_overlap import Comparison
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Frame
 from ddprepro.text import some_of
@@ -108,7 +109,7 @@ reported here too.
 Padding, drawing with replacement, and one step's repeated augmentation of a sample are left alone.""",
     fix="Order and split the data with one seed on every rank, and only then take this rank's share, once.",
     checks="overlap of shards",
-    needs=needs.SHARDS,
+    needs=required_evidence.SHARDS,
     cases=("sampler_seed", "split_per_rank"),
     sample="""\
 shards_overlap at train.py:13

@@ -1,12 +1,13 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.halt import Halt, halt, own_failure
-from ddprepro.check.lineup import compared_ranks, lineups
-from ddprepro.check.rule import Fault, Rule
+from ddprepro.check import required_evidence
+from ddprepro.check.hangs.collective_matching import compared_ranks, lineups
+from ddprepro.check.hangs.final_stall import Halt, halt, own_failure
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault
 from ddprepro.evidence.model import Wait
+from ddprepro.evidence.rank_states import LOADER, describe_frame, describe_waits, is_waiting
 from ddprepro.evidence.recording import Recording
-from ddprepro.evidence.waits import LOADER, describe_frame, describe_waits, is_waiting
 from ddprepro.text import name_ranks
 
 _MOST_WORKERS = 3
@@ -118,7 +119,7 @@ the worker's.
 A stall that ends by itself, such as a long save, is advice. One of 5 s or more is a finding if a watchdog, a time limit
 or a signal ends the job while one rank holds up the rest; that rank may only have been slow.""",
     checks="stalls",
-    needs=needs.PLACES,
+    needs=required_evidence.PLACES,
     supersedes=("time_limit_passed", "job_failed"),
     sample="""\
 stalled at train.py:15

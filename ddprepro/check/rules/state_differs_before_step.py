@@ -1,10 +1,11 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.courses import drifts
-from ddprepro.check.drift import Drift, inputs_of
-from ddprepro.check.peers import of_the_first_job
-from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.check import required_evidence
+from ddprepro.check.replicas.divergence_cause import Drift, inputs_of
+from ddprepro.check.replicas.divergence_search import drifts
+from ddprepro.check.replicas.group_by_model import of_the_first_job
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import BuiltDdp, Stepped, Weights
 from ddprepro.text import name_ranks, some_of
@@ -76,7 +77,7 @@ optimizer's state already differed when a step began, though the step before had
 checkpoint, changed its weights, or left out a step. The line is that of `load_state_dict`, or else of the step.""",
     fix="Make the change on every rank, with the same values; or make it on one, and broadcast the result.",
     checks="parameters across ranks",
-    needs=needs.WEIGHTS,
+    needs=required_evidence.WEIGHTS,
     supersedes=("parameters_differ", "hyperparameters_differ"),
     cases=("resume_on_one_rank",),
     sample="""\

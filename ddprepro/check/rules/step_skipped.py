@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.lineup import parting_at
-from ddprepro.check.rule import Fault, Rule
-from ddprepro.check.standoff import VAGUER, Party, Standoff, has_passed, is_in_a_step, standoff
+from ddprepro.check import required_evidence
+from ddprepro.check.hangs.collective_matching import parting_at
+from ddprepro.check.hangs.desync import VAGUER, Party, Standoff, has_passed, is_in_a_step, standoff
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault
 from ddprepro.evidence.model import Surroundings, Wait
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import some_of
@@ -113,7 +114,7 @@ it is the backward's, and all are listed.""",
 Every rank must reduce the gradients in the same steps. Share the decision to skip, or go on with a loss that depends on
 the model and is zero, such as `output.sum() * 0`.""",
     checks="collective calls",
-    needs=needs.CALLS,
+    needs=required_evidence.CALLS,
     supersedes=(*VAGUER, "collectives_differ", "loop_left_early", "collective_skipped"),
     cases=("skipped_batch",),
     sample="""\

@@ -1,9 +1,10 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.rule import Fault, Rule
+from ddprepro.check import required_evidence
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault
+from ddprepro.evidence.rank_states import describe_waits
 from ddprepro.evidence.recording import Recording
-from ddprepro.evidence.waits import describe_waits
 
 
 def find(recording: Recording) -> Iterator[Fault]:
@@ -22,7 +23,7 @@ RULE = Rule(
 This gives where each rank was, and, if all were waiting, what kept that from being a proof. The job may only have
 been slow.""",
     checks="",
-    needs=needs.PROBE,
+    needs=required_evidence.PROBE,
     sample="""\
 time_limit_passed at train.py:3
   the time limit passed, with no deadlock proved

@@ -1,8 +1,9 @@
 from collections.abc import Iterator
 
-from ddprepro.check import needs
-from ddprepro.check.failure import first_failure
-from ddprepro.check.rule import Fault, Rule, location_of
+from ddprepro.check import required_evidence
+from ddprepro.check.first_failure import first_failure
+from ddprepro.check.rule import Rule
+from ddprepro.check.rule_result import Fault, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Culprit, Unpicklable
 
@@ -59,7 +60,7 @@ which it stopped. Its own pickler is then made to take the arguments apart one l
 to every object that it refuses.""",
     fix="Send what is needed to make it, such as a path or a setting, and make it in the process that uses it.",
     checks="pickling",
-    needs=needs.PICKLING,
+    needs=required_evidence.PICKLING,
     supersedes=("job_failed",),
     cases=(
         "spectral_norm",

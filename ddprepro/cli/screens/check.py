@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
+from ddprepro.check.hangs.collective_table import MARK
 from ddprepro.check.report import CheckReport, Finding
-from ddprepro.check.table import MARK
 from ddprepro.cli.printer import Printer
 from ddprepro.cli.wrapping import Styled
 from ddprepro.evidence.model import describe_returncode

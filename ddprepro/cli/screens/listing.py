@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.entry import Entry
+from ddprepro.catalog.known_error import Entry
 from ddprepro.catalog.selection import GROUPS, Known, group_of
 from ddprepro.cli.printer import Printer
 from ddprepro.text import one_line

@@ -4,10 +4,10 @@ import difflib
 import textwrap
 
 from ddprepro.catalog.case import Case, Script
-from ddprepro.catalog.entry import Entry
+from ddprepro.catalog.known_error import Entry
 from ddprepro.catalog.selection import Known, is_built_in
-from ddprepro.check.manual import rule_page
 from ddprepro.check.rule import Rule
+from ddprepro.check.rule_docs import rule_page
 from ddprepro.cli.printer import Printer
 from ddprepro.reproduce.results.history import describe_trials, settings_for
 from ddprepro.text import printable

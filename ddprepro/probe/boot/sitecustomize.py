@@ -12,8 +12,8 @@ def _start_probe() -> None:
     folder = os.environ.get("DDPREPRO_EVIDENCE")
     # A user's job may start helpers on a Python older than the probe's syntax, or after the check is over.
     if folder and os.path.isdir(folder) and sys.version_info[:2] >= (3, 8):
-        importlib.import_module("ddprepro_probe.events").record_into(folder)
-        importlib.import_module("ddprepro_probe.hooks").install()
+        importlib.import_module("ddprepro_probe.event_log").record_into(folder)
+        importlib.import_module("ddprepro_probe.install").install()
 
 
 def _restore_path() -> None:

@@ -11,15 +11,15 @@ import socket
 import sys
 from multiprocessing.reduction import recvfds
 
-from .. import hooks, quick_imports
-from . import keeper, warm_start
+from .. import import_without_gc, install
+from . import case_supervisor, warm_start
 
 
 def main() -> None:
     requests = socket.socket(fileno=int(sys.argv[1]))
     modules = ["torch", *sys.argv[2:]]
-    hooks.install()
-    quick_imports.install(modules)
+    install.install()
+    import_without_gc.install(modules)
     importlib.import_module("torch")
     for name in modules:
         # One that is missing or broken here fails again in the script that wants it.
@@ -34,7 +34,7 @@ def main() -> None:
                 try:
                     requests.close()
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    keeper.keep(control, functools.partial(warm_start.run, preloaded=modules))
+                    case_supervisor.keep(control, functools.partial(warm_start.run, preloaded=modules))
                 finally:
                     os._exit(0)
             control.close()

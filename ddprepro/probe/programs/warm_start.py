@@ -9,10 +9,10 @@ import signal
 import sys
 from typing import NoReturn
 
-from .. import events, quick_imports
+from .. import event_log, import_without_gc
 from ..protocol import FOLDER_VARIABLE, Reaped
-from . import interpreter, keeper, private_shm, twin
-from .descendants import returncode_of
+from . import case_supervisor, private_shm, run_python, spawn_forkserver
+from .process_tree import returncode_of
 
 
 def _rank_environment(rank: int, ranks: int) -> dict[str, str]:
@@ -28,7 +28,7 @@ def _rank_environment(rank: int, ranks: int) -> dict[str, str]:
 
 
 def _run_ranks(script: str, ranks: int) -> NoReturn:
-    events.record_into(os.environ[FOLDER_VARIABLE])
+    event_log.record_into(os.environ[FOLDER_VARIABLE])
     # The store has threads, so it starts after the forks; the ranks wait for it at this gate.
     gate, opener = os.pipe()
     running = set()
@@ -40,7 +40,7 @@ def _run_ranks(script: str, ranks: int) -> NoReturn:
             os.close(opener)
             os.read(gate, 1)
             os.close(gate)
-            interpreter.run([script])
+            run_python.run([script])
         running.add(pid)
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     _store = sys.modules["torch.distributed"].TCPStore(address, port, 1, True, wait_for_workers=False)
@@ -49,7 +49,7 @@ def _run_ranks(script: str, ranks: int) -> NoReturn:
     while running:
         pid, status = os.wait()
         running.discard(pid)
-        events.emit(Reaped(pid, returncode_of(status)))
+        event_log.emit(Reaped(pid, returncode_of(status)))
         if status and not failed:
             failed = True
             for survivor in running:
@@ -58,14 +58,14 @@ def _run_ranks(script: str, ranks: int) -> NoReturn:
     os._exit(int(failed))
 
 
-def _wait_to_be_the_kernel(job: keeper.Job) -> list[str]:
+def _wait_to_be_the_kernel(job: case_supervisor.Job) -> list[str]:
     """Forks. The parent becomes the notebook's driver, which tells the child how it would have started a kernel."""
     orders, sender = os.pipe()
     kernel = os.fork()
     if kernel:
         os.set_inheritable(sender, True)
         os.environ["DDPREPRO_FORKED_KERNEL"] = f"{kernel} {sender}"
-        keeper.execute(job)
+        case_supervisor.execute(job)
     os.setsid()
     os.close(sender)
     with open(orders) as file:
@@ -74,12 +74,12 @@ def _wait_to_be_the_kernel(job: keeper.Job) -> list[str]:
     return list(command[1:])
 
 
-def run(job: keeper.Job, preloaded: list[str]) -> None:
-    os.environ[quick_imports.VARIABLE] = " ".join(preloaded)
+def run(job: case_supervisor.Job, preloaded: list[str]) -> None:
+    os.environ[import_without_gc.VARIABLE] = " ".join(preloaded)
     arguments = _wait_to_be_the_kernel(job) if job["launcher"] == "notebook" else [job["script"]]
     if job["shm_size"]:
         private_shm.enter(job["shm_size"])
     if job["launcher"] == "torchrun":
         _run_ranks(job["script"], job["ranks"])
-    twin.install()
-    interpreter.run(arguments)
+    spawn_forkserver.install()
+    run_python.run(arguments)

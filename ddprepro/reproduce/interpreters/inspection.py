@@ -51,7 +51,7 @@ def inspect_interpreter(executable: str, cases: Iterable[Case], *, hide_gpus: bo
     modules = {"ipykernel"} | {name for case in cases for script in case.scripts for name in script.requires.modules}
     try:
         answer = subprocess.run(
-            [executable, "-m", "ddprepro_probe.programs.describe", *sorted(modules)],
+            [executable, "-m", "ddprepro_probe.programs.describe_interpreter", *sorted(modules)],
             env=case_variables() | ({"CUDA_VISIBLE_DEVICES": ""} if hide_gpus else {}),
             cwd=PROBE_FOLDER,
             stdin=subprocess.DEVNULL,

@@ -16,16 +16,16 @@ from ddprepro.catalog.versions import in_range
 from ddprepro.errors import NodeLost, UsageError
 from ddprepro.evidence.model import Wait
 from ddprepro.process.machine import can_mount_private_shm
-from ddprepro.reproduce.evidence import Ending, Evidence, Output
 from ddprepro.reproduce.execution import Peers
 from ddprepro.reproduce.interpreters.inspection import Interpreter
 from ddprepro.reproduce.launch.plan import Rendezvous
 from ddprepro.reproduce.launch.ports import reserved_port
-from ddprepro.reproduce.nodes.board import Board
+from ddprepro.reproduce.nodes.node_state_store import Board
 from ddprepro.reproduce.nodes.store import Store, StoreError
 from ddprepro.reproduce.nodes.topology import Topology
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.results.model import RunReport
+from ddprepro.reproduce.script_evidence import Ending, Evidence, Output
 
 # After one node's torchrun has failed, how long another's ranks get to record their own errors.
 _SECONDS_TO_FOLLOW = 5.0

@@ -2,12 +2,12 @@
 
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.record import Expectation, ExpectError, ExpectExit, ExpectHang, ExpectWrongResult
-from ddprepro.evidence.cause import Failure, failures
+from ddprepro.evidence.failure_order import Failure, failures
 from ddprepro.evidence.model import describe_returncode
-from ddprepro.evidence.waits import describe_waits
-from ddprepro.reproduce.evidence import Evidence
+from ddprepro.evidence.rank_states import describe_waits
 from ddprepro.reproduce.patterns import first_match
 from ddprepro.reproduce.results.model import Behaviour
+from ddprepro.reproduce.script_evidence import Evidence
 from ddprepro.reproduce.verdicts.training import dead_thread, false_training, thread_failure, unfinished_work
 from ddprepro.text import counted, one_line
 

@@ -16,11 +16,11 @@ from ddprepro.catalog.versions import (
     release_before,
     release_of,
 )
-from ddprepro.evidence.cause import failures
-from ddprepro.reproduce.evidence import Evidence
+from ddprepro.evidence.failure_order import failures
 from ddprepro.reproduce.launch.placement import Missing
 from ddprepro.reproduce.launch.plan import Plan
 from ddprepro.reproduce.results.model import CaseResult, ExceptionSeen, Outcome, ScriptResult, Verdict, WaitSeen
+from ddprepro.reproduce.script_evidence import Evidence
 from ddprepro.reproduce.verdicts import expectations
 
 

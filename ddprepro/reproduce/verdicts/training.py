@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 
 from ddprepro.catalog.case import Case
-from ddprepro.evidence.cause import Failure
+from ddprepro.evidence.failure_order import Failure
 from ddprepro.evidence.model import Process, last_user_frame
 from ddprepro.probe.protocol import Replica
-from ddprepro.reproduce.evidence import Evidence
+from ddprepro.reproduce.script_evidence import Evidence
 from ddprepro.text import name_ranks
 
 

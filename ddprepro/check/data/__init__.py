@@ -1,0 +1,1 @@
+"""These modules compare the samples that the ranks trained on."""

@@ -1,0 +1,1 @@
+"""These modules match the errors in a log against the signatures in the catalog."""

@@ -1,0 +1,1 @@
+"""Each of these modules parses one kind of message from a window of a log."""

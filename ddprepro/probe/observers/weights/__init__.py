@@ -1,0 +1,1 @@
+"""These observers record parameters, gradients, buffers, hyperparameters and checkpoints."""
