@@ -100,11 +100,11 @@ def run(
 
 def _analyser(ignore: Names, strict: bool, cases_dir: Name | None) -> Callable[[Recording], CheckReport]:
     """Whatever is wrong with these is said now, and not after a job that took days."""
-    from ddprepro.catalog.selection import all_known
+    from ddprepro.catalog.selection import all_catalog_items
     from ddprepro.check.analysis import analyse
     from ddprepro.check.rules import all_rules, find_rule
 
-    rules, catalog = all_rules(), all_known(_path(cases_dir))
+    rules, catalog = all_rules(), all_catalog_items(_path(cases_dir))
     ignored = [find_rule(name).id for name in _strings(ignore)]
     return lambda recording: replace(analyse(recording, catalog, ignored, rules), strict=strict)
 
@@ -195,14 +195,14 @@ def attach(pid: int, *, record: Name | None = None) -> CheckReport:
 @checks_arguments
 def diagnose(logs: Names = (), *, text: str | None = None, cases_dir: Name | None = None) -> Diagnosis:
     """Names the failure in logs, Flight Recorder dumps or py-spy's output, as files and folders or as a `text`."""
-    from ddprepro.catalog.selection import all_known
+    from ddprepro.catalog.selection import all_catalog_items
     from ddprepro.diagnose import diagnose_sources
     from ddprepro.diagnose.model import Note
     from ddprepro.diagnose.reading.dump_detection import Snapshots
     from ddprepro.diagnose.reading.sources import open_sources, text_source
     from ddprepro.masking import Masker
 
-    names, catalog = _strings(logs), all_known(_path(cases_dir))
+    names, catalog = _strings(logs), all_catalog_items(_path(cases_dir))
     if bool(names) == (text is not None):
         raise UsageError("give either the names of logs, or text")
     if any("\n" in name for name in names):

@@ -11,36 +11,42 @@ from dataclasses import replace
 from builders import CLI, FORKED, JOBS, ROOT, started
 
 from ddprepro import api
-from ddprepro.catalog.selection import all_known
+from ddprepro.catalog.selection import all_catalog_items
 from ddprepro.check.analysis import analyse
 from ddprepro.check.rules import find_rule
 from ddprepro.cli.screens.check import finding_lines
-from ddprepro.evidence.collectives import Arguments, CallLog, CallTable, Row, Site
+from ddprepro.evidence.collectives import (
+    CollectiveArguments,
+    CollectiveLog,
+    CollectiveRow,
+    CollectiveSite,
+    CollectiveTable,
+)
 from ddprepro.evidence.collectives import packed as packed_rows
-from ddprepro.evidence.events import Seen
-from ddprepro.evidence.model import Stall, Surroundings, Wait
+from ddprepro.evidence.events import LoggedEvent
+from ddprepro.evidence.model import ControlFlow, RankState, Stall
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.probe.checksums import packed
-from ddprepro.probe.collective_ring_buffer import Tally
+from ddprepro.probe.collective_ring_buffer import StepCounters
 from ddprepro.probe.protocol import (
     Batches,
-    BuiltDdp,
-    Dataset,
-    Ddp,
+    DatasetInfo,
+    DdpCreated,
     Frame,
-    Inputs,
-    Joined,
-    Layout,
+    Hyperparameter,
+    ModelId,
+    ModelInputs,
+    OptimizerStepped,
+    ParameterLayout,
+    ProcessGroupInitialized,
+    ProcessStarted,
     Progress,
-    Setting,
-    Started,
     StepInputs,
-    Stepped,
-    TrainingPass,
-    Weights,
+    TrainingEpoch,
+    WeightChecksums,
 )
 
-catalog = functools.cache(all_known)
+catalog = functools.cache(all_catalog_items)
 LAUNCHER = 9  # in place of a rank
 
 PRELUDE = """\
@@ -88,23 +94,26 @@ def at(line, file="train.py"):
 
 
 def ddp(rank, number=0, group=(0, 1), kind="ddp"):
-    return Ddp(number, rank, list(group), len(group), kind)
+    return ModelId(number, rank, list(group), len(group), kind)
 
 
 def recording(*events, ending="exit", returncode=0, **facts):
     """Two ranks under a launcher join, build a DDP and step. Then come the events, each as (rank, event)."""
-    first = [(LAUNCHER, Started(1, None, None, None))]
+    first = [(LAUNCHER, ProcessStarted(1, None, None, None))]
     for rank in (0, 1):
-        start = Started(100 + LAUNCHER, rank, 2, 0)
-        first += [(rank, event) for event in (start, Joined(rank, 2, "gloo"), BuiltDdp(), Stepped())]
-    seen = [Seen(event, 100 + rank, float(time)) for time, (rank, event) in enumerate([*first, *events])]
+        start = ProcessStarted(100 + LAUNCHER, rank, 2, 0)
+        first += [
+            (rank, event)
+            for event in (start, ProcessGroupInitialized(rank, 2, "gloo"), DdpCreated(), OptimizerStepped())
+        ]
+    seen = [LoggedEvent(event, 100 + rank, float(time)) for time, (rank, event) in enumerate([*first, *events])]
     return Recording([Node(ending, returncode=returncode, ended_at=1000.0, **facts)], seen)
 
 
 def wait(rank, call, line, progress=None, **surroundings):
     progress = progress or Progress()
-    return Wait(
-        rank, call, at(line), 60.0, pid=100 + rank, progress=progress, surroundings=Surroundings(**surroundings)
+    return RankState(
+        rank, call, at(line), 60.0, pid=100 + rank, progress=progress, surroundings=ControlFlow(**surroundings)
     )
 
 
@@ -113,25 +122,27 @@ def deadlocked(*waits):
 
 
 def call(line, operation="all_reduce", via="", tally=None, ways=None, **arguments):
-    site = Site([Frame("train.py", line, "main", f"work({line})")], via, surroundings=Surroundings(**ways or {}))
+    site = CollectiveSite(
+        [Frame("train.py", line, "main", f"work({line})")], via, surroundings=ControlFlow(**ways or {})
+    )
     usual = {} if operation == "barrier" else {"dtype": "float32", "shape": "[1]", "size": 4}
-    return site, Arguments(operation, **usual | arguments), Tally(**tally or {})
+    return site, CollectiveArguments(operation, **usual | arguments), StepCounters(**tally or {})
 
 
 def calls(*by_rank):
     """A table of each rank's calls in the default group."""
-    table = CallTable()
+    table = CollectiveTable()
     for rank, made in enumerate(by_rank):
         rows = []
         for number, (site, arguments, tally) in enumerate(made, 1):
-            rows.append(Row(number, 0, len(table.sites), len(table.arguments), tally))
+            rows.append(CollectiveRow(number, 0, len(table.sites), len(table.arguments), tally))
             table.sites.append(site)
             table.arguments.append(arguments)
-        table.logs.append(CallLog(100 + rank, "", rank, len(by_rank), "1", [], packed_rows(rows)))
+        table.logs.append(CollectiveLog(100 + rank, "", rank, len(by_rank), "1", [], packed_rows(rows)))
     return table
 
 
-def halted(*waits, seconds=60.0, is_over=False, ending="timeout", returncode=None, **facts):
+def stalled_recording(*waits, seconds=60.0, is_over=False, ending="timeout", returncode=None, **facts):
     stall = Stall([replace(one, world_size=2) for one in waits], seconds, seconds >= 60, is_over)
     return recording(ending=ending, returncode=returncode, stalls=[stall], **facts)
 
@@ -142,17 +153,19 @@ def checksums(values):
 
 def step_inputs(gradients=(0,), before=(0,), lr="0.1", **facts):
     """Gradients and weights that are equal here have equal checksums."""
-    return StepInputs(checksums(gradients), {"lr": Setting([lr], at(8), 0, False)}, checksums(before), **facts)
+    return StepInputs(checksums(gradients), {"lr": Hyperparameter([lr], at(8), 0, False)}, checksums(before), **facts)
 
 
 def weights(ours, theirs, late="", unreduced=(None, None), number=0, step=3, inputs=(None, None), kind="ddp", **layout):
     """The events of one sampled step, from each rank's values by the parameters' names."""
-    events = [(0, Layout(number, "\n".join(ours), late, [len(values) for values in ours.values()], **layout))]
+    events = [(0, ParameterLayout(number, "\n".join(ours), late, [len(values) for values in ours.values()], **layout))]
     for rank, own in enumerate([ours.values(), theirs.values()]):
         kept = [value for values in own for value in values[: 1024 // len(own)]]
         numbers = checksums(own), packed("f", list(map(sum, own))), packed("f", kept)
         model = ddp(rank, number, kind=kind)
-        events.append((rank, Weights(model, step, number, *numbers, at(12), at(7), unreduced[rank], inputs[rank])))
+        events.append(
+            (rank, WeightChecksums(model, step, number, *numbers, at(12), at(7), unreduced[rank], inputs[rank]))
+        )
     return events
 
 
@@ -167,18 +180,18 @@ def loaded(*by_rank, values=None, size=None, contents=1, **facts):
     size, events = size or sum(map(len, by_rank)), []
     for rank, indices in enumerate(by_rank):
         own = {name: value(rank) if callable(value) else value for name, value in facts.items()}
-        own = {"sampler": None, "dataset": Dataset(size, contents, 0, None)} | own
-        training = TrainingPass(Ddp(0, rank, [], len(by_rank)), False, 0, size, position=at(5), **own)
+        own = {"sampler": None, "dataset": DatasetInfo(size, contents, 0, None)} | own
+        training = TrainingEpoch(ModelId(0, rank, [], len(by_rank)), False, 0, size, position=at(5), **own)
         batches = [list(indices[start : start + 8]) for start in range(0, len(indices), 8)]
         samples = [[values(rank, index) if values else index for index in batch] for batch in batches]
         events += [(rank, training), (rank, Batches(0, samples, batches, True, True))]
-    return [(rank, Joined(rank, len(by_rank), "gloo")) for rank in range(2, len(by_rank))] + events
+    return [(rank, ProcessGroupInitialized(rank, len(by_rank), "gloo")) for rank in range(2, len(by_rank))] + events
 
 
 def forwarded(*by_rank):
     """Each rank's inputs, in steps of 8."""
     steps = [[list(own[start : start + 8]) for start in range(0, len(own), 8)] for own in by_rank]
-    return [(rank, Inputs(ddp(rank), own, at(11), None)) for rank, own in enumerate(steps)]
+    return [(rank, ModelInputs(ddp(rank), own, at(11), None)) for rank, own in enumerate(steps)]
 
 
 def findings(recorded):
@@ -191,7 +204,7 @@ def advice(recorded):
     return analyse(recorded, catalog()).advice
 
 
-def named(recorded):
+def rules_and_cases(recorded):
     return [(finding.rule, finding.case) for finding in findings(recorded)]
 
 
@@ -210,14 +223,14 @@ def report_on(folder, source, ranks=True, **options):
     return report
 
 
-def really(folder, source, **options):
+def run_and_get_finding(folder, source, **options):
     """The one finding in a real job."""
     report = report_on(folder, source, **options)
     assert len(report.findings) == 1, (report.findings, report.stderr)
     return report.findings[0]
 
 
-def really_advised(folder, source):
+def run_and_get_advice(folder, source):
     report = report_on(folder, source)
     assert (report.findings, len(report.advice)) == ([], 1), (report.advice, report.stderr)
     return report.advice[0]
@@ -240,9 +253,9 @@ def until_it_stalls(folder, source):
     return notice, api.check_recordings(folder / "kept").findings[0]
 
 
-def assert_is_the_sample(finding):
+def assert_matches_example(finding):
     """Numbers aside, since ports, and which rank fails first, change from run to run."""
     shown = "\n".join("".join(text for text, _ in parts) for parts in finding_lines(finding))
-    sample, seen = (" ".join(re.sub(r"\d+", "", text).split()) for text in (find_rule(finding.rule).sample, shown))
+    sample, seen = (" ".join(re.sub(r"\d+", "", text).split()) for text in (find_rule(finding.rule).example, shown))
     pattern = ".*".join(re.escape(part.strip()) for part in sample.split("..."))
     assert re.fullmatch(pattern, seen), f"the real output is:\n{shown}"

@@ -20,7 +20,7 @@ from tools.generate_docs import generated_pages
 CASES = all_cases()
 HANGS = {case.id for case in CASES if case.hang_calls}
 KIND_TAGS = {"error": "error", "exit": "error", "hang": "hang", "wrong_result": "silent"}
-MOST_CHANGED_LINES = 12  # twice as many for an alternative fix, which may restructure the model
+MAX_CHANGED_LINES = 12  # twice as many for an alternative fix, which may restructure the model
 TEMPLATE = load_case(ROOT / "ddprepro" / "catalog" / "template")
 each_case = pytest.mark.parametrize("case", CASES, ids=lambda case: case.id)
 
@@ -50,7 +50,7 @@ def test_lint(case):
         assert one.is_broken or one.does
         if one.name.startswith("fixed") and one.path != broken.path:
             changed = [line for line in diff(broken, one)[2:] if line[0] in "+-"]
-            assert 0 < len(changed) <= MOST_CHANGED_LINES * (1 if one.is_essential else 2), one.name
+            assert 0 < len(changed) <= MAX_CHANGED_LINES * (1 if one.is_essential else 2), one.name
             assert "# FIX" in one.source()
 
 

@@ -3,13 +3,7 @@
 import pytest
 
 from ddprepro.reproduce.results.changes import comparisons
-from ddprepro.reproduce.results.model import (
-    CaseResult,
-    Environment,
-    MatrixReport,
-    RunReport,
-    ScriptResult,
-)
+from ddprepro.reproduce.results.model import CaseResult, Environment, MatrixReport, RunReport, ScriptResult
 
 pytestmark = pytest.mark.quick
 

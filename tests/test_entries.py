@@ -9,11 +9,11 @@ from builders import assert_usage_error
 
 from ddprepro import api
 from ddprepro.catalog.known_error import load_entry
-from ddprepro.catalog.selection import all_cases, all_known, built_in_entries
+from ddprepro.catalog.selection import all_cases, all_catalog_items, built_in_known_errors
 from ddprepro.diagnose.advice import has_several_causes, numbered_causes
 from ddprepro.diagnose.signature_selftest import sample_problems
 from ddprepro.evidence.failure_order import Failure
-from ddprepro.evidence.model import Process, Raised
+from ddprepro.evidence.model import Process, RaisedException
 from ddprepro.probe.protocol import Frame
 
 pytestmark = pytest.mark.quick
@@ -29,9 +29,9 @@ must_not_match = "OSError: no seat is free"
 message = "no seat is free on port {n}"
 confidence = "certain"
 """
-KNOWN = all_known()
+KNOWN = all_catalog_items()
 FAMILIES = [known for known in KNOWN if has_several_causes(known)]
-SYMPTOMS = [entry for entry in built_in_entries() if entry.record.kind != "cause"]
+SYMPTOMS = [entry for entry in built_in_known_errors() if entry.record.kind != "cause"]
 
 
 @pytest.fixture
@@ -43,7 +43,7 @@ def own(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("entry", built_in_entries(), ids=lambda entry: entry.id)
+@pytest.mark.parametrize("entry", built_in_known_errors(), ids=lambda entry: entry.id)
 def test_lint(entry):
     assert load_entry(entry.folder) == entry
     assert entry.id not in {case.id for case in all_cases()}
@@ -71,7 +71,7 @@ def test_a_log_and_an_exception_are_judged_by_the_same_entry(entry):
     notes = api.diagnose(text=said).notes
     assert [note.kind for note in notes] == ([] if entry.id == "killed" else [entry.id])  # host_oom_kill says more
     kind, _, message = said.partition(":")
-    failure = Failure(Process("rank"), Raised(kind, message, [Frame("spawn.py", 1, "spawn_main", "")], 0.0))
+    failure = Failure(Process("rank"), RaisedException(kind, message, [Frame("spawn.py", 1, "spawn_main", "")], 0.0))
     may_be_the_cause = entry.id in ("timeout", "killed", "worker_gone", "failed_first_collective")
     assert failure.after_effect == (None if may_be_the_cause else entry)
 
@@ -103,4 +103,4 @@ def test_a_mistake_in_an_entry_is_named(ddprepro, own, tmp_path):
 def test_list_keeps_entries_apart_from_what_can_be_run(ddprepro):
     listed = json.loads(ddprepro("list", "--json", "-").stdout)
     assert [row["id"] for row in listed["cases"]] == [case.id for case in all_cases()]
-    assert [row["id"] for row in listed["entries"]] == [entry.id for entry in built_in_entries()]
+    assert [row["id"] for row in listed["entries"]] == [entry.id for entry in built_in_known_errors()]

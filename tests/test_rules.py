@@ -14,26 +14,26 @@ from rule_tools import catalog, recording, weights
 
 from ddprepro.check import required_evidence, rules
 from ddprepro.check.analysis import analyse
-from ddprepro.check.rule_result import Fault
+from ddprepro.check.rule_result import RuleResult
 from ddprepro.check.rules import all_rules, find_rule
-from ddprepro.probe.protocol import NotChecked, ProbeFault
+from ddprepro.probe.protocol import NotChecked, ProbeError
 
 pytestmark = pytest.mark.quick
 
 RECORDINGS = ROOT / "tests" / "stored" / "1" / "recordings"
 LATE = recording(*weights({"w": [1.0]}, {"w": [2.0]}, late="w"))
 NEW_RULE = """\
-from ddprepro.check import needs
-from ddprepro.check.rule_result import Fault
+from ddprepro.check import required_evidence
+from ddprepro.check.rule_result import RuleResult
 from ddprepro.check.rule import Rule
-from ddprepro.probe.protocol import Joined
+from ddprepro.probe.protocol import ProcessGroupInitialized
 
 def find(recording):
-    if any(joined.backend == "gloo" for joined in recording.of(Joined)):
-        yield Fault("the ranks use gloo", None)
+    if any(joined.backend == "gloo" for joined in recording.of(ProcessGroupInitialized)):
+        yield RuleResult("the ranks use gloo", None)
 
 RULE = Rule(id="uses_gloo", kind="advice", title="On gloo", explanation="It is slow on GPUs.", fix="Use NCCL.",
-            checks="the backend", needs=needs.GROUP, sample="uses_gloo", find=find)
+            checks="the backend", needs=required_evidence.GROUP, example="uses_gloo", find=find)
 """
 
 
@@ -50,7 +50,7 @@ def test_lint(rule):
     source = (ROOT / "ddprepro" / "check" / "rules" / f"{rule.id}.py").read_text().partition("RULE = ")[0]
     assert known & set(re.findall(r'(?<!== )"(\w+)"', source)) == set(rule.cases)
     tests = (ROOT / "tests" / "rules" / f"test_{rule.id}.py").read_text()
-    assert "mark.quick" in tests and "assert_is_the_sample(" in tests
+    assert "mark.quick" in tests and "assert_matches_example(" in tests
 
 
 def test_a_new_rule_is_one_module(tmp_path):
@@ -71,7 +71,7 @@ def test_a_new_rule_is_one_module(tmp_path):
 
 def test_a_rule_that_raises_is_a_check_not_made_and_what_it_would_supersede_shows():
     def find(_):
-        yield Fault("half way", None)
+        yield RuleResult("half way", None)
         raise KeyError("x")
 
     spoilt = [replace(rule, find=find) if rule.id == "parameters_outside_ddp" else rule for rule in all_rules()]
@@ -88,8 +88,8 @@ def test_an_ignored_rule_s_fault_does_not_come_back_under_another_name():
 @pytest.mark.parametrize(
     ("event", "said", "lost"),
     [
-        (ProbeFault("crossing", "no"), "shared tensors: the probe failed (no)", ["shared storage"]),
-        (ProbeFault("stopping", "no"), "step limit: the probe failed (no)", []),
+        (ProbeError("crossing", "no"), "shared tensors: the probe failed (no)", ["shared storage"]),
+        (ProbeError("stopping", "no"), "step limit: the probe failed (no)", []),
         (NotChecked("parameters", "local SGD"), "parameters: local SGD", []),
     ],
 )
@@ -113,4 +113,4 @@ def test_strict_fails_until_each_rule_that_could_not_be_applied_is_ignored(ddpre
 def test_explain_shows_a_rule_with_its_sample_even_beside_a_folder_of_that_name(ddprepro, tmp_path):
     (tmp_path / "parameters_differ").mkdir()
     shown = ddprepro("explain", "parameters_differ", cwd=tmp_path).stdout
-    assert all(line.strip() in shown for line in find_rule("parameters_differ").sample.splitlines())
+    assert all(line.strip() in shown for line in find_rule("parameters_differ").example.splitlines())

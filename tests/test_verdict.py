@@ -3,24 +3,24 @@
 import pytest
 
 from ddprepro.catalog.selection import find_case
-from ddprepro.evidence.model import Process, Raised, Wait
+from ddprepro.evidence.model import Process, RaisedException, RankState
 from ddprepro.evidence.rank_states import is_deadlock
 from ddprepro.probe.protocol import Frame
 from ddprepro.reproduce.interpreters.inspection import Interpreter
 from ddprepro.reproduce.launch.placement import missing_requirement
 from ddprepro.reproduce.launch.plan import Plan, Rendezvous
-from ddprepro.reproduce.script_evidence import Evidence, Output
+from ddprepro.reproduce.script_evidence import Output, ScriptEvidence
 from ddprepro.reproduce.verdicts.judge import judge_case, judge_script, not_run
 
 pytestmark = pytest.mark.quick
 
-IN_PLACE = Raised(
+IN_PLACE = RaisedException(
     "RuntimeError",
     "modified by an inplace operation: [torch.FloatTensor [4]] is at version 4",
     [Frame("/site-packages/torch/_tensor.py", 1, "backward", "")],
     time=2.0,
 )
-SUCCESS = Evidence(
+SUCCESS = ScriptEvidence(
     "exit",
     0,
     processes=[Process("rank", rank, 2, "gloo", built_ddp=True, steps=3, returncode=0) for rank in range(2)],
@@ -29,7 +29,7 @@ SUCCESS = Evidence(
 
 
 def failing(*raised):
-    return Evidence("exit", 1, processes=[Process("rank", rank, raised=[one]) for rank, one in enumerate(raised)])
+    return ScriptEvidence("exit", 1, processes=[Process("rank", rank, raised=[one]) for rank, one in enumerate(raised)])
 
 
 def plans(case_id, torch="2.11.0", gpus=0, ranks=2, exclusive=()):
@@ -70,7 +70,7 @@ def test_versions(torch, evidence, verdict, reason):
     [(("RuntimeError", "Connection closed by peer"), "reproduced"), (("ImportError", "no module"), "wrong_failure")],
 )
 def test_only_an_after_effect_may_precede_the_declared_error(earlier, verdict):
-    evidence = failing(Raised(*earlier, frames=[], time=1.0), IN_PLACE)
+    evidence = failing(RaisedException(*earlier, frames=[], time=1.0), IN_PLACE)
     assert judge_script(plans("gan_double_forward")[0], evidence).verdict == verdict
 
 
@@ -121,8 +121,8 @@ def test_strict(case_id, gpus, fails):
     assert judge_case(plan, judged, strict=False).strict_failure is None
 
 
-DUPLICATE = Raised("DistBackendError", "Duplicate GPU detected : rank 0 and rank 1", [], 1.0)
-WRONG_GPU = Raised("RuntimeError", "Expected tensor on cuda:1 but found tensor on cuda:0", [], 1.0)
+DUPLICATE = RaisedException("DistBackendError", "Duplicate GPU detected : rank 0 and rank 1", [], 1.0)
+WRONG_GPU = RaisedException("RuntimeError", "Expected tensor on cuda:1 but found tensor on cuda:0", [], 1.0)
 
 
 @pytest.mark.parametrize(
@@ -175,7 +175,7 @@ def test_a_failing_fix_fails_a_skipped_case():
 
 def test_a_deadlock_needs_every_rank_motionless_in_a_call():
     def wait(rank, call="barrier", still_for=5.0):
-        return Wait(rank, call, Frame("a.py", 1, "main", ""), still_for, alone_for=5.0, world_size=2)
+        return RankState(rank, call, Frame("a.py", 1, "main", ""), still_for, alone_for=5.0, world_size=2)
 
     assert is_deadlock([wait(0), wait(1, "backward")], 2)
     assert not is_deadlock([wait(0)], 2)
@@ -185,9 +185,11 @@ def test_a_deadlock_needs_every_rank_motionless_in_a_call():
 
 
 def test_a_hang_after_an_error_is_not_the_declared_hang_and_shows_the_error():
-    waits = [Wait(rank, call, Frame("a.py", 1, "main", ""), 5.0) for rank, call in enumerate(["barrier", "backward"])]
+    waits = [
+        RankState(rank, call, Frame("a.py", 1, "main", ""), 5.0) for rank, call in enumerate(["barrier", "backward"])
+    ]
     broken = plans("uneven_inputs")[0]
-    assert judge_script(broken, Evidence("deadlock", None, waits=waits)).verdict == "reproduced"
-    judged = judge_script(broken, Evidence("deadlock", None, waits=waits, processes=failing(IN_PLACE).processes))
+    assert judge_script(broken, ScriptEvidence("deadlock", None, waits=waits)).verdict == "reproduced"
+    judged = judge_script(broken, ScriptEvidence("deadlock", None, waits=waits, processes=failing(IN_PLACE).processes))
     assert judged.verdict == "wrong_failure"
     assert "after RuntimeError in rank 0" in judged.result.seen

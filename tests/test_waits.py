@@ -7,10 +7,10 @@ import pytest
 from builders import started
 
 from ddprepro.check.record.control_flow import surroundings
-from ddprepro.check.record.deadlock_detector import Proof, reprieve
-from ddprepro.evidence.model import Surroundings, Wait
-from ddprepro.evidence.rank_states import read_waits
-from ddprepro.probe.protocol import Frame, Progress, StackSample
+from ddprepro.check.record.deadlock_detector import DeadlockDetector, reprieve
+from ddprepro.evidence.model import ControlFlow, RankState
+from ddprepro.evidence.rank_states import read_rank_states
+from ddprepro.probe.protocol import Frame, Progress, StackSnapshot
 
 pytestmark = pytest.mark.quick
 
@@ -72,24 +72,24 @@ def test_the_way_to_a_call(tmp_path, source, lines, found):
 
 def test_source_that_cannot_be_read_says_nothing(tmp_path):
     assert read(tmp_path, "for in", 1) == {}
-    assert surroundings((Frame("<cell>", 1, "", ""),), tmp_path) == Surroundings()
+    assert surroundings((Frame("<cell>", 1, "", ""),), tmp_path) == ControlFlow()
 
 
 @pytest.mark.parametrize(("in_work_wait", "call"), [(True, "wait"), (False, None)])
 def test_only_the_probe_can_show_a_wait_on_a_distributed_handle(tmp_path, in_work_wait, call):
     (tmp_path / "a.py").write_text("handle = dist.barrier(async_op=True)\nhandle.wait()\n")
     frames = [Frame("a.py", 2, "main", "handle.wait()")]
-    sample = StackSample(1, 0, 2, frames, Progress(), [], 0, 0, 0, time.monotonic() + 60, in_work_wait)
+    sample = StackSnapshot(1, 0, 2, frames, Progress(), [], 0, 0, 0, time.monotonic() + 60, in_work_wait)
     (tmp_path / "0.stack").write_text(json.dumps(sample, default=vars))
-    assert [wait.call for wait in read_waits(tmp_path, tmp_path)] == [call]
+    assert [wait.call for wait in read_rank_states(tmp_path, tmp_path)] == [call]
 
 
 def test_a_wait_has_only_the_rank_s_own_frames_and_needs_one(tmp_path):
     files = ["parent.py", "/lib/python3.11/multiprocessing/process.py", "a.py"]
     for rank, frames in enumerate([[], [Frame(file, 1, "main", "") for file in files]]):
-        sample = StackSample(1, rank, 2, frames, Progress(), [], 0, 0, 0, next_due=time.monotonic() + 60)
+        sample = StackSnapshot(1, rank, 2, frames, Progress(), [], 0, 0, 0, next_due=time.monotonic() + 60)
         (tmp_path / f"{rank}.stack").write_text(json.dumps(sample, default=vars))
-    assert [(wait.rank, wait.stack) for wait in read_waits(tmp_path, tmp_path)] == [(1, frames[-1:])]
+    assert [(wait.rank, wait.stack) for wait in read_rank_states(tmp_path, tmp_path)] == [(1, frames[-1:])]
 
 
 @pytest.mark.parametrize(
@@ -113,14 +113,14 @@ def test_motionless_ranks_are_no_proof_while_something_could_release_them(progre
             "alone_for": 60.0,
             "progress": Progress(**{"accelerated": False} | progress),
         } | facts
-        proof = Proof(new_groups_differ=lambda: False, ranks_with_unmatched_calls=set)
+        proof = DeadlockDetector(new_groups_differ=lambda: False, ranks_with_unmatched_calls=set)
         for _ in range(20):
-            proof.update([Wait(0, frame=Frame("a.py", 1, "main", ""), still_for=60.0, **facts)])
+            proof.update([RankState(0, frame=Frame("a.py", 1, "main", ""), still_for=60.0, **facts)])
     assert proof.is_complete == (doubt is None)
     assert [doubt in found for found in proof.doubts] == ([True] if doubt else [])
 
 
 @pytest.mark.parametrize(("restarts_left", "spared"), [(0, False), (1, True)])
 def test_a_deadlock_is_left_to_a_torchrun_that_would_restart_the_job(restarts_left, spared):
-    wait = Wait(0, "barrier", Frame("a.py", 1, "main", ""), 60.0, progress=Progress(restarts_left=restarts_left))
+    wait = RankState(0, "barrier", Frame("a.py", 1, "main", ""), 60.0, progress=Progress(restarts_left=restarts_left))
     assert bool(reprieve([wait])) == spared

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ddprepro import files
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.selection import GROUPS, all_cases, built_in_entries, group_of
+from ddprepro.catalog.selection import GROUPS, all_cases, built_in_known_errors, group_of
 from ddprepro.catalog.versions import declared_ranges, release_of
 from ddprepro.check.rule_docs import rule_page
 from ddprepro.check.rules import all_rules
@@ -101,7 +101,7 @@ def cases_page(cases: list[Case]) -> str:
                 table([["case", "failure", "kind", "declared for", "needs", "runs on"], *rows]),
             ]
     entries = [
-        [f"[{e.id}](../cases/known/{e.id}/README.md)", e.record.title, e.record.kind] for e in built_in_entries()
+        [f"[{e.id}](../cases/known/{e.id}/README.md)", e.record.title, e.record.kind] for e in built_in_known_errors()
     ]
     sections += ["## Recognised in a log, with no scripts to run", table([["entry", "failure", "kind"], *entries])]
     return "\n\n".join(sections) + "\n"

@@ -3,29 +3,29 @@
 from dataclasses import replace
 from pathlib import Path
 
-from ddprepro.evidence.events import Seen
+from ddprepro.evidence.events import LoggedEvent
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.evidence.storage import RecordingWriter
-from ddprepro.probe.protocol import DdpEvent, Event, Joined, Started
+from ddprepro.probe.protocol import Event, ModelEvent, ProcessGroupInitialized, ProcessStarted
 
 RANKS_ON_A_NODE = 8
 _FIRST_PID = 10_000_000
 
 
 def _renumbered(event: Event, rank: int, world_size: int) -> Event:
-    if isinstance(event, Joined):
+    if isinstance(event, ProcessGroupInitialized):
         return replace(event, rank=rank, world_size=world_size)
-    if isinstance(event, Started):
+    if isinstance(event, ProcessStarted):
         return replace(event, launched_rank=rank, launched_world_size=world_size)
-    if isinstance(event, DdpEvent):
+    if isinstance(event, ModelEvent):
         return replace(event, ddp=replace(event.ddp, rank=rank, size=world_size))
     return event
 
 
-def _node(real: Recording, ranks: range, world_size: int) -> tuple[Node, list[Seen[Event]]]:
+def _node(real: Recording, ranks: range, world_size: int) -> tuple[Node, list[LoggedEvent[Event]]]:
     """Rank 0 is the real one's, and every other is a copy of its rank 1."""
     (node,) = real.nodes
-    pids = {seen.event.rank: seen.pid for seen in real.seen(Joined)}
+    pids = {seen.event.rank: seen.pid for seen in real.seen(ProcessGroupInitialized)}
     events, logs, waits = [], [], []
     for rank in ranks:
         model, pid = min(rank, 1), _FIRST_PID + rank

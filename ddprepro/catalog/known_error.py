@@ -12,7 +12,7 @@ from ddprepro.catalog.record import Role, Source, Table
 from ddprepro.catalog.signature import Signature
 
 
-class EntryRecord(Table):
+class KnownErrorRecord(Table):
     """docs/extending.md describes it for users."""
 
     format: Literal[1] = 1
@@ -26,9 +26,9 @@ class EntryRecord(Table):
 
 
 @dataclass(frozen=True)
-class Entry:
+class KnownError:
     folder: Path
-    record: EntryRecord
+    record: KnownErrorRecord
 
     @property
     def id(self) -> str:
@@ -45,5 +45,5 @@ class Entry:
         return " ".join(self.record.signature.tell_apart.split()) or self.record.title
 
 
-def load_entry(folder: Path, trusted: bool = False) -> Entry:
-    return Entry(folder, read_record(EntryRecord, folder / "case.toml", trusted))
+def load_entry(folder: Path, trusted: bool = False) -> KnownError:
+    return KnownError(folder, read_record(KnownErrorRecord, folder / "case.toml", trusted))

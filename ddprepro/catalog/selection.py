@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddprepro.catalog.case import Case, load_case
-from ddprepro.catalog.known_error import Entry, load_entry
+from ddprepro.catalog.known_error import KnownError, load_entry
 from ddprepro.errors import UsageError, suggestion
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 BUILT_IN = _PACKAGE / "cases" if (_PACKAGE / "cases").is_dir() else _PACKAGE.parent / "cases"
 _ENTRIES = "known"  # the folder, beside the cases, that holds them
 
-Known = Case | Entry
+CatalogItem = Case | KnownError
 
 # A case belongs to the first group whose tag it has.
 GROUPS = {
@@ -28,7 +28,7 @@ GROUPS = {
 }
 
 
-class Unknown(UsageError):
+class UnknownId(UsageError):
     """No case or entry has this name."""
 
 
@@ -36,11 +36,11 @@ def group_of(case: Case) -> str:
     return next((tag for tag in GROUPS if tag in case.record.tags), "")
 
 
-def is_built_in(known: Known) -> bool:
+def is_built_in(known: CatalogItem) -> bool:
     return known.folder.parent in (BUILT_IN.resolve(), BUILT_IN.resolve() / _ENTRIES)
 
 
-def reference(known: Known) -> str:
+def reference(known: CatalogItem) -> str:
     """How to name it on a command line."""
     return known.id if is_built_in(known) else shlex.quote(str(known.folder))
 
@@ -72,7 +72,7 @@ def is_an_entry(folder: Path) -> bool:
     return folder.parent.name == _ENTRIES and (folder / "case.toml").is_file() and not any(folder.glob("*.py"))
 
 
-def all_entries(cases_dir: Path | None = None) -> list[Entry]:
+def all_entries(cases_dir: Path | None = None) -> list[KnownError]:
     """The most telling first."""
     entries = [
         load_entry(folder, trusted=not cases_dir) for folder in _entry_folders((cases_dir or BUILT_IN).resolve())
@@ -81,17 +81,17 @@ def all_entries(cases_dir: Path | None = None) -> list[Entry]:
 
 
 @functools.cache
-def built_in_entries() -> list[Entry]:
+def built_in_known_errors() -> list[KnownError]:
     return all_entries()
 
 
-def all_known(cases_dir: Path | None = None) -> list[Known]:
+def all_catalog_items(cases_dir: Path | None = None) -> list[CatalogItem]:
     """The cases and entries of a user's folder, and then the catalog's, less those whose ids the user has taken."""
-    own: list[Known] = [*all_cases(cases_dir), *all_entries(cases_dir)] if cases_dir else []
+    own: list[CatalogItem] = [*all_cases(cases_dir), *all_entries(cases_dir)] if cases_dir else []
     taken = {known.id for known in own}
     if len(taken) < len(own):
         raise UsageError(f"a case and an entry in {cases_dir} have the same id")
-    built_in: list[Known] = [*all_cases(), *built_in_entries()]
+    built_in: list[CatalogItem] = [*all_cases(), *built_in_known_errors()]
     return own + [known for known in built_in if known.id not in taken]
 
 
@@ -100,7 +100,7 @@ def all_cases(cases_dir: Path | None = None) -> list[Case]:
     return sorted(cases, key=lambda case: (list(GROUPS).index(group_of(case)), case.id))
 
 
-def find_known(name: str, cases_dir: Path | None = None, other_ids: Sequence[str] = ()) -> Known:
+def find_catalog_item(name: str, cases_dir: Path | None = None, other_ids: Sequence[str] = ()) -> CatalogItem:
     """By its id, or by the path of its folder. An id wins, so write ./name for a folder of the same name."""
     folders = _folders(cases_dir)
     if as_id(name) in folders:
@@ -117,12 +117,12 @@ def find_known(name: str, cases_dir: Path | None = None, other_ids: Sequence[str
     if "/" in name:
         raise UsageError(f"{name} is not a case folder")
     hint = suggestion(as_id(name), [*folders, *entries, *other_ids]) or "; 'ddprepro list' shows them all"
-    raise Unknown(f"unknown case '{name}'{hint}")
+    raise UnknownId(f"unknown case '{name}'{hint}")
 
 
 def find_case(name: str, cases_dir: Path | None = None) -> Case:
-    known = find_known(name, cases_dir)
-    if isinstance(known, Entry):
+    known = find_catalog_item(name, cases_dir)
+    if isinstance(known, KnownError):
         raise UsageError(f"{known.id} can be recognised, but has no scripts; see: ddprepro explain {reference(known)}")
     return known
 
@@ -135,7 +135,7 @@ def named_cases(names: Sequence[str], cases_dir: Path | None = None) -> list[Cas
     return list(cases.values())
 
 
-def check_tags(tags: Sequence[str], among: Sequence[Known]) -> None:
+def check_tags(tags: Sequence[str], among: Sequence[CatalogItem]) -> None:
     known = sorted({tag for one in among for tag in one.record.tags})
     for tag in tags:
         if tag not in known:
@@ -143,7 +143,7 @@ def check_tags(tags: Sequence[str], among: Sequence[Known]) -> None:
             raise UsageError(f"no case has the tag '{tag}'{hint}")
 
 
-def _has_any(known: Known, tags: Sequence[str]) -> bool:
+def _has_any(known: CatalogItem, tags: Sequence[str]) -> bool:
     return not tags or bool(set(tags) & set(known.record.tags))
 
 
@@ -170,11 +170,11 @@ def choose_cases(
     return named_cases(names, cases_dir)
 
 
-def search(word: str, tags: Sequence[str], cases_dir: Path | None) -> list[Known]:
-    def text_of(known: Known) -> str:
+def search(word: str, tags: Sequence[str], cases_dir: Path | None) -> list[CatalogItem]:
+    def text_of(known: CatalogItem) -> str:
         return as_id(" ".join([known.id, known.record.title, *known.record.tags, known.page()]))
 
-    among: list[Known] = [*all_cases(cases_dir), *all_entries(cases_dir)]
+    among: list[CatalogItem] = [*all_cases(cases_dir), *all_entries(cases_dir)]
     check_tags(tags, among)
     # From the start of a word, or 'hang' would find every 'change'.
     sought = re.compile(rf"(?<![a-z]){re.escape(as_id(word))}")

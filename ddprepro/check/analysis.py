@@ -3,30 +3,30 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from ddprepro.catalog.selection import Known, reference
+from ddprepro.catalog.selection import CatalogItem, reference
 from ddprepro.check.first_failure import probe_error, recovered_from
-from ddprepro.check.hangs.final_stall import halt
+from ddprepro.check.hangs.final_stall import find_final_stall
 from ddprepro.check.match_case import as_finding
 from ddprepro.check.report import CheckReport, Finding
 from ddprepro.check.required_evidence import describe_fault, seen_from_outside, watch_faults
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault
+from ddprepro.check.rule_result import RuleResult
 from ddprepro.check.rules import all_rules
-from ddprepro.evidence.rank_states import describe_waits
+from ddprepro.evidence.rank_states import describe_rank_states
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import ProbeFault
+from ddprepro.probe.protocol import ProbeError
 from ddprepro.text import one_line
 
 
 @dataclass(frozen=True)
 class _Applied:
     rule: Rule
-    found: list[tuple[Fault, Finding]] = field(default_factory=list)
+    found: list[tuple[RuleResult, Finding]] = field(default_factory=list)
     checked: str | None = None
     not_checked: list[str] = field(default_factory=list)
 
 
-def _apply(rule: Rule, recording: Recording, catalog: Sequence[Known], rules: Sequence[Rule]) -> _Applied:
+def _apply(rule: Rule, recording: Recording, catalog: Sequence[CatalogItem], rules: Sequence[Rule]) -> _Applied:
     try:
         # What it finds in evidence that is incomplete is no less true.
         found = [(fault, as_finding(rule, fault, catalog, rules)) for fault in rule.find(recording)]
@@ -36,7 +36,7 @@ def _apply(rule: Rule, recording: Recording, catalog: Sequence[Known], rules: Se
         return _Applied(rule, not_checked=[one_line(f"{rule.id}: the rule failed ({type(error).__name__}: {error})")])
 
 
-def _is_superseded(rule: Rule, fault: Fault, applied: list[_Applied]) -> bool:
+def _is_superseded(rule: Rule, fault: RuleResult, applied: list[_Applied]) -> bool:
     better = (other for one in applied if rule.id in one.rule.supersedes for other, _ in one.found)
     return any(other.subject in (None, fault.subject) and not (other.is_advice or fault.is_advice) for other in better)
 
@@ -62,14 +62,14 @@ def _checked(wanted: list[_Applied]) -> list[str]:
 
 def _not_checked(wanted: list[_Applied], recording: Recording, rules: Sequence[Rule]) -> list[str]:
     claimed = {topic.value for rule in rules for need in rule.needs.lineage() for topic in need.topics}
-    other_faults = [describe_fault(fault) for fault in recording.of(ProbeFault) if fault.topic not in claimed]
+    other_faults = [describe_fault(fault) for fault in recording.of(ProbeError) if fault.topic not in claimed]
     reasons = [reason for one in wanted for reason in one.not_checked]
     return list(dict.fromkeys(reasons + other_faults + watch_faults(recording)))
 
 
 def analyse(
     recording: Recording,
-    catalog: Sequence[Known],
+    catalog: Sequence[CatalogItem],
     ignored: Collection[str] = (),
     rules: Sequence[Rule] | None = None,
 ) -> CheckReport:
@@ -95,9 +95,9 @@ def analyse(
         left_open=[path for one in recording.nodes for path in one.left_open],
         probe_error=probe_error(recording),
         is_complete=not any(one.evidence_lost or one.ending == "cut_off" for one in recording.nodes),
-        last_places=describe_waits(recording.waits) if stopped_short and not is_shown else [],
+        last_places=describe_rank_states(recording.waits) if stopped_short and not is_shown else [],
         references={known.id: reference(known) for known in catalog if known.id in named},
-        is_stuck=bool(halt(recording)) if recording.is_attached else None,
+        is_stuck=bool(find_final_stall(recording)) if recording.is_attached else None,
         hang_rules=tuple(rule.id for rule in rules if rule.kind == "hang"),
         stderr="".join(one.stderr for one in recording.nodes),
     )

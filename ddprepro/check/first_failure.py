@@ -3,8 +3,8 @@
 import math
 
 from ddprepro.evidence.failure_order import Failure, failures
-from ddprepro.evidence.recording import Recording, once
-from ddprepro.probe.protocol import ProbeFault, Stopped
+from ddprepro.evidence.recording import Recording, cached_per_recording
+from ddprepro.probe.protocol import ProbeError, StepLimitReached
 
 
 def _comes_of_a_signal(failure: Failure, signalled_at: float) -> bool:
@@ -17,16 +17,16 @@ def _comes_of_a_signal(failure: Failure, signalled_at: float) -> bool:
 
 def probe_error(recording: Recording) -> str | None:
     """Return the error of the probe's own that ended a process of the job, if there was one."""
-    return next((fault.message for fault in recording.of(ProbeFault) if fault.is_fatal), None)
+    return next((fault.message for fault in recording.of(ProbeError) if fault.is_fatal), None)
 
 
-@once
+@cached_per_recording
 def _first_stops(recording: Recording) -> dict[int, float]:
-    stops = [*recording.seen(Stopped), *(seen for seen in recording.seen(ProbeFault) if seen.event.is_fatal)]
+    stops = [*recording.seen(StepLimitReached), *(seen for seen in recording.seen(ProbeError) if seen.event.is_fatal)]
     return {seen.node: seen.time for seen in sorted(stops, key=lambda seen: -seen.time)}
 
 
-@once
+@cached_per_recording
 def _ended_nodes(recording: Recording) -> list[int]:
     return [number for number, node in enumerate(recording.nodes) if node.ending not in ("exit", "cut_off")]
 
@@ -48,7 +48,7 @@ def _counts(failure: Failure, recording: Recording) -> bool:
     return not (is_ended_elsewhere and failure.is_after_effect)
 
 
-@once
+@cached_per_recording
 def first_failure(recording: Recording) -> Failure | None:
     return next((failure for failure in failures(recording.processes) if _counts(failure, recording)), None)
 

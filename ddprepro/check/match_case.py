@@ -4,14 +4,14 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ddprepro.catalog.selection import Known, is_built_in
+from ddprepro.catalog.selection import CatalogItem, is_built_in
 from ddprepro.check.report import Finding
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, ToRecognise
+from ddprepro.check.rule_result import RuleResult, SignatureInput
 from ddprepro.diagnose import Match, advice, diagnose_text
 from ddprepro.text import one_line
 
-_MOST_EXPLAINED = 2  # candidates; a time-out has every hang
+_MAX_EXPLAINED = 2  # candidates; a time-out has every hang
 
 
 def _is_firm(match: Match, rules: Sequence[Rule]) -> bool:
@@ -20,7 +20,7 @@ def _is_firm(match: Match, rules: Sequence[Rule]) -> bool:
     return match.confidence == "certain" or (match.confidence == "likely" and not has_a_rule)
 
 
-def _matches(texts: Sequence[str], catalog: Sequence[Known]) -> list[Match]:
+def _matches(texts: Sequence[str], catalog: Sequence[CatalogItem]) -> list[Match]:
     """By the first text that is recognised, unless the rest hold its reason, as NCCL's own warning does."""
     for number, text in enumerate(texts):
         if matches := diagnose_text(text, catalog).matches:
@@ -39,13 +39,15 @@ def _remarks(match: Match) -> list[str]:
     return [*match.facts, *causes, *check]
 
 
-def _recognised(fault: Fault, sought: ToRecognise, catalog: Sequence[Known], rules: Sequence[Rule]) -> Fault:
+def _recognised(
+    fault: RuleResult, sought: SignatureInput, catalog: Sequence[CatalogItem], rules: Sequence[Rule]
+) -> RuleResult:
     matches = _matches(sought.texts, catalog)
     best = next((match for match in matches if _is_firm(match, rules)), None)
     if not best:
         candidates = ", ".join(match.case.id for match in matches)
         verdict = f"it could be: {candidates}" if matches else "this matches no case in the catalog"
-        remarks = [remark for match in matches if len(matches) <= _MOST_EXPLAINED for remark in _remarks(match)]
+        remarks = [remark for match in matches if len(matches) <= _MAX_EXPLAINED for remark in _remarks(match)]
         return replace(fault, evidence=[*fault.evidence, verdict, *remarks, *sought.otherwise])
     # The frames above the report of a signal are those of the process that reports it.
     is_a_death = best.case.record.signature and best.case.record.signature.signals
@@ -57,7 +59,7 @@ def _item_to_a_line(text: str) -> str:
     return "\n".join(one_line(item, 1200) for item in re.split(r"\n(?=\d+\. )", text))
 
 
-def as_finding(rule: Rule, fault: Fault, catalog: Sequence[Known], rules: Sequence[Rule]) -> Finding:
+def as_finding(rule: Rule, fault: RuleResult, catalog: Sequence[CatalogItem], rules: Sequence[Rule]) -> Finding:
     if fault.to_recognise:
         fault = _recognised(fault, fault.to_recognise, catalog, rules)
     case = next((known for known in catalog if known.id == fault.case), None)

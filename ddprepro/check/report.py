@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ddprepro.evidence.finding import Finding as Finding
-from ddprepro.evidence.recording import Ending, Leftover
+from ddprepro.evidence.recording import Ending, LeftoverProcess
 
 _IN_JSON = (
     *("findings", "advice", "checked", "not_checked", "unchecked_rules", "ignored"),
@@ -23,7 +23,7 @@ class CheckReport:
     ending: Ending
     returncode: int | None  # None if ddprepro ended the job, or the recording stops first
     recovered_from: list[str]
-    left_running: list[Leftover]
+    left_running: list[LeftoverProcess]
     left_open: list[str] = field(default_factory=list)  # files that were open for writing when --steps ended the job
 
     strict: bool = False

@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from ddprepro.catalog.selection import Known, Unknown, as_id, find_known
+from ddprepro.catalog.selection import CatalogItem, UnknownId, as_id, find_catalog_item
 from ddprepro.check.rule import Rule
 from ddprepro.check.rules import all_rules
 
 
-def find_page(name: str, cases_dir: Path | None) -> Known | Rule:
+def find_page(name: str, cases_dir: Path | None) -> CatalogItem | Rule:
     """A user's own case may have a rule's name, and then comes first."""
     rules = {rule.id: rule for rule in all_rules()}
     try:
-        return find_known(name, cases_dir, other_ids=list(rules))
-    except Unknown:
+        return find_catalog_item(name, cases_dir, other_ids=list(rules))
+    except UnknownId:
         if as_id(name) in rules:
             return rules[as_id(name)]
         raise
@@ -35,7 +35,7 @@ def rule_page(rule: Rule) -> str:
         [
             f"**{rule.title}.**" + (" This is advice, and changes no exit status." if rule.kind == "advice" else ""),
             rule.explanation,
-            f"```text\n{rule.sample}\n```",
+            f"```text\n{rule.example}\n```",
             "\n".join(f"- {name}: {fact}" for name, fact in facts.items() if fact),
         ]
     )

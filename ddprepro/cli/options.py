@@ -31,9 +31,9 @@ def complete_rule(incomplete: str) -> list[str]:
 
 
 def complete_page(incomplete: str) -> list[str]:
-    from ddprepro.catalog.selection import all_known
+    from ddprepro.catalog.selection import all_catalog_items
 
-    return [known.id for known in all_known() if known.id.startswith(incomplete)] + complete_rule(incomplete)
+    return [known.id for known in all_catalog_items() if known.id.startswith(incomplete)] + complete_rule(incomplete)
 
 
 Gpus = Annotated[int, typer.Option(metavar="N", help="Ranks to start: a GPU each, else shared GPUs, else the CPU.")]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from ddprepro.catalog.selection import Known, built_in_entries
+from ddprepro.catalog.selection import CatalogItem, built_in_known_errors
 from ddprepro.diagnose.matching.matcher import Matcher
 from ddprepro.diagnose.matching.observations import Findings
 from ddprepro.diagnose.model import Diagnosis, Match
@@ -13,10 +13,10 @@ from ddprepro.diagnose.root_cause import Conclusion
 __all__ = ["Diagnosis", "Match", "diagnose_sources", "diagnose_text"]
 
 
-def diagnose_sources(sources: Iterable[Source], cases: Sequence[Known]) -> Diagnosis:
+def diagnose_sources(sources: Iterable[Source], cases: Sequence[CatalogItem]) -> Diagnosis:
     """The catalog's entries are always among those tried."""
     given = {known.id for known in cases}
-    cases = [*cases, *(entry for entry in built_in_entries() if entry.id not in given)]
+    cases = [*cases, *(entry for entry in built_in_known_errors() if entry.id not in given)]
     matcher = Matcher(cases)
     scanner = Scanner(matcher.messages, matcher.cues)
     findings = Findings()
@@ -25,5 +25,5 @@ def diagnose_sources(sources: Iterable[Source], cases: Sequence[Known]) -> Diagn
     return Conclusion(findings, cases, scanner.skipped_repeats).diagnosis()
 
 
-def diagnose_text(text: str, cases: Sequence[Known]) -> Diagnosis:
+def diagnose_text(text: str, cases: Sequence[CatalogItem]) -> Diagnosis:
     return diagnose_sources([text_source(text)], cases)

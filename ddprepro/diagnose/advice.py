@@ -4,14 +4,14 @@ import re
 
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.page import section
-from ddprepro.catalog.selection import Known, reference
+from ddprepro.catalog.selection import CatalogItem, reference
 
 
-def cause(known: Known) -> str:
+def cause(known: CatalogItem) -> str:
     return section(known.page(), "Cause")
 
 
-def tell_apart(known: Known) -> str:
+def tell_apart(known: CatalogItem) -> str:
     if known.record.signature and known.record.signature.tell_apart:
         return " ".join(known.record.signature.tell_apart.split())
     if isinstance(known, Case) and known.hang_calls:
@@ -19,7 +19,7 @@ def tell_apart(known: Known) -> str:
     return " ".join(section(known.page(), "Tell them apart").split())
 
 
-def command(known: Known) -> str:
+def command(known: CatalogItem) -> str:
     return f"ddprepro {'run' if isinstance(known, Case) else 'explain'} {reference(known)}"
 
 
@@ -39,10 +39,10 @@ def conditions(case: Case) -> str:
     return f"needs {' and '.join(needs)}" if needs else ""
 
 
-def has_several_causes(known: Known) -> bool:
+def has_several_causes(known: CatalogItem) -> bool:
     """Then even a certain match leaves something to find out."""
     return bool(section(known.page(), "Tell them apart"))
 
 
-def numbered_causes(known: Known) -> list[str]:
+def numbered_causes(known: CatalogItem) -> list[str]:
     return [" ".join(item.split()) for item in re.findall(r"(?m)^\d+\. .*(?:\n +.*)*", cause(known))]

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ddprepro.catalog.selection import Known
+from ddprepro.catalog.selection import CatalogItem
 from ddprepro.diagnose.matching.observations import Findings
 from ddprepro.diagnose.parsers.process_exits import Ending
 from ddprepro.text import name_ranks
@@ -33,7 +33,7 @@ def first_to_fail(findings: Findings) -> Ending | None:
     return _best_named(named)[0] if named else None
 
 
-def add_deaths(findings: Findings, cases: Sequence[Known]) -> list[str]:
+def add_deaths(findings: Findings, cases: Sequence[CatalogItem]) -> list[str]:
     """Matches the signals with their entries, and gives a sentence for each."""
     endings = _in_order(findings)
     # Without a verdict, a launcher's list of its dead shows SIGTERM only for those that it ended itself.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ddprepro.catalog.selection import Known
+from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature import Confidence
 from ddprepro.evidence.finding import Finding
 
@@ -33,7 +33,7 @@ class Sighting:
 
 @dataclass(frozen=True)
 class Match:
-    case: Known
+    case: CatalogItem
     confidence: Confidence
     evidence: list[Quote]
     location: str | None  # the user's last frame

@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.known_error import Entry
+from ddprepro.catalog.known_error import KnownError
 from ddprepro.catalog.phrases import letters
-from ddprepro.catalog.selection import Known
+from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature import doubt
 from ddprepro.diagnose.fatal_signals import add_deaths, first_to_fail
 from ddprepro.diagnose.matching.observations import Copies, Findings, Weight, single
@@ -34,10 +34,12 @@ def _line(quote: Quote) -> tuple[int, int]:
 
 
 class Conclusion:
-    def __init__(self, findings: Findings, cases: Sequence[Known], skipped_repeats: bool) -> None:
+    def __init__(self, findings: Findings, cases: Sequence[CatalogItem], skipped_repeats: bool) -> None:
         self._seen, self._cases, self._skipped_repeats = findings, cases, skipped_repeats
         self._hangs = [case for case in cases if isinstance(case, Case) and case.hang_calls]
-        self._entries = sorted((one for one in cases if isinstance(one, Entry)), key=lambda one: -one.record.precedence)
+        self._entries = sorted(
+            (one for one in cases if isinstance(one, KnownError)), key=lambda one: -one.record.precedence
+        )
         self._crash = findings.unknown.get(Weight.CRASH)
         self._error = self._crash or findings.unknown.get(Weight.LINE)
         self._timeout = next(iter(self._symptoms("timeout")), None)
@@ -45,7 +47,7 @@ class Conclusion:
         self._deaths = add_deaths(findings, cases)
         self._add_nccl_facts()
 
-    def _symptoms(self, *kinds: str) -> list[tuple[Entry, Sighting]]:
+    def _symptoms(self, *kinds: str) -> list[tuple[KnownError, Sighting]]:
         seen = self._seen.symptoms
         return [(entry, seen[entry.id]) for entry in self._entries if entry.id in seen and entry.record.kind in kinds]
 
@@ -168,5 +170,5 @@ class Conclusion:
         return notes
 
 
-def _precedence(known: Known) -> int:
-    return known.record.precedence if isinstance(known, Entry) else 0
+def _precedence(known: CatalogItem) -> int:
+    return known.record.precedence if isinstance(known, KnownError) else 0

@@ -3,20 +3,20 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ddprepro.catalog.known_error import Entry
+from ddprepro.catalog.known_error import KnownError
 from ddprepro.catalog.phrases import confidence_in
-from ddprepro.catalog.selection import BUILT_IN, Known, all_cases, all_entries, all_known
+from ddprepro.catalog.selection import BUILT_IN, CatalogItem, all_cases, all_catalog_items, all_entries
 from ddprepro.diagnose import Diagnosis, diagnose_text
 from ddprepro.errors import UsageError
 
 
-def names_first(diagnosis: Diagnosis, case: Known) -> bool:
+def names_first(diagnosis: Diagnosis, case: CatalogItem) -> bool:
     """Whether the case leads the answer, alone or among candidates that rest on the same line."""
     leaders = [match for match in diagnosis.matches if match.evidence[0] == diagnosis.matches[0].evidence[0]]
     return any(match.case.id == case.id and match.confidence == leaders[0].confidence for match in leaders)
 
 
-def _symptom_problems(entry: Entry) -> list[str]:
+def _symptom_problems(entry: KnownError) -> list[str]:
     """An after-effect is never an answer, so it only has to be recognised."""
     signature, problems = entry.record.signature, []
     for number, log in enumerate(signature.must_match, 1):
@@ -28,11 +28,11 @@ def _symptom_problems(entry: Entry) -> list[str]:
     return problems
 
 
-def sample_problems(case: Known, cases: Sequence[Known]) -> list[str]:
+def sample_problems(case: CatalogItem, cases: Sequence[CatalogItem]) -> list[str]:
     signature = case.record.signature
     if not signature:
         return []
-    if isinstance(case, Entry) and case.record.kind != "cause":
+    if isinstance(case, KnownError) and case.record.kind != "cause":
         return _symptom_problems(case)
     problems = []
     for number, log in enumerate(signature.must_match, 1):
@@ -50,8 +50,8 @@ def sample_problems(case: Known, cases: Sequence[Known]) -> list[str]:
 def check_signatures(cases_dir: Path | None) -> tuple[int, list[str]]:
     """How many the folder has, or the catalog with None, and their problems."""
     folder = cases_dir or BUILT_IN  # named, so that its phrases are checked as a user's are
-    own: list[Known] = [*all_cases(folder), *all_entries(folder)]
-    signed, catalog = [known for known in own if known.record.signature], all_known(cases_dir)
+    own: list[CatalogItem] = [*all_cases(folder), *all_entries(folder)]
+    signed, catalog = [known for known in own if known.record.signature], all_catalog_items(cases_dir)
     if not signed:
         raise UsageError("none of these cases has a [signature] table")
     return len(signed), [problem for known in signed for problem in sample_problems(known, catalog)]

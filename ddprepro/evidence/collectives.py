@@ -10,23 +10,23 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from ddprepro.evidence.model import Surroundings
-from ddprepro.probe.collective_ring_buffer import Tally
+from ddprepro.evidence.model import ControlFlow
+from ddprepro.probe.collective_ring_buffer import StepCounters
 from ddprepro.probe.protocol import Frame
 
-MOST_CALLS = 4096  # in one log
-_WIDTH = 4 + len(Tally._fields)
+MAX_CALLS = 4096  # in one log
+_WIDTH = 4 + len(StepCounters._fields)
 NOWHERE = Frame("?", 0, "", "")
 
 
 @dataclass(frozen=True)
-class Site:
+class CollectiveSite:
     """Where calls come from."""
 
     stack: list[Frame] = field(default_factory=list)  # the user's own frames
     via: str = ""  # what the user called, if it is known: backward, DDP.forward, all_gather_object
     evaluating: bool = False
-    surroundings: Surroundings = field(default_factory=Surroundings)
+    surroundings: ControlFlow = field(default_factory=ControlFlow)
 
     @property
     def frame(self) -> Frame:
@@ -39,7 +39,7 @@ class Site:
 
 
 @dataclass(frozen=True)
-class Arguments:
+class CollectiveArguments:
     """What was asked for. An empty string is not known."""
 
     operation: str
@@ -58,16 +58,16 @@ class Arguments:
         return self.operation, self.size, self.root
 
 
-class Row(NamedTuple):
+class CollectiveRow(NamedTuple):
     number: int  # from 1, within its group
     digest: int  # of the calls up to this one; 0 if it is not known
     site: int  # these two are indices into the table's lists
     arguments: int
-    tally: Tally = Tally()
+    tally: StepCounters = StepCounters()
 
 
 @dataclass(frozen=True)
-class CallLog:
+class CollectiveLog:
     """The calls that are kept of one rank in one group. The first six fields are a CallGroup's."""
 
     pid: int
@@ -81,15 +81,15 @@ class CallLog:
     tally: list[int] = field(default_factory=list)  # at its latest change that no call followed
 
 
-def packed(rows: Iterable[Row]) -> str:
-    numbers = [number for row in sorted(rows)[-MOST_CALLS:] for number in (*row[:4], *row.tally)]
+def packed(rows: Iterable[CollectiveRow]) -> str:
+    numbers = [number for row in sorted(rows)[-MAX_CALLS:] for number in (*row[:4], *row.tally)]
     return base64.b64encode(zlib.compress(struct.pack(f"<{len(numbers)}I", *numbers), 1)).decode()
 
 
 def _unpacked(rows: str) -> "array[int]":
     stream = zlib.decompressobj()
     try:
-        data = stream.decompress(base64.b64decode(rows), 4 * _WIDTH * MOST_CALLS + 1)
+        data = stream.decompress(base64.b64decode(rows), 4 * _WIDTH * MAX_CALLS + 1)
     except zlib.error:
         data = b"?"
     if len(data) % (4 * _WIDTH) or not stream.eof:
@@ -98,16 +98,16 @@ def _unpacked(rows: str) -> "array[int]":
 
 
 @dataclass(frozen=True)
-class CallTable:
+class CollectiveTable:
     """One node's."""
 
-    sites: list[Site] = field(default_factory=list)
-    arguments: list[Arguments] = field(default_factory=list)
-    logs: list[CallLog] = field(default_factory=list)
+    sites: list[CollectiveSite] = field(default_factory=list)
+    arguments: list[CollectiveArguments] = field(default_factory=list)
+    logs: list[CollectiveLog] = field(default_factory=list)
 
     def require_whole(self) -> None:
         for log in self.logs:
-            history = History(log, self)
+            history = CollectiveHistory(log, self)
             if history.count and (
                 max(history.sites) >= len(self.sites) or max(history.arguments) >= len(self.arguments)
             ):
@@ -115,11 +115,11 @@ class CallTable:
 
 
 @dataclass(frozen=True)
-class Call:
+class Collective:
     number: int
-    site: Site
-    arguments: Arguments
-    tally: Tally
+    site: CollectiveSite
+    arguments: CollectiveArguments
+    tally: StepCounters
     is_unfinished: bool
 
     @property
@@ -132,29 +132,29 @@ class Call:
         return self.site.place, self.arguments.operation, self.arguments.key
 
 
-class History:
+class CollectiveHistory:
     """A log, unpacked into columns."""
 
-    def __init__(self, log: CallLog, table: CallTable) -> None:
+    def __init__(self, log: CollectiveLog, table: CollectiveTable) -> None:
         self.log, self.table, self.rank = log, table, log.rank
         self._cells = _unpacked(log.rows)
         self.numbers, self.digests, self.sites, self.arguments = (self._cells[at::_WIDTH] for at in range(4))
         self.count = self.numbers[-1] if self.numbers else 0
 
-    def call(self, number: int) -> Call | None:
+    def call(self, number: int) -> Collective | None:
         """None if it was not made, or is no longer kept."""
         index = bisect_left(self.numbers, number)
         if index == len(self.numbers) or self.numbers[index] != number:
             return None
         site, arguments = self.table.sites[self.sites[index]], self.table.arguments[self.arguments[index]]
-        tally = Tally(*self._cells[index * _WIDTH + 4 : (index + 1) * _WIDTH])
-        return Call(number, site, arguments, tally, is_unfinished=0 < self.log.unfinished <= number)
+        tally = StepCounters(*self._cells[index * _WIDTH + 4 : (index + 1) * _WIDTH])
+        return Collective(number, site, arguments, tally, is_unfinished=0 < self.log.unfinished <= number)
 
-    def calls(self, first: int, last: int) -> list[Call]:
+    def calls(self, first: int, last: int) -> list[Collective]:
         kept = self.numbers[bisect_left(self.numbers, first) : bisect_left(self.numbers, last + 1)]
         return list(filter(None, map(self.call, kept)))
 
     @property
-    def last_tally(self) -> Tally:
-        noted, last = Tally(*self.log.tally[: len(Tally._fields)]), self.call(self.count)
+    def last_tally(self) -> StepCounters:
+        noted, last = StepCounters(*self.log.tally[: len(StepCounters._fields)]), self.call(self.count)
         return max(noted, last.tally) if last else noted

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import TypeAdapter
 
-from ddprepro.probe.protocol import KINDS, Ddp, DdpEvent, Event
+from ddprepro.probe.protocol import EVENT_CLASSES, Event, ModelEvent, ModelId
 from ddprepro.text import printable
 
 T = TypeVar("T")
@@ -19,7 +19,7 @@ E = TypeVar("E", bound=Event, covariant=True)
 
 
 @dataclass(frozen=True)
-class Seen(Generic[E]):
+class LoggedEvent(Generic[E]):
     """An event, and the process that it came from."""
 
     event: E
@@ -66,42 +66,46 @@ def parse_json(text: bytes, base: Path | None = None) -> Any:
     return json.loads(text, object_hook=tidy)
 
 
-def read_event(data: object) -> Seen[Event] | None:
+def read_event(data: object) -> LoggedEvent[Event] | None:
     """None for a kind that a later release has added."""
     line = typed(_Line, data)
-    return Seen(typed(KINDS[line.event], line.facts), line.pid, line.time) if line.event in KINDS else None
+    return (
+        LoggedEvent(typed(EVENT_CLASSES[line.event], line.facts), line.pid, line.time)
+        if line.event in EVENT_CLASSES
+        else None
+    )
 
 
 _OF_A_MODEL = re.compile(rb'{"event": ("\w+"), "pid": (\d+), "time": (\d+\.\d+), "facts": {"ddp": ({[^{}]*})')
 
 
 @functools.lru_cache(2048)
-def _read_without_its_rank(kind: bytes, rest: bytes) -> Seen[Event] | None:
+def _read_without_its_rank(kind: bytes, rest: bytes) -> LoggedEvent[Event] | None:
     anyone = b'"pid": 0, "time": 0, "facts": {"ddp": {"number": 0, "rank": 0, "group": []}'
     return read_event(parse_json(b'{"event": %b, %b%b' % (kind, anyone, rest)))
 
 
 @functools.lru_cache(64)
-def _read_model(text: bytes) -> Ddp:
-    return typed(Ddp, parse_json(text))
+def _read_model(text: bytes) -> ModelId:
+    return typed(ModelId, parse_json(text))
 
 
-def read_stored_line(line: bytes) -> Seen[Event] | None:
+def read_stored_line(line: bytes) -> LoggedEvent[Event] | None:
     """Sound ranks write the same of a model, so thousands of them share one reading of it."""
     head = _OF_A_MODEL.match(line)
     shared = _read_without_its_rank(head[1], line[head.end() :]) if head else None
-    if head and shared and isinstance(shared.event, DdpEvent):
-        return Seen(replace(shared.event, ddp=_read_model(head[4])), int(head[2]), float(head[3]))
+    if head and shared and isinstance(shared.event, ModelEvent):
+        return LoggedEvent(replace(shared.event, ddp=_read_model(head[4])), int(head[2]), float(head[3]))
     return read_event(parse_json(line))
 
 
-class Log:
+class EventLog:
     """One of the probe's logs, which may still be growing."""
 
     def __init__(self, path: Path, base: Path) -> None:
         self._path, self._base, self._offset = path, base, 0
 
-    def new_events(self) -> Iterator[Seen[Event]]:
+    def new_events(self) -> Iterator[LoggedEvent[Event]]:
         with contextlib.suppress(FileNotFoundError), self._path.open("rb") as file:
             file.seek(self._offset)
             for line in file:

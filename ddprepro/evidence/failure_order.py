@@ -5,9 +5,9 @@ import signal
 from dataclasses import dataclass
 from functools import cached_property
 
-from ddprepro.catalog.known_error import Entry
-from ddprepro.evidence.model import Process, Raised, describe_returncode, last_user_frame
-from ddprepro.evidence.secondary_errors import after_effect_entry
+from ddprepro.catalog.known_error import KnownError
+from ddprepro.evidence.model import Process, RaisedException, describe_returncode, last_user_frame
+from ddprepro.evidence.secondary_errors import known_secondary_error
 from ddprepro.text import one_line
 
 # How a launcher ends the ranks that are left.
@@ -19,15 +19,15 @@ class Failure:
     """An exception, or the death of a process that raised none."""
 
     process: Process
-    raised: Raised | None
+    raised: RaisedException | None
 
     @property
     def time(self) -> float:
         return self.raised.time if self.raised else self.process.ended_at
 
     @cached_property
-    def after_effect(self) -> Entry | None:
-        return after_effect_entry(self.raised, self.process.role) if self.raised else None
+    def after_effect(self) -> KnownError | None:
+        return known_secondary_error(self.raised, self.process.role) if self.raised else None
 
     @property
     def is_after_effect(self) -> bool:

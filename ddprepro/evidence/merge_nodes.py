@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from ddprepro.errors import UsageError
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import Joined, Started
+from ddprepro.probe.protocol import ProcessGroupInitialized, ProcessStarted
 from ddprepro.text import name_ranks
 
 
@@ -22,10 +22,10 @@ class _Share:
 def _share(name: str, recording: Recording) -> _Share:
     if recording.is_attached and (waits := recording.waits):
         return _Share(name, recording, {wait.rank for wait in waits}, waits[0].world_size, None)
-    if joined := recording.of(Joined):
+    if joined := recording.of(ProcessGroupInitialized):
         ranks = {one.rank for one in joined if one.job == joined[0].job}
         return _Share(name, recording, ranks, joined[0].world_size, joined[0].job)
-    launched = [start for start in recording.of(Started) if not start.restarts and start.launched_world_size]
+    launched = [start for start in recording.of(ProcessStarted) if not start.restarts and start.launched_world_size]
     if ranks := {start.launched_rank for start in launched if start.launched_rank is not None}:
         return _Share(name, recording, ranks, launched[-1].launched_world_size or 0, None)
     raise UsageError(f"{name} holds no rank, so nothing ties it to the other recordings; analyse it alone")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ddprepro.probe.library_frames import is_library_file
-from ddprepro.probe.protocol import Frame, Learning, Progress
+from ddprepro.probe.protocol import Frame, Progress, TrainingVerification
 
 
 def last_user_frame(frames: list[Frame]) -> Frame | None:
@@ -13,7 +13,7 @@ def last_user_frame(frames: list[Frame]) -> Frame | None:
 
 
 @dataclass(frozen=True)
-class Raised:
+class RaisedException:
     type: str
     message: str
     frames: list[Frame]
@@ -32,9 +32,9 @@ class Process:
     backend: str | None = None
     built_ddp: bool = False
     steps: int = 0
-    learning: Learning = field(default_factory=Learning)
-    raised: list[Raised] = field(default_factory=list)
-    raised_in_threads: list[Raised] = field(default_factory=list)
+    learning: TrainingVerification = field(default_factory=TrainingVerification)
+    raised: list[RaisedException] = field(default_factory=list)
+    raised_in_threads: list[RaisedException] = field(default_factory=list)
     returncode: int | None = None
     ended_at: float = 0.0
     replaced: bool = False  # torchrun started another in its place
@@ -49,7 +49,7 @@ class Process:
 
 
 @dataclass(frozen=True)
-class Surroundings:
+class ControlFlow:
     """What the user's source says about the way to a call. Each is a location, and the innermost comes last."""
 
     conditions: list[str] = field(default_factory=list)  # each `if` around it
@@ -64,7 +64,7 @@ class Surroundings:
 
 
 @dataclass(frozen=True)
-class Wait:
+class RankState:
     """Where one rank was at its latest sample. A recording stores it."""
 
     rank: int
@@ -78,7 +78,7 @@ class Wait:
     threads: list[str] = field(default_factory=list)
     pid: int = 0
     stack: list[Frame] = field(default_factory=list)  # the user's own frames
-    surroundings: Surroundings = field(default_factory=Surroundings)
+    surroundings: ControlFlow = field(default_factory=ControlFlow)
     inside: str | None = None  # a wait that is no deadlock's: init_process_group, DataLoader
     workers: list[list[Frame]] = field(default_factory=list)  # the stacks of its DataLoader's busy workers
 
@@ -87,7 +87,7 @@ class Wait:
 class Stall:
     """A time in which none of a node's ranks made progress. A recording stores it."""
 
-    waits: list[Wait]  # from before any of them died, or was interrupted
+    waits: list[RankState]  # from before any of them died, or was interrupted
     seconds: float
     is_long: bool  # it lasted for --stall, or for as long as `attach` looked
     is_over: bool = False  # the ranks went on

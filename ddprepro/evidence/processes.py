@@ -4,11 +4,20 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ddprepro.evidence.events import Seen
-from ddprepro.evidence.model import Process, Raised
-from ddprepro.probe.protocol import BecameChild, BuiltDdp, Event, Joined, Launched, Reaped, Started, Uncaught
+from ddprepro.evidence.events import LoggedEvent
+from ddprepro.evidence.model import Process, RaisedException
+from ddprepro.probe.protocol import (
+    ChildExited,
+    ChildLaunched,
+    ChildStarted,
+    DdpCreated,
+    Event,
+    ProcessGroupInitialized,
+    ProcessStarted,
+    UncaughtException,
+)
 
-_MOST_EXCEPTIONS_EACH = 20
+_MAX_EXCEPTIONS_EACH = 20
 
 
 @dataclass
@@ -16,43 +25,43 @@ class _History:
     """The first of each kind of event about one process."""
 
     process: Process = field(default_factory=Process)
-    started: Started | None = None
+    started: ProcessStarted | None = None
     started_at: float = 0.0
     launched_by: int | None = None
-    as_child: BecameChild | None = None
-    joined: Joined | None = None
+    as_child: ChildStarted | None = None
+    joined: ProcessGroupInitialized | None = None
 
 
-def _histories(events: Iterable[Seen[Event]]) -> dict[int, _History]:
+def _histories(events: Iterable[LoggedEvent[Event]]) -> dict[int, _History]:
     histories: dict[int, _History] = defaultdict(_History)
     for seen in events:
         event = seen.event
-        history = histories[event.child if isinstance(event, Launched | Reaped) else seen.pid]
+        history = histories[event.child if isinstance(event, ChildLaunched | ChildExited) else seen.pid]
         process = history.process
         match event:
-            case Started() if not history.started:
+            case ProcessStarted() if not history.started:
                 history.started, history.started_at = event, seen.time
                 process.node, process.pid = seen.origin
-            case Launched():
+            case ChildLaunched():
                 history.launched_by = history.launched_by or seen.pid
-            case BecameChild():
+            case ChildStarted():
                 history.as_child = history.as_child or event
-            case Joined():
+            case ProcessGroupInitialized():
                 history.joined = history.joined or event
-            case BuiltDdp():
+            case DdpCreated():
                 process.built_ddp = True
-            case Reaped() if process.returncode is None:
+            case ChildExited() if process.returncode is None:
                 process.returncode, process.ended_at = event.returncode, seen.time
-            case Uncaught():
+            case UncaughtException():
                 raised = process.raised_in_threads if event.in_thread else process.raised
-                if len(raised) < _MOST_EXCEPTIONS_EACH:
-                    raised.append(Raised(event.type, event.message, event.frames, seen.time))
+                if len(raised) < _MAX_EXCEPTIONS_EACH:
+                    raised.append(RaisedException(event.type, event.message, event.frames, seen.time))
             case _:
                 pass
     return histories
 
 
-def processes_in(events: Iterable[Seen[Event]], returncode: int | None, ended_at: float) -> list[Process]:
+def processes_in(events: Iterable[LoggedEvent[Event]], returncode: int | None, ended_at: float) -> list[Process]:
     """From one host's events. `returncode` is that of the command itself, which no probed process reaps."""
     histories = sorted(_histories(events).values(), key=lambda history: history.started_at)
     processes: dict[int, Process] = {}

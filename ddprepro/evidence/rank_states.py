@@ -6,14 +6,14 @@ from dataclasses import replace
 from pathlib import Path
 
 from ddprepro.evidence.events import read_published, typed
-from ddprepro.evidence.model import Wait
+from ddprepro.evidence.model import RankState
 from ddprepro.probe.library_frames import is_library_file
-from ddprepro.probe.protocol import Frame, StackSample, WorkerSample
+from ddprepro.probe.protocol import Frame, StackSnapshot, WorkerSnapshot
 from ddprepro.text import name_ranks
 
 # If the next sample is this late, the rank has died or its sampler cannot run, and the last one proves nothing.
 _SECONDS_LATE = 0.8
-_MOST_PLACES = 16
+_MAX_PLACES = 16
 _C10D = "torch/distributed/distributed_c10d.py"
 _DDP = "torch/nn/parallel/distributed.py"
 # These end by themselves, or wait for processes that may not have come yet.
@@ -52,25 +52,25 @@ def _inside(frames: list[Frame]) -> str | None:
     return None
 
 
-def since_birth(frames: list[Frame]) -> list[Frame]:
+def without_parent_frames(frames: list[Frame]) -> list[Frame]:
     """A forked process still has its parent's frames, above those of multiprocessing."""
     births = [index for index, frame in enumerate(frames) if frame.file.endswith("multiprocessing/process.py")]
     return frames[max(births, default=0) :]
 
 
-def own_frames(frames: list[Frame]) -> list[Frame]:
-    return [frame for frame in since_birth(frames) if not is_library_file(frame.file)]
+def user_frames(frames: list[Frame]) -> list[Frame]:
+    return [frame for frame in without_parent_frames(frames) if not is_library_file(frame.file)]
 
 
-def wait_at(frames: list[Frame], rank: int, world_size: int, pid: int) -> Wait:
+def rank_state_from_stack(frames: list[Frame], rank: int, world_size: int, pid: int) -> RankState:
     """From a whole stack, outermost frame first."""
-    own, inside = own_frames(frames), _inside(frames)
+    own, inside = user_frames(frames), _inside(frames)
     call = None if inside else blocking_call(frames)
-    return Wait(rank, call, (own or frames)[-1], 0.0, world_size=world_size, pid=pid, stack=own, inside=inside)
+    return RankState(rank, call, (own or frames)[-1], 0.0, world_size=world_size, pid=pid, stack=own, inside=inside)
 
 
-def _as_wait(sample: StackSample) -> Wait:
-    wait = wait_at(sample.frames, sample.rank, sample.world_size, sample.pid)
+def _as_wait(sample: StackSnapshot) -> RankState:
+    wait = rank_state_from_stack(sample.frames, sample.rank, sample.world_size, sample.pid)
     return replace(
         wait,
         call=wait.call or ("wait" if sample.in_work_wait and not wait.inside else None),
@@ -82,9 +82,9 @@ def _as_wait(sample: StackSample) -> Wait:
     )
 
 
-def read_waits(folder: Path, base: Path) -> list[Wait]:
+def read_rank_states(folder: Path, base: Path) -> list[RankState]:
     published = (read_published(path, base) for path in folder.glob("*.stack"))
-    samples = [typed(StackSample, data) for data in published if data]
+    samples = [typed(StackSnapshot, data) for data in published if data]
     # While the probe records an uncaught exception, or stops at exit, the program has no frame left.
     fresh = [sample for sample in samples if sample.frames and time.monotonic() - sample.next_due < _SECONDS_LATE]
     return sorted((_as_wait(sample) for sample in fresh), key=lambda wait: wait.rank)
@@ -95,43 +95,43 @@ def read_workers(folder: Path, base: Path) -> dict[int, list[list[Frame]]]:
     stacks: dict[int, list[list[Frame]]] = defaultdict(list)
     for path in sorted(folder.glob("*.worker")):
         if (data := read_published(path, base)) and Path("/proc", path.stem).exists():
-            sample = typed(WorkerSample, data)
+            sample = typed(WorkerSnapshot, data)
             stacks[sample.rank_pid] += [sample.frames] if sample.frames else []
     return stacks
 
 
-def is_waiting(wait: Wait) -> bool:
+def is_waiting(wait: RankState) -> bool:
     """For other ranks, as far as its own sample shows."""
     return bool(wait.call or wait.progress.unfinished or wait.inside not in (None, LOADER))
 
 
-def is_everyone(waits: list[Wait]) -> bool:
+def has_every_rank(waits: list[RankState]) -> bool:
     return bool(waits) and sorted(wait.rank for wait in waits) == list(range(waits[0].world_size))
 
 
-def all_wait(waits: list[Wait], seconds: float) -> bool:
+def all_ranks_blocked(waits: list[RankState], seconds: float) -> bool:
     """Every rank has been motionless inside a distributed call."""
-    return is_everyone(waits) and all(wait.call and wait.still_for >= seconds for wait in waits)
+    return has_every_rank(waits) and all(wait.call and wait.still_for >= seconds for wait in waits)
 
 
-def is_deadlock(waits: list[Wait], seconds: float) -> bool:
+def is_deadlock(waits: list[RankState], seconds: float) -> bool:
     """No rank, and no thread of one, is left to release the others."""
-    return all_wait(waits, seconds) and all(wait.alone_for >= seconds for wait in waits)
+    return all_ranks_blocked(waits, seconds) and all(wait.alone_for >= seconds for wait in waits)
 
 
 def describe_frame(frame: Frame) -> str:
     return f"{frame.location}: {frame.source}" if frame.source else frame.location
 
 
-def _describe(wait: Wait) -> str:
+def _describe(wait: RankState) -> str:
     call = wait.call or wait.inside
     return f"{f'in {call} ' if call else ''}at {describe_frame(wait.frame)}"
 
 
-def describe_waits(waits: list[Wait]) -> list[str]:
+def describe_rank_states(waits: list[RankState]) -> list[str]:
     """One line for each place, with the ranks that are there."""
     places: dict[str, list[int]] = {}
     for wait in waits:
         places.setdefault(_describe(wait), []).append(wait.rank)
     lines = [f"{name_ranks(ranks)} {place}" for place, ranks in places.items()]
-    return lines[:_MOST_PLACES] + [f"and {len(lines) - _MOST_PLACES} more places"] * (len(lines) > _MOST_PLACES)
+    return lines[:_MAX_PLACES] + [f"and {len(lines) - _MAX_PLACES} more places"] * (len(lines) > _MAX_PLACES)

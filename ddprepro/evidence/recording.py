@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property, wraps
 from typing import Any, Literal, TypeVar, get_args
 
-from ddprepro.evidence.collectives import CallTable
-from ddprepro.evidence.events import E, Seen
-from ddprepro.evidence.model import Process, Stall, Wait
+from ddprepro.evidence.collectives import CollectiveTable
+from ddprepro.evidence.events import E, LoggedEvent
+from ddprepro.evidence.model import Process, RankState, Stall
 from ddprepro.evidence.processes import processes_in
 from ddprepro.probe.protocol import Event
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Leftover:
+class LeftoverProcess:
     pid: int
     command: str
 
@@ -34,14 +34,14 @@ class Node:
     ended_at: float = 0.0
     interrupted_at: float | None = None
     stderr: str = ""
-    waits: list[Wait] = field(default_factory=list)  # at the last look
-    deadlock: list[Wait] = field(default_factory=list)  # when one was proved
+    waits: list[RankState] = field(default_factory=list)  # at the last look
+    deadlock: list[RankState] = field(default_factory=list)  # when one was proved
     doubts: list[str] = field(default_factory=list)  # why none was proved at the last look
     obstacles: list[str] = field(default_factory=list)  # what stood in the way of a proof at any time
-    left_running: list[Leftover] = field(default_factory=list)
+    left_running: list[LeftoverProcess] = field(default_factory=list)
     evidence_lost: str | None = None  # and why
     watch_fault: str | None = None  # an error in looking at the ranks
-    calls: CallTable = field(default_factory=CallTable)
+    calls: CollectiveTable = field(default_factory=CollectiveTable)
     stalls: list[Stall] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # what could not be seen of a job that ran without the probe
     left_open: list[str] = field(default_factory=list)  # files that were open for writing when --steps ended the job
@@ -55,20 +55,20 @@ class Node:
 @dataclass(frozen=True)
 class Recording:
     nodes: list[Node]
-    events: list[Seen[Event]] = field(default_factory=list)  # in the order of logging, one node after another
+    events: list[LoggedEvent[Event]] = field(default_factory=list)  # in the order of logging, one node after another
 
     @cached_property
     def _derived(self) -> dict[object, Any]:
         return {}
 
     @cached_property
-    def _by_kind(self) -> dict[type, list[Seen[Event]]]:
+    def _by_kind(self) -> dict[type, list[LoggedEvent[Event]]]:
         events = defaultdict(list)
         for seen in self.events:
             events[type(seen.event)].append(seen)
         return events
 
-    def seen(self, kind: type[E]) -> list[Seen[E]]:
+    def seen(self, kind: type[E]) -> list[LoggedEvent[E]]:
         if kind not in self._derived:
             is_final = not kind.__subclasses__()
             among = self._by_kind.get(kind, []) if is_final else self.events
@@ -99,16 +99,16 @@ class Recording:
         return min(self.nodes, key=lambda node: (order.index(node.ending), not node.returncode))
 
     @property
-    def waits(self) -> list[Wait]:
+    def waits(self) -> list[RankState]:
         return sorted((wait for node in self.nodes for wait in node.waits), key=lambda wait: wait.rank)
 
     @property
-    def deadlock(self) -> list[Wait]:
+    def deadlock(self) -> list[RankState]:
         """Only a node that has every rank can prove one."""
         return next((node.deadlock for node in self.nodes if node.deadlock), [])
 
 
-def once(derive: Callable[[Recording], T]) -> Callable[[Recording], T]:
+def cached_per_recording(derive: Callable[[Recording], T]) -> Callable[[Recording], T]:
     """For what several rules work out from a recording."""
 
     @wraps(derive)

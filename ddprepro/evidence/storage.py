@@ -14,15 +14,15 @@ from pydantic import ValidationError
 
 from ddprepro import __version__, files
 from ddprepro.errors import UsageError
-from ddprepro.evidence.events import Seen, parse_json, read_event, read_stored_line, typed
+from ddprepro.evidence.events import LoggedEvent, parse_json, read_event, read_stored_line, typed
 from ddprepro.evidence.recording import Node, Recording
-from ddprepro.probe.protocol import FORMAT, Event, Joined, as_line
+from ddprepro.probe.protocol import FORMAT, Event, ProcessGroupInitialized, as_line
 from ddprepro.text import one_line
 
 SUMMARY = "recording.json"
 LOG = "events.jsonl"
-_MOST_BYTES = 64_000_000  # of either file; the probe's own limits allow half of that
-_MOST_RANKS = 2**20
+_MAX_BYTES = 64_000_000  # of either file; the probe's own limits allow half of that
+_MAX_RANKS = 2**20
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Summary:
     latest: list[dict[str, object]]  # events that later ones will replace
 
 
-def _lines(events: Sequence[Seen[Event]]) -> list[dict[str, object]]:
+def _lines(events: Sequence[LoggedEvent[Event]]) -> list[dict[str, object]]:
     return [as_line(seen.event, seen.pid, seen.time) for seen in events]
 
 
@@ -66,7 +66,7 @@ class RecordingWriter:
         except OSError as error:
             raise UsageError(f"cannot write --record {folder}: {error.strerror}") from None
 
-    def save(self, node: Node, logged: Sequence[Seen[Event]], latest: Sequence[Seen[Event]]) -> None:
+    def save(self, node: Node, logged: Sequence[LoggedEvent[Event]], latest: Sequence[LoggedEvent[Event]]) -> None:
         """`logged` is all the events so far. After a UsageError, the folder holds what the last save left."""
         try:
             with open(self._folder / LOG, "a", opener=files.open_private) as log:
@@ -81,8 +81,8 @@ class RecordingWriter:
 def _bytes_of(path: Path) -> bytes:
     if not path.is_file():
         raise ValueError("it is missing")
-    if path.stat().st_size > _MOST_BYTES:
-        raise ValueError(f"it is over the limit of {_MOST_BYTES // 10**6} MB")
+    if path.stat().st_size > _MAX_BYTES:
+        raise ValueError(f"it is over the limit of {_MAX_BYTES // 10**6} MB")
     return path.read_bytes()
 
 
@@ -101,13 +101,13 @@ def _describe(error: Exception) -> str:
     return "it is not JSON" if isinstance(error, json.JSONDecodeError | UnicodeError | RecursionError) else str(error)
 
 
-def _require_a_likely_size(node: Node, events: list[Seen[Event]]) -> None:
+def _require_a_likely_size(node: Node, events: list[LoggedEvent[Event]]) -> None:
     """Missing ranks are listed."""
     waits = [*node.waits, *node.deadlock, *(wait for stall in node.stalls for wait in stall.waits)]
     sizes = [wait.world_size for wait in waits] + [log.world_size for log in node.calls.logs]
-    sizes += [seen.event.world_size for seen in events if isinstance(seen.event, Joined)]
-    if max(sizes, default=0) > _MOST_RANKS:
-        raise ValueError(f"a world size is over the limit of {_MOST_RANKS:,}")
+    sizes += [seen.event.world_size for seen in events if isinstance(seen.event, ProcessGroupInitialized)]
+    if max(sizes, default=0) > _MAX_RANKS:
+        raise ValueError(f"a world size is over the limit of {_MAX_RANKS:,}")
 
 
 def read_recording(folder: Path) -> Recording:

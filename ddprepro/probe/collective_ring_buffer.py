@@ -15,7 +15,7 @@ LATEST = 1024  # calls kept
 FIRSTS = 256  # and besides, the first of each kind of call
 
 
-class Tally(NamedTuple):
+class StepCounters(NamedTuple):
     """What a rank had done by the time of a call. A recording stores these in this order."""
 
     steps: int = 0
@@ -32,16 +32,16 @@ class Tally(NamedTuple):
     exhausted: int = 0
 
 
-_TALLY = struct.Struct(f"<{len(Tally._fields)}I")
+_TALLY = struct.Struct(f"<{len(StepCounters._fields)}I")
 _COMPLETED = struct.Struct("<I")
 # The call's number, from 1; a digest of the group's calls up to it; its site; the tally; its description.
-_CALL = struct.Struct(f"<3I{len(Tally._fields)}I160s")
+_CALL = struct.Struct(f"<3I{len(StepCounters._fields)}I160s")
 _HEADER = _COMPLETED.size + _TALLY.size
 _SLOT = _CALL.size + 4  # a checksum follows, since a slot may be read while it is being written
 _SIZE = _HEADER + (LATEST + FIRSTS) * _SLOT
 
 
-class Ring:
+class RingBuffer:
     def __init__(self, path: str) -> None:
         self.count = self._digest = 0
         self._kinds: set[tuple[int, bytes]] = set()

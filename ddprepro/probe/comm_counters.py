@@ -15,7 +15,7 @@ _ALL_REDUCE = re.compile(r"all_?reduce")
 
 
 @dataclass
-class Traffic:
+class CommCounters:
     backwards: int = 0
     reducing_forwards: Counter[int] = field(default_factory=Counter)  # by the id of each parameter
     exchanged: int = 0  # numbers, since the first backward
@@ -23,7 +23,7 @@ class Traffic:
     partitioned: bool = False  # it gathers, broadcasts or sends tensors, as ranks that each own a part of a model do
 
 
-seen = Traffic()
+seen = CommCounters()
 
 
 def _count_backward(*_: Any, **__: Any) -> None:

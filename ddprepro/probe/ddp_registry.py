@@ -11,7 +11,7 @@ from typing import Any, Callable
 from . import safe_introspection, stack_frames
 from .event_log import emit
 from .patching import notify_all, observe, when_imported
-from .protocol import BuiltDdp, Ddp
+from .protocol import DdpCreated, ModelId
 from .topics import Topic
 
 TOPIC = Topic.DDP_CONSTRUCTION
@@ -33,7 +33,7 @@ class Wrapper:
         else:
             self.group = sorted(c10d._pg_group_ranks[ddp.process_group])
         is_everyone = len(self.group) == c10d.get_world_size()
-        self.identity = Ddp(next(_numbers), c10d.get_rank(), [] if is_everyone else self.group, len(self.group))
+        self.identity = ModelId(next(_numbers), c10d.get_rank(), [] if is_everyone else self.group, len(self.group))
 
 
 _wrappers: list[Wrapper] = []
@@ -65,7 +65,7 @@ def stepped_by(optimizer: Any) -> list[tuple[Wrapper, Any]]:
 
 def _built(_: None, ddp: Any, *__: Any, **___: Any) -> None:
     if not _wrappers:
-        emit(BuiltDdp())
+        emit(DdpCreated())
     _wrappers[:] = [*(wrapper for wrapper, _ in living()), Wrapper(ddp)]
     notify_all(new_observers, _wrappers[-1])
 

@@ -12,7 +12,16 @@ import json
 import os
 import time
 
-from .protocol import EVENTS, MEASUREMENTS, Event, Joined, ProbeFault, Reaped, Started, as_line
+from .protocol import (
+    EVENTS,
+    MEASUREMENTS,
+    ChildExited,
+    Event,
+    ProbeError,
+    ProcessGroupInitialized,
+    ProcessStarted,
+    as_line,
+)
 
 _ROOM_FOR_ROUTINE = 1_000_000
 _ROOM_FOR_ANY_PROCESS = 4_000_000
@@ -84,8 +93,8 @@ def _log_event(lines: bytes, room: int) -> bool:
 
 def emit(event: Event) -> None:
     global _is_rank
-    _is_rank |= isinstance(event, Joined)
-    room = _ROOM_FOR_RANKS if _is_rank and not isinstance(event, Reaped) else _ROOM_FOR_ANY_PROCESS
+    _is_rank |= isinstance(event, ProcessGroupInitialized)
+    room = _ROOM_FOR_RANKS if _is_rank and not isinstance(event, ChildExited) else _ROOM_FOR_ANY_PROCESS
     if _log_event(b"".join([*_introduction, _line(event)]), room):
         _introduction.clear()
     elif _folder:
@@ -118,7 +127,7 @@ def announce_process() -> None:
     _is_rank = False
     _introduction.clear()
     rank = _number("RANK") if "LOCAL_RANK" in os.environ else None
-    introduce(Started(os.getppid(), rank, _number("WORLD_SIZE"), _number("TORCHELASTIC_RESTART_COUNT")))
+    introduce(ProcessStarted(os.getppid(), rank, _number("WORLD_SIZE"), _number("TORCHELASTIC_RESTART_COUNT")))
 
 
 def measure(event: Event) -> bool:
@@ -176,4 +185,4 @@ def report_fault(topic: str, error: Exception) -> None:
     """A fault in the probe is reported, once, and never reaches the program under test."""
     if topic not in _faulty:
         _faulty.add(topic)
-        emit(ProbeFault(topic, f"{type(error).__name__}: {error}"[:500]))
+        emit(ProbeError(topic, f"{type(error).__name__}: {error}"[:500]))

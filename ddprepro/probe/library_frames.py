@@ -31,7 +31,7 @@ def is_idle_worker(functions: list[str]) -> bool:
     return "_worker_loop" in functions and functions[functions.index("_worker_loop") + 1 :][:1] == ["get"]
 
 
-def made_by(stack: list[tuple[str, str]]) -> str:
+def enclosing_torch_call(stack: list[tuple[str, str]]) -> str:
     """The call into torch that a collective serves, from each frame's file and function, outermost first."""
     if any(file.endswith(("torch/autograd/__init__.py", "torch/autograd/graph.py")) for file, _ in stack):
         return "backward"

@@ -12,11 +12,11 @@ from typing import Any, Callable
 from . import safe_introspection, stack_frames
 from .event_log import emit, emit_routine, introduce
 from .patching import is_from_a_signal_handler, notify, notify_all, observe, observe_once, when_imported
-from .protocol import CHECK_VARIABLE, BecameChild, Launched, ProbeFault, Reaped, Uncaught
+from .protocol import CHECK_VARIABLE, ChildExited, ChildLaunched, ChildStarted, ProbeError, UncaughtException
 from .topics import Topic
 
 TOPIC = Topic.EXCEPTIONS
-_MOST_CHARACTERS = 8000
+_MAX_CHARACTERS = 8000
 _PROBE_FILES = os.path.dirname(os.path.abspath(__file__)) + os.sep
 _reaped: weakref.WeakSet[Any] = weakref.WeakSet()
 exception_observers: list[Callable[[BaseException], None]] = []
@@ -41,11 +41,11 @@ def record_exception(error: BaseException, in_thread: bool = False) -> None:
     except Exception:
         message = "<its __str__ failed>"
     if os.environ.get(CHECK_VARIABLE) and _is_from_the_probe(error, message):
-        emit(ProbeFault(TOPIC, f"{type(error).__name__}: {message}"[:500], is_fatal=True))
+        emit(ProbeError(TOPIC, f"{type(error).__name__}: {message}"[:500], is_fatal=True))
         return
-    if len(message) > _MOST_CHARACTERS:
-        message = message[: _MOST_CHARACTERS // 2] + "\n...\n" + message[-_MOST_CHARACTERS // 2 :]
-    emit(Uncaught(type(error).__name__, message, stack_frames.of_traceback(error.__traceback__), in_thread))
+    if len(message) > _MAX_CHARACTERS:
+        message = message[: _MAX_CHARACTERS // 2] + "\n...\n" + message[-_MAX_CHARACTERS // 2 :]
+    emit(UncaughtException(type(error).__name__, message, stack_frames.of_traceback(error.__traceback__), in_thread))
     notify_all(exception_observers, error)
 
 
@@ -74,20 +74,20 @@ def _child_started(process: Any, *_: Any, **__: Any) -> None:
     name = f"{target.__module__}.{target.__name__}" if type(target) is FunctionType else ""
     spawn_index = process._args[1] if name == "torch.multiprocessing.spawn._wrap" else None
     is_loader_worker = name.endswith("worker._worker_loop")
-    introduce(BecameChild(spawn_index, is_loader_worker))
+    introduce(ChildStarted(spawn_index, is_loader_worker))
     for observer in loader_worker_observers if is_loader_worker else ():
         notify(observer, process)
     observe_once(process, "run", failed=_child_failed, after=_worker_ended if is_loader_worker else None)
 
 
 def _child_launched(_: None, popen: Any, *__: Any) -> None:
-    emit_routine(Launched(popen.pid))
+    emit_routine(ChildLaunched(popen.pid))
 
 
 def _child_reaped(_: Any, popen: Any, *__: Any, **___: Any) -> None:
     if popen.returncode is not None and popen not in _reaped:
         _reaped.add(popen)
-        (emit if popen.returncode else emit_routine)(Reaped(popen.pid, popen.returncode))
+        (emit if popen.returncode else emit_routine)(ChildExited(popen.pid, popen.returncode))
 
 
 def _watch_multiprocessing(module: Any) -> None:

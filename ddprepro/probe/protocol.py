@@ -28,7 +28,7 @@ FLUSHED_MARK = "flushed"  # it has flushed its files after ENDING_FILE was made
 INHERITED = "inherited"  # PID.inherited lists the descriptor and inode of each file that was open at the fork
 ENDING_FILE = "ending"  # the harness makes this just before it kills the job
 FLUSH_SIGNAL = 61  # SIGRTMAX - 3 on Linux
-CELL = "Cell In["  # how the name of a notebook's cell starts, in place of a file's
+NOTEBOOK_CELL_PREFIX = "Cell In["  # how the name of a notebook's cell starts, in place of a file's
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,11 @@ class Frame:
 
     @property
     def location(self) -> str:
-        return f"{self.file}, line {self.line}" if self.file.startswith(CELL) else f"{self.file}:{self.line}"
+        return (
+            f"{self.file}, line {self.line}"
+            if self.file.startswith(NOTEBOOK_CELL_PREFIX)
+            else f"{self.file}:{self.line}"
+        )
 
 
 class Event:
@@ -48,7 +52,7 @@ class Event:
 
 
 @dataclass
-class Started(Event):
+class ProcessStarted(Event):
     parent: int
     launched_rank: int | None  # these three are what torchrun's variables say
     launched_world_size: int | None
@@ -56,7 +60,7 @@ class Started(Event):
 
 
 @dataclass
-class BecameChild(Event):
+class ChildStarted(Event):
     """A process of multiprocessing's is about to run its target."""
 
     spawn_index: int | None
@@ -64,18 +68,18 @@ class BecameChild(Event):
 
 
 @dataclass
-class Launched(Event):
+class ChildLaunched(Event):
     child: int
 
 
 @dataclass
-class Reaped(Event):
+class ChildExited(Event):
     child: int
     returncode: int
 
 
 @dataclass
-class Uncaught(Event):
+class UncaughtException(Event):
     type: str
     message: str
     frames: list[Frame]
@@ -83,7 +87,7 @@ class Uncaught(Event):
 
 
 @dataclass
-class Joined(Event):
+class ProcessGroupInitialized(Event):
     rank: int
     world_size: int
     backend: str
@@ -91,22 +95,22 @@ class Joined(Event):
 
 
 @dataclass
-class BuiltDdp(Event):
+class DdpCreated(Event):
     """For the first time in this process."""
 
 
 @dataclass
-class Stepped(Event):
+class OptimizerStepped(Event):
     """For the first time in this process."""
 
 
 @dataclass
-class Stopped(Event):
+class StepLimitReached(Event):
     """By --steps."""
 
 
 @dataclass
-class ProbeFault(Event):
+class ProbeError(Event):
     topic: str  # a value of Topic
     message: str
     is_fatal: bool = False  # it reached the program, which did not catch it
@@ -119,20 +123,20 @@ class NotChecked(Event):
 
 
 @dataclass
-class CudaTouched(Event):
+class CudaUsed(Event):
     how: Literal["queried", "initialised"]
     position: Frame | None
 
 
-CulpritKind = Literal["parametrized", "nonleaf", "received_cuda", "local", "lock", "handle", "other"]
+UnpicklableKind = Literal["parametrized", "nonleaf", "received_cuda", "local", "lock", "handle", "other"]
 
 
 @dataclass
-class Culprit:
+class UnpicklableObject:
     """An object that the pickler refuses, or the library's object that holds one."""
 
     path: str
-    kind: CulpritKind
+    kind: UnpicklableKind
     type: str
     problem: str
     holds: str | None = None  # the type of what was refused, if this only holds it
@@ -141,15 +145,15 @@ class Culprit:
 
 
 @dataclass
-class Unpicklable(Event):
+class PicklingFailed(Event):
     receiver: str
-    objects: list[Culprit]
+    objects: list[UnpicklableObject]
     complete: bool  # whether every object was looked at
     position: Frame | None
 
 
 @dataclass
-class Unused(Event):
+class UnusedParameters(Event):
     """DDP has raised, because these parameters got no gradient."""
 
     names: list[str]
@@ -163,7 +167,7 @@ class BufferOverwritten(Event):
 
 
 @dataclass
-class Ddp:
+class ModelId:
     """One rank's copy of a model: a DistributedDataParallel, or as `kind` says."""
 
     number: int  # a DDP's is in the order of building, which ranks share
@@ -174,18 +178,18 @@ class Ddp:
 
 
 @dataclass
-class DdpEvent(Event):
-    ddp: Ddp
+class ModelEvent(Event):
+    ddp: ModelId
 
 
 @dataclass
-class SharedStorage(DdpEvent):
+class SharedStorage(ModelEvent):
     memory: dict[str, str]  # by parameter: a name for its memory that is the same throughout one host
     position: Frame | None
 
 
 @dataclass
-class Layout(Event):
+class ParameterLayout(Event):
     """The parameters that Weights are of. Names are joined by newlines."""
 
     number: int
@@ -199,25 +203,25 @@ class Layout(Event):
     is_copy: bool = False  # the loose ones were made by copy.deepcopy
 
 
-WhyUnreduced = Literal[
+UnreducedReason = Literal[
     "never_called", "no_forward", "no_sync", "no_backward", "second_backward", "hooks_lost", "output_unseen", "unused"
 ]
 
 
 @dataclass
-class Unreduced:
+class UnreducedStep:
     """A step whose last gradients DDP did not reduce."""
 
-    why: WhyUnreduced
+    why: UnreducedReason
     gradients: int  # a checksum
     position: Frame | None = None
 
 
-CLIPPING = "the factor of clipping"  # counts as a setting under FSDP
+CLIPPING_FACTOR = "the factor of clipping"  # counts as a setting under FSDP
 
 
 @dataclass
-class Setting:
+class Hyperparameter:
     values: list[str]  # for each of the first parameter groups; one, if they agree
     set_at: Frame | None
     set_after: int  # the number of steps by then
@@ -229,7 +233,7 @@ class StepInputs:
     """What decided a step's result. Checksums are packed as those of Weights."""
 
     gradients: str  # 0 for a parameter that this optimizer did not update
-    settings: dict[str, Setting]
+    settings: dict[str, Hyperparameter]
     before: str = ""  # the weights; this and `state` are empty if the step was not known in time to be sampled
     state: dict[str, int] = field(default_factory=dict)  # the optimizer's, a checksum for each key
     rates: float = 0.0  # the sum of the first group's learning rates in all steps so far
@@ -246,7 +250,7 @@ class StepInputs:
 
 
 @dataclass
-class Weights(DdpEvent):
+class WeightChecksums(ModelEvent):
     """After a sampled step. Each string is base64 of little-endian numbers of 32 bits, in the order of the layout."""
 
     step: int
@@ -256,7 +260,7 @@ class Weights(DdpEvent):
     values: str  # floats, as many of each parameter's own as `values_kept` says
     position: Frame | None
     built_at: Frame | None
-    unreduced: Unreduced | None = None
+    unreduced: UnreducedStep | None = None
     inputs: StepInputs | None = None
 
 
@@ -265,12 +269,12 @@ def values_kept(sizes: list[int]) -> list[int]:
 
 
 @dataclass
-class Renewed(DdpEvent):
+class ParametersRecreated(ModelEvent):
     """Loose parameters were made anew while another model trained on, as those of an inner loop are."""
 
 
 @dataclass
-class NonFinite(DdpEvent):
+class NonFinite(ModelEvent):
     """A NaN or an infinity in what a rank worked out alone. The first of each kind since the sample before."""
 
     step: int
@@ -279,7 +283,7 @@ class NonFinite(DdpEvent):
 
 
 @dataclass
-class Draws(DdpEvent):
+class RngStates(ModelEvent):
     """The global generators that a step drew from, each with a checksum of its state afterwards."""
 
     step: int
@@ -289,7 +293,7 @@ class Draws(DdpEvent):
 
 
 @dataclass
-class WorkerDrew(Event):
+class WorkerUsedRng(Event):
     """A DataLoader's first worker has ended, and had drawn from torch's generator."""
 
     rank_pid: int
@@ -298,7 +302,7 @@ class WorkerDrew(Event):
 
 
 @dataclass
-class Buffers(DdpEvent):
+class BufferChecksums(ModelEvent):
     """Those that a step changed, other than a normalisation's."""
 
     step: int
@@ -318,7 +322,7 @@ class GradientDropped(Event):
 
 
 @dataclass
-class Saved(Event):
+class FileSaved(Event):
     file: str
     steps: int  # the optimizer steps by then
     position: Frame | None
@@ -328,7 +332,7 @@ class Saved(Event):
 
 
 @dataclass
-class Sampler:
+class SamplerInfo:
     """A plain DistributedSampler."""
 
     source: int  # a number for its dataset
@@ -342,7 +346,7 @@ class Sampler:
 
 
 @dataclass
-class Dataset:
+class DatasetInfo:
     """What lies under a loader's Subsets."""
 
     size: int
@@ -352,21 +356,21 @@ class Dataset:
 
 
 @dataclass
-class TrainingPass(DdpEvent):
+class TrainingEpoch(ModelEvent):
     """A pass over a DataLoader, one of whose batches was followed by a step."""
 
     iterable: bool
     workers: int
     size: int | None
-    sampler: Sampler | None
+    sampler: SamplerInfo | None
     position: Frame | None
     is_unsplit: bool = False  # its sampler is one of torch's that know nothing of ranks
     number: int = 0  # among all of this process's training passes
     built_at: Frame | None = None  # the loader
-    dataset: Dataset | None = None
+    dataset: DatasetInfo | None = None
     replaces: bool = False  # its sampler is one of torch's that draw with replacement
     has_epochs: bool = False  # its sampler has a set_epoch, and does not say that shuffling is off
-    inner_sampler: Sampler | None = None  # one that another sampler wraps
+    inner_sampler: SamplerInfo | None = None  # one that another sampler wraps
     worker_seed: int | None = None  # the first worker's
 
 
@@ -390,7 +394,7 @@ class Batches(Event):
 
 
 @dataclass
-class Inputs(DdpEvent):
+class ModelInputs(ModelEvent):
     """Some more of what went into a wrapper's first forwards: for each step, a fingerprint of each row."""
 
     steps: list[list[int]]
@@ -398,38 +402,38 @@ class Inputs(DdpEvent):
     share: float | None  # of the values that the training's loaders gave, so far
 
 
-KINDS: dict[str, type[Event]] = {
-    "started": Started,
-    "became_child": BecameChild,
-    "launched": Launched,
-    "reaped": Reaped,
-    "uncaught": Uncaught,
-    "joined": Joined,
-    "built_ddp": BuiltDdp,
-    "stepped": Stepped,
-    "stopped": Stopped,
-    "probe_fault": ProbeFault,
+EVENT_CLASSES: dict[str, type[Event]] = {
+    "started": ProcessStarted,
+    "became_child": ChildStarted,
+    "launched": ChildLaunched,
+    "reaped": ChildExited,
+    "uncaught": UncaughtException,
+    "joined": ProcessGroupInitialized,
+    "built_ddp": DdpCreated,
+    "stepped": OptimizerStepped,
+    "stopped": StepLimitReached,
+    "probe_fault": ProbeError,
     "not_checked": NotChecked,
-    "cuda_touched": CudaTouched,
-    "unpicklable": Unpicklable,
-    "unused": Unused,
+    "cuda_touched": CudaUsed,
+    "unpicklable": PicklingFailed,
+    "unused": UnusedParameters,
     "buffer_overwritten": BufferOverwritten,
     "shared_storage": SharedStorage,
-    "layout": Layout,
-    "weights": Weights,
-    "training_pass": TrainingPass,
+    "layout": ParameterLayout,
+    "weights": WeightChecksums,
+    "training_pass": TrainingEpoch,
     "samples": Samples,
     "batches": Batches,
-    "inputs": Inputs,
-    "renewed": Renewed,
+    "inputs": ModelInputs,
+    "renewed": ParametersRecreated,
     "non_finite": NonFinite,
-    "draws": Draws,
-    "worker_drew": WorkerDrew,
-    "buffers": Buffers,
+    "draws": RngStates,
+    "worker_drew": WorkerUsedRng,
+    "buffers": BufferChecksums,
     "gradient_dropped": GradientDropped,
-    "saved": Saved,
+    "saved": FileSaved,
 }
-_NAMES = {kind: name for name, kind in KINDS.items()}
+_NAMES = {kind: name for name, kind in EVENT_CLASSES.items()}
 
 
 def as_line(event: Event, pid: int, time: float) -> dict[str, object]:
@@ -443,7 +447,7 @@ NEW_GROUP = "new_group"  # in place of a group's name, for the making of groups
 
 
 @dataclass
-class CallGroup:
+class ProcessGroupInfo:
     ring: int
     job: str
     rank: int
@@ -480,7 +484,7 @@ class Progress:
 
 
 @dataclass
-class StackSample:
+class StackSnapshot:
     """PID.stack"""
 
     pid: int
@@ -497,7 +501,7 @@ class StackSample:
 
 
 @dataclass
-class WorkerSample:
+class WorkerSnapshot:
     """PID.worker"""
 
     rank_pid: int
@@ -516,7 +520,7 @@ class Replica:
 
 
 @dataclass
-class Learning:
+class TrainingVerification:
     """PID.learning: what was wrong with a rank's optimizer steps. Only `run` writes it."""
 
     unreadable: bool = False

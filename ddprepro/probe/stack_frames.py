@@ -13,7 +13,7 @@ from .library_frames import is_library_file
 from .protocol import Frame
 
 _PROBE_FOLDER = os.path.dirname(os.path.abspath(__file__))
-_MOST_FRAMES = 80
+_MAX_FRAMES = 80
 _NEW_LOCALS = 0x1  # CO_OPTIMIZED: the code is a function's
 cell_names: dict[str, str] = {}  # by the name of the file that IPython makes up for each
 
@@ -25,7 +25,7 @@ def at_line(file: str, line: int, function: str) -> Frame:
 def describe(positions: list[tuple[CodeType, int]]) -> list[Frame]:
     return [
         at_line(code.co_filename, line or 0, code.co_name)
-        for code, line in positions[-_MOST_FRAMES:]
+        for code, line in positions[-_MAX_FRAMES:]
         if not code.co_filename.startswith(_PROBE_FOLDER)
     ]
 

@@ -14,7 +14,7 @@ from typing import Callable
 from . import background_threads, stack_frames, work_waits
 from .event_log import publish
 from .patching import notify
-from .protocol import CHECK_VARIABLE, Progress, StackSample
+from .protocol import CHECK_VARIABLE, Progress, StackSnapshot
 from .topics import Topic
 
 TOPIC = Topic.STACKS
@@ -101,7 +101,7 @@ def _sample(thread: int, native_id: int, clock: int) -> None:
             for reporter in progress_reporters:
                 notify(reporter, progress)
             interval = _INTERVAL_WHILE_MOVING if still_since == now else _INTERVAL
-            sample = StackSample(
+            sample = StackSnapshot(
                 **_identity,
                 frames=stack_frames.describe(stack),
                 progress=progress,

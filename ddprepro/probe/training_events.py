@@ -12,7 +12,7 @@ from typing import Any, Callable
 from . import stack_frames, stack_sampler, torch_compile
 from .event_log import emit
 from .patching import notify, notify_all, observe, when_imported
-from .protocol import RECORDING_VARIABLE, Joined
+from .protocol import RECORDING_VARIABLE, ProcessGroupInitialized
 from .topics import Topic
 
 TOPIC = Topic.TRAINING_EVENTS
@@ -48,7 +48,7 @@ def _backend(c10d: Any) -> str:
 
 def _joined(*_: Any, **__: Any) -> None:
     c10d = sys.modules["torch.distributed.distributed_c10d"]
-    emit(Joined(c10d.get_rank(), c10d.get_world_size(), _backend(c10d), _agree_on_a_job_name(c10d)))
+    emit(ProcessGroupInitialized(c10d.get_rank(), c10d.get_world_size(), _backend(c10d), _agree_on_a_job_name(c10d)))
     stack_sampler.start_sampling(c10d.get_rank(), c10d.get_world_size())
 
 

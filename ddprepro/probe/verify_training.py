@@ -12,7 +12,7 @@ from . import comm_counters, ddp_registry, device_reads, training_events
 from .checksums import has_data, sum_of_bits
 from .event_log import publish
 from .patching import observe, when_imported
-from .protocol import Learning, Replica
+from .protocol import Replica, TrainingVerification
 
 
 @dataclass
@@ -135,7 +135,7 @@ def _publish() -> None:
         one.sharded or one.reduced_by_hand for one in _optimizers
     )
     went_round = any(one.went_round_wrapper and not one.reduced_by_hand for one in _optimizers)
-    facts = Learning(
+    facts = TrainingVerification(
         without_gradients=not all(one.had_gradient for one in _optimizers),
         unmoved=not any(one.moved for one in _optimizers),
         nan=any(one.nan for one in _optimizers),

@@ -13,9 +13,9 @@ import psutil
 from ddprepro.errors import UsageError
 from ddprepro.text import counted
 
-_MOST_RANKS = 64
+_MAX_RANKS = 64
 _BYTES_PER_PROCESS = 400 * 2**20  # what a process holds privately once it has imported torch
-_MOST_JOBS = 16
+_MAX_JOBS = 16
 
 
 def _cgroup_limit(name: str) -> list[int]:
@@ -35,9 +35,9 @@ def _memory() -> int:
 
 
 def check_ranks(ranks: int) -> None:
-    limit = max(2, min(_MOST_RANKS, _memory() // _BYTES_PER_PROCESS))
+    limit = max(2, min(_MAX_RANKS, _memory() // _BYTES_PER_PROCESS))
     if not 1 <= ranks <= limit:
-        why = "" if limit == _MOST_RANKS else " (what this machine's memory holds)"
+        why = "" if limit == _MAX_RANKS else " (what this machine's memory holds)"
         raise UsageError(f"--gpus must be from 1 to {limit}{why}, not {ranks}")
 
 
@@ -45,7 +45,7 @@ def default_jobs(ranks: int) -> int:
     # A script's ranks spend about half of their time waiting for their launcher or for each other.
     by_cores = 2 * cores() // max(ranks, 2)
     by_memory = min(psutil.virtual_memory().available, _memory()) // ((ranks + 2) * _BYTES_PER_PROCESS)
-    return max(1, min(by_cores, by_memory, _MOST_JOBS))
+    return max(1, min(by_cores, by_memory, _MAX_JOBS))
 
 
 def hardware() -> str:

@@ -11,18 +11,18 @@ from pathlib import Path
 
 from ddprepro.catalog.record import ExpectExit
 from ddprepro.errors import Interrupted
-from ddprepro.evidence.model import Wait
-from ddprepro.evidence.rank_states import is_deadlock, read_waits
+from ddprepro.evidence.model import RankState
+from ddprepro.evidence.rank_states import is_deadlock, read_rank_states
 from ddprepro.process.job import Job
 from ddprepro.reproduce.launch.plan import Plan, Rendezvous
 from ddprepro.reproduce.launch.ports import reserved_port
 from ddprepro.reproduce.launch.warm import WarmServer
 from ddprepro.reproduce.output import log_files, read_output
 from ddprepro.reproduce.results.model import RunReport
-from ddprepro.reproduce.script_evidence import Ending, Evidence, read_processes
+from ddprepro.reproduce.script_evidence import Ending, ScriptEvidence, read_processes
 
 _POLL_SECONDS = 0.1
-_MOST_OUTPUT_BYTES = 4 * 2**30
+_MAX_OUTPUT_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
@@ -41,25 +41,25 @@ class Peers:
             yield Rendezvous(port)
 
     def exchange(
-        self, ending: Ending | None, returncode: int | None, waits: list[Wait]
-    ) -> tuple[Ending | None, list[Wait]]:
+        self, ending: Ending | None, returncode: int | None, waits: list[RankState]
+    ) -> tuple[Ending | None, list[RankState]]:
         """Given this node's state, whether the script is over here, and every node's waits."""
         return ending, waits
 
-    def announce(self, ending: Ending, waits: list[Wait]) -> None:
+    def announce(self, ending: Ending, waits: list[RankState]) -> None:
         """Tells the others that this node is about to stop the script."""
 
     def wait_for_others(self, stop: threading.Event) -> None:
         """Returns once every node has read what its processes recorded."""
 
-    def combine(self, evidence: Evidence) -> Evidence:
+    def combine(self, evidence: ScriptEvidence) -> ScriptEvidence:
         return evidence
 
     def finish(self, report: RunReport) -> None:
         """Brings the report's status in line with the other nodes'."""
 
 
-def execute(plan: Plan, logs: Path, limits: Limits, peers: Peers, server: WarmServer | None = None) -> Evidence:
+def execute(plan: Plan, logs: Path, limits: Limits, peers: Peers, server: WarmServer | None = None) -> ScriptEvidence:
     stdout, stderr = log_files(logs)
     logs.parent.mkdir(parents=True, exist_ok=True)
     for path in (stdout, stderr):
@@ -85,7 +85,7 @@ def execute(plan: Plan, logs: Path, limits: Limits, peers: Peers, server: WarmSe
             processes = read_processes(scratch / "evidence", job.returncode, base=scratch / "case")
             peers.wait_for_others(limits.stop)
         patterns = [expected.stderr for expected in plan.case.record.expect if isinstance(expected, ExpectExit)]
-        evidence = Evidence(
+        evidence = ScriptEvidence(
             ending=ending,
             returncode=job.returncode,
             seconds=time.monotonic() - started,
@@ -108,18 +108,18 @@ def _scratch_copy(folder: Path) -> Iterator[Path]:
         yield scratch
 
 
-def _watch(job: Job, scratch: Path, logs: list[Path], limits: Limits, peers: Peers) -> tuple[Ending, list[Wait]]:
+def _watch(job: Job, scratch: Path, logs: list[Path], limits: Limits, peers: Peers) -> tuple[Ending, list[RankState]]:
     deadline = time.monotonic() + limits.timeout
     while True:
         ending: Ending | None = None
-        waits: list[Wait] = []
+        waits: list[RankState] = []
         if job.has_exited(within=_POLL_SECONDS):
             ending = "exit"
         else:
-            waits = read_waits(scratch / "evidence", base=scratch / "case")
+            waits = read_rank_states(scratch / "evidence", base=scratch / "case")
             if time.monotonic() > deadline:
                 ending = "timeout"
-            elif sum(path.stat().st_size for path in logs) > _MOST_OUTPUT_BYTES:
+            elif sum(path.stat().st_size for path in logs) > _MAX_OUTPUT_BYTES:
                 ending = "flood"
         if limits.stop.is_set():
             raise Interrupted

@@ -11,7 +11,7 @@ from ddprepro.text import one_line, printable
 _CHUNK_BYTES = 2**20
 _OVERLAP_BYTES = 4096
 _TAIL_BYTES = 2000
-_MOST_VALUES = 4096
+_MAX_VALUES = 4096
 _DONE = re.compile(r"rank (\d{1,4}) done")
 _NUMBER = r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|nan|inf)"
 
@@ -38,7 +38,7 @@ def read_output(stdout: Path, stderr: Path, measures: list[str], stderr_patterns
         done.update(map(int, _DONE.findall(chunk)))
         for measure, seen in values.items():
             seen.extend(map(float, set(re.findall(rf"measured {re.escape(measure)} = ({_NUMBER})", chunk))))
-            if len(seen) > _MOST_VALUES:  # the extremes decide, and a NaN is never healthy
+            if len(seen) > _MAX_VALUES:  # the extremes decide, and a NaN is never healthy
                 numbers = sorted(value for value in seen if value == value)
                 seen[:] = numbers[:1] + numbers[-1:] + [value for value in seen if value != value][:1]
     found = {pattern: first_match(pattern, _chunks(stderr)) for pattern in stderr_patterns}

@@ -5,10 +5,10 @@ from pathlib import Path
 from time import time
 from typing import Literal
 
-from ddprepro.evidence.events import Log, read_published, typed
-from ddprepro.evidence.model import Process, Wait
+from ddprepro.evidence.events import EventLog, read_published, typed
+from ddprepro.evidence.model import Process, RankState
 from ddprepro.evidence.processes import processes_in
-from ddprepro.probe.protocol import EVENTS, Learning
+from ddprepro.probe.protocol import EVENTS, TrainingVerification
 
 Ending = Literal["exit", "timeout", "deadlock", "flood"]
 
@@ -22,20 +22,22 @@ class Output:
 
 
 @dataclass(frozen=True)
-class Evidence:
+class ScriptEvidence:
     ending: Ending
     returncode: int | None
     seconds: float = 0.0
     warm: bool = False
     processes: list[Process] = field(default_factory=list)
-    waits: list[Wait] = field(default_factory=list)
+    waits: list[RankState] = field(default_factory=list)
     output: Output = field(default_factory=Output)
 
 
 def read_processes(folder: Path, returncode: int | None, base: Path) -> list[Process]:
-    processes = processes_in(Log(folder / EVENTS, base).new_events(), returncode, time())
+    processes = processes_in(EventLog(folder / EVENTS, base).new_events(), returncode, time())
     for process in processes:
         learning = read_published(folder / f"{process.pid}.learning")
-        process.learning = Learning(unreadable=True) if learning is None else typed(Learning, learning)
+        process.learning = (
+            TrainingVerification(unreadable=True) if learning is None else typed(TrainingVerification, learning)
+        )
         process.steps = read_published(folder / f"{process.pid}.steps") or 0
     return processes

@@ -1,21 +1,10 @@
 from importlib.metadata import version
 
 import pytest
-from rule_tools import (
-    PRELUDE,
-    assert_is_the_sample,
-    at,
-    broken,
-    findings,
-    really,
-    recording,
-    report_on,
-)
+from rule_tools import PRELUDE, assert_matches_example, at, broken, findings, recording, report_on, run_and_get_finding
 
 from ddprepro.catalog.versions import in_range
-from ddprepro.probe.protocol import (
-    BufferOverwritten,
-)
+from ddprepro.probe.protocol import BufferOverwritten
 
 
 @pytest.mark.quick
@@ -26,9 +15,9 @@ def test_each_line_is_one_finding():
 
 
 def test_a_real_job(tmp_path):
-    finding = really(tmp_path, broken("double_forward_buffer"))
+    finding = run_and_get_finding(tmp_path, broken("double_forward_buffer"))
     if in_range(version("torch"), ">=2.12"):
-        assert_is_the_sample(finding)
+        assert_matches_example(finding)
     else:
         assert "modified by an inplace operation" in finding.message
 
@@ -63,7 +52,7 @@ time.sleep(0.05)
 )
 def test_a_single_second_forward_late_in_a_job_is_found_at_its_own_line(tmp_path, earlier, with_gradients):
     source = PRELUDE + ONE_STEP_DIFFERS.format(earlier=earlier, with_gradients=with_gradients)
-    finding = really(tmp_path, source)
+    finding = run_and_get_finding(tmp_path, source)
     line = source[: source.index("other = ")].count("\n") + 1
     assert (finding.rule, finding.location) == ("buffer_overwritten", f"train.py:{line}")
 

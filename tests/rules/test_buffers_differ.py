@@ -1,14 +1,14 @@
 import pytest
-from rule_tools import COUNTING, advice, assert_is_the_sample, at, ddp, line_of, really_advised, recording
+from rule_tools import COUNTING, advice, assert_matches_example, at, ddp, line_of, recording, run_and_get_advice
 
-from ddprepro.probe.protocol import Buffers
+from ddprepro.probe.protocol import BufferChecksums
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(("by_rank", "steps", "is_advised"), [(1, (2, 3), True), (0, (2, 3), False), (1, (2,), False)])
 def test_the_updates_must_differ_more_than_once(by_rank, steps, is_advised):
     events = [
-        (rank, Buffers(ddp(rank), step, {"total": step + rank * by_rank}, {"total": at(4)}, is_broadcast=False))
+        (rank, BufferChecksums(ddp(rank), step, {"total": step + rank * by_rank}, {"total": at(4)}, is_broadcast=False))
         for rank in (0, 1)
         for step in steps
     ]
@@ -16,6 +16,6 @@ def test_the_updates_must_differ_more_than_once(by_rank, steps, is_advised):
 
 
 def test_a_real_job(tmp_path):
-    finding = really_advised(tmp_path, COUNTING.replace("(Counting())", "(Counting(), broadcast_buffers=False)"))
+    finding = run_and_get_advice(tmp_path, COUNTING.replace("(Counting())", "(Counting(), broadcast_buffers=False)"))
     assert finding.location == line_of("self.total +=", COUNTING)
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)

@@ -1,5 +1,15 @@
 import pytest
-from rule_tools import PRELUDE, advice, assert_is_the_sample, at, findings, line_of, really, recording, report_on
+from rule_tools import (
+    PRELUDE,
+    advice,
+    assert_matches_example,
+    at,
+    findings,
+    line_of,
+    recording,
+    report_on,
+    run_and_get_finding,
+)
 
 from ddprepro.probe.protocol import GradientDropped
 
@@ -14,10 +24,10 @@ def test_one_finding_for_a_line(how, cases):
 
 
 def test_a_real_mean(tmp_path):
-    finding = really(
+    finding = run_and_get_finding(
         tmp_path, PRELUDE + "mean = model(data[rank::2]).mean(0)\ndist.all_reduce(mean)\nmean.pow(2).sum().backward()"
     )
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 USES = """\

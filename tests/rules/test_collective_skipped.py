@@ -2,21 +2,19 @@ import pytest
 from builders import JOIN
 from rule_tools import (
     PRELUDE,
-    assert_is_the_sample,
+    assert_matches_example,
     broken,
     call,
     calls,
     deadlocked,
     findings,
-    named,
-    really,
     recording,
+    rules_and_cases,
+    run_and_get_finding,
     wait,
 )
 
-from ddprepro.probe.protocol import (
-    Progress,
-)
+from ddprepro.probe.protocol import Progress
 
 
 @pytest.mark.quick
@@ -30,27 +28,27 @@ from ddprepro.probe.protocol import (
     ],
 )
 def test_a_test_of_the_rank_that_the_others_are_outside(ours, theirs, found):
-    assert named(deadlocked(wait(0, "all_reduce", 3, rank_tests=ours), wait(1, "barrier", 8, rank_tests=theirs))) == [
-        found
-    ]
+    assert rules_and_cases(
+        deadlocked(wait(0, "all_reduce", 3, rank_tests=ours), wait(1, "barrier", 8, rank_tests=theirs))
+    ) == [found]
 
 
 @pytest.mark.quick
 def test_a_forward_in_eval_mode():
     waits = wait(0, "DDP.forward", 3, Progress(evaluating=True)), wait(1, "barrier", 8)
-    assert named(deadlocked(*waits)) == [("collective_skipped", "rank0_validation")]
+    assert rules_and_cases(deadlocked(*waits)) == [("collective_skipped", "rank0_validation")]
 
 
 @pytest.mark.quick
 def test_ranks_that_all_validate_are_not_rank_0_alone():
     waits = wait(0, "DDP.forward", 3, Progress(evaluating=True)), wait(1, "barrier", 8, Progress(evaluating=True))
-    assert named(deadlocked(*waits)) == [("collective_skipped", None)]
+    assert rules_and_cases(deadlocked(*waits)) == [("collective_skipped", None)]
 
 
 @pytest.mark.quick
 def test_the_loaders_counts_outweigh_the_source():
     waits = wait(0, "barrier", 9, Progress(3, True), rank_tests=["a:8"]), wait(1, "backward", 4, Progress(4))
-    assert named(deadlocked(*waits)) == [("loop_left_early", "uneven_inputs")]
+    assert rules_and_cases(deadlocked(*waits)) == [("loop_left_early", "uneven_inputs")]
 
 
 def test_a_real_barrier_on_rank_0_is_not_taken_for_an_early_stop(tmp_path):
@@ -62,17 +60,17 @@ for epoch in range(3):
     if epoch == 2:
         break
 """
-    finding = really(tmp_path, PRELUDE + loop)
+    finding = run_and_get_finding(tmp_path, PRELUDE + loop)
     assert (finding.case, finding.location) == ("rank0_only_collective", "train.py:16")
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 def test_a_real_validation_on_rank_0(tmp_path):
-    assert really(tmp_path, broken("rank0_validation")).case == "rank0_validation"
+    assert run_and_get_finding(tmp_path, broken("rank0_validation")).case == "rank0_validation"
 
 
 def test_a_real_new_group_by_its_members_only(tmp_path):
-    assert really(tmp_path, broken("new_group_members_only")).case == "new_group_members_only"
+    assert run_and_get_finding(tmp_path, broken("new_group_members_only")).case == "new_group_members_only"
 
 
 @pytest.mark.quick
@@ -106,7 +104,7 @@ else:
 work = dist.barrier(async_op=True)
 print(item(loss, work))
 """
-    finding = really(tmp_path, JOIN + source)
+    finding = run_and_get_finding(tmp_path, JOIN + source)
     assert (finding.rule, finding.location) == ("collective_skipped", "train.py:15")
     assert finding.evidence[1].startswith("rank 1 in barrier at train.py:18")
     assert any(line.startswith("in the end, rank") for line in finding.evidence)

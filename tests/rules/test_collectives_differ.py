@@ -1,6 +1,6 @@
 import pytest
 from builders import JOIN
-from rule_tools import advice, assert_is_the_sample, broken, call, calls, findings, really, recording
+from rule_tools import advice, assert_matches_example, broken, call, calls, findings, recording, run_and_get_finding
 
 
 @pytest.mark.quick
@@ -61,12 +61,12 @@ dist.all_reduce(loss, dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)
 for _ in range(1500):
     dist.barrier()
 """
-    finding = really(tmp_path, JOIN + source)
+    finding = run_and_get_finding(tmp_path, JOIN + source)
     assert finding.location == "train.py:7"
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 @pytest.mark.parametrize("case", ["collective_order", "collective_dtype", "collective_mismatch"])
 def test_the_cases(tmp_path, case):
-    finding = really(tmp_path, broken(case))
+    finding = run_and_get_finding(tmp_path, broken(case))
     assert (finding.rule, finding.case) == ("collectives_differ", case)

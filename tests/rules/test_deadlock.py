@@ -1,13 +1,5 @@
 import pytest
-from rule_tools import (
-    PRELUDE,
-    assert_is_the_sample,
-    deadlocked,
-    findings,
-    really,
-    report_on,
-    wait,
-)
+from rule_tools import PRELUDE, assert_matches_example, deadlocked, findings, report_on, run_and_get_finding, wait
 
 
 @pytest.mark.quick
@@ -27,9 +19,9 @@ def test_places_alone_name_no_case_and_give_no_fix(waits, remark):
 
 
 def test_a_real_job(tmp_path):
-    finding = really(tmp_path, PRELUDE + "dist.recv(torch.ones(1), 1 - rank)")
+    finding = run_and_get_finding(tmp_path, PRELUDE + "dist.recv(torch.ones(1), 1 - rank)")
     assert finding.evidence[0].startswith("ranks 0-1 in recv at train.py:13")
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 @pytest.mark.parametrize("handle", ["work", "work.get_future()"])

@@ -1,47 +1,53 @@
 import pytest
 from rule_tools import (
     PRELUDE,
-    assert_is_the_sample,
+    assert_matches_example,
     line_of,
-    named,
     parting,
-    really,
     recording,
     report_on,
+    rules_and_cases,
+    run_and_get_finding,
     step_inputs,
     weights,
 )
 
-from ddprepro.probe.protocol import (
-    Unreduced,
-)
+from ddprepro.probe.protocol import UnreducedStep
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
     ("unreduced", "found"),
     [
-        ((Unreduced("never_called", 1), Unreduced("never_called", 2)), ("gradients_not_averaged", "bypass_wrapper")),
-        ((Unreduced("no_forward", 1), Unreduced("no_forward", 2)), ("gradients_not_averaged", None)),
-        ((Unreduced("no_sync", 1), Unreduced("no_sync", 2)), ("gradients_not_averaged", "step_without_sync")),
-        ((Unreduced("no_forward", 1), Unreduced("no_forward", 1)), ("parameters_differ", None)),  # averaged by hand
+        (
+            (UnreducedStep("never_called", 1), UnreducedStep("never_called", 2)),
+            ("gradients_not_averaged", "bypass_wrapper"),
+        ),
+        ((UnreducedStep("no_forward", 1), UnreducedStep("no_forward", 2)), ("gradients_not_averaged", None)),
+        ((UnreducedStep("no_sync", 1), UnreducedStep("no_sync", 2)), ("gradients_not_averaged", "step_without_sync")),
+        (
+            (UnreducedStep("no_forward", 1), UnreducedStep("no_forward", 1)),
+            ("parameters_differ", None),
+        ),  # averaged by hand
     ],
 )
 def test_it_needs_gradients_that_differ(unreduced, found):
-    assert named(recording(*weights({"w": [1.0]}, {"w": [2.0]}, unreduced=unreduced))) == [found]
+    assert rules_and_cases(recording(*weights({"w": [1.0]}, {"w": [2.0]}, unreduced=unreduced))) == [found]
 
 
 def test_a_real_forward_round_the_wrapper(tmp_path):
-    finding = really(tmp_path, PRELUDE.replace("model(inputs)", "model.module(inputs)") + "step(data[rank::2])")
+    finding = run_and_get_finding(
+        tmp_path, PRELUDE.replace("model(inputs)", "model.module(inputs)") + "step(data[rank::2])"
+    )
     assert finding.case == "bypass_wrapper"
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(("is_reduced", "rule"), [(True, "gradients_not_averaged"), (False, "parameters_differ")])
 def test_gradients_were_changed_afterwards_only_if_the_reduction_is_known(is_reduced, rule):
     inputs = [step_inputs(gradients=[rank], is_reduced=is_reduced) for rank in (0, 1)]
-    assert named(recording(*parting(*inputs))) == [(rule, None)]
+    assert rules_and_cases(recording(*parting(*inputs))) == [(rule, None)]
 
 
 def test_one_late_step_under_no_sync_is_sampled(tmp_path):
@@ -54,7 +60,7 @@ with model.no_sync():
     step(data[rank::2])
 """
     )
-    finding = really(tmp_path, source)
+    finding = run_and_get_finding(tmp_path, source)
     assert (finding.case, finding.message[-7:]) == ("step_without_sync", "step 41")
     assert finding.location == line_of("no_sync", source)
 
@@ -68,7 +74,7 @@ with model.no_sync():
     ],
 )
 def test_a_real_job_says_why(tmp_path, change, why):
-    finding = really(tmp_path, PRELUDE.replace(*change) + "step(data[rank::2])")
+    finding = run_and_get_finding(tmp_path, PRELUDE.replace(*change) + "step(data[rank::2])")
     assert (finding.rule, finding.case) == ("gradients_not_averaged", None)
     assert why in finding.evidence[-1]
 
@@ -88,7 +94,7 @@ for box in (dict, types.SimpleNamespace):
         (output["out"] if box is dict else output.out).sum().backward()
         optimizer.step()
 """
-    assert really(tmp_path, PRELUDE + source).case == "static_graph_output"
+    assert run_and_get_finding(tmp_path, PRELUDE + source).case == "static_graph_output"
 
 
 def test_a_converted_static_graph_is_not_blamed_on_its_output(tmp_path):
@@ -106,4 +112,4 @@ optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.SGD, lr=0.1)
 step(data[rank::2])
 """
     )
-    assert really(tmp_path, source).case == "bypass_wrapper"
+    assert run_and_get_finding(tmp_path, source).case == "bypass_wrapper"

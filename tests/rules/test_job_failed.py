@@ -2,43 +2,38 @@ import pytest
 from rule_tools import (
     LAUNCHER,
     PRELUDE,
-    assert_is_the_sample,
+    assert_matches_example,
     at,
     findings,
-    named,
-    really,
     recording,
+    rules_and_cases,
+    run_and_get_finding,
 )
 
 from ddprepro import api
 from ddprepro.diagnose.advice import tell_apart
-from ddprepro.probe.protocol import (
-    CudaTouched,
-    Reaped,
-    Stopped,
-    Uncaught,
-)
+from ddprepro.probe.protocol import ChildExited, CudaUsed, StepLimitReached, UncaughtException
 
-PEER_GONE = Uncaught("RuntimeError", "Connection closed by peer", [at(5)])
+PEER_GONE = UncaughtException("RuntimeError", "Connection closed by peer", [at(5)])
 
 
 @pytest.mark.quick
 def test_the_real_error_comes_before_its_after_effects():
-    error = Uncaught("RuntimeError", "context has already been set", [at(8)])
+    error = UncaughtException("RuntimeError", "context has already been set", [at(8)])
     (finding,) = findings(recording((0, PEER_GONE), (1, error), returncode=1))
     assert (finding.rule, finding.case, finding.location) == ("job_failed", "start_method_twice", "train.py:8")
 
 
 @pytest.mark.quick
 def test_a_case_that_is_only_likely_says_so():
-    error = Uncaught("AttributeError", "'DistributedDataParallel' object has no attribute 'generate'", [at(8)])
+    error = UncaughtException("AttributeError", "'DistributedDataParallel' object has no attribute 'generate'", [at(8)])
     (finding,) = findings(recording((0, error), returncode=1))
     assert (finding.case, finding.evidence[0][:23]) == ("ddp_attribute", "likely, but not certain")
 
 
 @pytest.mark.quick
 def test_each_cause_of_an_entry_has_its_fix_on_a_line_of_its_own():
-    error = Uncaught("AssertionError", "Loading a checkpoint for MP=2 but world size is 1", [at(8)])
+    error = UncaughtException("AssertionError", "Loading a checkpoint for MP=2 but world size is 1", [at(8)])
     (finding,) = findings(recording((0, error), returncode=1))
     causes = [line.split()[1] for line in finding.evidence if line.startswith("cause ")]
     assert len(causes) > 1
@@ -48,7 +43,7 @@ def test_each_cause_of_an_entry_has_its_fix_on_a_line_of_its_own():
 @pytest.mark.quick
 def test_the_text_of_a_lock_does_not_make_it_a_summary_writer():
     frames = [at(8), at(51, "/lib/python3.11/multiprocessing/reduction.py")]
-    error = Uncaught("TypeError", "cannot pickle '_thread.lock' object", frames)
+    error = UncaughtException("TypeError", "cannot pickle '_thread.lock' object", frames)
     (finding,) = findings(recording((LAUNCHER, error), returncode=1))
     assert (finding.case, finding.fix) == (None, "")
 
@@ -63,36 +58,41 @@ def test_an_after_effect_alone_says_where_to_look():
 @pytest.mark.parametrize(
     "error",
     [
-        Uncaught("EOFError", "Ran out of input", [at(8)]),
-        Uncaught("CalledProcessError", "Command 'git' returned non-zero exit status 1.", [at(8)]),
-        Uncaught("RuntimeError", "DataLoader worker (pid 81) is killed by signal: Killed.", [at(8)]),
-        Uncaught("KeyError", "Caught KeyError in DataLoader worker process 0.", [at(8)]),
+        UncaughtException("EOFError", "Ran out of input", [at(8)]),
+        UncaughtException("CalledProcessError", "Command 'git' returned non-zero exit status 1.", [at(8)]),
+        UncaughtException("RuntimeError", "DataLoader worker (pid 81) is killed by signal: Killed.", [at(8)]),
+        UncaughtException("KeyError", "Caught KeyError in DataLoader worker process 0.", [at(8)]),
     ],
 )
 def test_an_error_that_only_looks_like_an_after_effect_is_blamed_before_the_rank_that_was_then_ended(error):
-    (finding,) = findings(recording((1, error), (LAUNCHER, Reaped(100, -15)), returncode=1))
+    (finding,) = findings(recording((1, error), (LAUNCHER, ChildExited(100, -15)), returncode=1))
     assert finding.message.startswith(f"{error.type} in rank 1")
 
 
 @pytest.mark.quick
 def test_the_first_use_of_cuda_is_given_only_for_a_failure_after_a_fork():
-    touches = [(LAUNCHER, CudaTouched("queried", at(2))), (LAUNCHER, CudaTouched("initialised", at(3)))]
-    forked = Uncaught("RuntimeError", "Cannot re-initialize CUDA in forked subprocess.", [at(8)])
+    touches = [(LAUNCHER, CudaUsed("queried", at(2))), (LAUNCHER, CudaUsed("initialised", at(3)))]
+    forked = UncaughtException("RuntimeError", "Cannot re-initialize CUDA in forked subprocess.", [at(8)])
     (finding,) = findings(recording(*touches, (0, forked), returncode=1))
     assert (finding.case, finding.evidence) == ("cuda_fork", ["CUDA was first initialised at train.py:3"])
-    (finding,) = findings(recording(*touches, (0, Uncaught("KeyError", "'x'", [at(8)])), returncode=1))
+    (finding,) = findings(recording(*touches, (0, UncaughtException("KeyError", "'x'", [at(8)])), returncode=1))
     assert finding.evidence == ["this matches no case in the catalog"]
 
 
 @pytest.mark.quick
 def test_what_follows_steps_is_not_reported():
-    assert named(recording((0, Stopped()), (0, Uncaught("KeyError", "'x'", [at(8)])), ending="steps")) == []
+    assert (
+        rules_and_cases(
+            recording((0, StepLimitReached()), (0, UncaughtException("KeyError", "'x'", [at(8)])), ending="steps")
+        )
+        == []
+    )
 
 
 def test_a_real_job(tmp_path):
-    finding = really(tmp_path, PRELUDE + "if rank == 1:\n    model.reset_parameters()\ndist.barrier()")
+    finding = run_and_get_finding(tmp_path, PRELUDE + "if rank == 1:\n    model.reset_parameters()\ndist.barrier()")
     assert (finding.case, finding.location) == ("ddp_attribute", "train.py:14")
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 @pytest.mark.quick
@@ -105,7 +105,7 @@ def test_a_real_job(tmp_path):
     ],
 )
 def test_the_answer_its_facts_and_its_caveats_are_those_of_diagnose(message):
-    (finding,) = findings(recording((0, Uncaught("RuntimeError", message, [at(8)])), returncode=1))
+    (finding,) = findings(recording((0, UncaughtException("RuntimeError", message, [at(8)])), returncode=1))
     matches = api.diagnose(text=f'File "train.py", line 8, in main\nRuntimeError: {message}').matches
     assert finding.case == (None if matches[0].confidence == "possible" else matches[0].case.id)
     for match in matches:
@@ -113,5 +113,7 @@ def test_the_answer_its_facts_and_its_caveats_are_those_of_diagnose(message):
 
 
 def test_a_rank_that_a_signal_ends_gets_its_family_and_no_peers_line(tmp_path):
-    finding = really(tmp_path, PRELUDE + "dist.barrier()\nif rank == 1:\n    os.kill(os.getpid(), 9)\ndist.barrier()")
+    finding = run_and_get_finding(
+        tmp_path, PRELUDE + "dist.barrier()\nif rank == 1:\n    os.kill(os.getpid(), 9)\ndist.barrier()"
+    )
     assert (finding.case, finding.location, finding.evidence[0]) == ("host_oom_kill", None, "SIGKILL ended rank 1.")

@@ -1,7 +1,7 @@
 import pytest
-from rule_tools import PRELUDE, advice, assert_is_the_sample, at, really_advised, recording, step_inputs, weights
+from rule_tools import PRELUDE, advice, assert_matches_example, at, recording, run_and_get_advice, step_inputs, weights
 
-from ddprepro.probe.protocol import Setting
+from ddprepro.probe.protocol import Hyperparameter
 
 
 @pytest.mark.quick
@@ -10,7 +10,7 @@ def test_it_needs_a_rate_that_ends_early(first_zero, is_advised):
     events = []
     for step in range(1, 21):
         inputs = step_inputs()
-        inputs.settings["lr"] = Setting(["0" if step >= first_zero else "0.1"], at(9), step, by_scheduler=True)
+        inputs.settings["lr"] = Hyperparameter(["0" if step >= first_zero else "0.1"], at(9), step, by_scheduler=True)
         events += weights({"w": [1.0]}, {"w": [1.0]}, step=step, inputs=[inputs] * 2)
     assert [one.rule for one in advice(recording(*events))] == ["learning_rate_ran_out"] * is_advised
 
@@ -22,4 +22,4 @@ for _ in range(12):
     step(data[rank::2])
     scheduler.step(), scheduler.step()
 """
-    assert_is_the_sample(really_advised(tmp_path, PRELUDE + loop))
+    assert_matches_example(run_and_get_advice(tmp_path, PRELUDE + loop))

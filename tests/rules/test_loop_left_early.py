@@ -1,17 +1,7 @@
 import pytest
-from rule_tools import (
-    PRELUDE,
-    assert_is_the_sample,
-    broken,
-    deadlocked,
-    named,
-    really,
-    wait,
-)
+from rule_tools import PRELUDE, assert_matches_example, broken, deadlocked, rules_and_cases, run_and_get_finding, wait
 
-from ddprepro.probe.protocol import (
-    Progress,
-)
+from ddprepro.probe.protocol import Progress
 
 LOOP = ["train.py:2"]
 EXIT, SKIP = {"exits": ["train.py:6"]}, {"skips": ["train.py:3"]}
@@ -36,25 +26,27 @@ EXIT, SKIP = {"exits": ["train.py:6"]}, {"skips": ["train.py:3"]}
 )
 def test_a_case_is_named_only_where_one_reason_is_left(left, stayed, ways, case):
     waits = wait(0, "barrier", 9, left), wait(1, "backward", 4, stayed, loops=LOOP, **ways)
-    assert named(deadlocked(*waits)) == [("loop_left_early", case)]
+    assert rules_and_cases(deadlocked(*waits)) == [("loop_left_early", case)]
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("where", [{"loops": LOOP}, {"conditions": ["train.py:8"]}])
 def test_a_rank_inside_the_loop_or_under_a_condition_of_its_own_may_not_have_left(where):
-    assert named(deadlocked(wait(0, "barrier", 9, **where), wait(1, "backward", 4, loops=LOOP))) == [("deadlock", None)]
+    assert rules_and_cases(deadlocked(wait(0, "barrier", 9, **where), wait(1, "backward", 4, loops=LOOP))) == [
+        ("deadlock", None)
+    ]
 
 
 def test_a_real_shorter_shard(tmp_path):
-    finding = really(
+    finding = run_and_get_finding(
         tmp_path,
         PRELUDE
         + "for inputs in DataLoader(data[:24] if rank == 0 else data[24:], 8):\n    step(inputs)\ndist.barrier()",
     )
     assert finding.case == "uneven_inputs"
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 def test_a_real_early_stop(tmp_path):
-    finding = really(tmp_path, broken("early_stop_one_rank"))
+    finding = run_and_get_finding(tmp_path, broken("early_stop_one_rank"))
     assert (finding.case, finding.location) == ("early_stop_one_rank", "train.py:34")

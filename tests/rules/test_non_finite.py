@@ -1,5 +1,16 @@
 import pytest
-from rule_tools import PRELUDE, SHARDED, assert_is_the_sample, at, ddp, findings, named, really, recording, weights
+from rule_tools import (
+    PRELUDE,
+    SHARDED,
+    assert_matches_example,
+    at,
+    ddp,
+    findings,
+    recording,
+    rules_and_cases,
+    run_and_get_finding,
+    weights,
+)
 
 from ddprepro.probe.protocol import NonFinite
 
@@ -25,7 +36,7 @@ def test_where_it_began(noted, first):
 
 @pytest.mark.quick
 def test_a_constant_infinity_is_a_mask():
-    assert named(recording(*weights(INFINITY, INFINITY, step=1), *weights(INFINITY, INFINITY))) == []
+    assert rules_and_cases(recording(*weights(INFINITY, INFINITY, step=1), *weights(INFINITY, INFINITY))) == []
 
 
 LOOP = """\
@@ -35,18 +46,18 @@ for number in range(1, STEPS + 1):
 
 
 def test_a_real_sample(tmp_path):
-    finding = really(tmp_path, PRELUDE + LOOP.replace("STEPS", "3"))
+    finding = run_and_get_finding(tmp_path, PRELUDE + LOOP.replace("STEPS", "3"))
     assert finding.evidence[-1] == "first on rank 1, in step 3, in an input of the model"
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 def test_a_real_loss_in_a_step_that_would_not_be_sampled(tmp_path):
-    finding = really(tmp_path, SHARDED + LOOP.replace("STEPS", "43"))
+    finding = run_and_get_finding(tmp_path, SHARDED + LOOP.replace("STEPS", "43"))
     assert finding.evidence[-1] == "first on rank 1, in step 43, in the loss"
 
 
 def test_a_real_gradient_of_a_finite_loss(tmp_path):
-    finding = really(
+    finding = run_and_get_finding(
         tmp_path, PRELUDE + "(model(data[rank::2]) * rank).pow(2).sum().sqrt().backward()\noptimizer.step()"
     )
     assert finding.evidence[-1].startswith("first on rank 0, in step 1, in the gradients")

@@ -1,12 +1,12 @@
 import pytest
 from rule_tools import (
     PRELUDE,
-    assert_is_the_sample,
+    assert_matches_example,
     findings,
-    named,
     parting,
-    really,
     recording,
+    rules_and_cases,
+    run_and_get_finding,
     step_inputs,
     weights,
 )
@@ -35,19 +35,19 @@ def test_it_gives_the_size_and_no_fix(ours, theirs, size):
 
 @pytest.mark.quick
 def test_equal_weights_are_no_finding():
-    assert named(recording(*weights({"w": [1.0]}, {"w": [1.0]}))) == []
+    assert rules_and_cases(recording(*weights({"w": [1.0]}, {"w": [1.0]}))) == []
 
 
 @pytest.mark.quick
 def test_a_cause_in_one_model_does_not_explain_another():
     events = weights({"w": [1.0]}, {"w": [2.0]}, late="w") + weights({"v": [1.0]}, {"v": [2.0]}, number=1)
-    assert [rule for rule, _ in named(recording(*events))] == ["parameters_differ", "parameters_outside_ddp"]
+    assert [rule for rule, _ in rules_and_cases(recording(*events))] == ["parameters_differ", "parameters_outside_ddp"]
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(("step", "difference", "is_found"), [(1, 2e-7, False), (1, 2e-6, True), (400, 2e-6, False)])
 def test_rounding_adds_up_with_the_steps(step, difference, is_found):
-    assert bool(named(recording(*weights({"w": [1.0]}, {"w": [1 + difference]}, step=step)))) == is_found
+    assert bool(rules_and_cases(recording(*weights({"w": [1.0]}, {"w": [1 + difference]}, step=step)))) == is_found
 
 
 @pytest.mark.quick
@@ -64,7 +64,7 @@ def test_between_two_samples_it_names_both_and_no_cause():
 )
 def test_weights_that_are_made_equal_again(exchange, step, is_found):
     again = weights({"w": [3.0]}, {"w": [4.0]}, step=step, inputs=[step_inputs(exchanges=[exchange])] * 2)
-    assert bool(named(recording(*parting(step_inputs(), step_inputs()), *again))) == is_found
+    assert bool(rules_and_cases(recording(*parting(step_inputs(), step_inputs()), *again))) == is_found
 
 
 def test_a_real_job_has_the_true_size(tmp_path):
@@ -74,7 +74,7 @@ for number in range(4):
         optimizer.register_step_post_hook(lambda *_: model.module.bias.data.add_(0.25))
     step(data[rank::2])
 """
-    finding = really(tmp_path, PRELUDE + loop + "dist.barrier()")
+    finding = run_and_get_finding(tmp_path, PRELUDE + loop + "dist.barrier()")
     assert (finding.case, finding.fix, finding.evidence[0]) == (None, "", "differing: bias")
     assert finding.evidence[1].startswith("size: up to 0.25,")
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)

@@ -1,20 +1,20 @@
 import pytest
 from rule_tools import (
     PRELUDE,
-    assert_is_the_sample,
+    assert_matches_example,
     broken,
     ddp,
     line_of,
-    named,
     parting,
-    really,
     recording,
     report_on,
+    rules_and_cases,
+    run_and_get_finding,
     step_inputs,
     weights,
 )
 
-from ddprepro.probe.protocol import Renewed
+from ddprepro.probe.protocol import ParametersRecreated
 
 
 @pytest.mark.quick
@@ -22,13 +22,15 @@ from ddprepro.probe.protocol import Renewed
     ("old", "found"), [(1.0, ("parameters_outside_ddp", "late_parameters")), (2.0, ("parameters_differ", None))]
 )
 def test_only_the_late_ones_may_differ(old, found):
-    assert named(recording(*weights({"old": [1.0], "new": [1.0]}, {"old": [old], "new": [2.0]}, late="new"))) == [found]
+    assert rules_and_cases(
+        recording(*weights({"old": [1.0], "new": [1.0]}, {"old": [old], "new": [2.0]}, late="new"))
+    ) == [found]
 
 
 def test_a_real_job(tmp_path):
-    finding = really(tmp_path, broken("late_parameters"))
+    finding = run_and_get_finding(tmp_path, broken("late_parameters"))
     assert (finding.case, finding.evidence[0]) == ("late_parameters", "differing: 0.weight, 0.bias")
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 @pytest.mark.quick
@@ -44,14 +46,14 @@ def test_a_real_job(tmp_path):
 )
 def test_loose_parameters_may_be_shards(traffic, matrices, is_found):
     inputs = [step_inputs(gradients=[rank], reductions=1, **traffic) for rank in (0, 1)]
-    found = named(recording(*parting(*inputs, kind="loose", matrices=matrices)))
+    found = rules_and_cases(recording(*parting(*inputs, kind="loose", matrices=matrices)))
     assert found == [("parameters_outside_ddp", "unwrapped_parameters")] * is_found
 
 
 @pytest.mark.quick
 def test_those_made_for_each_batch_are_no_model():
     events = parting(step_inputs(gradients=[0]), step_inputs(gradients=[1]), kind="loose")
-    assert named(recording(*events, (0, Renewed(ddp(0, kind="loose"))))) == []
+    assert rules_and_cases(recording(*events, (0, ParametersRecreated(ddp(0, kind="loose"))))) == []
 
 
 def test_a_real_head_is_the_one_finding_though_clipping_spreads_it(tmp_path):
@@ -65,20 +67,22 @@ torch.nn.utils.clip_grad_norm_([*model.parameters(), *head.parameters()], 1e-3)
 optimizer.step()
 """
     )
-    finding = really(tmp_path, source)
+    finding = run_and_get_finding(tmp_path, source)
     assert (finding.case, finding.location) == ("unwrapped_parameters", line_of("head = ", source))
     assert finding.evidence[0] == "differing: head.weight, head.bias"
 
 
 def test_a_real_model_that_is_never_wrapped(tmp_path):
     source = PRELUDE.replace("torch.nn.parallel.DistributedDataParallel", "") + "step(data[rank::2])"
-    finding = really(tmp_path, source)
+    finding = run_and_get_finding(tmp_path, source)
     assert (finding.rule, finding.case, finding.location) == ("parameters_outside_ddp", None, line_of("SGD", source))
 
 
 def test_a_real_parameter_that_is_replaced(tmp_path):
     replace = "model.module.load_state_dict(torch.nn.Linear(4, 1).state_dict(), assign=True)\n"
-    finding = really(tmp_path, PRELUDE.replace("optimizer = ", replace + "optimizer = ") + "step(data[rank::2])")
+    finding = run_and_get_finding(
+        tmp_path, PRELUDE.replace("optimizer = ", replace + "optimizer = ") + "step(data[rank::2])"
+    )
     assert finding.case == "late_parameters"
 
 

@@ -1,13 +1,16 @@
 import pytest
-from rule_tools import PRELUDE, assert_is_the_sample, at, line_of, named, recording, report_on
+from rule_tools import PRELUDE, assert_matches_example, at, line_of, recording, report_on, rules_and_cases
 
-from ddprepro.probe.protocol import Saved
+from ddprepro.probe.protocol import FileSaved
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(("file", "steps", "is_found"), [("a.pt", 5, True), ("b.pt", 5, False), ("a.pt", 9, False)])
 def test_it_needs_one_file_at_one_step(file, steps, is_found):
-    assert bool(named(recording((0, Saved("a.pt", 5, at(3))), (1, Saved(file, steps, at(3)))))) == is_found
+    assert (
+        bool(rules_and_cases(recording((0, FileSaved("a.pt", 5, at(3))), (1, FileSaved(file, steps, at(3))))))
+        == is_found
+    )
 
 
 def test_real_saves(tmp_path):
@@ -23,7 +26,7 @@ open("train.log", "w")
 """
     )
     first, second = report_on(tmp_path, source).findings
-    assert_is_the_sample(first)
+    assert_matches_example(first)
     assert (second.message, second.location) == ("ranks 0-1 each save to state.pkl", line_of("state.pkl", source))
 
 

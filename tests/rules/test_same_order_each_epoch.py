@@ -1,18 +1,7 @@
 import pytest
-from rule_tools import (
-    PRELUDE,
-    assert_is_the_sample,
-    at,
-    ddp,
-    named,
-    really,
-    recording,
-)
+from rule_tools import PRELUDE, assert_matches_example, at, ddp, recording, rules_and_cases, run_and_get_finding
 
-from ddprepro.probe.protocol import (
-    Sampler,
-    TrainingPass,
-)
+from ddprepro.probe.protocol import SamplerInfo, TrainingEpoch
 
 
 @pytest.mark.quick
@@ -21,11 +10,11 @@ from ddprepro.probe.protocol import (
 )
 def test_only_a_shuffle_that_never_changes(shuffle, orders, count):
     passes = [
-        (rank, TrainingPass(ddp(rank), False, 0, 64, Sampler(0, 2, shuffle, order), at(5)))
+        (rank, TrainingEpoch(ddp(rank), False, 0, 64, SamplerInfo(0, 2, shuffle, order), at(5)))
         for order in orders
         for rank in (0, 1)
     ]
-    assert named(recording(*passes)) == [("same_order_each_epoch", "missing_set_epoch")] * count
+    assert rules_and_cases(recording(*passes)) == [("same_order_each_epoch", "missing_set_epoch")] * count
 
 
 def test_a_real_job_that_builds_a_sampler_in_each_epoch(tmp_path):
@@ -34,9 +23,9 @@ for _ in range(3):
     for inputs in DataLoader(data, 8, sampler=DistributedSampler(data)):
         step(inputs)
 """
-    finding = really(tmp_path, PRELUDE + loop)
+    finding = run_and_get_finding(tmp_path, PRELUDE + loop)
     assert "all 3 training epochs" in finding.message
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 def test_a_real_sampler_of_the_user_s_own(tmp_path):
@@ -49,5 +38,5 @@ for epoch in range(2):
     for inputs in loader:
         step(inputs)
 """
-    finding = really(tmp_path, PRELUDE + loop)
+    finding = run_and_get_finding(tmp_path, PRELUDE + loop)
     assert (finding.rule, finding.case) == ("same_order_each_epoch", None)

@@ -1,7 +1,17 @@
 import pytest
-from rule_tools import PRELUDE, advice, assert_is_the_sample, at, ddp, line_of, really_advised, recording, report_on
+from rule_tools import (
+    PRELUDE,
+    advice,
+    assert_matches_example,
+    at,
+    ddp,
+    line_of,
+    recording,
+    report_on,
+    run_and_get_advice,
+)
 
-from ddprepro.probe.protocol import Draws
+from ddprepro.probe.protocol import RngStates
 
 
 @pytest.mark.quick
@@ -15,14 +25,16 @@ from ddprepro.probe.protocol import Draws
     ],
 )
 def test_every_step_must_draw_alike(states, cases):
-    events = [(rank, Draws(ddp(rank), step, states(rank, step), at(5), at(9))) for rank in (0, 1) for step in (2, 3, 4)]
+    events = [
+        (rank, RngStates(ddp(rank), step, states(rank, step), at(5), at(9))) for rank in (0, 1) for step in (2, 3, 4)
+    ]
     assert [one.case for one in advice(recording(*events))] == cases
 
 
 def test_real_noise(tmp_path):
-    finding = really_advised(tmp_path, PRELUDE + "for _ in range(6):\n    step(data[rank::2] + torch.randn(32, 4))")
+    finding = run_and_get_advice(tmp_path, PRELUDE + "for _ in range(6):\n    step(data[rank::2] + torch.randn(32, 4))")
     assert finding.location == line_of("manual_seed", PRELUDE)
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ from rule_tools import (
     PRELUDE,
     SHARDED,
     advice,
-    assert_is_the_sample,
+    assert_matches_example,
     at,
     broken,
     catalog,
@@ -12,21 +12,17 @@ from rule_tools import (
     forwarded,
     line_of,
     loaded,
-    named,
-    really,
     recording,
+    rules_and_cases,
+    run_and_get_finding,
 )
 
 from ddprepro.check.analysis import analyse
-from ddprepro.probe.protocol import (
-    Sampler,
-    Samples,
-    TrainingPass,
-)
+from ddprepro.probe.protocol import SamplerInfo, Samples, TrainingEpoch
 
 
 def trained_on(shards, iterable=False, sampler=None, is_unsplit=False):
-    passes = [(rank, TrainingPass(ddp(rank), iterable, 0, 64, sampler, at(5), is_unsplit)) for rank in (0, 1)]
+    passes = [(rank, TrainingEpoch(ddp(rank), iterable, 0, 64, sampler, at(5), is_unsplit)) for rank in (0, 1)]
     return recording(*passes, *((rank, Samples(list(shard))) for rank, shard in enumerate(shards)))
 
 
@@ -36,12 +32,12 @@ def trained_on(shards, iterable=False, sampler=None, is_unsplit=False):
     [
         ({"is_unsplit": True}, "missing_sampler"),
         ({"iterable": True}, "iterable_not_sharded"),
-        ({"sampler": Sampler(0, 2, True, 0)}, None),
+        ({"sampler": SamplerInfo(0, 2, True, 0)}, None),
         ({}, None),
     ],
 )
 def test_the_case_depends_on_the_loader(loader, case):
-    assert named(trained_on([range(32), range(32)], **loader)) == [("same_samples", case)]
+    assert rules_and_cases(trained_on([range(32), range(32)], **loader)) == [("same_samples", case)]
 
 
 @pytest.mark.quick
@@ -49,17 +45,19 @@ def test_the_case_depends_on_the_loader(loader, case):
     "shards", [(range(32), range(31, 63)), ([0, 1] * 16, [0, 1] * 16)], ids=["padded", "all alike"]
 )
 def test_sound_shards(shards):
-    assert named(trained_on(shards)) == []
+    assert rules_and_cases(trained_on(shards)) == []
 
 
 def test_a_real_job(tmp_path):
-    finding = really(tmp_path, PRELUDE + "for inputs in DataLoader(data, 8, shuffle=True):\n    step(inputs)")
+    finding = run_and_get_finding(
+        tmp_path, PRELUDE + "for inputs in DataLoader(data, 8, shuffle=True):\n    step(inputs)"
+    )
     assert finding.case == "missing_sampler"
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 def test_a_real_stream(tmp_path):
-    assert really(tmp_path, broken("iterable_not_sharded")).case == "iterable_not_sharded"
+    assert run_and_get_finding(tmp_path, broken("iterable_not_sharded")).case == "iterable_not_sharded"
 
 
 @pytest.mark.quick
@@ -74,12 +72,12 @@ def test_indices_see_through_augmentation_only_in_one_dataset(contents, is_found
 @pytest.mark.quick
 def test_one_batch_throughout_is_advice():
     recorded = recording(*forwarded(list(range(8)) * 5, list(range(8)) * 5))
-    assert (named(recorded), [one.rule for one in advice(recorded)]) == ([], ["same_samples"])
+    assert (rules_and_cases(recorded), [one.rule for one in advice(recorded)]) == ([], ["same_samples"])
 
 
 def test_real_batches_drawn_by_hand_with_one_seed(tmp_path):
     source = PRELUDE + "for _ in range(8):\n    step(data[torch.randint(64, (8,))])"
-    finding = really(tmp_path, source)
+    finding = run_and_get_finding(tmp_path, source)
     assert (finding.rule, finding.case, finding.location) == ("same_samples", None, line_of("model(inputs)", source))
 
 
@@ -90,7 +88,7 @@ augment = lambda rows: torch.stack(rows) + torch.rand(())
 for inputs in DataLoader(data, 8, shuffle=True, num_workers=1, collate_fn=augment):
     step(inputs)
 """
-    assert really(tmp_path, SHARDED + loop).case == "missing_sampler"
+    assert run_and_get_finding(tmp_path, SHARDED + loop).case == "missing_sampler"
 
 
 @pytest.mark.quick

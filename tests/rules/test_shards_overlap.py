@@ -4,20 +4,20 @@ from dataclasses import replace
 import pytest
 from rule_tools import (
     PRELUDE,
-    assert_is_the_sample,
+    assert_matches_example,
     at,
     catalog,
     findings,
     forwarded,
     line_of,
     loaded,
-    named,
-    really,
     recording,
+    rules_and_cases,
+    run_and_get_finding,
 )
 
 from ddprepro.check.analysis import analyse
-from ddprepro.probe.protocol import Dataset, Sampler
+from ddprepro.probe.protocol import DatasetInfo, SamplerInfo
 
 
 def shuffled(seed, size=256):
@@ -43,13 +43,18 @@ def test_the_counts_are_those_of_the_shards(ranks, contents):
 @pytest.mark.parametrize(
     ("facts", "case"),
     [
-        ({"sampler": lambda rank: Sampler(0, 2, True, rank, seed=rank)}, "sampler_seed"),
-        ({"sampler": lambda rank: Sampler(0, 2, True, rank, seed=0)}, None),  # set_epoch on one rank
-        ({"sampler": Sampler(0, 2, True, 0), "dataset": lambda rank: Dataset(256, 1, rank, at(3))}, "split_per_rank"),
+        ({"sampler": lambda rank: SamplerInfo(0, 2, True, rank, seed=rank)}, "sampler_seed"),
+        ({"sampler": lambda rank: SamplerInfo(0, 2, True, rank, seed=0)}, None),  # set_epoch on one rank
+        (
+            {"sampler": SamplerInfo(0, 2, True, 0), "dataset": lambda rank: DatasetInfo(256, 1, rank, at(3))},
+            "split_per_rank",
+        ),
     ],
 )
 def test_the_case_needs_its_own_evidence(facts, case):
-    assert named(recording(*loaded(shuffled(0)[::2], shuffled(1)[1::2], **facts))) == [("shards_overlap", case)]
+    assert rules_and_cases(recording(*loaded(shuffled(0)[::2], shuffled(1)[1::2], **facts))) == [
+        ("shards_overlap", case)
+    ]
 
 
 @pytest.mark.quick
@@ -59,14 +64,17 @@ def test_sound_shards():
         "padded by a batch": loaded(range(128), [*range(128, 249), *range(7)], size=249),
         "repeated augmentation": loaded(*(thrice[rank::4] for rank in range(4)), size=256),
         "own datasets": loaded(
-            range(64), range(64), values=lambda *pair: hash(pair), dataset=lambda rank: Dataset(64, rank + 1, 0, None)
+            range(64),
+            range(64),
+            values=lambda *pair: hash(pair),
+            dataset=lambda rank: DatasetInfo(64, rank + 1, 0, None),
         ),
         "new shards in each epoch": forwarded(
             *([i for epoch in range(3) for i in shuffled(epoch, 64)[rank::2]] for rank in (0, 1))
         ),
         "shards passed round": forwarded([*range(64), *range(64)], [*range(32, 64), *range(32)] * 2),
     }
-    assert {name: found for name, events in sound.items() if (found := named(recording(*events)))} == {}
+    assert {name: found for name, events in sound.items() if (found := rules_and_cases(recording(*events)))} == {}
 
 
 @pytest.mark.quick
@@ -75,7 +83,11 @@ def test_drawing_with_replacement_is_never_taken_for_it():
         generator = random.Random(seed)
         size = generator.choice([200, 1000, 3000, 10_000])
         shards = [generator.choices(range(size), k=128) for _ in range(2)]
-        assert named(recording(*loaded(*shards, size=size))) == named(recording(*forwarded(*shards))) == [], seed
+        assert (
+            rules_and_cases(recording(*loaded(*shards, size=size)))
+            == rules_and_cases(recording(*forwarded(*shards)))
+            == []
+        ), seed
 
 
 @pytest.mark.quick
@@ -94,9 +106,9 @@ sampler = DistributedSampler(data, seed=rank)
 for inputs in DataLoader(data, 8, sampler=sampler):
     step(inputs)
 """
-    finding = really(tmp_path, PRELUDE + loop)
+    finding = run_and_get_finding(tmp_path, PRELUDE + loop)
     assert finding.location == line_of("seed=rank", PRELUDE + loop)
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 def test_a_real_split(tmp_path):
@@ -108,12 +120,14 @@ for inputs in DataLoader(part, 8, sampler=DistributedSampler(part)):
     step(inputs)
 """
     )
-    finding = really(tmp_path, source)
+    finding = run_and_get_finding(tmp_path, source)
     assert (finding.case, finding.location) == ("split_per_rank", line_of("random_split", source))
 
 
 def test_real_bounds_with_no_loader(tmp_path):
-    finding = really(tmp_path, PRELUDE + "for inputs in data[rank * 16 :][:32].split(4) * 2:\n    step(inputs)")
+    finding = run_and_get_finding(
+        tmp_path, PRELUDE + "for inputs in data[rank * 16 :][:32].split(4) * 2:\n    step(inputs)"
+    )
     assert (
         finding.evidence[0] == "in the first 8 steps, the ranks drew 64 samples, and 16 were repeated on another rank"
     )
@@ -129,7 +143,7 @@ for inputs in prepare_data_loader(loader, num_processes=2, process_index=rank):
     step(inputs)
 """
     )
-    finding = really(tmp_path, source)
+    finding = run_and_get_finding(tmp_path, source)
     assert finding.evidence[0] == "in an epoch, 32 of the dataset's 64 were never seen"
     assert finding.location == line_of("loader = ", source)
 
@@ -151,4 +165,6 @@ for inputs in DataLoader(files, 8, sampler=DistributedSampler(files)):
     step(inputs)
 """
     )
-    assert "the datasets that hold their samples in different orders" in really(tmp_path, source).evidence[-1]
+    assert (
+        "the datasets that hold their samples in different orders" in run_and_get_finding(tmp_path, source).evidence[-1]
+    )

@@ -1,6 +1,15 @@
 import pytest
 from builders import FORKED, JOIN
-from rule_tools import PRELUDE, advice, assert_is_the_sample, findings, halted, named, until_it_stalls, wait
+from rule_tools import (
+    PRELUDE,
+    advice,
+    assert_matches_example,
+    findings,
+    rules_and_cases,
+    stalled_recording,
+    until_it_stalls,
+    wait,
+)
 
 from ddprepro import api
 
@@ -9,7 +18,7 @@ HELD_UP = wait(0, "barrier", 9), wait(1, None, 5)
 
 @pytest.mark.quick
 def test_the_rank_outside_any_collective_is_named():
-    (finding,) = findings(halted(*HELD_UP))
+    (finding,) = findings(stalled_recording(*HELD_UP))
     assert (finding.rule, finding.location) == ("stalled", "train.py:5")
     assert finding.evidence[-1] == "the others wait for rank 1, outside any collective"
 
@@ -17,13 +26,13 @@ def test_the_rank_outside_any_collective_is_named():
 @pytest.mark.quick
 @pytest.mark.parametrize("ending", ["timeout", "interrupted", "exit"])
 def test_a_job_that_is_ended_in_a_short_stall_has_a_finding(ending):
-    assert named(halted(*HELD_UP, seconds=7, ending=ending, returncode=-6)) == [("stalled", None)]
+    assert rules_and_cases(stalled_recording(*HELD_UP, seconds=7, ending=ending, returncode=-6)) == [("stalled", None)]
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(("seconds", "advised"), [(90, ["stalled"]), (7, [])])
 def test_a_stall_that_ends_is_no_finding(seconds, advised):
-    recorded = halted(*HELD_UP, seconds=seconds, is_over=True, ending="exit", returncode=0)
+    recorded = stalled_recording(*HELD_UP, seconds=seconds, is_over=True, ending="exit", returncode=0)
     assert (findings(recorded), [one.rule for one in advice(recorded)]) == ([], advised)
 
 
@@ -38,7 +47,7 @@ for inputs in DataLoader(Samples(data), 8, num_workers=1, multiprocessing_contex
 """
     notice, finding = until_it_stalls(tmp_path, PRELUDE + loop)
     assert "likely cause: stalled at train.py:15" in notice
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 def test_a_real_rank_that_never_reaches_init_process_group(tmp_path):

@@ -1,5 +1,15 @@
 import pytest
-from rule_tools import PRELUDE, assert_is_the_sample, at, line_of, named, parting, really, recording, step_inputs
+from rule_tools import (
+    PRELUDE,
+    assert_matches_example,
+    at,
+    line_of,
+    parting,
+    recording,
+    rules_and_cases,
+    run_and_get_finding,
+    step_inputs,
+)
 
 MOMENTUM = {"state": {"momentum_buffer": 1}}
 
@@ -24,14 +34,14 @@ MOMENTUM = {"state": {"momentum_buffer": 1}}
 )
 def test_the_change_must_be_shown_to_lie_outside_a_step(ours, theirs, last_equal, found):
     events = parting(step_inputs(**ours), step_inputs(**theirs), step=80, last_equal=last_equal)
-    assert named(recording(*events)) == [found]
+    assert rules_and_cases(recording(*events)) == [found]
 
 
 def test_a_real_load(tmp_path):
     load = "if rank == 0:\n    model.module.load_state_dict(torch.nn.Linear(4, 1).state_dict())\n"
-    finding = really(tmp_path, PRELUDE + load + "step(data[rank::2])")
+    finding = run_and_get_finding(tmp_path, PRELUDE + load + "step(data[rank::2])")
     assert finding.location == line_of("load_state_dict", PRELUDE + load)
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 @pytest.mark.parametrize(
@@ -45,6 +55,6 @@ def test_a_real_load(tmp_path):
 )
 def test_a_real_change(tmp_path, change, said):
     loop = f"real_step = optimizer.step\nfor number in range(5):\n    {change}\n    step(data[rank::2])"
-    finding = really(tmp_path, PRELUDE.replace("lr=0.1", "lr=0.1, momentum=0.9") + loop)
+    finding = run_and_get_finding(tmp_path, PRELUDE.replace("lr=0.1", "lr=0.1, momentum=0.9") + loop)
     assert (finding.rule, finding.case) == ("state_differs_before_step", None)
     assert said in finding.evidence[-1]

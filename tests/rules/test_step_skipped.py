@@ -1,5 +1,15 @@
 import pytest
-from rule_tools import PRELUDE, assert_is_the_sample, broken, call, calls, findings, named, really, recording
+from rule_tools import (
+    PRELUDE,
+    assert_matches_example,
+    broken,
+    call,
+    calls,
+    findings,
+    recording,
+    rules_and_cases,
+    run_and_get_finding,
+)
 
 LOOP = {"loops": ["train.py:2"], "skips": ["train.py:4"]}
 
@@ -30,7 +40,9 @@ def test_the_counts_say_why(miss, words, line, case):
 
 @pytest.mark.quick
 def test_a_forward_with_no_way_round_its_backward_may_have_been_an_evaluation():
-    assert "step_skipped" not in dict(named(one_step_short({"dropped_forwards": 1}, {"loops": ["train.py:2"]})))
+    assert "step_skipped" not in dict(
+        rules_and_cases(one_step_short({"dropped_forwards": 1}, {"loops": ["train.py:2"]}))
+    )
 
 
 def test_a_real_skipped_batch(tmp_path):
@@ -41,9 +53,9 @@ for index, inputs in enumerate(DataLoader(data[rank::2], 8)):
     step(inputs)
 dist.all_gather_object([None, None], rank)
 """
-    finding = really(tmp_path, PRELUDE + loop)
+    finding = run_and_get_finding(tmp_path, PRELUDE + loop)
     assert (finding.case, finding.location) == ("skipped_batch", "train.py:15")
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 def test_a_real_swallowed_exception(tmp_path):
@@ -56,10 +68,10 @@ for index in range(4):
             raise
 dist.all_gather_object([None, None], rank)
 """
-    finding = really(tmp_path, PRELUDE + loop)
+    finding = run_and_get_finding(tmp_path, PRELUDE + loop)
     assert (finding.rule, finding.location) == ("step_skipped", "train.py:16")
     assert any("rank 1 caught an exception" in line for line in finding.evidence)
 
 
 def test_the_case(tmp_path):
-    assert really(tmp_path, broken("skipped_batch")).case == "skipped_batch"
+    assert run_and_get_finding(tmp_path, broken("skipped_batch")).case == "skipped_batch"

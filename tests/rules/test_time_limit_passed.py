@@ -1,11 +1,5 @@
 import pytest
-from rule_tools import (
-    assert_is_the_sample,
-    findings,
-    really,
-    recording,
-    wait,
-)
+from rule_tools import assert_matches_example, findings, recording, run_and_get_finding, wait
 
 
 @pytest.mark.quick
@@ -19,4 +13,4 @@ def test_doubts_are_given_only_if_every_rank_was_waiting(call, shown):
 def test_a_real_job(tmp_path):
     source = "import time, torch.distributed as dist\n"
     source += "dist.init_process_group('gloo', store=dist.HashStore(), rank=0, world_size=1)\ntime.sleep(600)"
-    assert_is_the_sample(really(tmp_path, source, ranks=False, timeout=20))
+    assert_matches_example(run_and_get_finding(tmp_path, source, ranks=False, timeout=20))

@@ -3,23 +3,11 @@ import sys
 
 import pytest
 from builders import JOBS
-from rule_tools import (
-    LAUNCHER,
-    assert_is_the_sample,
-    at,
-    broken,
-    named,
-    really,
-    recording,
-)
+from rule_tools import LAUNCHER, assert_matches_example, at, broken, recording, rules_and_cases, run_and_get_finding
 
-from ddprepro.probe.protocol import (
-    Culprit,
-    Uncaught,
-    Unpicklable,
-)
+from ddprepro.probe.protocol import PicklingFailed, UncaughtException, UnpicklableObject
 
-ERROR = Uncaught(
+ERROR = UncaughtException(
     "TypeError", "cannot pickle '_thread.lock' object", [at(8), at(60, "/lib/python3.11/multiprocessing/reduction.py")]
 )
 
@@ -28,43 +16,47 @@ ERROR = Uncaught(
 @pytest.mark.parametrize(
     ("culprit", "case"),
     [
-        (Culprit("args[0]", "lock", "lock", "no"), None),
-        (Culprit("args[0]", "lock", "Queue", "no", holds="lock"), None),
-        (Culprit("dataset.guard", "lock", "lock", "no", in_dataset=True), None),
-        (Culprit("args[0]", "lock", "SummaryWriter", "no", holds="lock"), "summary_writer"),
-        (Culprit("args[0]", "handle", "TextIOWrapper", "no"), None),
-        (Culprit("dataset.file", "handle", "BufferedReader", "no", in_dataset=True), "dataset_handle_pickle"),
-        (Culprit("args[0]", "other", "generator", "no"), None),
-        (Culprit("args[0]", "nonleaf", "Tensor", "no"), "nonleaf_tensor_spawn"),
-        (Culprit("self.model", "received_cuda", "Tensor", "no"), "cuda_tensor_workers"),
+        (UnpicklableObject("args[0]", "lock", "lock", "no"), None),
+        (UnpicklableObject("args[0]", "lock", "Queue", "no", holds="lock"), None),
+        (UnpicklableObject("dataset.guard", "lock", "lock", "no", in_dataset=True), None),
+        (UnpicklableObject("args[0]", "lock", "SummaryWriter", "no", holds="lock"), "summary_writer"),
+        (UnpicklableObject("args[0]", "handle", "TextIOWrapper", "no"), None),
+        (UnpicklableObject("dataset.file", "handle", "BufferedReader", "no", in_dataset=True), "dataset_handle_pickle"),
+        (UnpicklableObject("args[0]", "other", "generator", "no"), None),
+        (UnpicklableObject("args[0]", "nonleaf", "Tensor", "no"), "nonleaf_tensor_spawn"),
+        (UnpicklableObject("self.model", "received_cuda", "Tensor", "no"), "cuda_tensor_workers"),
     ],
 )
 def test_a_case_is_named_only_for_its_own_kind_of_object(culprit, case):
-    events = (LAUNCHER, Unpicklable("a rank", [culprit], True, at(8))), (LAUNCHER, ERROR)
-    assert named(recording(*events, returncode=1)) == [("unpicklable_object", case)]
+    events = (LAUNCHER, PicklingFailed("a rank", [culprit], True, at(8))), (LAUNCHER, ERROR)
+    assert rules_and_cases(recording(*events, returncode=1)) == [("unpicklable_object", case)]
 
 
 @pytest.mark.quick
 def test_an_error_that_the_job_caught_is_no_finding():
     assert (
-        named(recording((LAUNCHER, Unpicklable("a rank", [Culprit("args[0]", "lock", "lock", "no")], True, None))))
+        rules_and_cases(
+            recording(
+                (LAUNCHER, PicklingFailed("a rank", [UnpicklableObject("args[0]", "lock", "lock", "no")], True, None))
+            )
+        )
         == []
     )
 
 
 def test_a_real_job_with_a_bare_lock(tmp_path):
     source = "import multiprocessing, threading\nsettings = {'guard': threading.Lock()}\n"
-    finding = really(
+    finding = run_and_get_finding(
         tmp_path, source + "multiprocessing.get_context('spawn').Process(args=(settings,)).start()", ranks=False
     )
     assert finding.case is None
     assert "writer" not in repr(finding).lower()
-    assert_is_the_sample(finding)
+    assert_matches_example(finding)
 
 
 @pytest.mark.parametrize("case", ["dataset_handle_pickle", "nonleaf_tensor_spawn"])
 def test_a_real_case(tmp_path, case):
-    assert really(tmp_path, broken(case), ranks=False).case == case
+    assert run_and_get_finding(tmp_path, broken(case), ranks=False).case == case
 
 
 def test_paths_to_every_object(check):
@@ -82,5 +74,7 @@ def test_paths_to_every_object(check):
 
 def test_an_object_with_no_path_is_named_by_its_holder(tmp_path):
     source = "import collections, multiprocessing as mp; counts = collections.defaultdict(lambda: 0)\n"
-    finding = really(tmp_path, source + "mp.get_context('spawn').Process(args=(counts,)).start()", ranks=False)
+    finding = run_and_get_finding(
+        tmp_path, source + "mp.get_context('spawn').Process(args=(counts,)).start()", ranks=False
+    )
     assert finding.message.startswith("args[0] is a defaultdict, which holds <lambda>")

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, pairwise
 
-from ddprepro.probe.protocol import Dataset, Frame, Sampler, TrainingPass
+from ddprepro.probe.protocol import DatasetInfo, Frame, SamplerInfo, TrainingEpoch
 
-FEWEST_SAMPLES = 8
+MIN_SAMPLES = 8
 MOST = 0.9
 # If ranks draw independently, a repeat is as likely within a rank as between it and any one other. So with these, two
 # sound ranks are taken for overlapping shards less than once in 1,000.
@@ -21,7 +21,7 @@ class Shard:
 
     rank: int
     position: Frame | None
-    training: TrainingPass | None = None
+    training: TrainingEpoch | None = None
     batches: list[list[int]] = field(default_factory=list)  # of fingerprints
     index_batches: list[list[int]] = field(default_factory=list)
     entry_batches: list[list[int]] = field(default_factory=list)
@@ -41,7 +41,7 @@ class Shard:
 def _in_step(ours: list[int], theirs: list[int]) -> bool:
     """The same samples in the same order, and not because they all look alike."""
     equal = [one for one, other in zip(ours, theirs, strict=False) if one == other]
-    return len(set(equal)) >= FEWEST_SAMPLES and len(equal) >= MOST * min(len(ours), len(theirs))
+    return len(set(equal)) >= MIN_SAMPLES and len(equal) >= MOST * min(len(ours), len(theirs))
 
 
 def _before_any_repeat(streams: list[list[list[int]]]) -> int:
@@ -62,22 +62,22 @@ def _between(streams: list[list[list[int]]]) -> int:
 
 
 @dataclass(frozen=True, eq=False)
-class Comparison:
+class ShardComparison:
     """The shards of one model's ranks."""
 
     shards: list[Shard]
 
     @property
-    def training(self) -> TrainingPass | None:
+    def training(self) -> TrainingEpoch | None:
         return self.shards[0].training
 
     @cached_property
-    def datasets(self) -> list[Dataset]:
+    def datasets(self) -> list[DatasetInfo]:
         found = [one.training.dataset for one in self.shards if one.training and one.training.dataset]
         return found if len(found) == len(self.shards) else []
 
     @cached_property
-    def samplers(self) -> list[Sampler]:
+    def samplers(self) -> list[SamplerInfo]:
         """If every rank has a plain DistributedSampler that splits the data."""
         found = [one.training.sampler for one in self.shards if one.training and one.training.sampler]
         return found if len(found) == len(self.shards) and all(one.replicas > 1 for one in found) else []
@@ -126,9 +126,7 @@ class Comparison:
 
     @cached_property
     def is_telling(self) -> bool:
-        enough = all(
-            len(set(one.indices if self.by_index else one.fingerprints)) >= FEWEST_SAMPLES for one in self.shards
-        )
+        enough = all(len(set(one.indices if self.by_index else one.fingerprints)) >= MIN_SAMPLES for one in self.shards)
         return enough and len(self.shards) > 1
 
     @property
@@ -186,7 +184,7 @@ class Comparison:
     def in_step(self) -> tuple[Shard, Shard] | None:
         """Two ranks that take the same samples in the same order."""
         by_start: dict[tuple[int, ...], Shard] = {}
-        alike = [(by_start.setdefault(tuple(self._keys(one)[:FEWEST_SAMPLES]), one), one) for one in self.shards]
+        alike = [(by_start.setdefault(tuple(self._keys(one)[:MIN_SAMPLES]), one), one) for one in self.shards]
         for ours, theirs in (*pairwise(self.shards), *alike):
             is_same = _in_step(ours.fingerprints, theirs.fingerprints) or _in_step(self._keys(ours), self._keys(theirs))
             if is_same and ours is not theirs:

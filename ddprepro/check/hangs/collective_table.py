@@ -1,16 +1,16 @@
 """The ranks' last calls before a parting, side by side."""
 
-from ddprepro.check.hangs.collective_matching import Parting, Side
-from ddprepro.evidence.collectives import Call
+from ddprepro.check.hangs.collective_matching import Mismatch, RanksAtCall
+from ddprepro.evidence.collectives import Collective
 from ddprepro.probe.protocol import Frame
 from ddprepro.text import one_line
 
 MARK = "| "  # a line of evidence that begins so keeps its spaces
-_MOST_COLUMNS = 3
-_MOST_FURTHER = 1
+_MAX_COLUMNS = 3
+_MAX_FURTHER = 1
 
 
-def describe_arguments(call: Call) -> str:
+def describe_arguments(call: Collective) -> str:
     one = call.arguments
     words = [one.operation, one.dtype + one.shape.replace(" ", "")]
     words += [one.reduce] * (one.reduce not in ("", "SUM")) + [f"root={one.root}"] * (one.root >= 0)
@@ -21,7 +21,7 @@ def _file_name(frame: Frame) -> str:
     return frame.file.rpartition("/")[2]
 
 
-def _cell(side: Side, number: int, names_files: bool) -> str:
+def _cell(side: RanksAtCall, number: int, names_files: bool) -> str:
     call = side.history.call(number)
     if not call:
         return "-" if number > side.history.count else "?"
@@ -31,11 +31,9 @@ def _cell(side: Side, number: int, names_files: bool) -> str:
     return " ".join(filter(None, words))
 
 
-def side_by_side(parting: Parting) -> list[str]:
-    sides = sorted(
-        [*parting.sides[: _MOST_COLUMNS - 1], *parting.sides[_MOST_COLUMNS - 1 :][-1:]], key=lambda s: s.ranks
-    )
-    last = min(parting.number + _MOST_FURTHER, max(side.history.count for side in sides))
+def side_by_side(parting: Mismatch) -> list[str]:
+    sides = sorted([*parting.sides[: _MAX_COLUMNS - 1], *parting.sides[_MAX_COLUMNS - 1 :][-1:]], key=lambda s: s.ranks)
+    last = min(parting.number + _MAX_FURTHER, max(side.history.count for side in sides))
     numbers = range(parting.shown.start, max(last, parting.number) + 1)
     shown = (call for side in sides for call in side.history.calls(numbers[0], numbers[-1]) if call.site.stack)
     names_files = len({_file_name(call.site.frame) for call in shown}) > 1

@@ -16,8 +16,8 @@ from ddprepro.check.record.progress_detector import Counts, Motion, motion, read
 from ddprepro.check.record.rank_discovery import Ranks, find_ranks
 from ddprepro.check.record.tcp_connections import Connection, read_connections
 from ddprepro.errors import UsageError
-from ddprepro.evidence.model import Stall, Wait
-from ddprepro.evidence.rank_states import LOADER, is_waiting, wait_at
+from ddprepro.evidence.model import RankState, Stall
+from ddprepro.evidence.rank_states import LOADER, is_waiting, rank_state_from_stack
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.masking import Masker
 from ddprepro.probe.protocol import Frame, Progress
@@ -26,8 +26,8 @@ from ddprepro.text import name_ranks, one_line
 _SECONDS = 5.0
 _SECONDS_BETWEEN_ROUNDS = 0.1
 _SECONDS_OF_ROUNDING = 2.0  # in the time at which a process started
-_FEWEST_ROUNDS = 2
-_MOST_WORKERS = 16  # that are read, of all the ranks together
+_MIN_ROUNDS = 2
+_MAX_WORKERS = 16  # that are read, of all the ranks together
 
 
 @dataclass
@@ -53,8 +53,8 @@ class _Watched:
                 return read_counts(self.process)
         return None
 
-    def wait(self, world_size: int, seconds: float) -> Wait:
-        wait = wait_at(usual_stack(self.stacks), self.rank, world_size, self.process.pid)
+    def wait(self, world_size: int, seconds: float) -> RankState:
+        wait = rank_state_from_stack(usual_stack(self.stacks), self.rank, world_size, self.process.pid)
         progress = Progress(accelerated=uses_a_gpu(self.process.pid))
         return replace(wait, still_for=seconds, progress=progress, surroundings=surroundings(wait.stack, self.base))
 
@@ -92,7 +92,7 @@ def _sample(ranks: Ranks) -> tuple[list[_Watched], float, bool]:
     started = time.monotonic()
 
     def has_time() -> bool:
-        return len(queues) < _FEWEST_ROUNDS or time.monotonic() - started < _SECONDS
+        return len(queues) < _MIN_ROUNDS or time.monotonic() - started < _SECONDS
 
     while has_time():
         for one in watched:
@@ -100,21 +100,21 @@ def _sample(ranks: Ranks) -> tuple[list[_Watched], float, bool]:
                 one.look()
         queues.append(_connections(ranks))
         time.sleep(_SECONDS_BETWEEN_ROUNDS)
-    return watched, time.monotonic() - started, len(set(queues)) > _FEWEST_ROUNDS
+    return watched, time.monotonic() - started, len(set(queues)) > _MIN_ROUNDS
 
 
-def _with_workers(waits: list[Wait], watched: list[_Watched]) -> list[Wait]:
+def _with_workers(waits: list[RankState], watched: list[_Watched]) -> list[RankState]:
     bases = {one.rank: one.base for one in watched}
     loading = [wait.rank for wait in waits if wait.inside == LOADER][:2]
     return [
-        replace(wait, workers=py_spy.worker_stacks(wait.pid, bases[wait.rank], _MOST_WORKERS // len(loading)))
+        replace(wait, workers=py_spy.worker_stacks(wait.pid, bases[wait.rank], _MAX_WORKERS // len(loading)))
         if wait.rank in loading
         else wait
         for wait in waits
     ]
 
 
-def _remarks_on(one: _Watched, wait: Wait) -> Iterator[str]:
+def _remarks_on(one: _Watched, wait: RankState) -> Iterator[str]:
     with contextlib.suppress(OSError, psutil.Error):
         if one.process.status() == psutil.STATUS_STOPPED:
             yield f"why rank {one.rank} is suspended; to resume it: kill -CONT {one.process.pid}"

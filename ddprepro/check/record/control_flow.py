@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from ddprepro.evidence.model import Surroundings
+from ddprepro.evidence.model import ControlFlow
 from ddprepro.probe.protocol import Frame
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
@@ -113,7 +113,7 @@ def _nearest_loop(path: _Path) -> ast.AST | None:
     return next((node for node in reversed(path) if isinstance(node, _LOOPS)), None)
 
 
-def _note_enclosing(found: Surroundings, file: str, way: _Path, module: ast.AST) -> None:
+def _note_enclosing(found: ControlFlow, file: str, way: _Path, module: ast.AST) -> None:
     for node in way[1:-1]:
         if isinstance(node, _LOOPS):
             found.loops.append(f"{file}:{node.lineno}")
@@ -140,7 +140,7 @@ def _note_enclosing(found: Surroundings, file: str, way: _Path, module: ast.AST)
             found.conditions.append(f"{file}:{node.lineno}")
 
 
-def _note_guards(found: Surroundings, file: str, way: _Path, line: int) -> None:
+def _note_guards(found: ControlFlow, file: str, way: _Path, line: int) -> None:
     """What follows `if rank != 0: return` in a function is under that test too."""
     for node in ast.iter_child_nodes(way[0]):
         is_guard = isinstance(node, ast.If) and isinstance(node.body[-1], ast.Return) and node not in way
@@ -149,7 +149,7 @@ def _note_guards(found: Surroundings, file: str, way: _Path, line: int) -> None:
             found.rank_tests.append(f"{file}:{node.lineno}")
 
 
-def _note_jumps(found: Surroundings, file: str, way: _Path, line: int) -> None:
+def _note_jumps(found: ControlFlow, file: str, way: _Path, line: int) -> None:
     for path in _statements(way[:1]):
         jump, loop = path[-1], _nearest_loop(path)
         if not isinstance(jump, ast.Break | ast.Continue | ast.Return):
@@ -167,8 +167,8 @@ def _note_jumps(found: Surroundings, file: str, way: _Path, line: int) -> None:
                 found.skips.append(f"{file}:{jump.lineno}")
 
 
-def surroundings(stack: Iterable[Frame], base: Path) -> Surroundings:
-    found = Surroundings()
+def surroundings(stack: Iterable[Frame], base: Path) -> ControlFlow:
+    found = ControlFlow()
     for frame in stack:
         module = _parsed(base / frame.file)
         way = _path_to(frame.line, module)

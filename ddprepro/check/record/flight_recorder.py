@@ -10,13 +10,20 @@ from typing import Any
 from ddprepro.check.record.control_flow import surroundings
 from ddprepro.check.record.flight_recorder_file import BadDump, Dump, DumpFrame, Entry, read_dump
 from ddprepro.check.record.py_spy import frame_at
-from ddprepro.evidence.collectives import Arguments, CallLog, CallTable, Row, Site, packed
-from ddprepro.evidence.rank_states import own_frames
+from ddprepro.evidence.collectives import (
+    CollectiveArguments,
+    CollectiveLog,
+    CollectiveRow,
+    CollectiveSite,
+    CollectiveTable,
+    packed,
+)
+from ddprepro.evidence.rank_states import user_frames
 from ddprepro.probe.collective_names import SIZED_BY_OUTPUTS, operation_named
-from ddprepro.probe.library_frames import made_by
+from ddprepro.probe.library_frames import enclosing_torch_call
 from ddprepro.text import one_line
 
-_MOST_FRAMES = 200
+_MAX_FRAMES = 200
 _EVERYONE = "1"
 # c10's names, with Python's and their bytes.
 _DTYPES = {
@@ -45,15 +52,17 @@ def _operation(entry: Entry) -> str | None:
     return None if entry.is_p2p else operation_named(entry.profiling_name.partition(":")[2])
 
 
-def _arguments(entry: Entry) -> Arguments:
+def _arguments(entry: Entry) -> CollectiveArguments:
     operation = _operation(entry) or ""
     inputs, outputs = (entry.input_sizes, entry.input_dtypes), (entry.output_sizes, entry.output_dtypes)
     shapes, dtypes = outputs if operation == "scatter" or not entry.input_sizes else inputs
     if operation == "barrier" or not shapes:
-        return Arguments(operation)
+        return CollectiveArguments(operation)
     dtype, width = _DTYPES.get(dtypes[0], (one_line(dtypes[0], 24), 1)) if dtypes else ("", 1)
     sized = [] if operation == "all_to_all" else (outputs if operation in SIZED_BY_OUTPUTS else inputs)[0]
-    return Arguments(operation, dtype, str(shapes[0][:8]), width * sum(math.prod(shape[:64]) for shape in sized))
+    return CollectiveArguments(
+        operation, dtype, str(shapes[0][:8]), width * sum(math.prod(shape[:64]) for shape in sized)
+    )
 
 
 def _members(dump: Dump, name: str) -> list[int]:
@@ -74,8 +83,8 @@ class DumpReader:
         self.remarks: list[str] = []
         self._base = base
         self._sites: dict[tuple[Any, ...], int] = {}
-        self._table = CallTable()
-        self._arguments: dict[Arguments, int] = {}
+        self._table = CollectiveTable()
+        self._arguments: dict[CollectiveArguments, int] = {}
         self._names: dict[int, str] = {}  # by rank
         self._world_size = 0
 
@@ -100,14 +109,14 @@ class DumpReader:
         highest = max([rank, *(member for group in dump.pg_config for member in _members(dump, group))])
         self._world_size = max(self._world_size, highest + 1)
 
-    def table(self) -> CallTable:
+    def table(self) -> CollectiveTable:
         logs = [
             replace(log, world_size=self._world_size, members=log.members * (len(log.members) < self._world_size))
             for log in self._table.logs
         ]
-        return CallTable(self._table.sites, list(self._arguments), logs)
+        return CollectiveTable(self._table.sites, list(self._arguments), logs)
 
-    def _logs(self, rank: int, dump: Dump) -> list[CallLog]:
+    def _logs(self, rank: int, dump: Dump) -> list[CollectiveLog]:
         if not dump.entries and any(status.last_enqueued_collective > 0 for status in dump.pg_status.values()):
             raise BadDump("it lists none of the rank's calls; dump with includeCollectives, and without onlyActive")
         groups: dict[str, list[Entry]] = defaultdict(list, {"": []})
@@ -124,9 +133,9 @@ class DumpReader:
         logs = []
         for name, entries in groups.items():
             calls = self._numbered(entries, is_whole, says_completed)
-            rows = [Row(number, 0, self._site(entry), self._index(entry)) for number, entry in calls.items()]
+            rows = [CollectiveRow(number, 0, self._site(entry), self._index(entry)) for number, entry in calls.items()]
             whose = (f"torch's {one_line(name, 64)}", _members(dump, name)) if name else (_EVERYONE, [])
-            logs.append(CallLog(0, "", rank, 0, *whose, packed(rows), _first_unfinished(calls, says_completed)))
+            logs.append(CollectiveLog(0, "", rank, 0, *whose, packed(rows), _first_unfinished(calls, says_completed)))
         return logs
 
     def _numbered(self, entries: list[Entry], is_whole: bool, says_completed: bool) -> dict[int, Entry]:
@@ -145,14 +154,14 @@ class DumpReader:
 
     def _site(self, entry: Entry) -> int:
         try:
-            key = tuple((frame["filename"], frame["line"], frame["name"]) for frame in entry.frames[:_MOST_FRAMES])
+            key = tuple((frame["filename"], frame["line"], frame["name"]) for frame in entry.frames[:_MAX_FRAMES])
             if key in self._sites:
                 return self._sites[key]
             given = [DumpFrame(filename=file, line=line, name=name) for file, line, name in reversed(key)]
         except (TypeError, LookupError, ValueError):
             raise BadDump("an entry's frames are damaged") from None
         stack = [frame_at(frame.filename, frame.line, frame.name, self._base) for frame in given]
-        own, via = own_frames(stack), made_by([(frame.file, frame.function) for frame in stack])
+        own, via = user_frames(stack), enclosing_torch_call([(frame.file, frame.function) for frame in stack])
         self._sites[key] = len(self._table.sites)
-        self._table.sites.append(Site(own, via, surroundings=surroundings(own, self._base)))
+        self._table.sites.append(CollectiveSite(own, via, surroundings=surroundings(own, self._base)))
         return self._sites[key]

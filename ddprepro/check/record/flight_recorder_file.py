@@ -8,8 +8,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from ddprepro.text import one_line
 
-_MOST_BYTES = 128_000_000
-_MOST_ENTRIES = 20_000  # the latest
+_MAX_BYTES = 128_000_000
+_MAX_ENTRIES = 20_000  # the latest
 
 
 class BadDump(Exception):
@@ -59,13 +59,13 @@ class _PlainData(pickle.Unpickler):
 
 def read_dump(path: Path) -> Dump:
     try:
-        if path.stat().st_size > _MOST_BYTES:
-            raise BadDump(f"it is over the limit of {_MOST_BYTES // 10**6} MB")
+        if path.stat().st_size > _MAX_BYTES:
+            raise BadDump(f"it is over the limit of {_MAX_BYTES // 10**6} MB")
         with path.open("rb") as file:
             data = _PlainData(file).load()
         if not {"entries", "pg_config"} & data.keys():
             raise BadDump("it is no Flight Recorder dump")
-        return Dump.model_validate(data | {"entries": data.get("entries", [])[-_MOST_ENTRIES:]})
+        return Dump.model_validate(data | {"entries": data.get("entries", [])[-_MAX_ENTRIES:]})
     except BadDump:
         raise
     except ValidationError as error:

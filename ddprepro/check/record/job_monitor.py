@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ddprepro.check.record.control_flow import surroundings
-from ddprepro.check.record.deadlock_detector import SECONDS_TO_PROVE, Proof, reprieve
+from ddprepro.check.record.deadlock_detector import SECONDS_TO_PROVE, DeadlockDetector, reprieve
 from ddprepro.check.record.options import Request
 from ddprepro.check.record.ring_buffer_reader import RingReader
 from ddprepro.check.record.scratch_folder import (
@@ -19,10 +19,10 @@ from ddprepro.check.record.scratch_folder import (
     why_evidence_was_lost,
 )
 from ddprepro.check.record.stall_detector import Stalls
-from ddprepro.check.record.stall_snapshot import Picture
+from ddprepro.check.record.stall_snapshot import StallSnapshot
 from ddprepro.check.record.supervised_command import Command
-from ddprepro.evidence.model import Wait
-from ddprepro.evidence.rank_states import all_wait, describe_waits, is_everyone, read_waits
+from ddprepro.evidence.model import RankState
+from ddprepro.evidence.rank_states import all_ranks_blocked, describe_rank_states, has_every_rank, read_rank_states
 from ddprepro.evidence.recording import Ending, Node
 from ddprepro.probe.protocol import BLOCKED_MARK
 
@@ -36,13 +36,13 @@ class Watch:
     def __init__(self, request: Request, folder: Path, base: Path, notify: Callable[[str], None]) -> None:
         read_source = functools.lru_cache(4096)(functools.partial(surroundings, base=base))
         self.rings = RingReader(folder, base, read_source)
-        self.proof = Proof(self.rings.new_groups_differ, self.rings.ranks_with_unmatched_calls)
+        self.proof = DeadlockDetector(self.rings.new_groups_differ, self.rings.ranks_with_unmatched_calls)
         self.likely_cause: Callable[[], list[str]] = list
-        self._picture = Picture(folder, base, read_source)
+        self._picture = StallSnapshot(folder, base, read_source)
         self._stalls = Stalls(request.stall, self._picture.complete)
-        self.waits: list[Wait] = []
-        self.waits_before_interruption: list[Wait] = []
-        self.deadlock: list[Wait] = []
+        self.waits: list[RankState] = []
+        self.waits_before_interruption: list[RankState] = []
+        self.deadlock: list[RankState] = []
         self.fault: str | None = None
         self._request, self._folder, self._base, self._notify = request, folder, base, notify
         self._started = self._deadlocked_at = time.monotonic()
@@ -85,8 +85,8 @@ class Watch:
             stalls=list(self._stalls.found),
         )
 
-    def _say_once(self, headline: str, waits: list[Wait], reasons: list[str]) -> None:
-        places = describe_waits(waits)
+    def _say_once(self, headline: str, waits: list[RankState], reasons: list[str]) -> None:
+        places = describe_rank_states(waits)
         text = "\n  ".join([f"ddprepro: {headline}", *places])
         if text not in self._said:
             self._said.add(text)
@@ -94,7 +94,7 @@ class Watch:
             self._notify("\n  ".join([text, *reasons, *cause]))
 
     def _look_at_ranks(self) -> None:
-        waits = self.waits = read_waits(self._folder, self._base)
+        waits = self.waits = read_rank_states(self._folder, self._base)
         remove_old_stacks(self._folder)
         self.proof.update(waits)
         self._picture.note(waits)
@@ -103,9 +103,9 @@ class Watch:
             self.deadlock, self._deadlocked_at = list(map(self._picture.with_surroundings, waits)), time.monotonic()
             if reason := self._reason_to_spare():
                 self._say_once("every rank waits for another, and the job is left running:", waits, [reason])
-        elif self.deadlock and is_everyone(waits) and time.monotonic() - self._deadlocked_at > _SECONDS_TO_RECOVER:
+        elif self.deadlock and has_every_rank(waits) and time.monotonic() - self._deadlocked_at > _SECONDS_TO_RECOVER:
             self.deadlock = []
-        elif self.proof.doubts and all_wait(waits, SECONDS_TO_PROVE):
+        elif self.proof.doubts and all_ranks_blocked(waits, SECONDS_TO_PROVE):
             self._say_once("every rank here is waiting, but may yet go on:", waits, self.proof.doubts)
         if has_stalled and not self.deadlock:
             headline = f"no progress for {self._request.stall:g} s, and the job is left running:"

@@ -21,7 +21,7 @@ from ddprepro.check.record.recorder import Recorder
 from ddprepro.check.record.step_limit import end_at_step_limit
 from ddprepro.check.record.supervised_command import Command, Outcome
 from ddprepro.errors import UsageError
-from ddprepro.evidence.recording import Leftover, Node, Recording
+from ddprepro.evidence.recording import LeftoverProcess, Node, Recording
 from ddprepro.masking import Masker
 from ddprepro.probe import protocol
 from ddprepro.process.variables import with_probe
@@ -54,11 +54,13 @@ def _variables(request: Request, folder: Path) -> dict[str, str]:
     }
 
 
-def _leftovers(outcome: Outcome, masker: Masker) -> list[Leftover]:
+def _leftovers(outcome: Outcome, masker: Masker) -> list[LeftoverProcess]:
     leftovers = []
     for pid in outcome.left_running:
         with contextlib.suppress(psutil.Error):
-            leftovers.append(Leftover(pid, one_line(" ".join(masker.command(psutil.Process(pid).cmdline())), 120)))
+            leftovers.append(
+                LeftoverProcess(pid, one_line(" ".join(masker.command(psutil.Process(pid).cmdline())), 120))
+            )
     return leftovers
 
 

@@ -15,7 +15,7 @@ from ddprepro.probe.protocol import INHERITED
 POLL_SECONDS = 0.1
 _NOT_ON_DISK = ("/proc/", "/sys/", "/dev/shm/torch_", "/dev/shm/sem.", "/dev/shm/nccl-")
 _SECONDS_OF_A_PAUSE = 5.0
-_MOST_SECONDS_FOR_A_SAVE = 30.0
+_MAX_SECONDS_FOR_A_SAVE = 30.0
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def open_files(processes: list[psutil.Process], scratch: Path) -> set[OpenFile]:
 
 def wait_for_saves(pid: int, scratch: Path) -> None:
     """Return when no process under `pid` is in the middle of writing a data file, or after a time limit."""
-    deadline = time.monotonic() + _MOST_SECONDS_FOR_A_SAVE
+    deadline = time.monotonic() + _MAX_SECONDS_FOR_A_SAVE
     while time.monotonic() < deadline:
         times = [file.modified_ns / 1e9 for file in open_files(processes_under(pid), scratch) if file.is_data]
         if time.time() - max(times, default=0) > _SECONDS_OF_A_PAUSE:

@@ -18,10 +18,10 @@ _QUIET_SECONDS = 1.0
 _QUIET_SECONDS_WITH_HELPERS = 10.0  # a thread or a child of a rank may be between two files of a checkpoint
 _QUIET_SECONDS_WITH_DATA = 20.0  # a data file is open, and its disk may be slow
 # A helper may log or start programs for as long as the job lives. After this time, only data files count.
-_MOST_SECONDS_FOR_HELPERS = 30.0
-_MOST_SECONDS = 600.0
-_MOST_SECONDS_WHEN_INTERRUPTED = 30.0
-_MOST_OPENINGS = 2  # a file that is written more often than this is a status file, and its writer never finishes
+_MAX_SECONDS_FOR_HELPERS = 30.0
+_MAX_SECONDS = 600.0
+_MAX_SECONDS_WHEN_INTERRUPTED = 30.0
+_MAX_OPENINGS = 2  # a file that is written more often than this is a status file, and its writer never finishes
 _SECONDS_BEFORE_A_NOTICE = 2.0
 
 
@@ -37,7 +37,7 @@ class Writers:
     ) -> None:
         self._escort, self._scratch, self._notify, self._is_interrupted = escort, scratch, notify, is_interrupted
         self._started = self._changed_at = time.monotonic()
-        self._deadline = self._started + _MOST_SECONDS
+        self._deadline = self._started + _MAX_SECONDS
         self._files: set[OpenFile] = set()
         self._openings: Counter[str] = Counter()
         self._activity: object = None
@@ -46,12 +46,12 @@ class Writers:
     @property
     def is_out_of_time(self) -> bool:
         if self._is_interrupted():
-            self._deadline = min(self._deadline, time.monotonic() + _MOST_SECONDS_WHEN_INTERRUPTED)
+            self._deadline = min(self._deadline, time.monotonic() + _MAX_SECONDS_WHEN_INTERRUPTED)
         return time.monotonic() > self._deadline
 
     @property
     def _waits_for_helpers(self) -> bool:
-        return time.monotonic() - self._started < _MOST_SECONDS_FOR_HELPERS and not self._is_interrupted()
+        return time.monotonic() - self._started < _MAX_SECONDS_FOR_HELPERS and not self._is_interrupted()
 
     def _read_files(self, processes: list[psutil.Process]) -> set[OpenFile]:
         """Return the open files that a thread or a process may still be writing."""
@@ -75,7 +75,7 @@ class Writers:
         processes, earlier = processes_under(self._escort), {file.path for file in self._files}
         self._files = self._read_files(processes)
         self._openings.update({file.path for file in self._files} - earlier)
-        files = {file for file in self._files if self._openings[file.path] <= _MOST_OPENINGS}
+        files = {file for file in self._files if self._openings[file.path] <= _MAX_OPENINGS}
         activity = files, set(processes) if self._waits_for_helpers else None
         if activity != self._activity:
             self._activity, self._changed_at = activity, time.monotonic()
@@ -85,7 +85,7 @@ class Writers:
         if data:
             # The time of a change also counts, since a file that is written again and again is no activity.
             unchanged_for = time.time() - max(file.modified_ns for file in data) / 1e9
-            is_periodic = any(self._openings[file.path] > _MOST_OPENINGS for file in data)
+            is_periodic = any(self._openings[file.path] > _MAX_OPENINGS for file in data)
             if is_periodic and unchanged_for < _QUIET_SECONDS_WITH_DATA:
                 return False
             needed = _QUIET_SECONDS_WITH_DATA

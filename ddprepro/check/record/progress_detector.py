@@ -11,15 +11,15 @@ import psutil
 
 from ddprepro.check.record.control_flow import is_in_a_while_loop, is_polling
 from ddprepro.check.record.rank_discovery import backend_threads
-from ddprepro.evidence.model import Wait
-from ddprepro.evidence.rank_states import LOADER, is_waiting, own_frames
+from ddprepro.evidence.model import RankState
+from ddprepro.evidence.rank_states import LOADER, is_waiting, user_frames
 from ddprepro.probe.library_frames import is_library_file
 from ddprepro.probe.protocol import Frame
 
 _SHARE_OF_A_CORE = 0.03  # a thread that only polls takes less, and a rank on a crowded host gets more
 _SHARE_OF_HELPERS = 0.1
-_FEWEST_WAKES = 3
-_MOST_STACKS_OF_A_WAIT = 3
+_MIN_WAKES = 3
+_MAX_STACKS_OF_A_WAIT = 3
 
 
 class Motion(Enum):
@@ -68,7 +68,7 @@ def usual_stack(stacks: list[list[Frame]]) -> list[Frame]:
 
 
 def _polls(stack: list[Frame], base: Path) -> bool:
-    return any(is_polling(frame, base) for frame in own_frames(stack))
+    return any(is_polling(frame, base) for frame in user_frames(stack))
 
 
 def _may_poll_in_a_library(stack: list[Frame], base: Path) -> bool:
@@ -76,24 +76,24 @@ def _may_poll_in_a_library(stack: list[Frame], base: Path) -> bool:
     return any(is_in_a_while_loop(frame, base) for frame in stack[last_own + 1 :])
 
 
-def motion(wait: Wait, stacks: list[list[Frame]], before: Counts, after: Counts, base: Path) -> Motion:
+def motion(wait: RankState, stacks: list[list[Frame]], before: Counts, after: Counts, base: Path) -> Motion:
     """`wait` is its usual place."""
-    if after.gloo_wakes - before.gloo_wakes >= _FEWEST_WAKES:
+    if after.gloo_wakes - before.gloo_wakes >= _MIN_WAKES:
         return Motion.WORKS
     distinct = [list(stack) for stack in set(map(tuple, stacks))]
     if all(_polls(stack, base) for stack in distinct):
         return Motion.NONE
-    changes_lines = len({tuple(own_frames(stack)) for stack in distinct}) > 1
+    changes_lines = len({tuple(user_frames(stack)) for stack in distinct}) > 1
     own_share = (after.cpu_seconds - before.cpu_seconds) / wait.still_for
     helpers_share = (after.helpers_cpu_seconds - before.helpers_cpu_seconds) / wait.still_for
     if wait.progress.accelerated:  # a wait for the device spins, or polls, and so do the backend's threads
         is_loading = wait.inside == LOADER and helpers_share > _SHARE_OF_HELPERS
-        return Motion.WORKS if changes_lines or is_loading or len(distinct) > _MOST_STACKS_OF_A_WAIT else Motion.NONE
+        return Motion.WORKS if changes_lines or is_loading or len(distinct) > _MAX_STACKS_OF_A_WAIT else Motion.NONE
     if not is_waiting(wait) and helpers_share > _SHARE_OF_HELPERS:
         return Motion.WORKS
     if wait.inside or wait.call == "new_group":  # these poll a store, or a queue
         return Motion.WORKS if changes_lines else Motion.NONE
     if own_share > _SHARE_OF_A_CORE:
         return Motion.WORKS
-    wakes = after.wakes - before.wakes >= _FEWEST_WAKES and not _may_poll_in_a_library(usual_stack(stacks), base)
+    wakes = after.wakes - before.wakes >= _MIN_WAKES and not _may_poll_in_a_library(usual_stack(stacks), base)
     return Motion.STIRS if wakes or changes_lines else Motion.NONE

@@ -13,7 +13,7 @@ from typing import Any
 import psutil
 
 from ddprepro.errors import UsageError
-from ddprepro.evidence.rank_states import own_frames
+from ddprepro.evidence.rank_states import user_frames
 from ddprepro.probe.library_frames import is_idle_worker
 from ddprepro.probe.protocol import Frame
 from ddprepro.text import one_line, printable
@@ -83,7 +83,7 @@ def fetching_frames(stack: list[Frame]) -> list[Frame]:
     """The user's, in a DataLoader's worker; none if it is only waiting for its next indices."""
     names = [frame.function for frame in stack]
     is_fetching = "_worker_loop" in names and not is_idle_worker(names)
-    return (own_frames(stack) or stack[-1:]) if is_fetching else []
+    return (user_frames(stack) or stack[-1:]) if is_fetching else []
 
 
 def worker_stacks(rank_pid: int, base: Path, most: int) -> list[list[Frame]]:

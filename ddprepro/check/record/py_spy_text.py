@@ -9,8 +9,8 @@ from pathlib import Path
 from ddprepro.check.record.control_flow import surroundings
 from ddprepro.check.record.flight_recorder import rank_in_name
 from ddprepro.check.record.py_spy import fetching_frames, frame_at
-from ddprepro.evidence.model import Wait
-from ddprepro.evidence.rank_states import LOADER, since_birth, wait_at
+from ddprepro.evidence.model import RankState
+from ddprepro.evidence.rank_states import LOADER, rank_state_from_stack, without_parent_frames
 from ddprepro.probe.protocol import Frame, Progress
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -42,7 +42,7 @@ class _Dumped:
         stack = self.stack
         if not stack or self.is_worker or (stack[-1].function == "select" and self._only_waits_for_children):
             return False
-        return not any(_NO_RANK.search(frame.file) for frame in since_birth(stack))
+        return not any(_NO_RANK.search(frame.file) for frame in without_parent_frames(stack))
 
     @property
     def _only_waits_for_children(self) -> bool:
@@ -85,7 +85,7 @@ def _numbers(ranks: list[_Dumped]) -> list[int] | None:
     return known if is_said and len(set(known)) == len(ranks) else None
 
 
-def read_stacks(texts: dict[str, str], base: Path) -> tuple[list[Wait], bool]:
+def read_stacks(texts: dict[str, str], base: Path) -> tuple[list[RankState], bool]:
     """With whether the ranks' numbers are their own, and not only the order of their process ids."""
     dumped = [one for source, text in texts.items() for one in _processes(source, text, base)]
     latest = {(one.source, one.pid or -index): one for index, one in enumerate(dumped)}.values()
@@ -94,7 +94,7 @@ def read_stacks(texts: dict[str, str], base: Path) -> tuple[list[Wait], bool]:
     numbers, waits = _numbers(ranks), []
     world_size = max([len(ranks), *(number + 1 for number in numbers or ())])
     for number, one in zip(numbers or range(len(ranks)), ranks, strict=True):
-        wait = wait_at(one.stack, number, world_size, one.pid)
+        wait = rank_state_from_stack(one.stack, number, world_size, one.pid)
         own = [fetching_frames(worker.stack) for worker in workers if worker.parent == one.pid]
         busy = list(filter(None, own)) if wait.inside == LOADER else []
         is_on_a_gpu = "torch/cuda/" in one.stack[-1].file or _WAITS_FOR_A_DEVICE.search(one.stack[-1].source)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from ddprepro.check.record.ring_buffer_reader import RingReader
 from ddprepro.errors import UsageError
-from ddprepro.evidence.collectives import CallTable
-from ddprepro.evidence.events import Log, Seen, read_event, read_published
+from ddprepro.evidence.collectives import CollectiveTable
+from ddprepro.evidence.events import EventLog, LoggedEvent, read_event, read_published
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.evidence.storage import RecordingWriter
 from ddprepro.masking import Masker
@@ -32,13 +32,13 @@ class Recorder:
         notify: Callable[[str], None],
     ) -> None:
         self._masker = masker
-        self._rings, self._calls, self._calls_read_at = rings, CallTable(), 0.0
+        self._rings, self._calls, self._calls_read_at = rings, CollectiveTable(), 0.0
         self.problem: str | None = None
         self._scratch, self._base, self._notify = scratch, base, notify
         self._writer = RecordingWriter(keep_in) if keep_in else None
-        self._logs = [Log(scratch / name, base) for name in (EVENTS, MEASUREMENTS)]
-        self._logged: list[Seen[Event]] = []
-        self._latest: list[Seen[Event]] = []
+        self._logs = [EventLog(scratch / name, base) for name in (EVENTS, MEASUREMENTS)]
+        self._logged: list[LoggedEvent[Event]] = []
+        self._latest: list[LoggedEvent[Event]] = []
         self._saved_at = 0.0
         self._saved_deadlock = False
 

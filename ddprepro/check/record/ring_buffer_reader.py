@@ -6,33 +6,41 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ddprepro.evidence.collectives import Arguments, CallLog, CallTable, History, Row, Site, packed
+from ddprepro.evidence.collectives import (
+    CollectiveArguments,
+    CollectiveHistory,
+    CollectiveLog,
+    CollectiveRow,
+    CollectiveSite,
+    CollectiveTable,
+    packed,
+)
 from ddprepro.evidence.events import parse_json, typed
-from ddprepro.evidence.model import Surroundings
-from ddprepro.probe.collective_ring_buffer import Tally, read_calls, read_header
-from ddprepro.probe.protocol import NEW_GROUP, CallGroup, CallSite, Frame
+from ddprepro.evidence.model import ControlFlow
+from ddprepro.probe.collective_ring_buffer import StepCounters, read_calls, read_header
+from ddprepro.probe.protocol import NEW_GROUP, CallSite, Frame, ProcessGroupInfo
 from ddprepro.text import printable
 
 
-def _described(path: Path, base: Path) -> Iterator[CallGroup | CallSite]:
+def _described(path: Path, base: Path) -> Iterator[ProcessGroupInfo | CallSite]:
     for line in path.read_bytes().splitlines():
         with contextlib.suppress(ValueError):  # it is being written
             data = parse_json(line, base)
-            yield typed(CallGroup, data) if "ring" in data else typed(CallSite, data)
+            yield typed(ProcessGroupInfo, data) if "ring" in data else typed(CallSite, data)
 
 
-def _arguments(description: bytes) -> Arguments:
+def _arguments(description: bytes) -> CollectiveArguments:
     words = printable(description.decode(errors="replace")).split("\t", 8)
     operation, dtype, shape, size, reduce, root, selects, handling, key = words
-    return Arguments(operation, dtype, shape, int(size), reduce, int(root), selects == "1", handling, key)
+    return CollectiveArguments(operation, dtype, shape, int(size), reduce, int(root), selects == "1", handling, key)
 
 
 class RingReader:
-    def __init__(self, scratch: Path, base: Path, surroundings: Callable[[tuple[Frame, ...]], Surroundings]) -> None:
+    def __init__(self, scratch: Path, base: Path, surroundings: Callable[[tuple[Frame, ...]], ControlFlow]) -> None:
         self._scratch, self._base, self._surroundings = scratch, base, surroundings
 
-    def read(self) -> CallTable:
-        table = CallTable([Site()])
+    def read(self) -> CollectiveTable:
+        table = CollectiveTable([CollectiveSite()])
         sites: dict[str, int] = {}
         descriptions: dict[bytes, int] = {}
         for path in sorted(self._scratch.glob("*.names")):
@@ -41,7 +49,9 @@ class RingReader:
         table.arguments.extend(map(_arguments, descriptions))
         return table
 
-    def _add_rank(self, path: Path, table: CallTable, sites: dict[str, int], descriptions: dict[bytes, int]) -> None:
+    def _add_rank(
+        self, path: Path, table: CollectiveTable, sites: dict[str, int], descriptions: dict[bytes, int]
+    ) -> None:
         # A site is described before its first call, so the rings are read first.
         rings = {int(ring.suffixes[-2][1:]): ring.read_bytes() for ring in path.parent.glob(f"{path.stem}.*.calls")}
         described, indices = list(_described(path, self._base)), {}
@@ -49,21 +59,23 @@ class RingReader:
             name = json.dumps([site.stack, site.via, site.evaluating], default=vars)
             if name not in sites:
                 sites[name] = len(table.sites)
-                table.sites.append(Site(site.stack, site.via, site.evaluating, self._surroundings(tuple(site.stack))))
+                table.sites.append(
+                    CollectiveSite(site.stack, site.via, site.evaluating, self._surroundings(tuple(site.stack)))
+                )
             indices[site.number] = sites[name]
-        for group in (one for one in described if isinstance(one, CallGroup) and rings.get(one.ring)):
+        for group in (one for one in described if isinstance(one, ProcessGroupInfo) and rings.get(one.ring)):
             rows = {
-                Row(
+                CollectiveRow(
                     number,
                     digest,
                     indices.get(site, 0),
                     descriptions.setdefault(text, len(descriptions)),
-                    Tally(*tally),
+                    StepCounters(*tally),
                 )
                 for number, digest, site, tally, text in read_calls(rings[group.ring])
             }
             whose = int(path.suffixes[0][1:]), group.job, group.rank, group.world_size, group.name, group.members
-            table.logs.append(CallLog(*whose, packed(rows), *read_header(rings[group.ring])))
+            table.logs.append(CollectiveLog(*whose, packed(rows), *read_header(rings[group.ring])))
 
     def new_groups_differ(self) -> bool:
         """Whether the ranks have made different calls of new_group."""
@@ -71,14 +83,14 @@ class RingReader:
         made: dict[int, object] = {log.rank: None for log in table.logs}
         for log in table.logs:
             if log.name == NEW_GROUP:
-                made[log.rank] = History(log, table).digests[-1:].tobytes()
+                made[log.rank] = CollectiveHistory(log, table).digests[-1:].tobytes()
         return len(set(made.values())) > 1
 
     def ranks_with_unmatched_calls(self) -> set[int]:
         """Return the ranks that have made a collective which another rank of its group has not made."""
         table, groups, found = self.read(), defaultdict(list), set()
         for log in table.logs:
-            groups[log.job, log.name, tuple(log.members)].append(History(log, table))
+            groups[log.job, log.name, tuple(log.members)].append(CollectiveHistory(log, table))
         for histories in groups.values():
             latest = {(one.count, one.digests[-1:].tobytes()) for one in histories}
             for one in histories:

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import psutil
 
-from ddprepro.evidence.model import Stall, Wait
+from ddprepro.evidence.model import RankState, Stall
 from ddprepro.evidence.rank_states import is_waiting
 
 _SECONDS_WORTH_KEEPING = 5.0  # a time-out or a watchdog may end a stall well before --stall
 _SECONDS_OF_LAG = 2.0  # a rank that gives up takes a moment to die, and is elsewhere meanwhile
 _LAST_MOVES = 2  # that a rank may make while it fails, such as a barrier in a `finally`
 _LONGEST_GAP = 15.0  # between looks; after a longer one, the job was suspended
-_MOST_STALLS = 8
+_MAX_STALLS = 8
 
 
 def is_alive(pid: int) -> bool:
@@ -27,15 +27,15 @@ def is_alive(pid: int) -> bool:
 class Stalls:
     """Give it the ranks' places about twice a second. `complete` adds to them what is too dear to read each time."""
 
-    def __init__(self, limit: float, complete: Callable[[list[Wait]], list[Wait]]) -> None:
+    def __init__(self, limit: float, complete: Callable[[list[RankState]], list[RankState]]) -> None:
         self.found: list[Stall] = []
         self._limit, self._complete = limit, complete
         self._moves: dict[int, int] = {}  # by process
         self._moved_at = self._looked_at = time.monotonic()
-        self._recent: deque[tuple[float, list[Wait]]] = deque()
+        self._recent: deque[tuple[float, list[RankState]]] = deque()
         self._is_current = False  # the last that was found is still being updated
 
-    def update(self, waits: list[Wait], is_ending: bool, is_transferring: bool) -> bool:
+    def update(self, waits: list[RankState], is_ending: bool, is_transferring: bool) -> bool:
         """Whether a stall has just become long."""
         now = time.monotonic()
         was_suspended, self._looked_at = now - self._looked_at > _LONGEST_GAP, now
@@ -67,9 +67,9 @@ class Stalls:
     def _close(self) -> None:
         last = self.found.pop()
         if last.is_long:
-            self.found = [*self.found[-_MOST_STALLS:], replace(last, is_over=True)]
+            self.found = [*self.found[-_MAX_STALLS:], replace(last, is_over=True)]
 
-    def _keep(self, seconds: float, waits: list[Wait]) -> bool:
+    def _keep(self, seconds: float, waits: list[RankState]) -> bool:
         if seconds < min(self._limit, _SECONDS_WORTH_KEEPING):
             return False
         if self.found and not self._is_current and not self.found[-1].is_over:

@@ -21,7 +21,7 @@ from ddprepro.probe.protocol import ENDING_FILE, FLUSH_SIGNAL, FLUSHED_MARK
 from ddprepro.text import printable
 
 _SECONDS_TO_ANSWER = 3.0
-_MOST_ROUNDS = 10
+_MAX_ROUNDS = 10
 
 
 def _send(processes: list[psutil.Process], number: int) -> None:
@@ -75,7 +75,7 @@ def _suspend(escort: int, scratch: Path) -> list[psutil.Process]:
         return processes_under(escort)
     asked = _ask_to_flush(escort)
     _wait_until(lambda: not any(map(is_alive, asked - marked_processes(scratch, FLUSHED_MARK))))
-    for _ in range(_MOST_ROUNDS):  # a process may start another one before it is stopped
+    for _ in range(_MAX_ROUNDS):  # a process may start another one before it is stopped
         if not (new := [process for process in processes_under(escort) if process not in suspended]):
             break
         _send(new, signal.SIGSTOP)

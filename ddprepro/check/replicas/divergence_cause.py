@@ -7,7 +7,7 @@ from typing import Literal
 
 from ddprepro.check.replicas.group_by_model import model_of
 from ddprepro.check.replicas.weight_diff import Pair
-from ddprepro.probe.protocol import StepInputs, Weights
+from ddprepro.probe.protocol import StepInputs, WeightChecksums
 from ddprepro.text import some_of
 
 Cause = Literal["outside", "unreduced", "changed_after_reduction", "fewer_steps", "weights", "state"]
@@ -15,7 +15,7 @@ _STEPS_REMEMBERED = 128
 _NO_INPUTS = StepInputs("", {})
 
 
-def inputs_of(weights: Weights) -> StepInputs:
+def inputs_of(weights: WeightChecksums) -> StepInputs:
     return weights.inputs or _NO_INPUTS
 
 

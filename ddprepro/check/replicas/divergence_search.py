@@ -7,25 +7,25 @@ from ddprepro.check.replicas.divergence_cause import Drift, inputs_of
 from ddprepro.check.replicas.group_by_model import by_model_and_step, model_of
 from ddprepro.check.replicas.unwrapped_models import why_it_may_be_meant
 from ddprepro.check.replicas.weight_diff import Pair, layouts, names_in
-from ddprepro.evidence.recording import Recording, once
-from ddprepro.probe.protocol import DdpEvent, Layout, Renewed, Weights
+from ddprepro.evidence.recording import Recording, cached_per_recording
+from ddprepro.probe.protocol import ModelEvent, ParameterLayout, ParametersRecreated, WeightChecksums
 from ddprepro.text import some_of
 
-Series = list[list[Weights]]  # of one model: for each sampled step, its ranks
+Series = list[list[WeightChecksums]]  # of one model: for each sampled step, its ranks
 _JUMP = 16  # times the difference of the sample before
-_MOST_RANKS_TRIED = 8
+_MAX_RANKS_TRIED = 8
 _SHARDING = {"all_gather", "broadcast", "reduce_scatter"}
 
 
-def _widest_pair(ranks: list[Weights], known: dict[int, Layout]) -> Pair | None:
+def _widest_pair(ranks: list[WeightChecksums], known: dict[int, ParameterLayout]) -> Pair | None:
     first = ranks[0]
     others = list({one.checksums: one for one in reversed(ranks) if one.checksums != first.checksums}.values())[::-1]
-    pairs = [Pair(first, one, known[first.layout], known[one.layout]) for one in others[:_MOST_RANKS_TRIED]]
+    pairs = [Pair(first, one, known[first.layout], known[one.layout]) for one in others[:_MAX_RANKS_TRIED]]
     pairs = [pair for pair in pairs if pair.differing]
     return next((pair for pair in pairs if pair.roundings > 1), pairs[0] if pairs else None)
 
 
-def _first_drift(series: Series, known: dict[int, Layout]) -> Drift | None:
+def _first_drift(series: Series, known: dict[int, ParameterLayout]) -> Drift | None:
     """Rounding alone is none, but where a difference outgrows it slowly, the cause is where the bits first differ."""
     first_bits: Drift | None = None
     last_step, last_roundings = 0, 0.0
@@ -70,7 +70,7 @@ def _may_be_shards(series: Series, drift: Drift) -> bool:
 
 
 @dataclass(frozen=True)
-class Course:
+class ReplicaHistory:
     """How one model's copies fared."""
 
     series: Series
@@ -79,29 +79,33 @@ class Course:
     doubt: str = ""  # why their drift may be what the program means
 
 
-def _course(recording: Recording, series: Series, known: dict[int, Layout]) -> Course:
+def _course(recording: Recording, series: Series, known: dict[int, ParameterLayout]) -> ReplicaHistory:
     drift = _first_drift(series, known)
     if drift and _rejoins(series, drift):
-        return Course(series, excuse="the ranks' weights part and are made equal again, as in local SGD")
+        return ReplicaHistory(series, excuse="the ranks' weights part and are made equal again, as in local SGD")
     if drift and drift.pair.ours.ddp.kind == "loose" and _may_be_shards(series, drift):
         names = some_of(drift.pair.differing, 3)
-        return Course(series, excuse=f"{names} differ outside any wrapper, but may be one model's shards or stages")
+        return ReplicaHistory(
+            series, excuse=f"{names} differ outside any wrapper, but may be one model's shards or stages"
+        )
     is_loose = drift and drift.pair.ours.ddp.kind == "loose"
-    return Course(series, drift, doubt=why_it_may_be_meant(recording, drift, series) if drift and is_loose else "")
+    return ReplicaHistory(
+        series, drift, doubt=why_it_may_be_meant(recording, drift, series) if drift and is_loose else ""
+    )
 
 
-@once
+@cached_per_recording
 def _all_series(recording: Recording) -> dict[str, Series]:
-    known, renewed = layouts(recording), set(map(model_of, recording.of(Renewed)))
+    known, renewed = layouts(recording), set(map(model_of, recording.of(ParametersRecreated)))
     return {
         model: [ranks for ranks in series if all(one.layout in known for one in ranks)]
-        for model, series in by_model_and_step(recording, Weights).items()
+        for model, series in by_model_and_step(recording, WeightChecksums).items()
         if model not in renewed
     }
 
 
-@once
-def courses(recording: Recording) -> list[Course]:
+@cached_per_recording
+def courses(recording: Recording) -> list[ReplicaHistory]:
     known = layouts(recording)
     copies = (
         [ranks for ranks in series if not known[ranks[0].layout].may_differ]
@@ -110,7 +114,7 @@ def courses(recording: Recording) -> list[Course]:
     return [_course(recording, series, known) for series in copies if series]
 
 
-@once
+@cached_per_recording
 def drifts(recording: Recording) -> list[Drift]:
     """At most one for each model."""
     found = [course.drift for course in courses(recording) if course.drift and not course.doubt]
@@ -132,11 +136,11 @@ def steps_compared(recording: Recording) -> int:
 
 def left_uncompared(recording: Recording) -> Iterator[str]:
     yield from (f"parameters: {course.excuse}" for course in courses(recording) if course.excuse)
-    if any(weights.ddp.kind == "fsdp" for weights in recording.of(Weights)):
+    if any(weights.ddp.kind == "fsdp" for weights in recording.of(WeightChecksums)):
         yield "parameters: under FSDP each rank holds its own part"
 
 
-@once
+@cached_per_recording
 def _averaged_by_hand(recording: Recording) -> set[str]:
     found = set()
     for course in courses(recording):
@@ -147,6 +151,6 @@ def _averaged_by_hand(recording: Recording) -> set[str]:
     return found
 
 
-def is_data_parallel(recording: Recording, event: DdpEvent) -> bool:
+def is_data_parallel(recording: Recording, event: ModelEvent) -> bool:
     """With no wrapper, only equal weights and an all-reduce show that the ranks are not the parts of one model."""
     return event.ddp.kind != "loose" or model_of(event) in _averaged_by_hand(recording)

@@ -6,34 +6,34 @@ An ensemble, a search over settings and the inner loop of meta-learning all trai
 from ddprepro.check.replicas.divergence_cause import Drift, inputs_of
 from ddprepro.check.replicas.group_by_model import model_of, of_the_first_job
 from ddprepro.check.replicas.weight_diff import layouts
-from ddprepro.evidence.recording import Recording, once
-from ddprepro.probe.protocol import BuiltDdp, Layout, Saved, TrainingPass, Weights
+from ddprepro.evidence.recording import Recording, cached_per_recording
+from ddprepro.probe.protocol import DdpCreated, FileSaved, ParameterLayout, TrainingEpoch, WeightChecksums
 
 
-@once
+@cached_per_recording
 def has_a_wrapper(recording: Recording) -> bool:
-    return bool(recording.of(BuiltDdp)) or any(one.ddp.kind == "fsdp" for one in recording.of(Weights))
+    return bool(recording.of(DdpCreated)) or any(one.ddp.kind == "fsdp" for one in recording.of(WeightChecksums))
 
 
-def _files_holding(recording: Recording, layout: Layout) -> dict[int, set[str]]:
+def _files_holding(recording: Recording, layout: ParameterLayout) -> dict[int, set[str]]:
     """Return each rank's checkpoints that have a tensor of the size of one of the model's matrices."""
     sizes = {layout.sizes[place] for place in layout.matrices} or {max(layout.sizes)}
     files: dict[int, set[str]] = {}
-    for rank, seen in of_the_first_job(recording, Saved):
+    for rank, seen in of_the_first_job(recording, FileSaved):
         if not sizes.isdisjoint(seen.event.sizes):
             files.setdefault(rank, set()).add(seen.event.file)
     return files
 
 
-def _is_saved_by_each_rank(recording: Recording, layout: Layout) -> bool:
+def _is_saved_by_each_rank(recording: Recording, layout: ParameterLayout) -> bool:
     files = _files_holding(recording, layout)
     return len(files) > 1 and len({frozenset(own) for own in files.values()}) == len(files)
 
 
-def _has_own_checkpoints(recording: Recording, layout: Layout) -> bool:
+def _has_own_checkpoints(recording: Recording, layout: ParameterLayout) -> bool:
     """A job that also saves its wrapped model on each rank shows nothing by doing so for the loose one."""
     known = layouts(recording)
-    wrapped = {one.layout for one in recording.of(Weights) if one.ddp.kind != "loose" and one.layout in known}
+    wrapped = {one.layout for one in recording.of(WeightChecksums) if one.ddp.kind != "loose" and one.layout in known}
     saves_everything = any(_is_saved_by_each_rank(recording, known[number]) for number in wrapped)
     return _is_saved_by_each_rank(recording, layout) and not saves_everything
 
@@ -45,7 +45,9 @@ def _has_run_to_its_end(recording: Recording) -> bool:
 def _is_an_inner_loop(recording: Recording, drift: Drift) -> bool:
     """Return True for one of several short-lived copies of a model, whose results the job may combine."""
     layout, known = drift.pair.layout, layouts(recording)
-    alike = [one for one in recording.of(Weights) if one.layout in known and known[one.layout].sizes == layout.sizes]
+    alike = [
+        one for one in recording.of(WeightChecksums) if one.layout in known and known[one.layout].sizes == layout.sizes
+    ]
     others = [one for one in alike if model_of(one) != drift.model]
     if layout.is_copy and (others or not _has_run_to_its_end(recording)):
         return True
@@ -58,7 +60,7 @@ def _is_an_inner_loop(recording: Recording, drift: Drift) -> bool:
 
 
 def _shows_data_parallelism(recording: Recording, drift: Drift) -> bool:
-    passes = recording.of(TrainingPass)
+    passes = recording.of(TrainingEpoch)
     if any(sampler.replicas > 1 for one in passes for sampler in (one.sampler, one.inner_sampler) if sampler):
         return True
     starts_equal = drift.last_equal > 0 or not drift.before
@@ -68,7 +70,7 @@ def _shows_data_parallelism(recording: Recording, drift: Drift) -> bool:
     return starts_equal and not has_unsplit_data and _has_run_to_its_end(recording)
 
 
-def _is_partly_averaged(drift: Drift, series: list[list[Weights]]) -> bool:
+def _is_partly_averaged(drift: Drift, series: list[list[WeightChecksums]]) -> bool:
     """Return True if a later collective of the weights' size made some of the differing parameters equal again."""
     for ours, theirs, *_ in series:
         inputs = inputs_of(ours), inputs_of(theirs)
@@ -80,12 +82,12 @@ def _is_partly_averaged(drift: Drift, series: list[list[Weights]]) -> bool:
     return False
 
 
-def _trains_with_the_wrapped_model(series: list[list[Weights]]) -> bool:
+def _trains_with_the_wrapped_model(series: list[list[WeightChecksums]]) -> bool:
     """Return False if no backward pass reduced any gradient between its first sampled step and its last."""
     return len(series) == 1 or inputs_of(series[0][0]).reductions != inputs_of(series[-1][0]).reductions
 
 
-def why_it_may_be_meant(recording: Recording, drift: Drift, series: list[list[Weights]]) -> str:
+def why_it_may_be_meant(recording: Recording, drift: Drift, series: list[list[WeightChecksums]]) -> str:
     """Return the reason to doubt that a loose model's drift is a fault, or an empty string if there is none."""
     if _is_an_inner_loop(recording, drift):
         return "they are a copy of a model or are averaged later, as in meta-learning or federated learning"

@@ -8,8 +8,8 @@ from functools import cached_property
 from itertools import islice
 from typing import Any
 
-from ddprepro.evidence.recording import Recording, once
-from ddprepro.probe.protocol import Layout, Weights, values_kept
+from ddprepro.evidence.recording import Recording, cached_per_recording
+from ddprepro.probe.protocol import ParameterLayout, WeightChecksums, values_kept
 
 _ROUNDINGS_A_STEP = 4
 _FLOAT32_EPSILON = 2.0**-23
@@ -31,17 +31,17 @@ def unpacked(code: str, text: str) -> list[Any]:
     return [number for (number,) in struct.iter_unpack(f"<{code}", base64.b64decode(text))]
 
 
-@once
-def layouts(recording: Recording) -> dict[int, Layout]:
+@cached_per_recording
+def layouts(recording: Recording) -> dict[int, ParameterLayout]:
     """A full disk can spoil a layout's line in the log, so some weights may have none."""
-    return {layout.number: layout for layout in recording.of(Layout)}
+    return {layout.number: layout for layout in recording.of(ParameterLayout)}
 
 
-def names_in(layout: Layout) -> list[str]:
+def names_in(layout: ParameterLayout) -> list[str]:
     return layout.names.split("\n")
 
 
-def _parameters(weights: Weights, layout: Layout) -> dict[str, Parameter]:
+def _parameters(weights: WeightChecksums, layout: ParameterLayout) -> dict[str, Parameter]:
     values = iter(unpacked("f", weights.values))
     kept = [list(islice(values, count)) for count in values_kept(layout.sizes)]
     parameters = map(Parameter, unpacked("I", weights.checksums), unpacked("f", weights.sums), kept, layout.sizes)
@@ -52,10 +52,10 @@ def _parameters(weights: Weights, layout: Layout) -> dict[str, Parameter]:
 class Pair:
     """Two ranks' copies of a model after the same step."""
 
-    ours: Weights
-    theirs: Weights
-    layout: Layout
-    their_layout: Layout
+    ours: WeightChecksums
+    theirs: WeightChecksums
+    layout: ParameterLayout
+    their_layout: ParameterLayout
 
     @cached_property
     def _both(self) -> dict[str, tuple[Parameter, Parameter]]:

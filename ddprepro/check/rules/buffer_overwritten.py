@@ -2,18 +2,18 @@ from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, location_of
+from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import BufferOverwritten
 from ddprepro.text import some_of
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     names: dict[str | None, set[str]] = {}
     for event in recording.of(BufferOverwritten):
         names.setdefault(location_of(event.position), set()).add(event.name)
     for location, overwritten in names.items():
-        yield Fault(
+        yield RuleResult(
             "this forward overwrote a buffer that an earlier forward had saved, and backward then used it",
             location,
             [f"overwritten with rank 0's value: {some_of(sorted(overwritten))}"],
@@ -31,7 +31,7 @@ forward held, and backward then used it. Before torch 2.12 autograd raises inste
     checks="buffers between forwards",
     needs=required_evidence.BUFFERS,
     cases=("double_forward_buffer",),
-    sample="""\
+    example="""\
 buffer_overwritten at train.py:60
   this forward overwrote a buffer that an earlier forward had saved, and backward then used it
   overwritten with rank 0's value: scale

@@ -3,14 +3,14 @@ from collections.abc import Iterator
 from ddprepro.check import required_evidence
 from ddprepro.check.replicas.buffer_diff import updated_apart
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, location_of
+from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import some_of
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     for names, position in updated_apart(recording, is_broadcast=True):
-        yield Fault(
+        yield RuleResult(
             "each rank updates a buffer in its own way, and the next forward overwrites it with rank 0's",
             location_of(position),
             [f"only rank 0's updates last, in: {some_of(names)}"],
@@ -29,7 +29,7 @@ BatchNorm's running statistics, which are left out, as that is expected of them.
     checks="updates of buffers",
     needs=required_evidence.BUFFER_UPDATES,
     cases=("unreduced_buffer",),
-    sample="""\
+    example="""\
 buffer_updates_lost at train.py:18
   each rank updates a buffer in its own way, and the next forward overwrites it with rank 0's
   only rank 0's updates last, in: total

@@ -2,20 +2,27 @@ import re
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.collective_matching import Parting, Side, lineups, makes_later
+from ddprepro.check.hangs.collective_matching import Mismatch, RanksAtCall, collective_matches, makes_later
 from ddprepro.check.hangs.collective_table import side_by_side
-from ddprepro.check.hangs.desync import VAGUER, Party, Standoff, is_in_a_step, is_point_to_point, standoff
+from ddprepro.check.hangs.desync import (
+    GENERIC_HANG_RULES,
+    Desync,
+    WaitingRanks,
+    find_desync,
+    is_in_a_step,
+    is_point_to_point,
+)
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault
+from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.recording import Recording
 
 
-def _makes_only_its_own(side: Side) -> bool:
+def _makes_only_its_own(side: RanksAtCall) -> bool:
     members = re.findall(r"\d+", side.call.arguments.shape) if side.call else []
     return set(side.ranks) <= set(map(int, members))
 
 
-def _about_groups(parting: Parting) -> tuple[str, str, str | None]:
+def _about_groups(parting: Mismatch) -> tuple[str, str, str | None]:
     """The location, the reason and the case."""
     side = parting.surplus or next(side for side in parting.sides if side.call)
     assert side.call
@@ -23,7 +30,7 @@ def _about_groups(parting: Parting) -> tuple[str, str, str | None]:
     return side.call.site.frame.location, why, "new_group_members_only" if _makes_only_its_own(side) else None
 
 
-def _in_evaluation(found: Standoff) -> Fault | None:
+def _in_evaluation(found: Desync) -> RuleResult | None:
     evaluating = [wait for wait in found.waits if wait.call == "DDP.forward" and wait.progress.evaluating]
     if not 0 < len(evaluating) < len(found.waits):
         return None
@@ -33,7 +40,7 @@ def _in_evaluation(found: Standoff) -> Fault | None:
     return found.fault(evaluating[0].frame.location, why, "rank0_validation" if is_alone else None)
 
 
-def _under_a_rank_test(found: Standoff) -> Fault | None:
+def _under_a_rank_test(found: Desync) -> RuleResult | None:
     guarded = {tests[0]: wait for wait in found.waits if wait.call and (tests := found.own_rank_tests(wait))}
     if len(guarded) != 1:  # two may be a pair that was meant to meet
         return None
@@ -42,7 +49,7 @@ def _under_a_rank_test(found: Standoff) -> Fault | None:
     return found.fault(wait.frame.location, why, "rank0_only_collective")
 
 
-def _is_repeated(party: Party, others: list[Party]) -> bool:
+def _is_repeated(party: WaitingRanks, others: list[WaitingRanks]) -> bool:
     """It goes round a loop again, which the others have been in and have left."""
     loops, call = party.wait.surroundings.loops, party.side and party.side.call
     if not (loops and call) or any(loops[-1] in other.wait.surroundings.loops for other in others):
@@ -51,7 +58,7 @@ def _is_repeated(party: Party, others: list[Party]) -> bool:
     return all(any(one.site.place == call.site.place for one in calls) for calls in before)
 
 
-def _why_alone(party: Party, found: Standoff, parting: Parting) -> str | None:
+def _why_alone(party: WaitingRanks, found: Desync, parting: Mismatch) -> str | None:
     """Why this party's call, which is none of DDP's own, is one that the others do not make."""
     wait, side = party.wait, party.side
     others = [other for other in found.parties if other.wait.stack != wait.stack]
@@ -73,7 +80,7 @@ def _why_alone(party: Party, found: Standoff, parting: Parting) -> str | None:
     return None
 
 
-def _explain(found: Standoff) -> Fault | None:
+def _explain(found: Desync) -> RuleResult | None:
     if found.parting and found.parting.is_of_new_groups:
         return found.fault(*_about_groups(found.parting))
     if any(map(is_point_to_point, found.waits)) or found.short_of_data:
@@ -89,17 +96,17 @@ def _explain(found: Standoff) -> Fault | None:
     return None
 
 
-def _without_harm(recording: Recording) -> Iterator[Fault]:
+def _without_harm(recording: Recording) -> Iterator[RuleResult]:
     """In a job that finished."""
-    for parting in filter(None, (lineup.clash or lineup.shortfall for lineup in lineups(recording))):
+    for parting in filter(None, (lineup.clash or lineup.shortfall for lineup in collective_matches(recording))):
         if parting.is_of_new_groups:
             location, why, case = _about_groups(parting)
             message = f"the ranks part at {parting.name}, which did not stop the job this time"
-            yield Fault(message, location, [why, *side_by_side(parting)], case, is_advice=True)
+            yield RuleResult(message, location, [why, *side_by_side(parting)], case, is_advice=True)
 
 
-def find(recording: Recording) -> Iterator[Fault]:
-    if found := standoff(recording):
+def find(recording: Recording) -> Iterator[RuleResult]:
+    if found := find_desync(recording):
         yield from filter(None, [_explain(found)])
     elif all(node.ending == "exit" and node.returncode == 0 for node in recording.nodes):
         yield from _without_harm(recording)
@@ -119,9 +126,9 @@ there, that is advice.""",
     fix="Make the call as often on every rank, or evaluate through `model.module`, which makes none.",
     checks="collective calls",
     needs=required_evidence.CALLS,
-    supersedes=(*VAGUER, "collectives_differ", "loop_left_early"),
+    supersedes=(*GENERIC_HANG_RULES, "collectives_differ", "loop_left_early"),
     cases=("rank0_only_collective", "rank0_validation", "new_group_members_only"),
-    sample="""\
+    example="""\
 collective_skipped at train.py:16
   the ranks part at call 5, and the job was ended
   rank 0 in barrier at train.py:16: dist.barrier()

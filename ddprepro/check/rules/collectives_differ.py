@@ -2,21 +2,21 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.collective_matching import LOOK_AHEAD, Parting, Side, lineups, makes_later
+from ddprepro.check.hangs.collective_matching import LOOK_AHEAD, Mismatch, RanksAtCall, collective_matches, makes_later
 from ddprepro.check.hangs.collective_table import describe_arguments, side_by_side
-from ddprepro.check.hangs.desync import VAGUER, Standoff, is_in_a_step, standoff
+from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, find_desync, is_in_a_step
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault
-from ddprepro.evidence.collectives import Call
+from ddprepro.check.rule_result import RuleResult
+from ddprepro.evidence.collectives import Collective
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.library_frames import WRAPPERS_CALLS
 
-_MOST_KEYS = 64  # in one loop
-_MOST_FAULTS = 5
-_Pair = tuple[tuple[Side, Call], tuple[Side, Call]]
+_MAX_KEYS = 64  # in one loop
+_MAX_FAULTS = 5
+_Pair = tuple[tuple[RanksAtCall, Collective], tuple[RanksAtCall, Collective]]
 
 
-def _pairs(parting: Parting) -> list[_Pair]:
+def _pairs(parting: Mismatch) -> list[_Pair]:
     """Each side against the largest."""
     made = [(side, side.call) for side in parting.sides if side.call]
     return [(one, made[-1]) for one in made[:-1][:8]]
@@ -29,10 +29,10 @@ def _against(pair: _Pair, what: str, ours: object, theirs: object) -> str:
 def _keys_are_swapped(pair: _Pair) -> bool:
     (one, ours), (other, theirs) = pair
     is_one_loop = ours.site.place == theirs.site.place and ours.arguments.key != theirs.arguments.key
-    return is_one_loop and makes_later(one.history, theirs, _MOST_KEYS) and makes_later(other.history, ours, _MOST_KEYS)
+    return is_one_loop and makes_later(one.history, theirs, _MAX_KEYS) and makes_later(other.history, ours, _MAX_KEYS)
 
 
-def _text(call: Call) -> list[str]:
+def _text(call: Collective) -> list[str]:
     return [frame.source.partition("#")[0].strip() for frame in call.site.stack]
 
 
@@ -40,7 +40,7 @@ def _lines_are_swapped(pair: _Pair) -> bool:
     """By their text, since the two orders may be written out in the two branches of an `if`."""
     (one, ours), (other, theirs) = pair
 
-    def comes_to(side: Side, call: Call) -> bool:
+    def comes_to(side: RanksAtCall, call: Collective) -> bool:
         later = side.history.calls(call.number + 1, call.number + LOOK_AHEAD)
         return any((_text(it), it.arguments.signature) == (_text(call), call.arguments.signature) for it in later)
 
@@ -88,7 +88,7 @@ def _were_meant_to_meet(pair: _Pair) -> bool:
     )
 
 
-def _that_cannot_meet(found: Standoff, parting: Parting) -> Fault:
+def _that_cannot_meet(found: Desync, parting: Mismatch) -> RuleResult:
     for pair in _pairs(parting):
         if reason := _in_another_order(pair) or (_with_other_arguments(pair) if _were_meant_to_meet(pair) else None):
             return found.fault(pair[0][1].site.frame.location, *reason)
@@ -103,7 +103,7 @@ def _that_cannot_meet(found: Standoff, parting: Parting) -> Fault:
     return found.fault(odd.wait.frame.location, why)
 
 
-def _that_met(parting: Parting, pair: _Pair) -> Fault | None:
+def _that_met(parting: Mismatch, pair: _Pair) -> RuleResult | None:
     (_, ours), (_, theirs) = pair
     operation, dtypes = ours.arguments.operation, {ours.arguments.dtype, theirs.arguments.dtype}
     if operation in ("barrier", "new_group", "all_to_all") and len(dtypes) == 1:
@@ -120,27 +120,29 @@ def _that_met(parting: Parting, pair: _Pair) -> Fault | None:
         return None
     why, case = reason
     message = f"the ranks differ at {parting.name}, and torch says nothing"
-    fault = Fault(message, ours.site.frame.location, [why, *side_by_side(parting)], None if is_advice else case)
+    fault = RuleResult(message, ours.site.frame.location, [why, *side_by_side(parting)], None if is_advice else case)
     return replace(fault, subject=fault.location, is_advice=is_advice)
 
 
-def _silent(recording: Recording) -> Iterator[Fault]:
-    for lineup in lineups(recording):
+def _silent(recording: Recording) -> Iterator[RuleResult]:
+    for lineup in collective_matches(recording):
         faults = [fault for one in lineup.oddities for pair in _pairs(one) if (fault := _that_met(one, pair))]
         yield from faults
         if lineup.forgotten and not faults and not lineup.forgotten.is_of_new_groups:
             message = f"the ranks differed in a dtype, a size or a reduce operation before {lineup.forgotten.name}"
-            yield Fault(message, None, ["that call is no longer kept; --steps makes a shorter run"], is_advice=True)
+            yield RuleResult(
+                message, None, ["that call is no longer kept; --steps makes a shorter run"], is_advice=True
+            )
 
 
-def find(recording: Recording) -> Iterator[Fault]:
-    found = standoff(recording)
+def find(recording: Recording) -> Iterator[RuleResult]:
+    found = find_desync(recording)
     if found and found.parting:
         yield _that_cannot_meet(found, found.parting)
-    by_line: dict[str | None, Fault] = {}
+    by_line: dict[str | None, RuleResult] = {}
     for fault in _silent(recording):
         is_other_half = fault.evidence[0] in (one.evidence[0] for one in by_line.values())
-        if not is_other_half and len(by_line) < _MOST_FAULTS:
+        if not is_other_half and len(by_line) < _MAX_FAULTS:
             by_line.setdefault(fault.location, fault)
     yield from by_line.values()
 
@@ -160,9 +162,9 @@ key that picks no tensor out, another shape of the same size, or a tensor that i
     fix="Every rank must make the same calls in the same order, with the same size, dtype, reduce operation and root.",
     checks="collective calls",
     needs=required_evidence.CALLS,
-    supersedes=VAGUER,
+    supersedes=GENERIC_HANG_RULES,
     cases=("collective_mismatch", "collective_dtype", "collective_order"),
-    sample="""\
+    example="""\
 collectives_differ at train.py:7
   the ranks differ at call 1, and torch says nothing
   the reduce operation is SUM on rank 0, and MAX on rank 1

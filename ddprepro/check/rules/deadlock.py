@@ -1,14 +1,14 @@
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.desync import Party, is_in_a_step, is_point_to_point, standoff
+from ddprepro.check.hangs.desync import WaitingRanks, find_desync, is_in_a_step, is_point_to_point
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault
-from ddprepro.evidence.model import Wait
+from ddprepro.check.rule_result import RuleResult
+from ddprepro.evidence.model import RankState
 from ddprepro.evidence.recording import Recording
 
 
-def _place_and_remark(parties: list[Party]) -> tuple[Wait, str]:
+def _place_and_remark(parties: list[WaitingRanks]) -> tuple[RankState, str]:
     waits = [party.wait for party in parties]
     if unanswered := list(filter(is_point_to_point, waits)):
         return unanswered[0], "a send or a recv returns only once its peer makes the opposite call"
@@ -21,8 +21,8 @@ def _place_and_remark(parties: list[Party]) -> tuple[Wait, str]:
     return odd.wait, "the ranks are in different collectives: some skipped one, or they make them in another order"
 
 
-def find(recording: Recording) -> Iterator[Fault]:
-    found = standoff(recording)
+def find(recording: Recording) -> Iterator[RuleResult]:
+    found = find_desync(recording)
     if found and not found.parting:
         wait, remark = _place_and_remark(found.parties)
         yield found.fault(wait.frame.location, remark)
@@ -40,7 +40,7 @@ any other native `wait()`.""",
     checks="deadlock",
     needs=required_evidence.PROOF,
     supersedes=("stalled", "time_limit_passed"),
-    sample="""\
+    example="""\
 deadlock at train.py:13
   every rank waits for another, so the job was ended
   ranks 0-1 in recv at train.py:13: dist.recv(torch.ones(1), 1 - rank)

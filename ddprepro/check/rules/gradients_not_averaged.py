@@ -4,7 +4,7 @@ from ddprepro.check import required_evidence
 from ddprepro.check.replicas.divergence_cause import inputs_of
 from ddprepro.check.replicas.divergence_search import courses, drifts
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, location_of
+from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 
 _REASONS = {
@@ -27,7 +27,7 @@ _FIXES = {
 _CHANGED = "DDP had averaged them, so each rank changed its own between the backward and this step"
 
 
-def _under_a_sharded_optimizer(recording: Recording) -> Iterator[Fault]:
+def _under_a_sharded_optimizer(recording: Recording) -> Iterator[RuleResult]:
     """It keeps the weights equal, though each part of them follows one rank's gradient."""
     for course in courses(recording):
         for first, *others in course.series if not course.drift else ():
@@ -37,21 +37,23 @@ def _under_a_sharded_optimizer(recording: Recording) -> Iterator[Fault]:
                 message = f"the ranks' gradients differ in step {first.step}, and {_REASONS[ours.why]}"
                 why = "ZeroRedundancyOptimizer keeps the weights equal, but each part follows one rank's gradient"
                 location = location_of(ours.position or first.position)
-                yield Fault(message, location, [why], _CASES.get(ours.why), fix=_FIXES.get(ours.why))
+                yield RuleResult(message, location, [why], _CASES.get(ours.why), fix=_FIXES.get(ours.why))
                 break
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     yield from _under_a_sharded_optimizer(recording)
     for drift in drifts(recording):
         ours, step_at = drift.pair.ours.unreduced, drift.pair.ours.position
         if drift.cause == "unreduced" and ours:
             evidence = [*drift.measurement, f"the gradients differ too, and {_REASONS[ours.why]}"]
             location = location_of(ours.position or step_at)
-            yield Fault(drift.message, location, evidence, _CASES.get(ours.why), drift.model, fix=_FIXES.get(ours.why))
+            yield RuleResult(
+                drift.message, location, evidence, _CASES.get(ours.why), drift.model, fix=_FIXES.get(ours.why)
+            )
         elif drift.cause == "changed_after_reduction":
             evidence = [*drift.measurement, f"the gradients differ too; {_CHANGED}"]
-            yield Fault(drift.message, location_of(step_at), evidence, subject=drift.model, fix=_FIXES["changed"])
+            yield RuleResult(drift.message, location_of(step_at), evidence, subject=drift.model, fix=_FIXES["changed"])
 
 
 RULE = Rule(
@@ -68,7 +70,7 @@ the backward, or else of the step.""",
     needs=required_evidence.WEIGHTS,
     supersedes=("parameters_differ",),
     cases=("bypass_wrapper", "step_without_sync", "static_graph_output"),
-    sample="""\
+    example="""\
 gradients_not_averaged at train.py:11
   parameters differ between ranks 0 and 1 after step 1
   differing: weight, bias

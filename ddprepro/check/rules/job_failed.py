@@ -3,11 +3,11 @@ from collections.abc import Iterator
 from ddprepro.check import required_evidence
 from ddprepro.check.first_failure import first_failure, probe_error
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, ToRecognise, location_of
+from ddprepro.check.rule_result import RuleResult, SignatureInput, location_of
 from ddprepro.evidence.failure_order import Failure
 from ddprepro.evidence.model import describe_returncode
 from ddprepro.evidence.recording import Node, Recording
-from ddprepro.probe.protocol import CudaTouched
+from ddprepro.probe.protocol import CudaUsed
 from ddprepro.text import one_line
 
 _CUDA_AFTER_A_FORK = (
@@ -18,14 +18,14 @@ _CUDA_AFTER_A_FORK = (
 )
 
 
-def _from_stderr(node: Node, ending: str) -> ToRecognise:
+def _from_stderr(node: Node, ending: str) -> SignatureInput:
     """Some failures are only printed, and some signals are printed by nobody."""
     last_lines = [f"stderr: {one_line(line)}" for line in node.stderr.strip().splitlines()[-3:]]
-    return ToRecognise([f"{node.stderr}\n{ending}"], last_lines)
+    return SignatureInput([f"{node.stderr}\n{ending}"], last_lines)
 
 
 def _first_use_of_cuda(recording: Recording, failure: Failure) -> list[str]:
-    touches = [seen for seen in recording.seen(CudaTouched) if seen.node == failure.process.node]
+    touches = [seen for seen in recording.seen(CudaUsed) if seen.node == failure.process.node]
     message = failure.raised.message if failure.raised else ""
     if not touches or not any(words in message for words in _CUDA_AFTER_A_FORK):
         return []
@@ -34,24 +34,24 @@ def _first_use_of_cuda(recording: Recording, failure: Failure) -> list[str]:
     return [f"CUDA was first {first.how} at {location_of(first.position) or 'a line of a library'}"]
 
 
-def _fault(recording: Recording, failure: Failure) -> Fault:
+def _fault(recording: Recording, failure: Failure) -> RuleResult:
     node, raised, entry = recording.nodes[failure.process.node], failure.raised, failure.after_effect
     if not raised or entry:
         evidence = [entry.advice()] if entry else []
         sought = _from_stderr(node, "" if raised else failure.describe())
-        return Fault(failure.describe(), failure.location, evidence, to_recognise=sought)
+        return RuleResult(failure.describe(), failure.location, evidence, to_recognise=sought)
     traceback = "".join(["Traceback (most recent call last):\n", *raised.route(), f"{raised.type}: {raised.message}\n"])
-    texts = ToRecognise([traceback, node.stderr], otherwise=[])
-    return Fault(failure.describe(), failure.location, _first_use_of_cuda(recording, failure), to_recognise=texts)
+    texts = SignatureInput([traceback, node.stderr], otherwise=[])
+    return RuleResult(failure.describe(), failure.location, _first_use_of_cuda(recording, failure), to_recognise=texts)
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     node = recording.deciding_node
     if failure := first_failure(recording):
         yield _fault(recording, failure)
     elif node.ending == "exit" and node.returncode and not probe_error(recording):
         message = f"the command ended with {describe_returncode(node.returncode)}"
-        yield Fault(message, None, to_recognise=_from_stderr(node, message))
+        yield RuleResult(message, None, to_recognise=_from_stderr(node, message))
 
 
 RULE = Rule(
@@ -68,7 +68,7 @@ If CUDA fails after a fork, the line that first used it
 is given.""",
     checks="exceptions",
     needs=required_evidence.EXCEPTIONS,
-    sample="""\
+    example="""\
 job_failed at train.py:14
   AttributeError in rank 1 at train.py:14: 'DistributedDataParallel' object has no attribute
   'reset_parameters'

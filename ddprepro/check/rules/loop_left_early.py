@@ -1,27 +1,35 @@
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.desync import VAGUER, Party, Standoff, has_passed, is_in_a_step, is_point_to_point, standoff
+from ddprepro.check.hangs.desync import (
+    GENERIC_HANG_RULES,
+    Desync,
+    WaitingRanks,
+    find_desync,
+    has_passed,
+    is_in_a_step,
+    is_point_to_point,
+)
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault
-from ddprepro.evidence.model import Wait
+from ddprepro.check.rule_result import RuleResult
+from ddprepro.evidence.model import RankState
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import Stepped
+from ddprepro.probe.protocol import OptimizerStepped
 from ddprepro.text import some_of
 
 
-def _is_past_the_loop(leaver: Party, stayer: Wait, recording: Recording) -> bool:
+def _is_past_the_loop(leaver: WaitingRanks, stayer: RankState, recording: Recording) -> bool:
     """And not before it, or inside it, or in a call that the other had a way round."""
     here, there = leaver.wait.surroundings, stayer.surroundings
     if recording.is_attached:
         has_trained = has_passed(leaver.wait, stayer)
     else:
-        has_trained = any(seen.pid == leaver.wait.pid for seen in recording.seen(Stepped))
+        has_trained = any(seen.pid == leaver.wait.pid for seen in recording.seen(OptimizerStepped))
     is_outside = bool(there.loops) and there.loops[-1] not in here.loops
     return has_trained and is_outside and set(here.conditions) <= set(there.conditions)
 
 
-def _why(leaver: Party, stayer: Wait, found: Standoff) -> Fault:
+def _why(leaver: WaitingRanks, stayer: RankState, found: Desync) -> RuleResult:
     ways, left = stayer.surroundings, f"{leaver.name} left the training loop first"
     ours, theirs = leaver.wait.progress, stayer.progress
     may_lack_data = ours.batches is None and not set(ways.loops) <= set(ways.counted)
@@ -51,8 +59,8 @@ def _why(leaver: Party, stayer: Wait, found: Standoff) -> Fault:
     return found.fault(stayer.frame.location, f"{left}: it {guesses}")
 
 
-def find(recording: Recording) -> Iterator[Fault]:
-    found = standoff(recording)
+def find(recording: Recording) -> Iterator[RuleResult]:
+    found = find_desync(recording)
     if not found or any(map(is_point_to_point, found.waits)):
         return
     if short := found.short_of_data:
@@ -78,9 +86,9 @@ are open, all are listed and no case is named.""",
 Every rank must take the same number of steps: give each as many batches, and share any decision to skip or to stop.""",
     checks="collective calls",
     needs=required_evidence.CALLS,
-    supersedes=(*VAGUER, "collectives_differ"),
+    supersedes=(*GENERIC_HANG_RULES, "collectives_differ"),
     cases=("uneven_inputs", "early_stop_one_rank"),
-    sample="""\
+    example="""\
 loop_left_early at train.py:11
   the ranks part at call 9, and the job was ended
   rank 0 in barrier at train.py:15: dist.barrier()

@@ -5,9 +5,9 @@ from ddprepro.check import required_evidence
 from ddprepro.check.replicas.group_by_model import model_of, of_the_first_job
 from ddprepro.check.replicas.weight_diff import layouts, names_in, unpacked
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, location_of
+from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import NonFinite, Weights
+from ddprepro.probe.protocol import NonFinite, WeightChecksums
 from ddprepro.text import name_ranks, some_of
 
 _SOURCES = {
@@ -17,10 +17,10 @@ _SOURCES = {
 }
 
 
-def _first_spoilt(recording: Recording) -> tuple[Weights, list[str], int] | None:
+def _first_spoilt(recording: Recording) -> tuple[WeightChecksums, list[str], int] | None:
     """With the parameters' names, and the step of the sample before."""
     known = layouts(recording)
-    samples = sorted((seen.event for _, seen in of_the_first_job(recording, Weights)), key=lambda one: one.step)
+    samples = sorted((seen.event for _, seen in of_the_first_job(recording, WeightChecksums)), key=lambda one: one.step)
     first_sums: dict[tuple[str, int], dict[str, float]] = {}
     for one in (one for one in samples if one.layout in known):
         sums = unpacked("f", one.sums)
@@ -49,7 +49,7 @@ def _sources(recording: Recording, after: int, until: int) -> list[NonFinite]:
     return []
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     if not (spoilt := _first_spoilt(recording)):
         return
     weights, names, last_finite = spoilt
@@ -64,7 +64,7 @@ def find(recording: Recording) -> Iterator[Fault]:
         position = first.position or position
     elif last_finite:
         evidence.append(f"they were finite after step {last_finite}, and no loss since was seen not to be")
-    yield Fault(f"the weights hold NaN or infinity after step {weights.step}", location_of(position), evidence)
+    yield RuleResult(f"the weights hold NaN or infinity after step {weights.step}", location_of(position), evidence)
 
 
 RULE = Rule(
@@ -81,7 +81,7 @@ Why the number arose is not seen, so no fix is given. On one rank, look at that 
 learning rate and the initial weights. To skip such a batch, skip it on every rank: see `skipped_batch`.""",
     checks="NaN and infinity",
     needs=required_evidence.FINITE,
-    sample="""\
+    example="""\
 non_finite at train.py:11
   the weights hold NaN or infinity after step 3
   in: weight, bias

@@ -4,7 +4,7 @@ from ddprepro.check import required_evidence
 from ddprepro.check.replicas.divergence_cause import Drift
 from ddprepro.check.replicas.divergence_search import drifts
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, location_of
+from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import some_of
 
@@ -18,10 +18,10 @@ def _what_went_in(drift: Drift) -> Iterator[str]:
         yield "the weights before this step were equal, and so were its gradients"
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     for drift in drifts(recording):
         evidence = [*drift.measurement, *_what_went_in(drift)]
-        yield Fault(drift.message, location_of(drift.pair.ours.position), evidence, subject=drift.model)
+        yield RuleResult(drift.message, location_of(drift.pair.ours.position), evidence, subject=drift.model)
 
 
 RULE = Rule(
@@ -34,7 +34,7 @@ was seen, so no fix is given. If the step's inputs were equal, look at the optim
 numbers, or use a rank's own loss. If the ranks parted between two sampled steps, look at what runs now and then.""",
     checks="parameters across ranks",
     needs=required_evidence.WEIGHTS,
-    sample="""\
+    example="""\
 parameters_differ at train.py:12
   parameters differ between ranks 0 and 1 after step 3
   differing: bias

@@ -7,7 +7,7 @@ from ddprepro.check.replicas.divergence_search import courses, drifts
 from ddprepro.check.replicas.unwrapped_models import has_a_wrapper
 from ddprepro.check.replicas.weight_diff import names_in
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, location_of
+from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import some_of
 
@@ -17,36 +17,38 @@ _IF_MEANT = (
 )
 
 
-def _late(drift: Drift) -> Fault:
+def _late(drift: Drift) -> RuleResult:
     built = location_of(drift.pair.ours.built_at) or "a line of a library"
     why = f"they were frozen or absent when DDP was built at {built}, so it never averages them"
     location = location_of(drift.pair.ours.position)
-    return Fault(drift.message, location, [*drift.measurement, why], "late_parameters", drift.model)
+    return RuleResult(drift.message, location, [*drift.measurement, why], "late_parameters", drift.model)
 
 
-def _loose(drift: Drift, is_beside_a_wrapper: bool) -> Fault:
+def _loose(drift: Drift, is_beside_a_wrapper: bool) -> RuleResult:
     layout, optimizer_at = drift.pair.layout, drift.pair.ours.built_at
     made_at = dict(zip(names_in(layout), layout.made_at, strict=False)).get(drift.gradients[0])
     optimizer = f"the optimizer built at {optimizer_at.location}" if optimizer_at else "an optimizer"
     holder = "no wrapper holds them" if is_beside_a_wrapper else "no DistributedDataParallel was built"
     evidence = [*drift.measurement, f"their gradients differ too: {optimizer} trains them, and {holder}"]
     if is_beside_a_wrapper:
-        return Fault(drift.message, location_of(made_at or optimizer_at), evidence, "unwrapped_parameters", drift.model)
+        return RuleResult(
+            drift.message, location_of(made_at or optimizer_at), evidence, "unwrapped_parameters", drift.model
+        )
     if any("all_reduce" in one.exchanges for one in drift.inputs):
         evidence.append("the program makes an all_reduce of their size, but the step did not use its result")
-    return Fault(drift.message, location_of(optimizer_at), evidence, subject=drift.model)
+    return RuleResult(drift.message, location_of(optimizer_at), evidence, subject=drift.model)
 
 
-def _advice(recording: Recording) -> Iterator[Fault]:
+def _advice(recording: Recording) -> Iterator[RuleResult]:
     for course in courses(recording):
         if course.drift and course.doubt:
             evidence = [*course.drift.measurement, f"no wrapper holds them, which may be meant: {course.doubt}"]
             location = location_of(course.drift.pair.ours.built_at)
-            yield Fault(course.drift.message, location, evidence, is_advice=True, fix=_IF_MEANT)
+            yield RuleResult(course.drift.message, location, evidence, is_advice=True, fix=_IF_MEANT)
             return
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     outside = [drift for drift in drifts(recording) if drift.cause == "outside"]
     if has_a_wrapper(recording):
         for drift in outside:
@@ -79,7 +81,7 @@ silence the advice, pass `--ignore parameters_outside_ddp`.""",
     needs=required_evidence.WEIGHTS,
     supersedes=("parameters_differ", "gradients_not_averaged", "hyperparameters_differ"),
     cases=("late_parameters", "unwrapped_parameters"),
-    sample="""\
+    example="""\
 parameters_outside_ddp at train.py:42
   parameters differ between ranks 0 and 1 after step 4
   differing: 0.weight, 0.bias

@@ -4,20 +4,20 @@ from collections.abc import Iterator
 from ddprepro.check import required_evidence
 from ddprepro.check.replicas.group_by_model import model_of, peers
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, location_of
+from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import SharedStorage
 from ddprepro.text import name_ranks, some_of
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     for group in peers(recording, SharedStorage, apart_by=lambda seen: seen.node):
         events = [seen.event for seen in group]
         users = Counter(memory for event in events for memory in set(event.memory.values()))
         shared = {name: None for event in events for name, memory in event.memory.items() if users[memory] > 1}
         if shared:
             ranks = name_ranks(event.ddp.rank for event in events if shared.keys() & event.memory.keys())
-            yield Fault(
+            yield RuleResult(
                 f"{ranks} train the same memory, so each update lands once for every rank",
                 location_of(events[0].position),
                 [f"in shared storage: {some_of(list(shared))}"],
@@ -37,7 +37,7 @@ model that is passed to `mp.spawn`.""",
     needs=required_evidence.STORAGE,
     supersedes=("parameters_differ", "state_differs_before_step"),
     cases=("shared_model_args",),
-    sample="""\
+    example="""\
 parameters_shared at train.py:23
   ranks 0-1 train the same memory, so each update lands once for every rank
   in shared storage: bias, weight

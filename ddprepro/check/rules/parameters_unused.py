@@ -3,22 +3,22 @@ from collections.abc import Iterator
 from ddprepro.check import required_evidence
 from ddprepro.check.first_failure import first_failure
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault
+from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import Unused
+from ddprepro.probe.protocol import UnusedParameters
 from ddprepro.text import some_of
 
 
-def find(recording: Recording) -> Iterator[Fault]:
-    failure, events = first_failure(recording), recording.seen(Unused)
+def find(recording: Recording) -> Iterator[RuleResult]:
+    failure, events = first_failure(recording), recording.seen(UnusedParameters)
     if failure and any(seen.origin == (failure.process.node, failure.process.pid) for seen in events):
         names = list(dict.fromkeys(name for seen in events for name in seen.event.names))
         evidence = [f"got no gradient: {some_of(names, most=20)}"] if names else []
         if any(seen.event.searched for seen in events):
             evidence.append("find_unused_parameters is on, so the forward used them, and backward did not reach them")
-            yield Fault(failure.describe(), failure.location, evidence)
+            yield RuleResult(failure.describe(), failure.location, evidence)
         elif names:
-            yield Fault(failure.describe(), failure.location, evidence, "unused_parameters")
+            yield RuleResult(failure.describe(), failure.location, evidence, "unused_parameters")
 
 
 RULE = Rule(
@@ -32,7 +32,7 @@ this gives their names.""",
     needs=required_evidence.EXCEPTIONS,
     supersedes=("job_failed", "parameters_differ", "gradients_not_averaged"),
     cases=("unused_parameters",),
-    sample="""\
+    example="""\
 parameters_unused at train.py:40
   RuntimeError in rank 1 at train.py:40: Expected to have finished reduction in the prior iteration
   before starting a new one. ...

@@ -3,12 +3,12 @@ from collections.abc import Iterator
 from ddprepro.check import required_evidence
 from ddprepro.check.first_failure import first_failure
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault
+from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import name_ranks
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     failure = first_failure(recording)
     if not (failure and failure.process.role == "rank" and failure.after_effect):
         return
@@ -17,7 +17,7 @@ def find(recording: Recording) -> Iterator[Fault]:
     is_one_job = len({process.rank for process in ranks}) == len(ranks)  # or else those may be of an earlier one
     if finished and is_one_job and failure.after_effect.id == "peer_gone":
         evidence = [f"{name_ranks(finished)} ended with exit status 0 while this one still needed it"]
-        yield Fault(failure.describe(), failure.location, evidence)
+        yield RuleResult(failure.describe(), failure.location, evidence)
 
 
 RULE = Rule(
@@ -31,7 +31,7 @@ rank made alone (`early_stop_one_rank`), or a call under `if rank == 0` (`rank0_
     checks="exceptions",
     needs=required_evidence.EXCEPTIONS,
     supersedes=("job_failed",),
-    sample="""\
+    example="""\
 rank_left_early at train.py:17
   RuntimeError in rank 0 at train.py:17: ... by peer ...
   rank 1 ended with exit status 0 while this one still needed it""",

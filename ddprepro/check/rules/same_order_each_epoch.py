@@ -5,32 +5,32 @@ from ddprepro.check.data.rank_samples import loaded_shards
 from ddprepro.check.data.shard_overlap import Shard
 from ddprepro.check.replicas.group_by_model import model_of
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, location_of
+from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import TrainingPass
+from ddprepro.probe.protocol import TrainingEpoch
 
-_FEWEST_INDICES = 16
+_MIN_INDICES = 16
 
 
-def _of_other_samplers(recording: Recording) -> Iterator[Fault]:
+def _of_other_samplers(recording: Recording) -> Iterator[RuleResult]:
     loops: dict[object, list[Shard]] = {}
     for shard in loaded_shards(recording):
         training = shard.training
-        if training and training.has_epochs and not training.sampler and len(shard.indices) >= _FEWEST_INDICES:
+        if training and training.has_epochs and not training.sampler and len(shard.indices) >= _MIN_INDICES:
             loops.setdefault((shard.rank, model_of(training), training.position, training.built_at), []).append(shard)
     for first, *later in loops.values():
-        if later and first.is_scrambled and len({tuple(one.indices[:_FEWEST_INDICES]) for one in (first, *later)}) == 1:
+        if later and first.is_scrambled and len({tuple(one.indices[:_MIN_INDICES]) for one in (first, *later)}) == 1:
             message = f"a sampler gave the same shuffled order in all {1 + len(later)} training epochs compared"
-            yield Fault(
+            yield RuleResult(
                 message, location_of(first.position), ["it has a set_epoch, which changed nothing if it was called"]
             )
             return
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     orders: dict[object, list[int]] = {}
     locations: dict[object, str | None] = {}
-    for seen in recording.seen(TrainingPass):
+    for seen in recording.seen(TrainingEpoch):
         training, sampler = seen.event, seen.event.sampler
         if sampler and sampler.shuffle:
             loop = seen.origin, training.ddp.number, sampler.source
@@ -39,7 +39,7 @@ def find(recording: Recording) -> Iterator[Fault]:
     epochs = {locations[loop]: len(own) for loop, own in orders.items() if len(own) > 1 and len(set(own)) == 1}
     for location, count in epochs.items():
         message = f"a shuffling DistributedSampler gave the same order in all {count} training epochs compared"
-        yield Fault(message, location, ["its epoch never changed"], "missing_set_epoch")
+        yield RuleResult(message, location, ["its epoch never changed"], "missing_set_epoch")
     yield from _of_other_samplers(recording)
 
 
@@ -55,7 +55,7 @@ DDP on one dataset. A sampler that is built anew in each epoch counts too. Any o
     checks="the sampler's epoch",
     needs=required_evidence.EPOCHS,
     cases=("missing_set_epoch",),
-    sample="""\
+    example="""\
 same_order_each_epoch at train.py:14
   a shuffling DistributedSampler gave the same order in all 3 training epochs compared
   its epoch never changed

@@ -5,12 +5,12 @@ from ddprepro.check import required_evidence
 from ddprepro.check.replicas.divergence_search import is_data_parallel
 from ddprepro.check.replicas.group_by_model import peers
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, location_of
+from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import Draws, Frame, TrainingPass, WorkerDrew
+from ddprepro.probe.protocol import Frame, RngStates, TrainingEpoch, WorkerUsedRng
 
 
-def _is_shared(generator: str, ranks: list[Draws]) -> bool:
+def _is_shared(generator: str, ranks: list[RngStates]) -> bool:
     states = {one.states.get(generator) for one in ranks}
     return len(states) == 1 and None not in states
 
@@ -27,20 +27,21 @@ def _in_the_steps(recording: Recording) -> Iterator[tuple[str, Frame | None, boo
 
 def _in_the_workers(recording: Recording) -> Iterator[tuple[str, Frame | None, bool]]:
     seeds = {
-        (seen.node, seen.event.rank_pid, seen.event.given_seed): seen.event.seed for seen in recording.seen(WorkerDrew)
+        (seen.node, seen.event.rank_pid, seen.event.given_seed): seen.event.seed
+        for seen in recording.seen(WorkerUsedRng)
     }
-    for ranks in peers(recording, TrainingPass):
+    for ranks in peers(recording, TrainingEpoch):
         drawn = {seeds.get((*seen.origin, seen.event.worker_seed or 0)) for seen in ranks}
         if len(drawn) == 1 and None not in drawn and is_data_parallel(recording, ranks[0].event):
-            seeded_at = next((one.seeded_at for one in recording.of(Draws)), None)
+            seeded_at = next((one.seeded_at for one in recording.of(RngStates)), None)
             why = "the training loader's workers draw from torch, and have the same seed on every rank"
             yield why, seeded_at or ranks[0].event.position, True
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     for why, position, is_torchs in islice(chain(_in_the_steps(recording), _in_the_workers(recording)), 1):
         message = "training draws random numbers, and every rank draws the same"
-        yield Fault(message, location_of(position), [why], "same_noise" if is_torchs else None)
+        yield RuleResult(message, location_of(position), [why], "same_noise" if is_torchs else None)
 
 
 RULE = Rule(
@@ -58,7 +59,7 @@ The line is that of the latest `torch.manual_seed`, or else of the step.""",
     checks="random numbers",
     needs=required_evidence.DRAWS,
     cases=("same_noise",),
-    sample="""\
+    example="""\
 same_random_numbers at train.py:5
   training draws random numbers, and every rank draws the same
   5 steps each drew from torch, and left every rank the same state

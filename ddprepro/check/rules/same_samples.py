@@ -3,9 +3,9 @@ from itertools import pairwise
 
 from ddprepro.check import required_evidence
 from ddprepro.check.data.rank_samples import comparisons
-from ddprepro.check.data.shard_overlap import MOST, Comparison, Shard
+from ddprepro.check.data.shard_overlap import MOST, Shard, ShardComparison
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, location_of
+from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import some_of
 
@@ -13,7 +13,7 @@ _OF_A_STREAM = 0.75  # a buffer that shuffles it leaves the ends of the windows 
 _OWN_SEED = "Seed what draws the batches with the rank added, or give each rank its own part of the data."
 
 
-def _telling_share(found: Comparison, count: int) -> float:
+def _telling_share(found: ShardComparison, count: int) -> float:
     training = found.training
     if training and training.iterable:
         return _OF_A_STREAM
@@ -24,7 +24,7 @@ def _telling_share(found: Comparison, count: int) -> float:
     return MOST
 
 
-def _same(found: Comparison) -> tuple[Shard, Shard, int, int] | None:
+def _same(found: ShardComparison) -> tuple[Shard, Shard, int, int] | None:
     """Two ranks, how many distinct samples they share, and out of how many."""
     if found.in_step:
         ours, theirs = found.in_step
@@ -38,14 +38,14 @@ def _same(found: Comparison) -> tuple[Shard, Shard, int, int] | None:
     return None
 
 
-def _fault(found: Comparison, ours: Shard, theirs: Shard, shared: int, count: int) -> Fault:
+def _fault(found: ShardComparison, ours: Shard, theirs: Shard, shared: int, count: int) -> RuleResult:
     training, location = found.training, location_of(ours.position)
     message = f"ranks {ours.rank} and {theirs.rank} train on the same samples"
     evidence = [f"{shared} of the first {count} distinct samples are identical on both"]
     if not training:
         is_one_batch = len(set(map(tuple, ours.batches))) == 1
         evidence += ["it is one batch throughout, as in a benchmark"] * is_one_batch
-        return Fault(message, location, evidence, subject=location, is_advice=is_one_batch, fix=_OWN_SEED)
+        return RuleResult(message, location, evidence, subject=location, is_advice=is_one_batch, fix=_OWN_SEED)
     if found.samplers and found.is_whole and training.size:
         evidence.append(
             f"{max(0, training.size - len(set().union(*found.distinct)))} of {training.size} are never seen"
@@ -55,12 +55,12 @@ def _fault(found: Comparison, ours: Shard, theirs: Shard, shared: int, count: in
     if training.built_at and training.built_at != training.position:
         evidence.append(f"the loader is built at {training.built_at.location}")
     if training.replaces:
-        return Fault(message, location, evidence, subject=location, fix=_OWN_SEED)
+        return RuleResult(message, location, evidence, subject=location, fix=_OWN_SEED)
     case = "iterable_not_sharded" if training.iterable else "missing_sampler" if training.is_unsplit else None
-    return Fault(message, location, evidence, case, subject=location)
+    return RuleResult(message, location, evidence, case, subject=location)
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     pairs = [(found, _same(found)) for found in comparisons(recording)]
     # A generator's inputs are noise, which ranks may share while another model's samples differ.
     if all(same for found, same in pairs if not found.training):
@@ -80,7 +80,7 @@ step is only advice.""",
     needs=required_evidence.SAMPLES,
     supersedes=("shards_overlap",),
     cases=("missing_sampler", "iterable_not_sharded"),
-    sample="""\
+    example="""\
 same_samples at train.py:13
   ranks 0 and 1 train on the same samples
   64 of the first 64 distinct samples are identical on both

@@ -2,16 +2,16 @@ from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, location_of
+from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import Joined, TrainingPass
+from ddprepro.probe.protocol import ProcessGroupInitialized, TrainingEpoch
 
 
-def find(recording: Recording) -> Iterator[Fault]:
-    world_size = max((joined.world_size for joined in recording.of(Joined)), default=0)
+def find(recording: Recording) -> Iterator[RuleResult]:
+    world_size = max((joined.world_size for joined in recording.of(ProcessGroupInitialized)), default=0)
     sizes = {
         location_of(one.position): (one.sampler.replicas, ranks)
-        for one in recording.of(TrainingPass)
+        for one in recording.of(TrainingEpoch)
         if one.sampler and one.sampler.replicas != (ranks := one.ddp.size or len(one.ddp.group))
         # Under tensor or context parallelism, several ranks of a mesh rightly take the same part.
         if one.ddp.kind == "ddp" or one.sampler.replicas > ranks == world_size
@@ -19,9 +19,9 @@ def find(recording: Recording) -> Iterator[Fault]:
     for location, (replicas, ranks) in sizes.items():
         message = f"the sampler splits the data {replicas} ways, but {ranks} train on it"
         if replicas > ranks:
-            yield Fault(message, location, ["some samples are never seen"], "sampler_replicas", subject=location)
+            yield RuleResult(message, location, ["some samples are never seen"], "sampler_replicas", subject=location)
         else:
-            yield Fault(message, location, ["ranks repeat each other's samples"], subject=location)
+            yield RuleResult(message, location, ["ranks repeat each other's samples"], subject=location)
 
 
 RULE = Rule(
@@ -35,7 +35,7 @@ The `num_replicas` of the training loader's `DistributedSampler` is not the size
     needs=required_evidence.SAMPLER,
     supersedes=("same_samples", "shards_overlap"),
     cases=("sampler_replicas",),
-    sample="""\
+    example="""\
 sampler_size_wrong at train.py:13
   the sampler splits the data 4 ways, but 2 train on it
   some samples are never seen

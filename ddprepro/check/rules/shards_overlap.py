@@ -2,9 +2,9 @@ from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
 from ddprepro.check.data.rank_samples import comparisons, passes_compared
-from ddprepro.check.data.shard_overlap import Comparison
+from ddprepro.check.data.shard_overlap import ShardComparison
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, location_of
+from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Frame
 from ddprepro.text import some_of
@@ -13,7 +13,7 @@ _SPLIT_ONCE = "Leave out the DistributedSampler where a library, as in Accelerat
 _Cause = tuple[str, Frame | None, str | None]  # the evidence, the line and the case
 
 
-def _counts(found: Comparison) -> Iterator[str]:
+def _counts(found: ShardComparison) -> Iterator[str]:
     if not found.repeated:
         return
     seen, training = len(set().union(*found.distinct)), found.training
@@ -29,7 +29,7 @@ def _counts(found: Comparison) -> Iterator[str]:
         yield f"only {seen} were distinct, so {found.drawn - seen} others went unseen"
 
 
-def _of_the_samplers(found: Comparison) -> _Cause | None:
+def _of_the_samplers(found: ShardComparison) -> _Cause | None:
     """A DistributedSampler takes its share of a shuffle that every rank must make alike."""
     samplers = found.samplers
     if not samplers or len({one.training.size for one in found.shards if one.training}) > 1:
@@ -50,7 +50,7 @@ def _of_the_samplers(found: Comparison) -> _Cause | None:
     return None
 
 
-def _split_twice(found: Comparison) -> Fault | None:
+def _split_twice(found: ShardComparison) -> RuleResult | None:
     """Each rank has a share of its share."""
     training, ranks = found.training, len(found.shards)
     if not (training and training.inner_sampler and training.size and found.is_whole):
@@ -64,12 +64,12 @@ def _split_twice(found: Comparison) -> Fault | None:
         f"in an epoch, {training.size - found.drawn} of the dataset's {training.size} were never seen",
         "a DistributedSampler takes this rank's share, and the sampler that wraps it takes a share of that",
     ]
-    return Fault(
+    return RuleResult(
         "the ranks' shards miss samples", location_of(training.inner_sampler.made_at), evidence, fix=_SPLIT_ONCE
     )
 
 
-def _fault(found: Comparison, cause: _Cause | None) -> Fault:
+def _fault(found: ShardComparison, cause: _Cause | None) -> RuleResult:
     loop, built_at = found.shards[0].position, found.training.built_at if found.training else None
     why, position, case = cause or ("", None, None)
     if not cause and len({dataset.split for dataset in found.datasets}) > 1:
@@ -82,10 +82,10 @@ def _fault(found: Comparison, cause: _Cause | None) -> Fault:
     if cause and found.is_whole and not found.repeated:
         message = "the ranks' shards miss samples"
     evidence = [*_counts(found), *filter(None, [why])]
-    return Fault(message, location_of(position or built_at or loop), evidence, case, subject=location_of(loop))
+    return RuleResult(message, location_of(position or built_at or loop), evidence, case, subject=location_of(loop))
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     for found in (*comparisons(recording), *passes_compared(recording)):
         cause = _of_the_samplers(found)
         if cause or (found in comparisons(recording) and found.overlaps):
@@ -111,7 +111,7 @@ Padding, drawing with replacement, and one step's repeated augmentation of a sam
     checks="overlap of shards",
     needs=required_evidence.SHARDS,
     cases=("sampler_seed", "split_per_rank"),
-    sample="""\
+    example="""\
 shards_overlap at train.py:13
   the ranks' shards repeat some samples and miss others
   in epoch 1, the ranks drew 64 samples, and 15 were repeated on another rank

@@ -1,23 +1,23 @@
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.collective_matching import compared_ranks, lineups
-from ddprepro.check.hangs.final_stall import Halt, halt, own_failure
+from ddprepro.check.hangs.collective_matching import collective_matches, compared_ranks
+from ddprepro.check.hangs.final_stall import FinalStall, find_final_stall, own_failure
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault
-from ddprepro.evidence.model import Wait
-from ddprepro.evidence.rank_states import LOADER, describe_frame, describe_waits, is_waiting
+from ddprepro.check.rule_result import RuleResult
+from ddprepro.evidence.model import RankState
+from ddprepro.evidence.rank_states import LOADER, describe_frame, describe_rank_states, is_waiting
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import name_ranks
 
-_MOST_WORKERS = 3
+_MAX_WORKERS = 3
 
 
-def _named(waits: list[Wait]) -> str:
+def _named(waits: list[RankState]) -> str:
     return name_ranks(wait.rank for wait in waits)
 
 
-def _held_up_by(holders: list[Wait], has_waiters: bool) -> tuple[str, list[str]]:
+def _held_up_by(holders: list[RankState], has_waiters: bool) -> tuple[str, list[str]]:
     """The line to look at, and the evidence."""
     first = min(holders, key=lambda wait: not wait.workers)
     why = (
@@ -27,7 +27,7 @@ def _held_up_by(holders: list[Wait], has_waiters: bool) -> tuple[str, list[str]]
     )
     if first.inside != LOADER or not first.workers:
         return first.frame.location, [why]
-    stacks = list(dict.fromkeys(tuple(stack) for stack in first.workers))[:_MOST_WORKERS]
+    stacks = list(dict.fromkeys(tuple(stack) for stack in first.workers))[:_MAX_WORKERS]
     workers = [
         f"a DataLoader worker of rank {first.rank} is at {describe_frame(stack[-1])}"
         + "".join(f"; called from {frame.location}" for frame in reversed(stack[-4:-1]))
@@ -36,10 +36,10 @@ def _held_up_by(holders: list[Wait], has_waiters: bool) -> tuple[str, list[str]]
     return stacks[0][-1].location, [why, *workers]
 
 
-def _calls_awaited(recording: Recording, found: Halt) -> list[str]:
+def _calls_awaited(recording: Recording, found: FinalStall) -> list[str]:
     """For ranks that have gone past the call that they wait for, as under NCCL."""
     beyond = {wait.rank for wait in found.waiting if not wait.call}
-    partings = [lineup.shortfall for lineup in lineups(recording) if lineup.shortfall]
+    partings = [lineup.shortfall for lineup in collective_matches(recording) if lineup.shortfall]
     return [
         f"{side.name} made {side.call.name} at {describe_frame(side.call.site.frame)}, which cannot complete"
         for parting in partings[:3]
@@ -48,7 +48,7 @@ def _calls_awaited(recording: Recording, found: Halt) -> list[str]:
     ]
 
 
-def _explain(recording: Recording, found: Halt) -> tuple[str, list[str]]:
+def _explain(recording: Recording, found: FinalStall) -> tuple[str, list[str]]:
     missing = [f"not seen: {name_ranks(found.missing)}"] if found.missing else []
     if found.holders:
         location, evidence = _held_up_by(found.holders, bool(found.waiting))
@@ -71,38 +71,40 @@ def _explain(recording: Recording, found: Halt) -> tuple[str, list[str]]:
         ]
     if found.missing:
         return location, [f"every rank that was seen is waiting; {missing[0]}, so look there"]
-    if compared_ranks(recording) and not any(lineup.clash or lineup.shortfall for lineup in lineups(recording)):
+    if compared_ranks(recording) and not any(
+        lineup.clash or lineup.shortfall for lineup in collective_matches(recording)
+    ):
         return location, [
             "every rank has made the same calls, so it is the transfer or the device that does not finish"
         ]
     return location, ["every rank that was seen is waiting, and the stacks do not tell for what"]
 
 
-def _that_lasted(recording: Recording, found: Halt) -> Iterator[Fault]:
+def _that_lasted(recording: Recording, found: FinalStall) -> Iterator[RuleResult]:
     failure, node = own_failure(recording), recording.deciding_node
     # A short stall counts only if something ended the job for it, and a rank can be named.
     is_cut_short = bool(found.holders and found.waiting) and not failure and node.ending != "cut_off"
     if found.is_long or is_cut_short:
         location, evidence = _explain(recording, found)
         message = f"no progress for {found.seconds:.0f} s" if found.seconds else "the stacks show where the ranks are"
-        yield Fault(
-            message, location, [*describe_waits(found.waits), *evidence], subject="the stall" if failure else None
+        yield RuleResult(
+            message, location, [*describe_rank_states(found.waits), *evidence], subject="the stall" if failure else None
         )
 
 
-def _that_ended(recording: Recording) -> Iterator[Fault]:
+def _that_ended(recording: Recording) -> Iterator[RuleResult]:
     stalls = [stall for node in recording.nodes for stall in node.stalls if stall.is_long]
-    for stall in stalls if not halt(recording) else [stall for stall in stalls if stall.is_over]:
+    for stall in stalls if not find_final_stall(recording) else [stall for stall in stalls if stall.is_over]:
         holders = [wait for wait in stall.waits if not is_waiting(wait)]
         location, evidence = stall.waits[0].frame.location, list[str]()
         if holders:
             location, evidence = _held_up_by(holders, len(holders) < len(stall.waits))
         message = f"no progress for {stall.seconds:.0f} s, and then the job went on"
-        yield Fault(message, location, [*describe_waits(stall.waits), *evidence], is_advice=True)
+        yield RuleResult(message, location, [*describe_rank_states(stall.waits), *evidence], is_advice=True)
 
 
-def find(recording: Recording) -> Iterator[Fault]:
-    if found := halt(recording):
+def find(recording: Recording) -> Iterator[RuleResult]:
+    if found := find_final_stall(recording):
         yield from _that_lasted(recording, found)
     yield from list({fault.location: fault for fault in _that_ended(recording)}.values())[:3]
 
@@ -121,7 +123,7 @@ or a signal ends the job while one rank holds up the rest; that rank may only ha
     checks="stalls",
     needs=required_evidence.PLACES,
     supersedes=("time_limit_passed", "job_failed"),
-    sample="""\
+    example="""\
 stalled at train.py:15
   no progress for 8 s
   rank 0 in backward at train.py:11: model(inputs).pow(2).mean().backward()

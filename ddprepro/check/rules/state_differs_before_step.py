@@ -5,26 +5,26 @@ from ddprepro.check.replicas.divergence_cause import Drift, inputs_of
 from ddprepro.check.replicas.divergence_search import drifts
 from ddprepro.check.replicas.group_by_model import of_the_first_job
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, location_of
+from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import BuiltDdp, Stepped, Weights
+from ddprepro.probe.protocol import DdpCreated, OptimizerStepped, WeightChecksums
 from ddprepro.text import name_ranks, some_of
 
 _STEP_TOGETHER = "Step on every rank or on none: all-reduce the flag that decides it."
 _START_ALIKE = "Broadcast rank 0's weights before the first step, as DDP does when it is built."
 
 
-def _fewer_steps(drift: Drift) -> Fault:
+def _fewer_steps(drift: Drift) -> RuleResult:
     ahead, behind = sorted((drift.pair.ours, drift.pair.theirs), key=lambda one: inputs_of(one).reductions)
     why = (
         f"rank {behind.ddp.rank} left out an optimizer step: it took this one after {inputs_of(behind).reductions} "
         f"reductions of gradients, and rank {ahead.ddp.rank} after {inputs_of(ahead).reductions}"
     )
     location = location_of(ahead.position)
-    return Fault(drift.message, location, [*drift.measurement, why], subject=drift.model, fix=_STEP_TOGETHER)
+    return RuleResult(drift.message, location, [*drift.measurement, why], subject=drift.model, fix=_STEP_TOGETHER)
 
 
-def _changed(drift: Drift) -> Fault:
+def _changed(drift: Drift) -> RuleResult:
     ours, of_weights = drift.pair.ours, drift.cause == "weights"
     what = "the weights" if of_weights else f"the optimizer's {some_of(drift.state)}"
     evidence = [*drift.measurement, f"{what} differed before that step"]
@@ -36,18 +36,20 @@ def _changed(drift: Drift) -> Fault:
     if loads:
         evidence.append(f"load_state_dict was called on {name_ranks(loads)}" + " only" * (len(loads) == 1))
         case = "resume_on_one_rank" if len(loads) == 1 else None
-        return Fault(drift.message, location_of(next(iter(loads.values()))), evidence, case, drift.model)
+        return RuleResult(drift.message, location_of(next(iter(loads.values()))), evidence, case, drift.model)
     if of_weights and ours.step == 1 and ours.ddp.kind == "loose":
         evidence.append("no wrapper holds them, so nothing made them equal at the start")
-        return Fault(drift.message, location_of(ours.built_at), evidence, subject=drift.model, fix=_START_ALIKE)
+        return RuleResult(drift.message, location_of(ours.built_at), evidence, subject=drift.model, fix=_START_ALIKE)
     since = f"step {drift.last_equal}" if drift.last_equal else f"the wrapping at {location_of(ours.built_at)}"
     evidence.append(f"a rank changed its own outside any step, since {since}")
-    return Fault(drift.message, location_of(ours.position), evidence, subject=drift.model)
+    return RuleResult(drift.message, location_of(ours.position), evidence, subject=drift.model)
 
 
-def _never_stepped(recording: Recording) -> Iterator[Fault]:
-    built, stepped = ({rank for rank, _ in of_the_first_job(recording, kind)} for kind in (BuiltDdp, Stepped))
-    samples = [seen.event for _, seen in of_the_first_job(recording, Weights) if seen.event.ddp.kind == "ddp"]
+def _never_stepped(recording: Recording) -> Iterator[RuleResult]:
+    built, stepped = (
+        {rank for rank, _ in of_the_first_job(recording, kind)} for kind in (DdpCreated, OptimizerStepped)
+    )
+    samples = [seen.event for _, seen in of_the_first_job(recording, WeightChecksums) if seen.event.ddp.kind == "ddp"]
     # A third reduction needs the others to have come through the step after the second.
     later = next((one for one in samples if one.step >= 3 and inputs_of(one).is_reduced), None)
     is_shared_by_hand = any(inputs_of(one).exchanges for one in samples)
@@ -55,10 +57,12 @@ def _never_stepped(recording: Recording) -> Iterator[Fault]:
         return
     if idle := (built - stepped) & set(later.ddp.group or built):
         message = f"{name_ranks(idle)} took no optimizer step while rank {later.ddp.rank} trained the same DDP"
-        yield Fault(message, location_of(later.position), ["DDP shares gradients, and not weights"], fix=_STEP_TOGETHER)
+        yield RuleResult(
+            message, location_of(later.position), ["DDP shares gradients, and not weights"], fix=_STEP_TOGETHER
+        )
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     for drift in drifts(recording):
         if drift.cause == "fewer_steps":
             yield _fewer_steps(drift)
@@ -80,7 +84,7 @@ checkpoint, changed its weights, or left out a step. The line is that of `load_s
     needs=required_evidence.WEIGHTS,
     supersedes=("parameters_differ", "hyperparameters_differ"),
     cases=("resume_on_one_rank",),
-    sample="""\
+    example="""\
 state_differs_before_step at train.py:14
   parameters differ between ranks 0 and 1 after step 1
   differing: weight, bias

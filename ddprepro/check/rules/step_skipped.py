@@ -2,10 +2,10 @@ from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
 from ddprepro.check.hangs.collective_matching import parting_at
-from ddprepro.check.hangs.desync import VAGUER, Party, Standoff, has_passed, is_in_a_step, standoff
+from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, WaitingRanks, find_desync, has_passed, is_in_a_step
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault
-from ddprepro.evidence.model import Surroundings, Wait
+from ddprepro.check.rule_result import RuleResult
+from ddprepro.evidence.model import ControlFlow, RankState
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import some_of
 
@@ -19,17 +19,17 @@ _MISSES = {
 }
 
 
-def _backward(stayer: Party) -> Wait | None:
+def _backward(stayer: WaitingRanks) -> RankState | None:
     """The stayer's latest, which shows the ways round it."""
     if stayer.wait.call == "backward":
         return stayer.wait
     side = stayer.side
     calls = side.history.calls(side.call.number - 64, side.call.number) if side and side.call else []
     site = next((call.site for call in reversed(calls) if call.site.via == "backward"), None)
-    return Wait(stayer.wait.rank, "backward", site.frame, 0.0, surroundings=site.surroundings) if site else None
+    return RankState(stayer.wait.rank, "backward", site.frame, 0.0, surroundings=site.surroundings) if site else None
 
 
-def _first_miss(found: Standoff, skipper: Party, stayer: Party, miss: str) -> list[str]:
+def _first_miss(found: Desync, skipper: WaitingRanks, stayer: WaitingRanks, miss: str) -> list[str]:
     """Equal calls of different batches meet, so the ranks may have parted long before they stick."""
     assert found.parting and skipper.side and stayer.side
     ours, theirs, number = skipper.side.history, stayer.side.history, found.parting.number
@@ -44,7 +44,7 @@ def _first_miss(found: Standoff, skipper: Party, stayer: Party, miss: str) -> li
     return [f"that was {'after' if is_kept else 'no later than'} its step {steps}{since}"]
 
 
-def _place(ways: Surroundings, backward: Wait, miss: str) -> tuple[str, str]:
+def _place(ways: ControlFlow, backward: RankState, miss: str) -> tuple[str, str]:
     """The line to look at, and the words for it."""
     skips = (miss == "raised" and ways.handlers) or ways.skips
     if miss in ("cut_off", "unsynchronised") or not skips:
@@ -53,7 +53,7 @@ def _place(ways: Surroundings, backward: Wait, miss: str) -> tuple[str, str]:
     return (skips[0] if len(skips) == 1 else backward.frame.location), where
 
 
-def _counted(found: Standoff, skipper: Party, stayer: Party) -> Fault | None:
+def _counted(found: Desync, skipper: WaitingRanks, stayer: WaitingRanks) -> RuleResult | None:
     miss = next((name for name in _MISSES if getattr(skipper.tally, name) > getattr(stayer.tally, name)), None)
     backward = _backward(stayer)
     is_behind = is_in_a_step(stayer.wait) or skipper.tally.dropped_batches > stayer.tally.dropped_batches
@@ -70,7 +70,7 @@ def _counted(found: Standoff, skipper: Party, stayer: Party) -> Fault | None:
     )
 
 
-def _from_the_source(found: Standoff, skipper: Party, stayer: Party) -> Fault | None:
+def _from_the_source(found: Desync, skipper: WaitingRanks, stayer: WaitingRanks) -> RuleResult | None:
     """For a rank that has only just passed the backward, or that has no DataLoader to count its batches."""
     here, there = skipper.wait.surroundings, stayer.wait.surroundings
     if stayer.wait.call != "backward" or not there.skips or found.own_conditions(skipper.wait):
@@ -87,8 +87,8 @@ def _from_the_source(found: Standoff, skipper: Party, stayer: Party) -> Fault | 
     return found.fault(location, f"{skipper.name} went on without this backward pass{where}", "skipped_batch")
 
 
-def find(recording: Recording) -> Iterator[Fault]:
-    found = standoff(recording)
+def find(recording: Recording) -> Iterator[RuleResult]:
+    found = find_desync(recording)
     if not found or found.unseen or (found.parting and found.parting.is_of_new_groups):
         return
     parties = found.parties[:7] + found.parties[7:][-1:]
@@ -115,9 +115,9 @@ Every rank must reduce the gradients in the same steps. Share the decision to sk
 the model and is zero, such as `output.sum() * 0`.""",
     checks="collective calls",
     needs=required_evidence.CALLS,
-    supersedes=(*VAGUER, "collectives_differ", "loop_left_early", "collective_skipped"),
+    supersedes=(*GENERIC_HANG_RULES, "collectives_differ", "loop_left_early", "collective_skipped"),
     cases=("skipped_batch",),
-    sample="""\
+    example="""\
 step_skipped at train.py:15
   the ranks part at call 9, and the job was ended
   rank 0 in backward at train.py:11: model(inputs).pow(2).mean().backward()

@@ -3,12 +3,12 @@ from collections.abc import Iterator
 from ddprepro.check import required_evidence
 from ddprepro.check.first_failure import first_failure
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import Fault, location_of
+from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import Culprit, Unpicklable
+from ddprepro.probe.protocol import PicklingFailed, UnpicklableObject
 
 
-def _case(culprit: Culprit) -> str | None:
+def _case(culprit: UnpicklableObject) -> str | None:
     if culprit.type == "SummaryWriter":
         return "summary_writer"
     if culprit.kind == "handle" and culprit.in_dataset:
@@ -21,7 +21,7 @@ def _case(culprit: Culprit) -> str | None:
     }.get(culprit.kind)
 
 
-def _describe(culprit: Culprit) -> str:
+def _describe(culprit: UnpicklableObject) -> str:
     what = {
         "parametrized": "parametrized",
         "nonleaf": "a tensor that is part of an autograd graph",
@@ -33,21 +33,21 @@ def _describe(culprit: Culprit) -> str:
     return f"{culprit.path} is {holder}{what}"
 
 
-def find(recording: Recording) -> Iterator[Fault]:
+def find(recording: Recording) -> Iterator[RuleResult]:
     failure = first_failure(recording)
     frames = failure.raised.frames if failure and failure.raised else []
     if not any(frame.file.endswith("multiprocessing/reduction.py") for frame in frames):
         return  # the job caught the error, or failed first in some other way
     # One fault for each kind of object, however many ranks met it.
-    alike: dict[tuple[str | None, str | None, str], dict[str, Culprit]] = {}
-    for event in recording.of(Unpicklable):
+    alike: dict[tuple[str | None, str | None, str], dict[str, UnpicklableObject]] = {}
+    for event in recording.of(PicklingFailed):
         for culprit in event.objects:
             key = _case(culprit), location_of(event.position), event.receiver
             alike.setdefault(key, {})[_describe(culprit)] = culprit
     for (case, location, receiver), culprits in alike.items():
         first, *others = culprits
         evidence = [*(f"also: {other}" for other in others), culprits[first].problem]
-        yield Fault(f"{first}, so it cannot be sent to {receiver}", location, evidence, case)
+        yield RuleResult(f"{first}, so it cannot be sent to {receiver}", location, evidence, case)
 
 
 RULE = Rule(
@@ -70,7 +70,7 @@ to every object that it refuses.""",
         "local_function_pickle",
         "dataset_handle_pickle",
     ),
-    sample="""\
+    example="""\
 unpicklable_object at train.py:3
   args[0]['guard'] is a lock, so it cannot be sent to a new process
   TypeError: cannot pickle '_thread.lock' object

@@ -3,13 +3,13 @@
 from itertools import groupby
 
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.known_error import Entry
-from ddprepro.catalog.selection import GROUPS, Known, group_of
+from ddprepro.catalog.known_error import KnownError
+from ddprepro.catalog.selection import GROUPS, CatalogItem, group_of
 from ddprepro.cli.printer import Printer
 from ddprepro.text import one_line
 
 
-def as_data(found: list[Known]) -> dict[str, object]:
+def as_data(found: list[CatalogItem]) -> dict[str, object]:
     rows: dict[str, list[object]] = {"cases": [], "entries": []}
     for known in found:
         row = {"id": known.id, "title": known.record.title, "tags": known.record.tags, "path": str(known.folder)}
@@ -17,7 +17,7 @@ def as_data(found: list[Known]) -> dict[str, object]:
     return {"schema": 1, **rows}
 
 
-def _heading(known: Known) -> tuple[str, str]:
+def _heading(known: CatalogItem) -> tuple[str, str]:
     """With the tag that selects its members, if one does."""
     if isinstance(known, Case):
         return GROUPS[group_of(known)], group_of(known)
@@ -26,11 +26,13 @@ def _heading(known: Known) -> tuple[str, str]:
     return "Symptoms and after-effects, which name no cause", ""
 
 
-def show_list(printer: Printer, found: list[Known]) -> None:
+def show_list(printer: Printer, found: list[CatalogItem]) -> None:
     width = max(len(known.id) for known in found)
-    cases: list[Known] = [known for known in found if isinstance(known, Case)]
-    entries = sorted((known for known in found if isinstance(known, Entry)), key=lambda one: (_heading(one), one.id))
-    for number, ((heading, group), members) in enumerate(groupby(cases + list[Known](entries), key=_heading)):
+    cases: list[CatalogItem] = [known for known in found if isinstance(known, Case)]
+    entries = sorted(
+        (known for known in found if isinstance(known, KnownError)), key=lambda one: (_heading(one), one.id)
+    )
+    for number, ((heading, group), members) in enumerate(groupby(cases + list[CatalogItem](entries), key=_heading)):
         printer.say("\n" if number else "", (heading, "bold"), (f" (--tag {group})" if group else "", "dim"))
         for known in members:
             tags = " ".join(f"#{tag}" for tag in known.record.tags if tag != group)

@@ -4,8 +4,8 @@ import difflib
 import textwrap
 
 from ddprepro.catalog.case import Case, Script
-from ddprepro.catalog.known_error import Entry
-from ddprepro.catalog.selection import Known, is_built_in
+from ddprepro.catalog.known_error import KnownError
+from ddprepro.catalog.selection import CatalogItem, is_built_in
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_docs import rule_page
 from ddprepro.cli.printer import Printer
@@ -61,11 +61,11 @@ def _show_case(printer: Printer, case: Case) -> None:
             printer.say(f"  {setting.value}: {describe_trials(case, setting)}")
 
 
-def show_page(printer: Printer, subject: Known | Rule) -> None:
+def show_page(printer: Printer, subject: CatalogItem | Rule) -> None:
     match subject:
         case Case():
             _show_case(printer, subject)
-        case Entry():
+        case KnownError():
             printer.say_markdown(subject.page())
             printer.say("\nThis can be recognised in a log, but has no scripts to run.")
         case Rule():

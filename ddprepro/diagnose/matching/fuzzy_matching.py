@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from ddprepro.catalog.phrases import find_any, fold
 from ddprepro.catalog.signature import Signature
 
-_FEWEST_WORDS = 5  # in fewer, a slip makes another message
+_MIN_WORDS = 5  # in fewer, a slip makes another message
 _LEAST_LIKENESS = 0.8
 
 
@@ -19,7 +19,7 @@ def _is_a_slip(typed: str, word: str) -> bool:
 
 
 def _nearly_holds(said: list[str], message: list[str]) -> bool:
-    if len(message) < _FEWEST_WORDS or len(set(message) - set(said)) > 1:
+    if len(message) < _MIN_WORDS or len(set(message) - set(said)) > 1:
         return False
     for start in range(len(said) - len(message) + 1):
         slips = [(typed, word) for typed, word in zip(said[start:], message, strict=False) if typed != word]

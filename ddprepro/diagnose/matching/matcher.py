@@ -5,9 +5,9 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ddprepro.catalog.known_error import Entry
+from ddprepro.catalog.known_error import KnownError
 from ddprepro.catalog.phrases import find_any
-from ddprepro.catalog.selection import Known
+from ddprepro.catalog.selection import CatalogItem
 from ddprepro.diagnose.matching.fuzzy_matching import Retyped
 from ddprepro.diagnose.matching.observations import Findings
 from ddprepro.diagnose.matching.signature_rules import apply_rule
@@ -32,12 +32,12 @@ _CUES = [
     *process_exits.CUES,
 ]
 _LONGEST_FRAME = 1000
-_MOST_FOLLOWED = 8
+_MAX_FOLLOWED = 8
 
 
 class Matcher:
-    def __init__(self, cases: Sequence[Known]) -> None:
-        self._symptoms = [entry for entry in cases if isinstance(entry, Entry) and entry.record.kind != "cause"]
+    def __init__(self, cases: Sequence[CatalogItem]) -> None:
+        self._symptoms = [entry for entry in cases if isinstance(entry, KnownError) and entry.record.kind != "cause"]
         symptom_ids = {entry.id for entry in self._symptoms}
         self._signed = [
             (one, one.record.signature) for one in cases if one.record.signature and one.id not in symptom_ids
@@ -70,7 +70,7 @@ class Matcher:
         ranks = set()
         for error in errors if window.earlier else ():
             rank, gist = passage.rank_at(error.position), passage.gist(error.head)
-            is_new = gist not in self._followed and len(self._followed) < _MOST_FOLLOWED
+            is_new = gist not in self._followed and len(self._followed) < _MAX_FOLLOWED
             if rank is not None and is_new and not passage.has_header(error.position):
                 self._followed.add(gist)
                 ranks.add(rank)

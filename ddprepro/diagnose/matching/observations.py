@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from ddprepro.catalog.known_error import Entry
-from ddprepro.catalog.selection import Known
+from ddprepro.catalog.known_error import KnownError
+from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature import Confidence, doubt
 from ddprepro.diagnose.model import Match, Quote, Sighting
 from ddprepro.diagnose.parsers.error_details import facts_of
@@ -31,7 +31,7 @@ def _earlier(known: Sighting | None, new: Sighting) -> Sighting:
 
 @dataclass
 class Copies:
-    case: Known
+    case: CatalogItem
     confidence: Confidence
     best: Sighting
     may_follow: bool = False  # from another failure
@@ -58,7 +58,7 @@ class Copies:
         return Match(self.case, self.confidence, evidence, best.location, best.rank, ranks, copies, facts)
 
 
-def single(case: Known, sighting: Sighting) -> Copies:
+def single(case: CatalogItem, sighting: Sighting) -> Copies:
     copies = Copies(case, "possible", sighting)
     copies.add("possible", sighting, False)
     return copies
@@ -81,11 +81,13 @@ class Findings:
         """Grows whenever a failure is seen on one more rank."""
         return sum(len(copies.ranks) for copies in self.copies.values()) + self.watchdogs.rank_count
 
-    def add_match(self, case: Known, confidence: Confidence, sighting: Sighting, may_follow: bool = False) -> None:
+    def add_match(
+        self, case: CatalogItem, confidence: Confidence, sighting: Sighting, may_follow: bool = False
+    ) -> None:
         copies = self.copies.setdefault(case.id, Copies(case, confidence, sighting, may_follow))
         copies.add(confidence, sighting, may_follow)
 
-    def add_symptom(self, entry: Entry, sighting: Sighting) -> None:
+    def add_symptom(self, entry: KnownError, sighting: Sighting) -> None:
         self.symptoms[entry.id] = _earlier(self.symptoms.get(entry.id), sighting)
 
     def add_unknown_error(self, weight: Weight, sighting: Sighting) -> None:
@@ -103,5 +105,5 @@ class Findings:
     def add_cut_traceback(self, sighting: Sighting) -> None:
         self.cut = _earlier(self.cut, sighting)
 
-    def add_guess(self, case: Known, sighting: Sighting) -> None:
+    def add_guess(self, case: CatalogItem, sighting: Sighting) -> None:
         self.guesses.setdefault(case.id, single(case, sighting))

@@ -47,8 +47,8 @@ _LONGEST_NAME = 40
 _LONGEST_MESSAGE = 20_000
 _LONGEST_HEAD = 400
 _LONGEST_LEAD = 300
-_MOST_ERRORS = 1024
-_MOST_ALARMS = 16
+_MAX_ERRORS = 1024
+_MAX_ALARMS = 16
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def find_errors(passage: Passage) -> list[Error]:
         head = range(first, passage.position(_head_end(text, start, end)))
         whole, is_ignored = range(first, passage.position(end)), _is_ignored(passage, position, previous)
         errors.append(Error(position, head, whole, is_ignored, _thrown(passage, start)))
-        if len(errors) == _MOST_ERRORS:
+        if len(errors) == _MAX_ERRORS:
             break
     return errors
 
@@ -135,5 +135,5 @@ def find_alarms(passage: Passage) -> list[range]:
     printed = (start for start in starts if passage.owns(passage.position(start)) and not is_echo(text, start))
     return [
         range(passage.position(start), passage.position(_line_end(text, start, min(len(text), start + _LONGEST_HEAD))))
-        for start in islice(printed, _MOST_ALARMS)
+        for start in islice(printed, _MAX_ALARMS)
     ]

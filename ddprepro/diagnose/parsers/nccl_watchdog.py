@@ -23,7 +23,7 @@ _UNNUMBERED = (
 # The sides of these differ by design.
 _ASYMMETRIC = ("SEND", "RECV", "RECVANYSOURCE", "COALESCED")
 _SAME_SIZE = ("ALLREDUCE", "BROADCAST", "REDUCE", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
-_MOST_NAMED = 4
+_MAX_NAMED = 4
 
 
 @dataclass(frozen=True, order=True)
@@ -100,8 +100,8 @@ class Watchdogs:
         facts = [f"{name_ranks(some).capitalize()} timed out in {work}." for work, some in ranks.items()]
         if not facts and self._timed_out:
             return [f"{name_ranks(self._timed_out).capitalize()} timed out."]
-        return facts[:_MOST_NAMED] + [f"Other ranks timed out in {len(facts) - _MOST_NAMED} more."] * (
-            len(facts) > _MOST_NAMED
+        return facts[:_MAX_NAMED] + [f"Other ranks timed out in {len(facts) - _MAX_NAMED} more."] * (
+            len(facts) > _MAX_NAMED
         )
 
     def _suspects(self, has_every_line: bool) -> Iterator[str]:

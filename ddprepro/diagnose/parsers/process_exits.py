@@ -93,7 +93,7 @@ _FORMS = [
     ),
 ]
 CUES = sorted({form.cue for form in _FORMS})
-_MOST_COPIES = 1024
+_MAX_COPIES = 1024
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def find_endings(passage: Passage) -> Iterator[tuple[int, Ending]]:
     text, places = passage.text, set[int]()
     for form in (form for form in _FORMS if form.cue in text):
         copies = re.finditer(form.pattern.format(**_PARTS), text, re.MULTILINE | re.DOTALL)
-        for found in islice(copies, 1 if form.only_first else _MOST_COPIES):
+        for found in islice(copies, 1 if form.only_first else _MAX_COPIES):
             said = found.groupdict()
             index = next(found.start(part) for part in ("code", "number", "name", "words") if said.get(part))
             position = passage.position(index)

@@ -11,7 +11,7 @@ from ddprepro.errors import UsageError
 _PICKLE = re.compile(rb"\x80[\x02-\x05]")
 _DUMP_KEY = re.compile(rb"entries|pg_config|pg_status")
 _PY_SPY_THREAD = re.compile(r"(?:^|[\r\n])[ \t]*Thread (\d+|0x[\dA-Fa-f]+) \((idle|active)")
-_MOST_CHUNKS_OF_STACKS = 512
+_MAX_CHUNKS_OF_STACKS = 512
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Snapshots:
         """The whole text, which may hold an error as well."""
         head = [first]
         if _PY_SPY_THREAD.search(first):
-            head += islice(rest, _MOST_CHUNKS_OF_STACKS)
+            head += islice(rest, _MAX_CHUNKS_OF_STACKS)
             self.stacks[name] = "".join(head)
         else:
             self.has_logs = True

@@ -27,7 +27,7 @@ _LONGEST_LEAD = 120
 _LONGEST_QUOTE = 240
 _LONGEST_TRACEBACK = 20_000
 _LONGEST_SAID = 1500
-_MOST_COPIES = 64  # from one rank, in one window
+_MAX_COPIES = 64  # from one rank, in one window
 
 
 @dataclass(frozen=True)
@@ -135,7 +135,7 @@ class Passage:
             ):
                 yield start
                 copies[rank := self.rank_at(start)] += 1
-                if copies[rank] == _MOST_COPIES:
+                if copies[rank] == _MAX_COPIES:
                     return
 
     def _ends_another_word(self, phrase: Phrase, start: int) -> bool:

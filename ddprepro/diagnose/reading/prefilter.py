@@ -19,7 +19,7 @@ BLOCK = 2**15
 FIRST_REPEATS = 12
 LAST_REPEATS = 2
 # A repeat that shows the failure on more ranks is not counted as one, up to this many times.
-_MOST_NEWS = 256
+_MAX_NEWS = 256
 _EARLIER_BLOCKS = 256
 _SEAM = 512
 _COLOUR = re.compile(r"\x1b\n?\[[0-?\n]{0,40}[@-~]")  # a hard wrap may split one
@@ -81,7 +81,7 @@ class Scanner:
 
     def windows(self, sources: Iterable[Source], news: Callable[[], int]) -> Iterator[Window]:
         """`news` is a count that grows when a window was worth reading."""
-        spare = _MOST_NEWS
+        spare = _MAX_NEWS
         seen: Counter[int] = Counter()
         latest: dict[int, deque[Window]] = defaultdict(lambda: deque(maxlen=LAST_REPEATS))
         for index, source in enumerate(sources):

@@ -25,7 +25,7 @@ _PREFIX = re.compile(
     )""",
     re.VERBOSE,
 )
-_MOST_PREFIXES = 8
+_MAX_PREFIXES = 8
 _HOST_BEFORE_TRACEBACK = re.compile(r'(?<![\w.-])([a-z][\w.-]{0,62}): (?:\[rank\d+\]: )?(?:Traceback \(|  File ")')
 _HEADER = "raceback (most"
 _FRAME = re.compile(r"""File \\?["\u201c]|\.py(?::\d+,?)? in |Cell In ?\[""")
@@ -69,7 +69,7 @@ def _prefixes(piece: str, hosts: set[str]) -> tuple[int, dict[str, str]]:
     """Where the text begins, and the labels before it."""
     start = 0
     labels: dict[str, str] = {}
-    for _ in range(_MOST_PREFIXES):
+    for _ in range(_MAX_PREFIXES):
         found = _PREFIX.match(piece, start)
         if not found:
             break

@@ -26,7 +26,7 @@ _LARGEST_PARSED_NOTEBOOK = 2**23
 _NOTEBOOK_START = re.compile(r'\s*\{\s*"(cells|metadata|nbformat\w*)"\s*:')
 # Logs do hold NUL, bell, backspace and escape.
 _CONTROL = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
-_MOST_CONTROLS_IN_TEXT = 0.03
+_MAX_CONTROLS_IN_TEXT = 0.03
 _NOT_LOGS = {".py", ".pyc", ".sh", ".md", ".toml", ".yaml", ".yml"}
 _TORCHRUN_FOLDER = re.compile(r"attempt_\d+/(\d{1,6})/[^/]+$")
 
@@ -149,7 +149,7 @@ def _guarded(name: str, chunks: Iterator[str], unreadable: list[str] | None) -> 
 def _chunks(name: str, stream: io.BufferedReader) -> Iterator[str]:
     chunks = iter(partial(_as_text(stream).read, _CHUNK), "")
     head = next(chunks, "")
-    if len(_CONTROL.findall(head)) > _MOST_CONTROLS_IN_TEXT * len(head.replace("\0", "")):
+    if len(_CONTROL.findall(head)) > _MAX_CONTROLS_IN_TEXT * len(head.replace("\0", "")):
         raise _Binary(f"{name} is a binary file, not a log; give plain text, gzip or a notebook")
     if _NOTEBOOK_START.match(head):
         parts = [head]

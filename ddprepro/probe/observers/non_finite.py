@@ -18,8 +18,8 @@ from .data.sample_hashing import parts_of
 from .training import ddp_forward, deferred_reads, object_notes, step_sampling, trained_models
 
 TOPIC = Topic.NON_FINITE_VALUES
-_MOST_WAITING = 4096
-_MOST_EVENTS = 256
+_MAX_WAITING = 4096
+_MAX_EVENTS = 256
 _STEPS_WITH_EVERY_LOSS = 4096
 _QUICK_SECONDS = 0.002  # a step so short feels the reading of its loss
 is_watching = False  # the gradients of this backward, as a sampled step follows it
@@ -32,7 +32,7 @@ _events = 0
 
 def _note(what: str, position: Frame | None, tensor: Any) -> None:
     own = local_part(tensor)
-    if is_plain(own) and own.is_floating_point() and len(_waiting) < _MOST_WAITING:
+    if is_plain(own) and own.is_floating_point() and len(_waiting) < _MAX_WAITING:
         total = own.detach().sum(dtype=sys.modules["torch"].float32)
         _waiting.append((what, training_events.steps_taken(), position, total))
 
@@ -75,7 +75,7 @@ def _report(model: trained_models.Model, steps_by_now: int, noted: list[Any], an
         if not is_finite:
             step = model.steps - (steps_by_now - steps_by_then - 1) * model.steps // steps_by_now
             firsts.setdefault(what, NonFinite(model.identity, step, what, position))
-    for event in list(firsts.values())[: _MOST_EVENTS - _events]:
+    for event in list(firsts.values())[: _MAX_EVENTS - _events]:
         _events += 1
         measure(event)
 

@@ -7,7 +7,7 @@ from types import CodeType, FrameType
 from typing import Any, Callable
 
 from .. import stack_frames, stack_sampler, training_events
-from ..collective_ring_buffer import Tally
+from ..collective_ring_buffer import StepCounters
 from ..patching import notify_all, observe, when_imported
 from ..protocol import Progress
 from ..topics import Topic
@@ -18,7 +18,7 @@ TOPIC = Topic.STEP_COUNTERS
 _STEPS, _BATCHES, _FORWARDS, BACKWARDS, _DROPPED_BATCHES, _DROPPED_FORWARDS = range(6)
 _CUT_OFF, _UNSYNCHRONISED, _RAISED, _PASS_BATCHES, _WHOLE_PASS, _EXHAUSTED = range(6, 12)
 
-counts = [0] * len(Tally._fields)  # a list, since every collective copies it
+counts = [0] * len(StepCounters._fields)  # a list, since every collective copies it
 
 
 class _Now:

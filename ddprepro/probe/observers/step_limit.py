@@ -17,7 +17,7 @@ from typing import Any
 from .. import background_threads, stack_sampler, training_events
 from ..event_log import count_marks, emit, mark, scratch_file
 from ..patching import notify
-from ..protocol import BLOCKED_MARK, IDLE_MARK, LIMIT_MARK, STEPS_VARIABLE, Stopped
+from ..protocol import BLOCKED_MARK, IDLE_MARK, LIMIT_MARK, STEPS_VARIABLE, StepLimitReached
 from ..topics import Topic
 from . import flush_files
 
@@ -51,7 +51,7 @@ def _wait_for_the_end() -> None:
     notify(flush_files.flush_files)
     archives = flush_files.open_archives()
     notify(_wait_for_other_ranks)
-    emit(Stopped())
+    emit(StepLimitReached())
     mark(BLOCKED_MARK)
     is_idle = False
     while os.path.exists(scratch_file(f"{os.getpid()}.{BLOCKED_MARK}")):

@@ -24,7 +24,7 @@ from typing import Any, NoReturn, Sequence
 
 from . import process_tree, run_python
 
-_MOST_DESCRIPTORS = 253  # in one message: SCM_MAX_FD
+_MAX_DESCRIPTORS = 253  # in one message: SCM_MAX_FD
 _GLIBC_SIGNALS = 0b11 << 31  # 32 and 33, which are ignored under make until the first thread starts
 _READ_AT_START_UP = re.compile(r"(PYTHON|TORCH|PYTORCH|ATEN_|CUDA_|OMP_|MKL_|KMP_|OPENBLAS_|MALLOC_|LD_|LC_|LANG)")
 _really_spawn = multiprocessing.util.spawnv_passfds
@@ -52,7 +52,7 @@ def _move_descriptors(received: list[int], numbers: list[int]) -> None:
 
 def _become_child(line: socket.socket) -> NoReturn:
     with line, line.makefile("rb") as reader:
-        received = recvfds(line, _MOST_DESCRIPTORS)
+        received = recvfds(line, _MAX_DESCRIPTORS)
         order = json.loads(reader.readline())
         if os.fork():
             os._exit(0)
@@ -109,7 +109,7 @@ def install(not_for_the_twin: Sequence[int] = ()) -> None:
     def spawn(path: bytes, args: Any, passfds: Sequence[int]) -> int:
         descriptors = sorted({0, 1, 2, *map(int, passfds)})
         is_plain_child = (args[:-2], args[-1]) == (plain[:-2], plain[-1])  # the code differs by its arguments
-        if is_plain_child and os.getpid() == owner and len(descriptors) <= _MOST_DESCRIPTORS:
+        if is_plain_child and os.getpid() == owner and len(descriptors) <= _MAX_DESCRIPTORS:
             # Whatever keeps the twin from it, such as a closed stream, the real start deals with in its own way.
             with contextlib.suppress(OSError, ValueError), one_at_a_time:
                 if _inheritance() == inheritance:

@@ -12,7 +12,7 @@ import threading
 from .pseudo_terminal import Terminal
 
 _KEPT_BYTES = 2**19
-_MOST_READS_OF_A_BACKLOG = 64
+_MAX_READS_OF_A_BACKLOG = 64
 _MILLISECONDS_BETWEEN_LOOKS = 100  # at a terminal's modes, whose changes wake nobody
 
 
@@ -122,7 +122,7 @@ class _Relay(Tap):
 
     def text(self) -> str:
         with self._turn, contextlib.suppress(OSError):
-            for _ in range(_MOST_READS_OF_A_BACKLOG):
+            for _ in range(_MAX_READS_OF_A_BACKLOG):
                 if not (self._is_open and self._pass_on()):
                     break
         return (self._head + self._tail).decode(errors="replace")

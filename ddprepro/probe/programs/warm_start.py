@@ -10,7 +10,7 @@ import sys
 from typing import NoReturn
 
 from .. import event_log, import_without_gc
-from ..protocol import FOLDER_VARIABLE, Reaped
+from ..protocol import FOLDER_VARIABLE, ChildExited
 from . import case_supervisor, private_shm, run_python, spawn_forkserver
 from .process_tree import returncode_of
 
@@ -49,7 +49,7 @@ def _run_ranks(script: str, ranks: int) -> NoReturn:
     while running:
         pid, status = os.wait()
         running.discard(pid)
-        event_log.emit(Reaped(pid, returncode_of(status)))
+        event_log.emit(ChildExited(pid, returncode_of(status)))
         if status and not failed:
             failed = True
             for survivor in running:

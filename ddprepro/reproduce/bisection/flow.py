@@ -19,7 +19,7 @@ from ddprepro.reproduce.scheduling.logs import LogFolder
 from ddprepro.text import one_line
 
 # A package that has never yet installed is more likely at fault itself, and each try costs gigabytes.
-_MOST_WASTED_DOWNLOADS = 3
+_MAX_WASTED_DOWNLOADS = 3
 
 
 class BisectListener(Listener):
@@ -54,7 +54,7 @@ class Bisection:
                 raise
             except UsageError as error:
                 self._wasted_downloads += isinstance(error, ExtrasFailed)
-                if self._wasted_downloads == _MOST_WASTED_DOWNLOADS and not self._has_built:
+                if self._wasted_downloads == _MAX_WASTED_DOWNLOADS and not self._has_built:
                     raise UsageError(
                         f"on {self._wasted_downloads} releases up to {release}, {error}. "
                         "If they need a newer torch or Python, start the range later"

@@ -14,18 +14,18 @@ from ddprepro import __version__
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.versions import in_range
 from ddprepro.errors import NodeLost, UsageError
-from ddprepro.evidence.model import Wait
+from ddprepro.evidence.model import RankState
 from ddprepro.process.machine import can_mount_private_shm
 from ddprepro.reproduce.execution import Peers
 from ddprepro.reproduce.interpreters.inspection import Interpreter
 from ddprepro.reproduce.launch.plan import Rendezvous
 from ddprepro.reproduce.launch.ports import reserved_port
-from ddprepro.reproduce.nodes.node_state_store import Board
+from ddprepro.reproduce.nodes.node_state_store import NodeStateStore
 from ddprepro.reproduce.nodes.store import Store, StoreError
 from ddprepro.reproduce.nodes.topology import Topology
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.results.model import RunReport
-from ddprepro.reproduce.script_evidence import Ending, Evidence, Output
+from ddprepro.reproduce.script_evidence import Ending, Output, ScriptEvidence
 
 # After one node's torchrun has failed, how long another's ranks get to record their own errors.
 _SECONDS_TO_FOLLOW = 5.0
@@ -35,7 +35,7 @@ _SECONDS_TO_FOLLOW = 5.0
 class _State:
     ending: Ending | None
     returncode: int | None
-    waits: list[Wait]
+    waits: list[RankState]
 
 
 def _encode(value: object) -> str:
@@ -43,11 +43,11 @@ def _encode(value: object) -> str:
 
 
 class Cluster(Peers):
-    def __init__(self, board: Board, topology: Topology, interface: str) -> None:
+    def __init__(self, board: NodeStateStore, topology: Topology, interface: str) -> None:
         self._board, self._topology, self._interface = board, topology, interface
         self._script = 0
         self._failed_at: float | None = None
-        self._states, self._evidence = TypeAdapter(_State), TypeAdapter(Evidence)
+        self._states, self._evidence = TypeAdapter(_State), TypeAdapter(ScriptEvidence)
 
     @contextlib.contextmanager
     def rendezvous(self) -> Iterator[Rendezvous]:
@@ -58,8 +58,8 @@ class Cluster(Peers):
             yield Rendezvous(int(ports[0]), self._topology.host, self._topology.node_rank, self._interface)
 
     def exchange(
-        self, ending: Ending | None, returncode: int | None, waits: list[Wait]
-    ) -> tuple[Ending | None, list[Wait]]:
+        self, ending: Ending | None, returncode: int | None, waits: list[RankState]
+    ) -> tuple[Ending | None, list[RankState]]:
         posted = self._board.post(f"{self._script}/state", _encode(_State(ending, returncode, waits)))
         states = [self._states.validate_json(state) for state in posted if state]
         all_waits = [wait for state in states for wait in state.waits]
@@ -74,13 +74,13 @@ class Cluster(Peers):
                 return "exit", []
         return None, all_waits
 
-    def announce(self, ending: Ending, waits: list[Wait]) -> None:
+    def announce(self, ending: Ending, waits: list[RankState]) -> None:
         self._board.post(f"{self._script}/state", _encode(_State(ending, None, waits)))
 
     def wait_for_others(self, stop: threading.Event) -> None:
         self._board.gather(f"{self._script}/read", "yes", stop)
 
-    def combine(self, evidence: Evidence) -> Evidence:
+    def combine(self, evidence: ScriptEvidence) -> ScriptEvidence:
         posted = self._board.gather(f"{self._script}/evidence", _encode(evidence))
         return _joined([self._evidence.validate_python(json.loads(part)) for part in posted])
 
@@ -95,10 +95,10 @@ class Cluster(Peers):
                 report.error = f"node {failed.index('true')} had a failure of its own; see its output"
 
 
-def _joined(parts: list[Evidence]) -> Evidence:
+def _joined(parts: list[ScriptEvidence]) -> ScriptEvidence:
     outputs = [part.output for part in parts]
     stopped = next((part for part in parts if part.ending != "exit"), parts[0])
-    return Evidence(
+    return ScriptEvidence(
         ending=stopped.ending,
         returncode=next((part.returncode for part in parts if part.returncode), parts[0].returncode),
         seconds=max(part.seconds for part in parts),
@@ -153,7 +153,7 @@ def join_cluster(
             if serves:
                 raise UsageError(f"cannot serve --rdzv-endpoint {endpoint} from this host: {error}") from None
             raise NodeLost(f"node 0 did not come to {endpoint} within {topology.patience:g} s ({error})") from None
-        board = Board(store, topology)
+        board = NodeStateStore(store, topology)
         try:
             own = _setting(topology, interpreter, cases, options)
             settings = [json.loads(setting) for setting in board.gather("setting", json.dumps(own))]

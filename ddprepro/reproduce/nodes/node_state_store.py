@@ -14,7 +14,7 @@ _BEAT_SECONDS = 0.5
 _SECONDS_TO_SEE_OTHERS_OUT = 5.0
 
 
-class Board:
+class NodeStateStore:
     def __init__(self, store: Store, topology: Topology) -> None:
         self._store, self._topology = store, topology
         self._closing = threading.Event()

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ddprepro.text import counted
 
-MOST_SHARDS = 999_999
+MAX_SHARDS = 999_999
 AFFECTED = "affected"  # as requested_torch: each case chose its own
 Outcome = Literal["failed_as_declared", "succeeded", "unexpected", "not_run", "error"]
 Behaviour = Literal["success", "error", "hang", "silent"]  # what a script did, whatever was expected of it
@@ -120,7 +120,7 @@ class Environment(Stored):
 
 class Shard(Stored):
     index: int = Field(ge=1)
-    count: int = Field(ge=1, le=MOST_SHARDS)
+    count: int = Field(ge=1, le=MAX_SHARDS)
     cases: list[str]  # the whole selection, of which this report holds a part
     versions: list[str] = []
 

@@ -4,10 +4,10 @@ from ddprepro.catalog.case import Case
 from ddprepro.catalog.record import Expectation, ExpectError, ExpectExit, ExpectHang, ExpectWrongResult
 from ddprepro.evidence.failure_order import Failure, failures
 from ddprepro.evidence.model import describe_returncode
-from ddprepro.evidence.rank_states import describe_waits
+from ddprepro.evidence.rank_states import describe_rank_states
 from ddprepro.reproduce.patterns import first_match
 from ddprepro.reproduce.results.model import Behaviour
-from ddprepro.reproduce.script_evidence import Evidence
+from ddprepro.reproduce.script_evidence import ScriptEvidence
 from ddprepro.reproduce.verdicts.training import dead_thread, false_training, thread_failure, unfinished_work
 from ddprepro.text import counted, one_line
 
@@ -35,17 +35,17 @@ def _healthy_range(expected: ExpectWrongResult) -> str:
     return ", ".join(f"{word} {bound:g}" for word, bound in bounds if bound is not None)
 
 
-def measurement(expected: ExpectWrongResult, evidence: Evidence) -> float | None:
+def measurement(expected: ExpectWrongResult, evidence: ScriptEvidence) -> float | None:
     """The printed value that decides: an unhealthy one, if there is any."""
     values = sorted(evidence.output.measurements.get(expected.measure, []), key=abs, reverse=True)
     return min(values, key=expected.is_healthy, default=None)
 
 
-def crash(evidence: Evidence) -> str | None:
+def crash(evidence: ScriptEvidence) -> str | None:
     """How the script failed to end cleanly, if it did."""
     found = failures(evidence.processes)
     cause = found[0].describe() if found else None
-    places = "".join(f"\n{line}" for line in describe_waits(evidence.waits))
+    places = "".join(f"\n{line}" for line in describe_rank_states(evidence.waits))
     after = f", after {cause}" if cause else ""
     if evidence.ending == "deadlock":
         return f"every rank is stuck{after}{places}"
@@ -63,7 +63,7 @@ def crash(evidence: Evidence) -> str | None:
     return None
 
 
-def bad_measurement(case: Case, evidence: Evidence) -> str | None:
+def bad_measurement(case: Case, evidence: ScriptEvidence) -> str | None:
     for expected in case.measures:
         value = measurement(expected, evidence)
         if value is None:
@@ -73,7 +73,7 @@ def bad_measurement(case: Case, evidence: Evidence) -> str | None:
     return None
 
 
-def shortfall(case: Case, world_size: int, evidence: Evidence) -> str | None:
+def shortfall(case: Case, world_size: int, evidence: ScriptEvidence) -> str | None:
     """Why this is not a success, or None if it is one."""
     return (
         crash(evidence)
@@ -84,7 +84,7 @@ def shortfall(case: Case, world_size: int, evidence: Evidence) -> str | None:
     )
 
 
-def behaviour(case: Case, world_size: int, evidence: Evidence) -> Behaviour:
+def behaviour(case: Case, world_size: int, evidence: ScriptEvidence) -> Behaviour:
     if evidence.ending in ("deadlock", "timeout"):
         return "hang"
     if crash(evidence) or dead_thread(evidence):
@@ -92,7 +92,7 @@ def behaviour(case: Case, world_size: int, evidence: Evidence) -> Behaviour:
     return "silent" if shortfall(case, world_size, evidence) else "success"
 
 
-def form(case: Case, world_size: int, evidence: Evidence) -> str:
+def form(case: Case, world_size: int, evidence: ScriptEvidence) -> str:
     """Equal for runs that behave alike. An exception is known by its type and line, since torch rewords messages."""
     if (did := behaviour(case, world_size, evidence)) != "error":
         return did
@@ -102,7 +102,7 @@ def form(case: Case, world_size: int, evidence: Evidence) -> str:
     return describe_returncode((cause.process.returncode if cause else evidence.returncode) or 0)
 
 
-def describe_success(case: Case, world_size: int, evidence: Evidence) -> str:
+def describe_success(case: Case, world_size: int, evidence: ScriptEvidence) -> str:
     steps = min(process.steps for process in evidence.processes if process.world_size == world_size or process.steps)
     did = f"took {counted(steps, 'optimizer step')}" if steps else "finished"
     measured = "".join(f", {e.measure} {measurement(e, evidence):.3g}" for e in case.measures)
@@ -127,7 +127,7 @@ def _is_declared(expected: ExpectError | ExpectExit, failure: Failure) -> bool:
             return not expected.through or first_match(expected.through, route) is not None
 
 
-def declared_failure(expected: ExpectError | ExpectExit, evidence: Evidence) -> Failure | None:
+def declared_failure(expected: ExpectError | ExpectExit, evidence: ScriptEvidence) -> Failure | None:
     """The declared failure, unless some other real one came first."""
     for failure in failures(evidence.processes):
         if _is_declared(expected, failure):
@@ -137,11 +137,11 @@ def declared_failure(expected: ExpectError | ExpectExit, evidence: Evidence) -> 
     return None
 
 
-def _died_as_declared(expected: ExpectError | ExpectExit, evidence: Evidence) -> bool:
+def _died_as_declared(expected: ExpectError | ExpectExit, evidence: ScriptEvidence) -> bool:
     return evidence.ending == "exit" and bool(evidence.returncode) and declared_failure(expected, evidence) is not None
 
 
-def shows(expected: Expectation, case: Case, world_size: int, evidence: Evidence) -> bool:
+def shows(expected: Expectation, case: Case, world_size: int, evidence: ScriptEvidence) -> bool:
     match expected:
         case ExpectError():
             return _died_as_declared(expected, evidence)

@@ -20,7 +20,7 @@ from ddprepro.evidence.failure_order import failures
 from ddprepro.reproduce.launch.placement import Missing
 from ddprepro.reproduce.launch.plan import Plan
 from ddprepro.reproduce.results.model import CaseResult, ExceptionSeen, Outcome, ScriptResult, Verdict, WaitSeen
-from ddprepro.reproduce.script_evidence import Evidence
+from ddprepro.reproduce.script_evidence import ScriptEvidence
 from ddprepro.reproduce.verdicts import expectations
 
 
@@ -65,7 +65,7 @@ def could_not_run(plan: Plan, problem: str) -> Judged:
     return Judged(_result(plan, "error", problem), Verdict.ERROR, f"could not run {plan.script.name}: {problem}")
 
 
-def judge_script(plan: Plan, evidence: Evidence) -> Judged:
+def judge_script(plan: Plan, evidence: ScriptEvidence) -> Judged:
     options = {torch: _judge_as(plan, torch, expected, evidence) for torch, expected in acceptable(plan).items()}
     torch, judged = min(options.items(), key=lambda option: option[1].result.outcome == "unexpected")
     if len(options) > 1 and judged.result.outcome != "unexpected":
@@ -73,7 +73,7 @@ def judge_script(plan: Plan, evidence: Evidence) -> Judged:
     return judged
 
 
-def _judge_as(plan: Plan, torch: str, expected: Expectation | None, evidence: Evidence) -> Judged:
+def _judge_as(plan: Plan, torch: str, expected: Expectation | None, evidence: ScriptEvidence) -> Judged:
     case, world_size = plan.case, plan.placement.world_size
     shortfall = expectations.shortfall(case, world_size, evidence)
     seen = shortfall or expectations.describe_success(case, world_size, evidence)

@@ -6,15 +6,15 @@ from ddprepro.catalog.case import Case
 from ddprepro.evidence.failure_order import Failure
 from ddprepro.evidence.model import Process, last_user_frame
 from ddprepro.probe.protocol import Replica
-from ddprepro.reproduce.script_evidence import Evidence
+from ddprepro.reproduce.script_evidence import ScriptEvidence
 from ddprepro.text import name_ranks
 
 
-def _members(world_size: int, evidence: Evidence) -> list[Process]:
+def _members(world_size: int, evidence: ScriptEvidence) -> list[Process]:
     return [process for process in evidence.processes if process.world_size == world_size]
 
 
-def thread_failure(evidence: Evidence) -> Failure | None:
+def thread_failure(evidence: ScriptEvidence) -> Failure | None:
     """Outside the ranks, only the script's own threads count: a kernel or a launcher has others."""
     for process in evidence.processes:
         for raised in process.raised_in_threads:
@@ -23,12 +23,12 @@ def thread_failure(evidence: Evidence) -> Failure | None:
     return None
 
 
-def dead_thread(evidence: Evidence) -> str | None:
+def dead_thread(evidence: ScriptEvidence) -> str | None:
     failure = thread_failure(evidence)
     return f"exit status 0, but a thread died of {failure.describe()}" if failure else None
 
 
-def unfinished_work(case: Case, world_size: int, evidence: Evidence) -> str | None:
+def unfinished_work(case: Case, world_size: int, evidence: ScriptEvidence) -> str | None:
     members = _members(world_size, evidence)
     duties = {f"joined a process group of {world_size}": {process.rank for process in members}}
     if case.record.trains:
@@ -41,7 +41,7 @@ def unfinished_work(case: Case, world_size: int, evidence: Evidence) -> str | No
     return None
 
 
-def false_training(case: Case, world_size: int, evidence: Evidence) -> str | None:
+def false_training(case: Case, world_size: int, evidence: ScriptEvidence) -> str | None:
     """Why steps that every rank took were not data-parallel training."""
     ranks = [process for process in _members(world_size, evidence) if process.steps]
     if not case.record.trains:

@@ -21,8 +21,8 @@ from .log_writer import Group
 
 TOPIC = Topic.AUTOGRAD_GRAPH
 _KEY = "ddprepro"
-_MOST_SEARCHES = 4  # for one site
-_MOST_NODES = 100_000
+_MAX_SEARCHES = 4  # for one site
+_MAX_NODES = 100_000
 _SUM = 2  # among the reductions of torch's losses
 _KEEPS_THE_SCALE = ("Add", "Sub", "Clone", "View", "Squeeze", "Unsqueeze", "ToCopy", "Alias", "Sum", "Mean", "Warn")
 
@@ -56,7 +56,7 @@ def is_data_parallel(group: Group) -> bool:
 def leaves_under(tensor: Any) -> set[int]:
     """The ids of the parameters that it was computed from."""
     found, waiting = {tensor.grad_fn}, [tensor.grad_fn]
-    while waiting and len(found) < _MOST_NODES:
+    while waiting and len(found) < _MAX_NODES:
         new = {node for node, _ in waiting.pop().next_functions if node is not None} - found
         found |= new
         waiting += new
@@ -65,7 +65,7 @@ def leaves_under(tensor: Any) -> set[int]:
 
 def mark(group: Group, site: Site, operation: str, tensor: Any, reduce: str) -> None:
     adds = operation == "all_reduce" and reduce in ("", "SUM", "AVG")
-    if not (adds or operation == "all_gather") or _searches[site.number] >= _MOST_SEARCHES:
+    if not (adds or operation == "all_gather") or _searches[site.number] >= _MAX_SEARCHES:
         return
     torch = sys.modules["torch"]
     counter = getattr(getattr(torch._C, "_autograd", None), "_get_sequence_nr", None)
@@ -92,7 +92,7 @@ def _paths(root: Any) -> list[tuple[_Mark, list[Any]]]:
     if _KEY in root.grad_fn.metadata:
         found.append((root.grad_fn.metadata[_KEY], []))
     users, waiting = {root.grad_fn: None}, [root.grad_fn]
-    while waiting and len(users) < _MOST_NODES:
+    while waiting and len(users) < _MAX_NODES:
         user = waiting.pop()
         for node, output in user.next_functions:
             own = None if node is None else node.metadata.get(_KEY)
@@ -167,8 +167,8 @@ def _judge(own: _Mark, path: list[Any]) -> None:
         how = None if is_doubtful or _is_a_summed_loss(own, path) else "reduced"
     if how and not own.is_data_parallel:
         seen.crosses = True
-    elif how and (how == "gathered" or not _is_made_up_for(own, path)) and _searches[own.site] <= _MOST_SEARCHES:
-        _searches[own.site] = _MOST_SEARCHES + 1
+    elif how and (how == "gathered" or not _is_made_up_for(own, path)) and _searches[own.site] <= _MAX_SEARCHES:
+        _searches[own.site] = _MAX_SEARCHES + 1
         measure(GradientDropped(how, own.ranks, own.position, stack_frames.user_position()))
 
 

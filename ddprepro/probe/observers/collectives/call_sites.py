@@ -10,12 +10,12 @@ from types import CodeType, FrameType
 from typing import Callable, NamedTuple
 
 from ... import ddp_registry, stack_frames
-from ...library_frames import WRAPPERS_CALLS, is_library_file, made_by
+from ...library_frames import WRAPPERS_CALLS, enclosing_torch_call, is_library_file
 from ...protocol import CallSite
 from .. import step_counters
 
-_MOST_SITES = 1000
-_MOST_FRAMES = 8
+_MAX_SITES = 1000
+_MAX_FRAMES = 8
 _LOOP = re.compile(r"\bfor \(?(\w+)[\w, ()]* in (.*)")
 _LINES_UP_TO_A_LOOP = 12
 
@@ -82,10 +82,10 @@ class Sites:
         return known, _string_in(frame, known.key.name), known.key.selects
 
     def _learn(self, name: tuple[int, ...], stack: list[FrameType]) -> Site:
-        if len(self._known) >= _MOST_SITES:
+        if len(self._known) >= _MAX_SITES:
             return Site(0, None, [])
         positions = stack_frames.own_positions([(frame.f_code, frame.f_lineno) for frame in reversed(stack)])
-        via = made_by([(frame.f_code.co_filename, frame.f_code.co_name) for frame in reversed(stack)])
+        via = enclosing_torch_call([(frame.f_code.co_filename, frame.f_code.co_name) for frame in reversed(stack)])
         if stack and stack[0] is step_counters.now.backward_caller:
             via = "backward"
         key = None
@@ -94,5 +94,5 @@ class Sites:
                 key = _find_key(stack)
         known = self._known[name] = Site(len(self._known) + 1, key, [frame.f_code for frame in stack], via)
         evaluating = ddp_registry.is_any_evaluating()
-        self._write(CallSite(known.number, stack_frames.describe(positions[-_MOST_FRAMES:]), via, evaluating))
+        self._write(CallSite(known.number, stack_frames.describe(positions[-_MAX_FRAMES:]), via, evaluating))
         return known

@@ -13,14 +13,14 @@ from types import FrameType
 from typing import Any, Sequence
 
 from ... import event_log
-from ...collective_ring_buffer import Ring
-from ...protocol import NEW_GROUP, CallGroup, NotChecked
+from ...collective_ring_buffer import RingBuffer
+from ...protocol import NEW_GROUP, NotChecked, ProcessGroupInfo
 from ...topics import Topic
 from .. import step_counters
 from .call_sites import Site, Sites
 
 TOPIC = Topic.COLLECTIVE_LOG
-_MOST_GROUPS = 32  # each ring holds a descriptor
+_MAX_GROUPS = 32  # each ring holds a descriptor
 _REDUCING = ("all_reduce", "reduce", "reduce_scatter")
 _fatal: type[BaseException] | None = None
 
@@ -72,18 +72,18 @@ class CallLog:
         is_everyone = members == list(range(self.world_size))
         return Group(self, str(self._made[tuple(members)]), [] if is_everyone else members)
 
-    def open_ring(self, group: Group) -> Ring | None:
-        if len(self.groups) == _MOST_GROUPS:
+    def open_ring(self, group: Group) -> RingBuffer | None:
+        if len(self.groups) == _MAX_GROUPS:
             event_log.emit(
-                NotChecked(Topic.COLLECTIVES, f"collectives were compared in a rank's first {_MOST_GROUPS} groups only")
+                NotChecked(Topic.COLLECTIVES, f"collectives were compared in a rank's first {_MAX_GROUPS} groups only")
             )
             return None
         try:
-            ring = Ring(f"{self._stem}.{len(self.groups)}.calls")
+            ring = RingBuffer(f"{self._stem}.{len(self.groups)}.calls")
         except OSError as error:
             event_log.note_loss(error)
             return None
-        self._name(CallGroup(len(self.groups), self._job, self.rank, self.world_size, group.name, group.members))
+        self._name(ProcessGroupInfo(len(self.groups), self._job, self.rank, self.world_size, group.name, group.members))
         self.groups.append(group)
         return ring
 
@@ -105,7 +105,7 @@ def _remove(stem: str) -> None:
 class Group:
     def __init__(self, log: CallLog, name: str, members: list[int]) -> None:
         self.name, self.members = name, members
-        self.ring: Ring | None = None
+        self.ring: RingBuffer | None = None
         self._log, self._is_new = log, True
 
     def open(self) -> None:

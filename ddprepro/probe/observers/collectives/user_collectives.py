@@ -13,7 +13,7 @@ from .call_sites import Site
 from .log_writer import Group
 
 TOPIC = Topic.USER_COLLECTIVES
-_MOST_SHAPES = 256
+_MAX_SHAPES = 256
 _A_BUCKET = 2**18  # values; so large a tensor may be any part of the weights
 
 
@@ -58,7 +58,7 @@ def calling(group: Group, site: Site, operation: str, tensor: Any, reduce: str) 
     if tensor.grad_fn is not None and not _callers[site.number]:
         autograd_graph.mark(group, site, operation, tensor, reduce)
     key = operation, tuple(tensor.shape)
-    if tensor.grad_fn is None and (len(_shapes) < _MOST_SHAPES or key in _shapes):  # so, no activation
+    if tensor.grad_fn is None and (len(_shapes) < _MAX_SHAPES or key in _shapes):  # so, no activation
         _shapes[key] = _calls = _calls + 1
 
 

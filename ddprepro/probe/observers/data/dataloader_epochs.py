@@ -11,14 +11,14 @@ from typing import Any, Callable
 from ... import safe_introspection, stack_frames
 from ...event_log import measure
 from ...patching import notify_all, observe, when_imported
-from ...protocol import Dataset, Frame, Sampler, TrainingPass
+from ...protocol import DatasetInfo, Frame, SamplerInfo, TrainingEpoch
 from ...topics import Topic
 from ..training import object_notes, step_sampling, trained_models
 from . import dataset_identity
 
 TOPIC = Topic.DATALOADER_EPOCHS
 PASSES_WITH_SAMPLES = 3
-_MOST_PASSES = 20  # of one loop; a long job has any number
+_MAX_PASSES = 20  # of one loop; a long job has any number
 _DEEPEST_WRAPPING = 4
 _serials = itertools.count()
 _sources: dict[int, tuple[Any, int]] = {}  # by id, since a dataset may be a tensor, whose == gives no truth value
@@ -50,7 +50,7 @@ def _source_of(sampler: Any) -> int:
     return _sources[key][1]
 
 
-def _describe_sampler(sampler: Any) -> Sampler | None:
+def _describe_sampler(sampler: Any) -> SamplerInfo | None:
     """Return None if a subclass computes one of the settings, since that would run its code."""
     names = ("num_replicas", "rank", "shuffle", "epoch", "seed")
     values = [safe_introspection.attribute(sampler, name, 0 if name == "seed" else None) for name in names]
@@ -58,7 +58,7 @@ def _describe_sampler(sampler: Any) -> Sampler | None:
         return None
     replicas, rank, shuffle, epoch, seed = map(int, values)
     made_at, epoch_set_at = object_notes.made_at(sampler), object_notes.noted(sampler, "epoch_set_at")
-    return Sampler(_source_of(sampler), replicas, bool(shuffle), epoch + seed, seed, made_at, epoch_set_at, rank)
+    return SamplerInfo(_source_of(sampler), replicas, bool(shuffle), epoch + seed, seed, made_at, epoch_set_at, rank)
 
 
 def _inner_sampler(wrappers: list[Any]) -> Any | None:
@@ -84,9 +84,9 @@ class Pass:
         self.position, self.workers = stack_frames.user_position(), iterator._num_workers
         self.iterable = safe_introspection.is_a(iterator._dataset, data.IterableDataset)
         self.size: int | None = None
-        self.sampler: Sampler | None = None
+        self.sampler: SamplerInfo | None = None
         self.built_at = object_notes.made_at(loader)
-        self.dataset: Dataset | None = None
+        self.dataset: DatasetInfo | None = None
         self._is_described = not self.iterable and counts.trained < PASSES_WITH_SAMPLES
         samplers: list[Any] = [sampler, safe_introspection.attribute(batch_sampler, "sampler")]
         plain = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
@@ -110,8 +110,8 @@ class Pass:
         self.size = None if self.iterable else dataset_identity.size_of(dataset)
         self.dataset = dataset_identity.describe(dataset) if self._is_described else None
 
-    def as_event(self, model: trained_models.Model) -> TrainingPass:
-        event = TrainingPass(model.identity, self.iterable, self.workers, self.size, self.sampler, self.position)
+    def as_event(self, model: trained_models.Model) -> TrainingEpoch:
+        event = TrainingEpoch(model.identity, self.iterable, self.workers, self.size, self.sampler, self.position)
         event.is_unsplit, event.replaces, event.has_epochs = self.is_unsplit, self.replaces, self.has_epochs
         event.number, event.built_at, event.dataset = self.number or 0, self.built_at, self.dataset
         event.inner_sampler, event.worker_seed = self.inner_sampler, self.worker_seed
@@ -171,7 +171,7 @@ def _stepped(model: trained_models.Model, _: Any) -> None:
         current.number, counts.trained = counts.trained, counts.trained + 1
         loop = model.identity.number, current.position
         _logged_passes[loop] += 1
-        if _logged_passes[loop] <= _MOST_PASSES:
+        if _logged_passes[loop] <= _MAX_PASSES:
             measure(current.as_event(model))
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from ... import safe_introspection
 from ...checksums import is_plain
 from ...patching import observe
-from ...protocol import Dataset
+from ...protocol import DatasetInfo
 from ..training import object_notes
 
 _ENTRIES = 32
@@ -154,11 +154,13 @@ def _longest_column(dataset: Any) -> int:
     return max((len(part) for part in parts if _is_column(part)), default=0)
 
 
-def describe(dataset: Any) -> Dataset | None:
+def describe(dataset: Any) -> DatasetInfo | None:
     subsets, root = subsets_of(dataset), root_of(dataset)
     size = size_of(root) or _longest_column(root)
     if not size:
         return None
     spaced = [[int(index) for index in one.indices[:: len(one.indices) // 4096 | 1]] for one in subsets]
     split = zlib.crc32(repr(spaced).encode()) if subsets else 0
-    return Dataset(size, Contents(root, size).checksum(), split, object_notes.made_at(subsets[0]) if subsets else None)
+    return DatasetInfo(
+        size, Contents(root, size).checksum(), split, object_notes.made_at(subsets[0]) if subsets else None
+    )

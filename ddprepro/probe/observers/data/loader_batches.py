@@ -16,8 +16,8 @@ from . import dataloader_epochs, dataset_identity, sampler_indices
 from .sample_hashing import Rows
 
 TOPIC = Topic.BATCHES
-_MOST_SAMPLES = 4096  # of the first pass
-_MOST_LATER_SAMPLES = 1024
+_MAX_SAMPLES = 4096  # of the first pass
+_MAX_LATER_SAMPLES = 1024
 _SMALLEST_BATCH = 16  # a smaller one counts as this, since the cost is for each batch
 _BATCHES_ON_CREDIT = 64  # of a pass that has not trained yet
 
@@ -27,7 +27,7 @@ class _Taken:
         self.queue = sampler_indices.queue_of(iterator)
         self.has_indices = not source.iterable and getattr(iterator, "_in_order", True)
         self.batches: list[tuple[Rows, list[int]]] = []
-        self.room = _MOST_LATER_SAMPLES if dataloader_epochs.counts.trained else _MOST_SAMPLES
+        self.room = _MAX_LATER_SAMPLES if dataloader_epochs.counts.trained else _MAX_SAMPLES
         self.is_scrambled = self.is_cut = False
         self._subsets = dataset_identity.subsets_of(iterator._dataset)
         self._source, self._root = source, dataset_identity.root_of(iterator._dataset)

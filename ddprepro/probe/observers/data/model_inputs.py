@@ -8,7 +8,7 @@ from typing import Any
 
 from ... import stack_frames
 from ...event_log import measure
-from ...protocol import Frame, Inputs
+from ...protocol import Frame, ModelInputs
 from ...topics import Topic
 from ..training import ddp_forward, deferred_reads, step_sampling
 from ..training.trained_models import Model
@@ -16,14 +16,14 @@ from . import dataloader_epochs
 from .sample_hashing import Rows, volume_of
 
 TOPIC = Topic.MODEL_INPUTS
-_MOST_ROWS = 4096
-_MOST_MODELS = 4
+_MAX_ROWS = 4096
+_MAX_MODELS = 4
 
 
 class _Taken:
     def __init__(self) -> None:
         self.by_step: dict[int, list[Rows]] = defaultdict(list)
-        self.room, self.volume = _MOST_ROWS, 0
+        self.room, self.volume = _MAX_ROWS, 0
         self.position: Frame | None = stack_frames.user_position()
 
 
@@ -32,7 +32,7 @@ _volumes: dict[dataloader_epochs.Pass, int] = defaultdict(int)
 
 
 def _forward(model: Model, arguments: Any) -> None:
-    if model.steps >= ddp_forward.STEPS_WITH_INPUTS or (model not in _taken and len(_taken) >= _MOST_MODELS):
+    if model.steps >= ddp_forward.STEPS_WITH_INPUTS or (model not in _taken and len(_taken) >= _MAX_MODELS):
         return
     taken = _taken.get(model) or _taken.setdefault(model, _Taken())
     if model.steps < step_sampling.EARLY:
@@ -47,7 +47,7 @@ def _gave(source: dataloader_epochs.Pass, batch: Any) -> None:
     _volumes[source] += volume_of(batch)
 
 
-def _write(event: Inputs, by_step: list[list[Rows]], answers: list[list[int]]) -> None:
+def _write(event: ModelInputs, by_step: list[list[Rows]], answers: list[list[int]]) -> None:
     values = iter(answers)
     # One batch may go through the model several times in a step.
     forwarded = [dict.fromkeys(tuple(rows.fingerprints(values)) for rows in step) for step in by_step]
@@ -64,7 +64,7 @@ def _sample(model: Model, _: Any) -> None:
     if taken and taken.by_step:
         by_step = list(taken.by_step.values())
         taken.by_step.clear()
-        event = Inputs(model.identity, [], taken.position, taken.volume / loaded if loaded else None)
+        event = ModelInputs(model.identity, [], taken.position, taken.volume / loaded if loaded else None)
         columns = [column for step in by_step for rows in step for column in rows.columns]
         deferred_reads.request((__name__, model), columns, functools.partial(_write, event, by_step))
 

@@ -11,15 +11,15 @@ from ... import device_reads, process_failures, stack_frames
 from ...event_log import count_marks, mark, measure
 from ...library_frames import is_library_file
 from ...patching import observe, when_imported
-from ...protocol import Draws, Frame, WorkerDrew
+from ...protocol import Frame, RngStates, WorkerUsedRng
 from ...topics import Topic
 from ..training import object_notes, step_sampling
 from ..training.trained_models import Model
 from . import dataloader_epochs
 
 TOPIC = Topic.RNG_STATE
-_MOST_STEPS = 12
-_MOST_WORKERS = 64
+_MAX_STEPS = 12
+_MAX_WORKERS = 64
 _seeded_at: Frame | None = None
 
 
@@ -45,7 +45,7 @@ def _states() -> dict[tuple[str, int], int]:
 
 
 def _sample(model: Model, _: Any) -> None:
-    if model.steps > _MOST_STEPS:
+    if model.steps > _MAX_STEPS:
         return
     notes, states = object_notes.notes_on(model), _states()
     before, passes = notes.get("generators", ({}, -1))
@@ -54,7 +54,7 @@ def _sample(model: Model, _: Any) -> None:
         passes == dataloader_epochs.counts.started
     ):  # a new pass over a loader draws its seed, whatever the training does
         drawn = {key[0]: state for key, state in states.items() if before.get(key, state) != state}
-        measure(Draws(model.identity, model.steps, drawn, _seeded_at, stack_frames.user_position()))
+        measure(RngStates(model.identity, model.steps, drawn, _seeded_at, stack_frames.user_position()))
 
 
 def _seeded(*_: Any, **__: Any) -> None:
@@ -72,9 +72,9 @@ def _worker_ended() -> None:
     process, seed = sys.modules["multiprocessing"].current_process(), torch.initial_seed()
     given = dict(zip(inspect.signature(process._target).parameters, process._args))
     has_drawn = not torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state())
-    if given.get("worker_id") == 0 and has_drawn and count_marks("drew") < _MOST_WORKERS:
+    if given.get("worker_id") == 0 and has_drawn and count_marks("drew") < _MAX_WORKERS:
         mark("drew")
-        measure(WorkerDrew(process._parent_pid, int(given.get("base_seed", given.get("seed", 0))), seed))
+        measure(WorkerUsedRng(process._parent_pid, int(given.get("base_seed", given.get("seed", 0))), seed))
 
 
 def _watch(module: Any) -> None:

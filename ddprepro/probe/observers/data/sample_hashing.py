@@ -12,8 +12,8 @@ from ... import safe_introspection
 from ...checksums import is_plain
 
 _VALUES_PER_ROW = 128
-_MOST_PARTS = 16
-_MOST_ROWS = 4096
+_MAX_PARTS = 16
+_MAX_ROWS = 4096
 
 
 def _members(batch: Any) -> Iterable[Any]:
@@ -34,7 +34,7 @@ def parts_of(batch: Any, depth: int = 0) -> Iterator[Any]:
     elif type(batch) in (list, tuple) and batch and all(safe_introspection.is_a(item, str) for item in batch):
         yield batch
     elif depth < 4:
-        for part in itertools.islice(_members(batch), _MOST_PARTS):
+        for part in itertools.islice(_members(batch), _MAX_PARTS):
             yield from parts_of(part, depth + 1)
 
 
@@ -46,7 +46,7 @@ def _as_integers(part: Any) -> Any:
     torch = sys.modules["torch"]
     if not isinstance(part, torch.Tensor):
         return torch.tensor([[zlib.crc32(str.encode(item, errors="replace"))] for item in part], device="cpu")
-    rows = part.detach()[:_MOST_ROWS]
+    rows = part.detach()[:_MAX_ROWS]
     rows = rows.reshape(len(rows), -1)
     rows = rows[:, :: (rows.shape[1] // _VALUES_PER_ROW) | 1]
     return (rows.float() * 2**24).long() if rows.is_floating_point() else rows.to(torch.long, copy=True)
@@ -56,11 +56,11 @@ class Rows:
     """A copy of a few values of each sample, which stays on its device until it is read."""
 
     def __init__(self, batch: Any) -> None:
-        parts = list(itertools.islice(parts_of(batch), _MOST_PARTS))
+        parts = list(itertools.islice(parts_of(batch), _MAX_PARTS))
         lengths = [len(part) for part in parts]
         length = max(lengths, key=lengths.count, default=0)  # a mask or a table may go along with the batch
-        self.count = min(length, _MOST_ROWS)
-        self.columns = [_as_integers(part[:_MOST_ROWS]) for part in parts if len(part) == length]
+        self.count = min(length, _MAX_ROWS)
+        self.columns = [_as_integers(part[:_MAX_ROWS]) for part in parts if len(part) == length]
 
     def fingerprints(self, answers: Iterator[list[int]]) -> list[int]:
         """Takes the values that were read of its columns."""

@@ -12,7 +12,7 @@ from ...topics import Topic
 from ..training import object_notes
 
 TOPIC = Topic.SAMPLER_INDICES
-_MOST_AHEAD = 1024
+_MAX_AHEAD = 1024
 
 
 def queue_of(iterator: Any) -> deque[Any]:
@@ -26,7 +26,7 @@ def as_numbers(batch: Any) -> list[int]:
 
 
 def _took(batch: Any, iterator: Any) -> None:
-    if len(queue_of(iterator)) < _MOST_AHEAD:
+    if len(queue_of(iterator)) < _MAX_AHEAD:
         queue_of(iterator).append(list(batch) if type(batch) is list else None)
 
 

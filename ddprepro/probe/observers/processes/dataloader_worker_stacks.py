@@ -10,7 +10,7 @@ from ... import process_failures, stack_frames, stack_sampler
 from ...event_log import publish
 from ...library_frames import is_idle_worker
 from ...patching import notify
-from ...protocol import WorkerSample
+from ...protocol import WorkerSnapshot
 from ...topics import Topic
 
 TOPIC = Topic.DATALOADER_WORKERS
@@ -28,7 +28,9 @@ def _sample(thread: int, rank_pid: int) -> None:
         if is_at_work or was_at_work:
             publish(
                 "worker",
-                WorkerSample(rank_pid, stack_frames.describe(stack_frames.own_positions(stack)) if is_at_work else []),
+                WorkerSnapshot(
+                    rank_pid, stack_frames.describe(stack_frames.own_positions(stack)) if is_at_work else []
+                ),
             )
         was_at_work = is_at_work
 

@@ -12,9 +12,9 @@ from typing import Any, Iterator
 from ... import safe_introspection
 
 _ATOMS = {type(None), bool, int, float, complex, str, bytes, bytearray}
-_MOST_OBJECTS = 200_000
-_MOST_SECONDS = 10.0
-_MOST_CULPRITS = 200
+_MAX_OBJECTS = 200_000
+_MAX_SECONDS = 10.0
+_MAX_CULPRITS = 200
 _ITEMS_PER_TURN = 100
 # The pickler calls these. An object whose class has one of the user's is never given to it a second time.
 _STATE_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
@@ -121,12 +121,12 @@ def _children(value: Any) -> Iterator[tuple[str, Any]]:
 
 def find_unpicklable(roots: list[tuple[str, Any]]) -> tuple[list[Node], bool]:
     """The objects that the pickler refuses, and whether the walk saw everything."""
-    deadline = time.monotonic() + _MOST_SECONDS
+    deadline = time.monotonic() + _MAX_SECONDS
     seen: dict[int, Any] = {}  # holds each object, so that no id is used twice
     culprits: list[Node] = []
     # Containers take turns, so that a huge one does not use up the budget before its neighbours are seen.
     turns: deque[tuple[Node | None, Iterator[tuple[str, Any]]]] = deque([(None, iter(roots))])
-    while turns and len(seen) < _MOST_OBJECTS and len(culprits) < _MOST_CULPRITS and time.monotonic() < deadline:
+    while turns and len(seen) < _MAX_OBJECTS and len(culprits) < _MAX_CULPRITS and time.monotonic() < deadline:
         parent, children = turns.popleft()
         try:
             for _ in range(_ITEMS_PER_TURN):

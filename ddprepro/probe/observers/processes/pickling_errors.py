@@ -12,7 +12,7 @@ from ... import stack_frames
 from ...event_log import emit
 from ...library_frames import is_library_file
 from ...patching import observe, when_imported
-from ...protocol import Culprit, CulpritKind, Unpicklable
+from ...protocol import PicklingFailed, UnpicklableKind, UnpicklableObject
 from ...safe_introspection import is_a
 from ...topics import Topic
 from .find_unpicklable import Node, chooses_own_state, find_unpicklable
@@ -81,7 +81,7 @@ def _known_object(culprit: Node) -> Node:
     return known
 
 
-def _kind(culprit: Node) -> CulpritKind:
+def _kind(culprit: Node) -> UnpicklableKind:
     problem = culprit.problem
     if "parametrized modules" in problem:
         return "parametrized"
@@ -112,11 +112,11 @@ def _dump_failed(error: BaseException, process: Any, *__: Any, **___: Any) -> No
     receiver, roots = _roots(process)
     culprits, complete = find_unpicklable(roots)
     culprits = [culprit for culprit in culprits if not _is_doubtful(culprit, error)]
-    found: dict[str, Culprit] = {}
+    found: dict[str, UnpicklableObject] = {}
     for culprit in sorted(culprits, key=lambda node: _kind(node) != "lock"):
         known = _known_object(culprit)
         if known.path not in found:
-            found[known.path] = Culprit(
+            found[known.path] = UnpicklableObject(
                 path=known.path[:300],
                 kind=_kind(culprit),
                 type=type(known.value).__name__,
@@ -125,7 +125,7 @@ def _dump_failed(error: BaseException, process: Any, *__: Any, **___: Any) -> No
                 name=getattr(culprit.value, "__qualname__", "") if _kind(culprit) == "local" else "",
                 in_dataset=_is_in_a_dataset(culprit),
             )
-    emit(Unpicklable(receiver, list(found.values()), complete, stack_frames.user_position()))
+    emit(PicklingFailed(receiver, list(found.values()), complete, stack_frames.user_position()))
 
 
 def install() -> None:

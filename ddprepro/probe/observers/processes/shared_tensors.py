@@ -9,7 +9,7 @@ from ... import stack_frames
 from ...checksums import is_plain
 from ...event_log import emit, measure
 from ...patching import observe, when_imported
-from ...protocol import CudaTouched, SharedStorage
+from ...protocol import CudaUsed, SharedStorage
 from ...topics import Topic
 from ..training import step_sampling
 from ..training.trained_models import Model
@@ -53,7 +53,7 @@ def _received(tensor: Any, *args: Any) -> None:
 def _cuda_touched(how: Literal["queried", "initialised"]) -> None:
     if how not in _seen:
         _seen.add(how)
-        emit(CudaTouched(how, stack_frames.user_position()))
+        emit(CudaUsed(how, stack_frames.user_position()))
 
 
 def _watch_cuda(cuda: Any) -> None:

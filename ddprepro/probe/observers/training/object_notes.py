@@ -10,7 +10,7 @@ from typing import Any, Iterable
 from ... import stack_frames
 from ...library_frames import is_library_file
 from ...patching import observe, when_imported
-from ...protocol import CELL, Frame
+from ...protocol import NOTEBOOK_CELL_PREFIX, Frame
 from ...topics import Topic
 
 TOPIC = Topic.OBJECT_CREATION
@@ -50,7 +50,7 @@ def lines_matching(pattern: str, files: Iterable[str]) -> list[Frame]:
 
 
 def _cached_cell(file: str, _: Any, code: str = "", number: int = 0, *__: Any, **___: Any) -> None:
-    stack_frames.cell_names[file] = f"{CELL}{number}]"
+    stack_frames.cell_names[file] = f"{NOTEBOOK_CELL_PREFIX}{number}]"
 
 
 def install() -> None:

@@ -7,7 +7,7 @@ from typing import Any, Callable
 from ... import device_reads, training_events
 from ...event_log import emit
 from ...patching import notify_all
-from ...protocol import Stepped
+from ...protocol import OptimizerStepped
 from ...topics import Topic
 from . import deferred_reads, trained_models
 
@@ -33,7 +33,7 @@ def _before_step(optimizer: Any) -> None:
 
 def _after_step(optimizer: Any, steps: int) -> None:
     if steps == 1:
-        emit(Stepped())
+        emit(OptimizerStepped())
     sampled = False
     for model in trained_models.trained_by(optimizer):
         notify_all(observers, model, optimizer)

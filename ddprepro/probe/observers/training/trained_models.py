@@ -12,14 +12,14 @@ from ... import ddp_registry, safe_introspection, stack_frames, training_events
 from ...checksums import local_part
 from ...event_log import emit_once, measure
 from ...patching import observe, when_imported
-from ...protocol import Ddp, Frame, NotChecked, Renewed, WhyUnreduced
+from ...protocol import Frame, ModelId, NotChecked, ParametersRecreated, UnreducedReason
 from ...topics import Topic
 from . import object_notes, unwrapped_parameters
 
 TOPIC = Topic.TRAINED_MODELS
 _C10D = "torch.distributed.distributed_c10d"
-_MOST_LOOSE = 8
-_MOST_EXTRA_SAMPLES = 4  # for each reason
+_MAX_LOOSE = 8
+_MAX_EXTRA_SAMPLES = 4  # for each reason
 
 
 class Reduction:
@@ -29,11 +29,11 @@ class Reduction:
     is_synchronising: bool | None = None  # at the latest; None if there was none since the step
     backwards_at_forward = 0
     switched_off_at: Frame | None = None
-    why_not: WhyUnreduced | None = None  # at the latest step
+    why_not: UnreducedReason | None = None  # at the latest step
 
 
 class Model:
-    def __init__(self, identity: Ddp, position: Frame | None, owner: Any) -> None:
+    def __init__(self, identity: ModelId, position: Frame | None, owner: Any) -> None:
         """The owner is the wrapper, FSDP's root module, or the optimizer."""
         self.identity, self.position, self.owner = identity, position, weakref.ref(owner)
         self.steps, self.next_sample = 0, 1
@@ -68,7 +68,7 @@ class Model:
     def want_sample(self, reason: str) -> None:
         """Of the coming step, which is out of the ordinary."""
         taken = self._extra_samples.get(reason, 0)
-        if taken < _MOST_EXTRA_SAMPLES and not self.is_due:
+        if taken < _MAX_EXTRA_SAMPLES and not self.is_due:
             self._extra_samples[reason], self.is_due = taken + 1, True
             training_events.before_steps.are_wanted = True
 
@@ -123,7 +123,7 @@ def _adopt_sharded(state: Any, module: Any) -> Model | None:
     members = sorted(c10d.get_process_group_ranks(infos[0].shard_process_group))
     size = len(members) * getattr(infos[0], "replicate_mesh_size", 1)
     _sharded_count += 1
-    identity = Ddp(-_sharded_count, c10d.get_rank(), [] if size == c10d.get_world_size() else members, size, "fsdp")
+    identity = ModelId(-_sharded_count, c10d.get_rank(), [] if size == c10d.get_world_size() else members, size, "fsdp")
     return _adopt(Model(identity, stack_frames.user_position(), module))
 
 
@@ -155,14 +155,14 @@ def _loose_model(optimizer: Any, parameters: list[Any]) -> Model | None:
             return earlier
         if number not in _renewed and _has_another_trained(earlier, beside):
             _renewed.add(number)
-            measure(Renewed(earlier.identity))
+            measure(ParametersRecreated(earlier.identity))
         if number in _renewed:
             return None
         number += 1
-    if len(_loose) == _MOST_LOOSE:
-        emit_once(NotChecked(Topic.PARAMETERS, f"outside a wrapper, those of the first {_MOST_LOOSE} optimizers only"))
+    if len(_loose) == _MAX_LOOSE:
+        emit_once(NotChecked(Topic.PARAMETERS, f"outside a wrapper, those of the first {_MAX_LOOSE} optimizers only"))
         return None
-    model = Model(Ddp(number, c10d.get_rank(), [], c10d.get_world_size(), "loose"), position, optimizer)
+    model = Model(ModelId(number, c10d.get_rank(), [], c10d.get_world_size(), "loose"), position, optimizer)
     model.loose = unwrapped_parameters.Loose(parameters)
     _loose[number] = model, {one: one.steps for one in living()}
     return model

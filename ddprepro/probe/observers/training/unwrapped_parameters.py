@@ -14,11 +14,11 @@ from ...protocol import Frame
 from ...topics import Topic
 
 TOPIC = Topic.UNWRAPPED_PARAMETERS
-_MOST_VARIABLES = 2000  # of one frame or object
+_MAX_VARIABLES = 2000  # of one frame or object
 # With no wrapper in sight, a larger tensor that is no Parameter is a sharded optimizer's partition.
 _LARGEST_BARE_TENSOR = 16
 _MARKS_OF_A_SHARD = ("_fsdp_flattened", "ds_id", "tensor_model_parallel")  # FSDP1, DeepSpeed, Megatron
-_MOST_LINES = 50_000
+_MAX_LINES = 50_000
 # By a parameter's id, which the next one to have it overwrites. A weak reference would stop torch from swapping it.
 _made_at: dict[int, Frame | None] = {}
 _copies: set[int] = set()  # the ids of those that copy.deepcopy made
@@ -41,7 +41,7 @@ def _variables() -> Iterator[tuple[str, Any]]:
         if not is_library_file(frame.f_code.co_filename):
             own = stack_frames.variables_of(frame)
             for scope in (own, safe_introspection.attributes(own.get("self")), frame.f_globals):
-                yield from list(islice(scope.items(), _MOST_VARIABLES))
+                yield from list(islice(scope.items(), _MAX_VARIABLES))
 
 
 class Loose:
@@ -84,7 +84,7 @@ def _building_position() -> Frame | None:
 
 
 def _made(parameter: Any, *_: Any, **__: Any) -> None:
-    if len(_made_at) == _MOST_LINES:
+    if len(_made_at) == _MAX_LINES:
         _made_at.clear()
         _copies.clear()
     _made_at[id(parameter)] = _building_position()

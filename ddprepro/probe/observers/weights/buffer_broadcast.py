@@ -38,7 +38,7 @@ class _Buffer(NamedTuple):
 
 
 # gloo's thread holds a view of a lone buffer for a moment after its broadcast, which would pass for a graph's hold.
-_MOST_SECONDS_TO_LET_GO = 1
+_MAX_SECONDS_TO_LET_GO = 1
 _USUAL_SECONDS_TO_LET_GO = 0.05
 
 _buffers: list[_Buffer] = []  # those of the broadcast in progress
@@ -69,7 +69,7 @@ def _before_broadcast(ddp: Any) -> None:
 
 def _wait_for_broadcast_to_let_go() -> None:
     """Not for a buffer on an accelerator, where the host must not be held up."""
-    deadline = time.monotonic() + _MOST_SECONDS_TO_LET_GO
+    deadline = time.monotonic() + _MAX_SECONDS_TO_LET_GO
     for name, buffer, references, _ in _buffers:
         while buffer._use_count() > references and buffer.is_cpu and name not in _held_on:
             if time.monotonic() > deadline:

@@ -13,13 +13,13 @@ from typing import Any
 from ... import safe_introspection, stack_frames
 from ...checksums import is_plain, sum_of_bits
 from ...event_log import measure
-from ...protocol import Buffers, Frame
+from ...protocol import BufferChecksums, Frame
 from ...topics import Topic
 from ..training import deferred_reads, object_notes, step_sampling, trained_models
 from ..training.trained_models import Model
 
 TOPIC = Topic.BUFFER_UPDATES
-_MOST_NAMES = 8
+_MAX_NAMES = 8
 
 
 def _mentions(module: Any, name: str) -> list[list[Frame]]:
@@ -46,11 +46,11 @@ def _updated_at(module: Any, name: str) -> Frame | None:
     return stack_frames.user_position()
 
 
-def _write(model: Model, event: Buffers, owners: dict[str, Any], answers: list[list[int]]) -> None:
+def _write(model: Model, event: BufferChecksums, owners: dict[str, Any], answers: list[list[int]]) -> None:
     notes = object_notes.notes_on(model)
     before, checksums = notes.get("buffers", {}), {name: checksum for name, (checksum,) in zip(owners, answers)}
     notes["buffers"], lines = checksums, notes.setdefault("lines of buffers", {})
-    for name in [name for name in checksums if before.get(name, checksums[name]) != checksums[name]][:_MOST_NAMES]:
+    for name in [name for name in checksums if before.get(name, checksums[name]) != checksums[name]][:_MAX_NAMES]:
         if name not in lines:
             lines[name] = _updated_at(owners[name], name.rpartition(".")[2])
         if lines[name]:
@@ -80,7 +80,7 @@ def _sample(model: Model, _: Any) -> None:
                     owners[name] = module
                     checksums.append(sum_of_bits(buffer))
     if owners:
-        event = Buffers(model.identity, model.steps, {}, {}, ddp is not None and bool(ddp.broadcast_buffers))
+        event = BufferChecksums(model.identity, model.steps, {}, {}, ddp is not None and bool(ddp.broadcast_buffers))
         deferred_reads.request((__name__, model), checksums, functools.partial(_write, model, event, owners))
 
 

@@ -14,14 +14,14 @@ from typing import Any, Iterator
 from ... import process_failures, safe_introspection, stack_frames, training_events
 from ...event_log import measure, publish, stamped
 from ...patching import observe, when_imported
-from ...protocol import Saved
+from ...protocol import FileSaved
 from ...topics import Topic
 from ..collectives import process_groups
 
 TOPIC = Topic.CHECKPOINT_WRITES
-_MOST_LOGGED = 64
-_MOST_ITEMS = 10_000  # of a saved object
-_MOST_SIZES = 16
+_MAX_LOGGED = 64
+_MAX_ITEMS = 10_000  # of a saved object
+_MAX_SIZES = 16
 _DEEPEST_NESTING = 4
 _OF_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".pkl", ".pickle", ".npy", ".npz")
 _count = itertools.count()
@@ -40,8 +40,8 @@ def _items_in(value: Any, depth: int = 0) -> Iterator[Any]:
 
 def _tensor_sizes(saved: Any) -> list[int]:
     torch = sys.modules["torch"]
-    items = itertools.islice(_items_in(saved), _MOST_ITEMS)
-    return sorted({item.numel() for item in items if type(item) in (torch.Tensor, torch.nn.Parameter)})[-_MOST_SIZES:]
+    items = itertools.islice(_items_in(saved), _MAX_ITEMS)
+    return sorted({item.numel() for item in items if type(item) in (torch.Tensor, torch.nn.Parameter)})[-_MAX_SIZES:]
 
 
 def _saving(*args: Any, **kwargs: Any) -> None:
@@ -74,9 +74,9 @@ def _last_read(path: str) -> float | None:
 def _note(path: str, sizes: list[int]) -> None:
     if os.path.exists(path) and not os.path.isfile(path):
         return
-    saved = Saved(os.path.realpath(path), training_events.steps_taken(), stack_frames.user_position(), sizes=sizes)
+    saved = FileSaved(os.path.realpath(path), training_events.steps_taken(), stack_frames.user_position(), sizes=sizes)
     saved.collectives, saved.read_at = process_groups.calls_in_default_group(), _last_read(path)
-    if next(_count) < _MOST_LOGGED:
+    if next(_count) < _MAX_LOGGED:
         measure(saved)
     else:
         _latest.append(stamped(saved))

@@ -8,7 +8,7 @@ from typing import Any
 from ... import stack_frames, training_events
 from ...checksums import is_plain
 from ...patching import observe
-from ...protocol import CLIPPING, Frame, Setting, StepInputs
+from ...protocol import CLIPPING_FACTOR, Frame, Hyperparameter, StepInputs
 from ...topics import Topic
 from ..training import deferred_reads, trained_models
 
@@ -29,7 +29,7 @@ def request(model: trained_models.Model, inputs: StepInputs) -> None:
     limit, norm, position = _latest.pop()
 
     def receive(answers: list[list[int]]) -> None:
-        inputs.settings[CLIPPING] = Setting(
+        inputs.settings[CLIPPING_FACTOR] = Hyperparameter(
             [f"{answers[0][0] / _UNITS:g}"], position, training_events.steps_taken(), False
         )
 

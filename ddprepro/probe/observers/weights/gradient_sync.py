@@ -6,7 +6,7 @@ from typing import Any
 
 from ... import ddp_registry, safe_introspection, stack_frames, torch_compile
 from ...patching import observe, when_imported
-from ...protocol import Frame, WhyUnreduced
+from ...protocol import Frame, UnreducedReason
 from ...topics import Topic
 from .. import step_counters
 from ..training import ddp_forward, step_sampling, trained_models
@@ -15,7 +15,7 @@ TOPIC = Topic.GRADIENT_SYNC
 _no_sync_at: Frame | None = None
 
 
-def _judge(own: trained_models.Reduction) -> WhyUnreduced | None:
+def _judge(own: trained_models.Reduction) -> UnreducedReason | None:
     if own.is_synchronising is None:
         return "no_forward" if own.has_had_forward else "never_called"
     if not own.is_synchronising:

@@ -8,12 +8,12 @@ from typing import Any
 from ... import safe_introspection, stack_frames, training_events
 from ...checksums import is_plain
 from ...patching import observe, when_imported
-from ...protocol import Frame, Setting
+from ...protocol import Frame, Hyperparameter
 from ...topics import Topic
 from ..training import object_notes
 
 TOPIC = Topic.HYPERPARAMETERS
-_MOST_GROUPS = 32
+_MAX_GROUPS = 32
 
 
 def _as_text(value: Any) -> str | None:
@@ -30,19 +30,19 @@ def _as_text(value: Any) -> str | None:
     return int.__format__(value, ".6g") if safe_introspection.is_a(value, int) else None
 
 
-def _note_changes(optimizer: Any, keys: Any, at: Frame | None, by_scheduler: bool = False) -> dict[str, Setting]:
+def _note_changes(optimizer: Any, keys: Any, at: Frame | None, by_scheduler: bool = False) -> dict[str, Hyperparameter]:
     """With no line given, a change is the program's own assignment."""
-    known: dict[str, Setting] = object_notes.notes_on(optimizer).setdefault("settings", {})
+    known: dict[str, Hyperparameter] = object_notes.notes_on(optimizer).setdefault("settings", {})
     for key in keys:
         values = [
             text
-            for group in safe_introspection.param_groups(optimizer)[:_MOST_GROUPS]
+            for group in safe_introspection.param_groups(optimizer)[:_MAX_GROUPS]
             if (text := _as_text(group.get(key)))
         ]
         values = values[:1] if len(set(values)) == 1 else values
         if values and (key not in known or known[key].values != values):
             position = at or _assignment(optimizer, key)
-            known[key] = Setting(values, position, training_events.steps_taken(), by_scheduler)
+            known[key] = Hyperparameter(values, position, training_events.steps_taken(), by_scheduler)
     return known
 
 
@@ -64,7 +64,7 @@ def _keys(optimizer: Any) -> list[str]:
     ]
 
 
-def of(optimizer: Any) -> dict[str, Setting]:
+def of(optimizer: Any) -> dict[str, Hyperparameter]:
     return dict(_note_changes(optimizer, _keys(optimizer), None))
 
 

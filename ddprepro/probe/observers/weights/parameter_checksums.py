@@ -12,14 +12,14 @@ from ... import safe_introspection, stack_frames
 from ...checksums import has_data, is_of_plain_kind, local_part, packed, packed_checksums, sum_of_bits
 from ...event_log import emit_once, measure, publish, stamped
 from ...patching import observe, when_imported
-from ...protocol import Layout, NotChecked, Unreduced, Weights, values_kept
+from ...protocol import NotChecked, ParameterLayout, UnreducedStep, WeightChecksums, values_kept
 from ...topics import Topic
 from ..training import deferred_reads, step_sampling
 from ..training.trained_models import Model
 from . import gradient_sync, optimizer_inputs
 
 TOPIC = Topic.PARAMETERS
-_MOST_ORIGINS = 64
+_MAX_ORIGINS = 64
 _has_averager = False
 _logged_layouts: set[int] = set()
 # Two for each model, since a rank may be one sample ahead of its peers when the job ends.
@@ -49,7 +49,7 @@ def _readable(model: Model) -> dict[str, Any]:
     return readable
 
 
-def _log_layout(model: Model, parameters: dict[str, Any]) -> Layout | None:
+def _log_layout(model: Model, parameters: dict[str, Any]) -> ParameterLayout | None:
     """The names are logged once. None if there was no room."""
     torch, reason = sys.modules["torch"], _why_ranks_may_differ(model)
     if reason:
@@ -60,14 +60,14 @@ def _log_layout(model: Model, parameters: dict[str, Any]) -> Layout | None:
         known = {name for name in model.wrapper.synchronised if id(parameters.get(name)) in model.wrapper.parameter_ids}
         late = sorted(trained - known)
     sizes = [local_part(parameter).numel() for parameter in parameters.values()]
-    layout = Layout(0, "\n".join(parameters), "\n".join(late), sizes)
+    layout = ParameterLayout(0, "\n".join(parameters), "\n".join(late), sizes)
     dtypes = {parameters[name].dtype for name in trained if parameters[name].is_floating_point()}
     layout.epsilon = max([layout.epsilon, *(torch.finfo(dtype).eps for dtype in dtypes)])
     layout.may_differ = bool(reason) or model.identity.kind == "fsdp"
     if model.loose:
         layout.matrices = [place for place, parameter in enumerate(parameters.values()) if parameter.dim() > 1]
         layout.is_copy = model.loose.is_copy
-        layout.made_at = [model.loose.made_at[name] for name in parameters][:_MOST_ORIGINS]
+        layout.made_at = [model.loose.made_at[name] for name in parameters][:_MAX_ORIGINS]
     layout.number = zlib.crc32(repr(layout).encode())
     if layout.number in _logged_layouts or measure(layout):
         _logged_layouts.add(layout.number)
@@ -89,7 +89,7 @@ def _sum_and_values(parameter: Any, count: int) -> Any:
     return floats.view(torch.int32)
 
 
-def _store(model: Model, weights: Weights, is_extra: bool) -> None:
+def _store(model: Model, weights: WeightChecksums, is_extra: bool) -> None:
     # Of the samples between the doublings' own, and of those that a full log refuses, only the latest are kept.
     if (weights.step % step_sampling.stride_at(weights.step) and not is_extra) or not measure(weights):
         _latest[model] = [*_latest.get(model, [])[-1:], stamped(weights)]
@@ -108,7 +108,7 @@ def _sample(model: Model, optimizer: Any) -> None:
         return
     gradient_sync.note_unused(model, optimizer)
     parameters, reduction = list(named.values()), model.reduction
-    weights = Weights(
+    weights = WeightChecksums(
         model.identity, model.steps, layout.number, "", "", "", stack_frames.user_position(), model.position
     )
     why_not, why_at = reduction.why_not, gradient_sync.position_of(reduction)
@@ -122,7 +122,7 @@ def _sample(model: Model, optimizer: Any) -> None:
         weights.sums = packed("i", [own[0] for own in floats])
         weights.values = packed("i", [value for own in floats for value in own[1:]])
         if why_not and inputs.gradients:
-            weights.unreduced = Unreduced(why_not, zlib.crc32(inputs.gradients.encode()), why_at)
+            weights.unreduced = UnreducedStep(why_not, zlib.crc32(inputs.gradients.encode()), why_at)
         _store(model, weights, is_extra)
 
     parts = list(map(local_part, parameters))

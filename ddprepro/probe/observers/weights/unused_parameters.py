@@ -9,7 +9,7 @@ from typing import Any
 from ... import ddp_registry, process_failures, safe_introspection
 from ...event_log import emit
 from ...patching import observe, when_imported
-from ...protocol import Unused
+from ...protocol import UnusedParameters
 from ...topics import Topic
 
 TOPIC = Topic.UNUSED_PARAMETERS
@@ -35,7 +35,7 @@ def _name_unused(error: BaseException) -> None:
             else:
                 named = safe_introspection.named_parameters(safe_introspection.wrapped_module(ddp)).items()
                 names = [name for name, p in named if p.requires_grad and p.grad is None]
-            emit(Unused(names, bool(ddp.find_unused_parameters)))
+            emit(UnusedParameters(names, bool(ddp.find_unused_parameters)))
 
 
 def _watch_lightning(module: Any) -> None:
