@@ -253,9 +253,28 @@ def until_it_stalls(folder, source):
     return notice, api.check_recordings(folder / "kept").findings[0]
 
 
+def _text_of(finding):
+    return " ".join([finding.message, *finding.evidence])
+
+
+def ranks_in(text):
+    """Return the ranks that a finding, or one line of it, names: "ranks 0-2 and 5" gives {0, 1, 2, 5}."""
+    text, ranks = text if isinstance(text, str) else _text_of(text), set()
+    for names in re.findall(r"\b[Rr]anks? (\d+(?:(?:-|, | and )\d+)*)", text):
+        for first, last in re.findall(r"(\d+)(?:-(\d+))?", names):
+            ranks.update(range(int(first), int(last or first) + 1))
+    return ranks
+
+
+def numbers_after(word, text):
+    """Return the numbers that follow a word such as "step" or "collective" in a finding, or in one line of it."""
+    text = text if isinstance(text, str) else _text_of(text)
+    return {int(number) for number in re.findall(rf"\b{word} (\d+)", text, re.IGNORECASE)}
+
+
 def assert_matches_example(finding):
-    """Numbers aside, since ports, and which rank fails first, change from run to run."""
+    """Assert that the rule's page shows real output, with its ranks, lines and steps. "..." stands for any text."""
     shown = "\n".join("".join(text for text, _ in parts) for parts in finding_lines(finding))
-    sample, seen = (" ".join(re.sub(r"\d+", "", text).split()) for text in (find_rule(finding.rule).example, shown))
-    pattern = ".*".join(re.escape(part.strip()) for part in sample.split("..."))
+    example, seen = (" ".join(text.split()) for text in (find_rule(finding.rule).example, shown))
+    pattern = ".*".join(re.escape(part.strip()) for part in example.split("..."))
     assert re.fullmatch(pattern, seen), f"the real output is:\n{shown}"
