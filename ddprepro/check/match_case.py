@@ -8,6 +8,7 @@ from ddprepro.catalog.selection import CatalogItem, is_built_in
 from ddprepro.check.report import Finding
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, SignatureInput
+from ddprepro.check.rules.job_failed import StderrInput
 from ddprepro.diagnose import Match, advice, diagnose_text
 from ddprepro.text import one_line
 
@@ -20,12 +21,13 @@ def _is_firm(match: Match, rules: Sequence[Rule]) -> bool:
     return match.confidence == "certain" or (match.confidence == "likely" and not has_a_rule)
 
 
-def _matches(texts: Sequence[str], catalog: Sequence[CatalogItem]) -> list[Match]:
+def _matches(sought: SignatureInput, catalog: Sequence[CatalogItem]) -> list[Match]:
     """By the first text that is recognised, unless the rest hold its reason, as NCCL's own warning does."""
+    texts, recorded_exit = sought.texts, sought.recorded_exit if isinstance(sought, StderrInput) else None
     for number, text in enumerate(texts):
-        if matches := diagnose_text(text, catalog).matches:
+        if matches := diagnose_text(text, catalog, recorded_exit).matches:
             if "nccl" in matches[0].case.record.tags:
-                return diagnose_text("\n".join(texts[number:]), catalog).matches or matches
+                return diagnose_text("\n".join(texts[number:]), catalog, recorded_exit).matches or matches
             return matches
     return []
 
@@ -42,7 +44,7 @@ def _remarks(match: Match) -> list[str]:
 def _recognised(
     fault: RuleResult, sought: SignatureInput, catalog: Sequence[CatalogItem], rules: Sequence[Rule]
 ) -> RuleResult:
-    matches = _matches(sought.texts, catalog)
+    matches = _matches(sought, catalog)
     best = next((match for match in matches if _is_firm(match, rules)), None)
     if not best:
         candidates = ", ".join(match.case.id for match in matches)

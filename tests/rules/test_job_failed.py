@@ -5,6 +5,7 @@ from rule_tools import (
     assert_matches_example,
     at,
     findings,
+    ranks_in,
     recording,
     rules_and_cases,
     run_and_get_finding,
@@ -12,6 +13,7 @@ from rule_tools import (
 
 from ddprepro import api
 from ddprepro.diagnose.advice import tell_apart
+from ddprepro.evidence.recording import Node, Recording
 from ddprepro.probe.protocol import ChildExited, CudaUsed, StepLimitReached, UncaughtException
 
 PEER_GONE = UncaughtException("RuntimeError", "Connection closed by peer", [at(5)])
@@ -87,6 +89,16 @@ def test_what_follows_steps_is_not_reported():
         )
         == []
     )
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("stderr", ["", "step 1\n", 'File "train.py", line 3, in main\nKeyError: 4\n'])
+@pytest.mark.parametrize(("signal", "case"), [(9, "host_oom_kill"), (11, "sigsegv_exit"), (7, "sigbus_exit")])
+def test_a_rank_or_a_command_that_dies_of_a_signal_gets_its_case(signal, case, stderr):
+    (of_rank,) = findings(recording((LAUNCHER, ChildExited(101, -signal)), returncode=1, stderr=stderr))
+    (of_command,) = findings(Recording([Node("exit", returncode=-signal, stderr=stderr)]))
+    assert (of_rank.case, ranks_in(of_rank.evidence[0])) == (case, {1})
+    assert (of_command.case, ranks_in(of_command)) == (case, set())
 
 
 def test_a_real_job(tmp_path):

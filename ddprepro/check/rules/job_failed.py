@@ -1,9 +1,11 @@
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from ddprepro.check import required_evidence
 from ddprepro.check.first_failure import first_failure, probe_error
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, SignatureInput, location_of
+from ddprepro.diagnose.parsers.process_exits import Ending
 from ddprepro.evidence.failure_order import Failure
 from ddprepro.evidence.model import describe_returncode
 from ddprepro.evidence.recording import Node, Recording
@@ -18,10 +20,21 @@ _CUDA_AFTER_A_FORK = (
 )
 
 
-def _from_stderr(node: Node, ending: str) -> SignatureInput:
+@dataclass(frozen=True)
+class StderrInput(SignatureInput):
+    """The job's standard error, and the signal that killed a process, which the job may not have printed."""
+
+    recorded_exit: Ending | None
+
+
+def _fatal_signal(returncode: int | None, who: str, rank: int | None, is_rank: bool) -> Ending | None:
+    return Ending(describe_returncode(returncode), who, rank, is_rank) if returncode and returncode < 0 else None
+
+
+def _from_stderr(node: Node, recorded_exit: Ending | None) -> SignatureInput:
     """Some failures are only printed, and some signals are printed by nobody."""
     last_lines = [f"stderr: {one_line(line)}" for line in node.stderr.strip().splitlines()[-3:]]
-    return SignatureInput([f"{node.stderr}\n{ending}"], last_lines)
+    return StderrInput([node.stderr], last_lines, recorded_exit)
 
 
 def _first_use_of_cuda(recording: Recording, failure: Failure) -> list[str]:
@@ -38,7 +51,10 @@ def _fault(recording: Recording, failure: Failure) -> RuleResult:
     node, raised, entry = recording.nodes[failure.process.node], failure.raised, failure.after_effect
     if not raised or entry:
         evidence = [entry.advice()] if entry else []
-        sought = _from_stderr(node, "" if raised else failure.describe())
+        process = failure.process
+        returncode = process.returncode if process.role == "rank" and not raised else None
+        who = "a rank" if process.rank is None else "rank {}"
+        sought = _from_stderr(node, _fatal_signal(returncode, who, process.rank, is_rank=True))
         return RuleResult(failure.describe(), failure.location, evidence, to_recognise=sought)
     traceback = "".join(["Traceback (most recent call last):\n", *raised.route(), f"{raised.type}: {raised.message}\n"])
     texts = SignatureInput([traceback, node.stderr], otherwise=[])
@@ -51,7 +67,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
         yield _fault(recording, failure)
     elif node.ending == "exit" and node.returncode and not probe_error(recording):
         message = f"the command ended with {describe_returncode(node.returncode)}"
-        yield RuleResult(message, None, to_recognise=_from_stderr(node, message))
+        recorded_exit = _fatal_signal(node.returncode, "the command", None, is_rank=False)
+        yield RuleResult(message, None, to_recognise=_from_stderr(node, recorded_exit))
 
 
 RULE = Rule(

@@ -1,6 +1,7 @@
 """Applying the signatures to one window."""
 
 import builtins
+import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +13,7 @@ from ddprepro.diagnose.matching.fuzzy_matching import Retyped
 from ddprepro.diagnose.matching.observations import Findings
 from ddprepro.diagnose.matching.signature_rules import apply_rule
 from ddprepro.diagnose.matching.unmatched_errors import add_unknown_errors
-from ddprepro.diagnose.model import Sighting
+from ddprepro.diagnose.model import Quote, Sighting
 from ddprepro.diagnose.parsers import process_exits
 from ddprepro.diagnose.parsers.exceptions import Error, find_errors, names_an_error
 from ddprepro.diagnose.parsers.job_continued import Aftermath
@@ -36,7 +37,8 @@ _MAX_FOLLOWED = 8
 
 
 class Matcher:
-    def __init__(self, cases: Sequence[CatalogItem]) -> None:
+    def __init__(self, cases: Sequence[CatalogItem], recorded_exit: process_exits.Ending | None) -> None:
+        self._recorded_exit = recorded_exit
         self._symptoms = [entry for entry in cases if isinstance(entry, KnownError) and entry.record.kind != "cause"]
         symptom_ids = {entry.id for entry in self._symptoms}
         self._signed = [
@@ -54,6 +56,9 @@ class Matcher:
         for position, ending in process_exits.find_endings(passage):
             findings.add_ending(ending, _sighting(passage, errors, position))
             dismissed.append(position)
+        if window.is_last and self._recorded_exit:
+            findings.add_ending(self._recorded_exit, _end_of_log(passage, errors))
+            dismissed.append(len(passage.folded))
         if window.is_last and not (explained or window.offset):
             explained = self._find_retyped(passage, errors, dismissed, findings)
         add_unknown_errors(passage, errors, explained, dismissed, findings)
@@ -139,6 +144,14 @@ class Matcher:
             found = find_any(signature.last_frame, passage.folded[frame.start :], frame.start)
             if found is not None and passage.tracebacks[-1].find(signature.ruled_out_by) is None:
                 findings.add_guess(case, passage.sighting(found))
+
+
+def _end_of_log(passage: Passage, errors: list[Error]) -> Sighting:
+    """Return a place after the last line. If the log ends with an error, that place is a part of the error."""
+    end = Sighting(Quote(0, sys.maxsize, 0, "", ""), error=(0, sys.maxsize))
+    if errors and errors[-1].whole.stop == len(passage.folded):
+        return replace(end, error=passage.sighting(errors[-1].position).error)
+    return end
 
 
 def _sighting(passage: Passage, errors: list[Error], position: int, support: int | None = None) -> Sighting:

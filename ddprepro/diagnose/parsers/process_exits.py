@@ -69,8 +69,6 @@ _FORMS = [
         "exited on signal", r"process rank {rank} with PID \d+ on node \S+\s+exited on signal {number}", "rank {}", True
     ),
     _Form("killed by signal", r"is killed by signal: {words}", "a DataLoader worker", True),
-    _Form("no exception", r"(?:rank {rank}|a rank) ended with {name}, no exception", "rank {}", True),
-    _Form("the command ended", r"the command ended with {name}", "the command"),
     _Form("<Signals.", r"<Signals\.{name}: \d"),
     _Form("death signal", r"Received (?:Signals\.{name}|{number}) death signal", "the launcher", True),
     _Form("got signal", r"SignalException: Process \d+ got signal: {number}", "the launcher", True),
