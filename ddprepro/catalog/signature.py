@@ -85,5 +85,6 @@ class Signature(BaseModel):
     ruled_out_by: Phrases = []
     last_frame: Phrases = []
     tell_apart: str = ""
+    details: Literal["devices", "gpu_memory", "collectives"] | None = None
     must_match: Logs
     must_not_match: Logs

@@ -53,7 +53,10 @@ class Conclusion:
 
     def _add_nccl_facts(self) -> None:
         seen = self._seen
-        desync = next((case for case in self._cases if case.id == "collective_desync"), None)
+        desync = next(
+            (case for case in self._cases if case.record.signature and case.record.signature.details == "collectives"),
+            None,
+        )
         first = seen.watchdogs.first
         if desync and first and seen.watchdogs.disagree and not _may_precede(self._crash, first):
             seen.add_match(desync, "likely", first)

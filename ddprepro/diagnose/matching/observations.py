@@ -53,7 +53,7 @@ class Copies:
         best = self.best
         quotes = {quote.text: quote for quote in (best.support, best.quote) if quote}
         evidence = sorted(quotes.values(), key=lambda quote: quote is not best.quote)
-        facts = facts_of(self.case.id, best) + self.facts
+        facts = facts_of(self.case.record.signature, best) + self.facts
         ranks, copies = sorted(self.ranks), len(self.places)
         return Match(self.case, self.confidence, evidence, best.location, best.rank, ranks, copies, facts)
 

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator
 
+from ddprepro.catalog.signature import Signature
 from ddprepro.diagnose.model import Sighting
 
 _DEVICE = r"\bcuda:\d{1,3}|\bcpu\b|torch\.(?:cuda\.)?\w+Tensor|\d{1,3}(?= does not equal)|(?<=does not equal )\d{1,3}"
@@ -76,12 +77,12 @@ def _collectives(said: str, _: str | None) -> Iterator[str]:
 
 
 _READERS: dict[str, Callable[[str, str | None], Iterator[str]]] = {
-    "device_mismatch": _devices,
-    "cuda_oom": _card,
-    "collective_desync": _collectives,
+    "devices": _devices,
+    "gpu_memory": _card,
+    "collectives": _collectives,
 }
 
 
-def facts_of(known_id: str, sighting: Sighting) -> list[str]:
-    reader = _READERS.get(known_id)
+def facts_of(signature: Signature | None, sighting: Sighting) -> list[str]:
+    reader = _READERS[signature.details] if signature and signature.details else None
     return list(reader(sighting.said, sighting.location)) if reader else []
