@@ -23,7 +23,7 @@ def setup():
 
 
 def make_batches(world_size, device):
-    """Four steps' batches, each with 8 samples for every rank."""
+    """Return the batches for four steps. Each batch has 8 samples for every rank."""
     generator = torch.Generator().manual_seed(0)  # the same data on every rank
     return torch.randn(4, world_size, 8, 4, generator=generator).to(device)
 

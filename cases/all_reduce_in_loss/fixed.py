@@ -23,7 +23,7 @@ def setup():
 
 
 def make_batches(world_size, device):
-    """Four steps' batches, each with 8 samples for every rank."""
+    """Return the batches for four steps. Each batch has 8 samples for every rank."""
     generator = torch.Generator().manual_seed(0)  # the same data on every rank
     return torch.randn(4, world_size, 8, 4, generator=generator).to(device)
 
@@ -51,7 +51,7 @@ def train(device):
         moments = features.t() @ features / (len(features) * world_size)  # this rank's part of the mean
         total = moments.detach().clone()
         dist.all_reduce(total)
-        # FIX: the value is the sum, and the gradient makes up for DDP's division, as every rank has the same loss
+        # FIX: the value is the sum; the gradient is scaled to cancel DDP's division (all ranks have the same loss)
         moments = total + world_size * (moments - moments.detach())
         decorrelation_loss(moments).backward()
         steps.append((batch, model.module.weight.detach().clone(), model.module.weight.grad.clone()))

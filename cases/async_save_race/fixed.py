@@ -20,7 +20,7 @@ def setup():
 
 
 class SlowDisk(dcp.FileSystemWriter):
-    """Storage that takes longer than a training step, on any machine: it writes once `stepped` is set."""
+    """A writer that is slower than a training step on any machine, because it waits until `stepped` is set."""
 
     def __init__(self, path):
         super().__init__(path)
@@ -40,7 +40,7 @@ def step(model, optimizer):
 def train():
     model = DistributedDataParallel(nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    saving_group = dist.new_group()  # the save's collectives run in another thread, beside DDP's
+    saving_group = dist.new_group()  # the save's collectives run in another thread, at the same time as DDP's
     disk = SlowDisk("checkpoint")
     step(model, optimizer)
 

@@ -1,4 +1,4 @@
-"""Train with settings that are read as attributes. Run with: torchrun --nproc_per_node=2 FILE"""
+"""Train with hyperparameters that are read as attributes. Run with: torchrun --nproc_per_node=2 FILE"""
 
 import time
 

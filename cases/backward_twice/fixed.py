@@ -31,7 +31,7 @@ def train(device):
         real, fake = torch.randn(8, 4, device=device) + 1, generator(torch.randn(8, 2, device=device))
 
         d_optimizer.zero_grad()
-        scores = discriminator(torch.cat([real, fake.detach()]))  # FIX: this loss stops short of the generator
+        scores = discriminator(torch.cat([real, fake.detach()]))  # FIX: no gradient flows to the generator
         criterion(scores, torch.cat([ones, zeros])).backward()
         d_optimizer.step()
 

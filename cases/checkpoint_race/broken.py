@@ -22,7 +22,7 @@ def setup():
 
 
 def save(state):
-    time.sleep(3)  # stands in for a large model and a slow disk
+    time.sleep(3)  # simulates a large model and a slow disk
     torch.save(state, PATH)
 
 
@@ -37,7 +37,7 @@ def train(device):
         save(model.module.state_dict())
     state = torch.load(PATH, map_location=device)  # FAULT: nothing makes the other ranks wait for the file
     assert torch.equal(state["weight"], model.module.weight), "the checkpoint is not this run's"
-    dist.barrier()  # every rank has read it
+    dist.barrier()  # wait until every rank has read the file
     if dist.get_rank() == 0:
         os.remove(PATH)
 

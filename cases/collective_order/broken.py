@@ -28,7 +28,7 @@ def train():
         nn.functional.mse_loss(model(torch.randn(8, 4)), torch.randn(8, 1)).backward()
         optimizer.step()
     counts = {label: torch.tensor(count) for label, count in Counter(shard_labels(rank)).items()}
-    for label in counts:  # FAULT: the keys are in the order in which this rank first met them
+    for label in counts:  # FAULT: the order of the keys depends on this rank's data
         dist.all_reduce(counts[label])
     expected = Counter(label for other in range(world_size) for label in shard_labels(other))
     if rank == 0:

@@ -1,4 +1,4 @@
-"""Train, validate in float64 after each epoch, and measure how far the ranks' weights have drifted apart.
+"""Train, validate in float64 after each epoch, and measure how far the ranks' weights diverge.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """
@@ -29,7 +29,7 @@ def weights(model):
 
 
 def drift(model):
-    """The largest difference between two ranks' copies of any weight."""
+    """Return the largest difference between two ranks' copies of any weight."""
     highest, lowest = weights(model), weights(model)
     dist.all_reduce(highest, op=dist.ReduceOp.MAX)
     dist.all_reduce(lowest, op=dist.ReduceOp.MIN)
@@ -45,7 +45,7 @@ def validate(module, device):
 
 
 def train(device):
-    device_ids = [device] if device.type == "cuda" else None  # before 1.9, None means every GPU
+    device_ids = [device] if device.type == "cuda" else None  # before torch 1.9, None means every GPU
     model = DistributedDataParallel(nn.Linear(4, 1).to(device), device_ids=device_ids)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(2):

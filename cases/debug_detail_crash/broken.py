@@ -4,8 +4,8 @@ import faulthandler
 import os
 import time
 
-# torch reads this as it is imported.
-os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"  # FAULT: DDP takes this level's wrapper for the gloo group inside it
+# torch reads this variable when it is imported.
+os.environ["TORCH_DISTRIBUTED_DEBUG"] = "DETAIL"  # FAULT: DDP mistakes this level's wrapper for a gloo backend
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def setup():
-    faulthandler.enable()  # a crash prints where it happened
+    faulthandler.enable()  # print the Python stack if the process crashes
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
 

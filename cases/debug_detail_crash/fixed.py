@@ -4,7 +4,7 @@ import faulthandler
 import os
 import time
 
-# torch reads this as it is imported.
+# torch reads this variable when it is imported.
 os.environ["TORCH_DISTRIBUTED_DEBUG"] = "INFO"  # FIX: this level does not wrap the group
 
 import torch
@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def setup():
-    faulthandler.enable()  # a crash prints where it happened
+    faulthandler.enable()  # print the Python stack if the process crashes
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())
 

@@ -35,7 +35,7 @@ class ScaledLinear(nn.Module):
 
 
 def true_gradient(weight, batches):
-    """The gradient of the summed squared errors, averaged over the ranks: in closed form, with no autograd or DDP."""
+    """Return the correct gradient, averaged over the ranks. It is computed in closed form, without autograd or DDP."""
     gradient = torch.zeros_like(weight)
     for inputs in batches:
         scaled = inputs / inputs.abs().max()

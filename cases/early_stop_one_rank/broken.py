@@ -30,7 +30,7 @@ def train():
             nn.functional.mse_loss(model(inputs), targets).backward()
             optimizer.step()
         stop = torch.tensor(int(rank == 0 and validation_loss(model.module) < 0.1))
-        if stop:  # FAULT: only rank 0 knows, and the others begin another epoch
+        if stop:  # FAULT: only rank 0 stops, and the other ranks begin another epoch
             break
     dist.barrier()  # the end of training
     assert stop, "training did not stop early"

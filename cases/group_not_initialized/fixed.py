@@ -40,6 +40,6 @@ def cleanup():
 
 if __name__ == "__main__":
     setup()
-    loader = make_loader()  # FIX: the group comes first
+    loader = make_loader()  # FIX: the process group exists by now
     train(loader)
     cleanup()

@@ -1,4 +1,4 @@
-"""Train on fixed random features, and measure how far the ranks' answers to one input are apart.
+"""Train on fixed random features, and measure how much the ranks' outputs for the same input differ.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """
@@ -35,7 +35,7 @@ class FourierRegressor(nn.Module):
 
 @torch.no_grad()
 def disagreement(module, device):
-    """The largest difference between two ranks' answers to the same inputs."""
+    """Return the largest difference between two ranks' outputs for the same inputs."""
     highest = module(torch.eye(4, device=device))
     lowest = highest.clone()
     dist.all_reduce(highest, op=dist.ReduceOp.MAX)
@@ -45,8 +45,8 @@ def disagreement(module, device):
 
 def train(device):
     module = FourierRegressor().to(device)
-    device_ids = [device] if device.type == "cuda" else None  # before 1.9, None means every GPU
-    # FAULT: from torch 2.1, this turns off the copy at the start as well as the one before each forward
+    device_ids = [device] if device.type == "cuda" else None  # before torch 1.9, None means every GPU
+    # FAULT: from torch 2.1, this turns off the initial copy as well as the copy before each forward pass
     model = DistributedDataParallel(module, device_ids=device_ids, broadcast_buffers=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(3):

@@ -1,4 +1,4 @@
-"""Train on fixed random features, and measure how far the ranks' answers to one input are apart.
+"""Train on fixed random features, and measure how much the ranks' outputs for the same input differ.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """
@@ -35,7 +35,7 @@ class FourierRegressor(nn.Module):
 
 @torch.no_grad()
 def disagreement(module, device):
-    """The largest difference between two ranks' answers to the same inputs."""
+    """Return the largest difference between two ranks' outputs for the same inputs."""
     highest = module(torch.eye(4, device=device))
     lowest = highest.clone()
     dist.all_reduce(highest, op=dist.ReduceOp.MAX)
@@ -47,7 +47,7 @@ def train(device):
     module = FourierRegressor().to(device)
     for buffer in module.buffers():  # FIX: copy rank 0's buffers once
         dist.broadcast(buffer, src=0)
-    device_ids = [device] if device.type == "cuda" else None  # before 1.9, None means every GPU
+    device_ids = [device] if device.type == "cuda" else None  # before torch 1.9, None means every GPU
     model = DistributedDataParallel(module, device_ids=device_ids, broadcast_buffers=False)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(3):

@@ -16,7 +16,7 @@ def setup():
     local_rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
     device = torch.device("cpu")
     if gpus:
-        device = torch.device("cuda", local_rank)  # FAULT: not every local rank has a GPU of that number
+        device = torch.device("cuda", local_rank)  # FAULT: there is no GPU with this index for some local ranks
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
     torch.manual_seed(dist.get_rank())

@@ -1,4 +1,4 @@
-"""Train on one pass over a stream, and count how often each item was used.
+"""Train for one epoch on a stream, and count how often each sample was used.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """

@@ -1,4 +1,4 @@
-"""Train a head, then unfreeze the backbone, and measure how far the ranks' weights drift apart.
+"""Train a head, then unfreeze the backbone, and measure how far the ranks' weights diverge.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """
@@ -28,7 +28,7 @@ def weights(model):
 
 
 def drift(model):
-    """The largest difference between two ranks' copies of any weight."""
+    """Return the largest difference between two ranks' copies of any weight."""
     highest, lowest = weights(model), weights(model)
     dist.all_reduce(highest, op=dist.ReduceOp.MAX)
     dist.all_reduce(lowest, op=dist.ReduceOp.MIN)

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 
 def setup(rank, world_size):
-    dist.init_process_group("gloo", rank=rank, world_size=world_size)  # FIX: say who this process is
+    dist.init_process_group("gloo", rank=rank, world_size=world_size)  # FIX: pass the rank and the world size
     torch.manual_seed(rank)
 
 

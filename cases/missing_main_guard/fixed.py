@@ -44,5 +44,5 @@ def main():
     mp.spawn(train, args=(world_size,), nprocs=world_size)
 
 
-if __name__ == "__main__":  # FIX: a child imports this file under another name
+if __name__ == "__main__":  # FIX: __name__ has another value when a child imports this file
     main()

@@ -31,7 +31,7 @@ def train():
     sampler = DistributedSampler(data, shuffle=True)
     loader = DataLoader(data, batch_size=8, sampler=sampler)
     orders = [[], [], []]
-    for epoch in range(3):  # FAULT: the sampler shuffles by an epoch number that nobody updates
+    for epoch in range(3):  # FAULT: the shuffle depends on the sampler's epoch number, which is never updated
         for indices, inputs, targets in loader:
             orders[epoch] += indices.tolist()
             optimizer.zero_grad()

@@ -1,4 +1,4 @@
-"""Train on the CPU. It takes a torch built without NCCL to fail in this way.
+"""Train on the CPU. The failure occurs only with a build of torch that does not include NCCL.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """

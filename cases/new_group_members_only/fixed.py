@@ -1,4 +1,4 @@
-"""Make a group for the rank that logs and one for all, then train. Run with: torchrun --nproc_per_node=2 FILE"""
+"""Create one group for the logging rank and one for all ranks. Run with: torchrun --nproc_per_node=2 FILE"""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Train two tasks, with a micro-batch of each in a step, and measure how far the ranks' weights have drifted apart.
+"""Train two tasks, with a micro-batch of each in a step, and measure how far the ranks' weights diverge.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """
@@ -38,7 +38,7 @@ def weights(model):
 
 
 def drift(model):
-    """The largest difference between two ranks' copies of any weight."""
+    """Return the largest difference between two ranks' copies of any weight."""
     highest, lowest = weights(model), weights(model)
     dist.all_reduce(highest, op=dist.ReduceOp.MAX)
     dist.all_reduce(lowest, op=dist.ReduceOp.MIN)
@@ -51,12 +51,12 @@ def accumulate(model, task, device):
 
 
 def train(device):
-    device_ids = [device] if device.type == "cuda" else None  # before 1.9, None means every GPU
+    device_ids = [device] if device.type == "cuda" else None  # before torch 1.9, None means every GPU
     model = DistributedDataParallel(TwoTasks().to(device), device_ids=device_ids, find_unused_parameters=True)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(3):
         optimizer.zero_grad()
-        with model.no_sync():  # FAULT: from torch 1.9 to 2.3, DDP forgets that this pass used the first head
+        with model.no_sync():  # FAULT: in torch 1.9 to 2.3, DDP does not record that the first head was used here
             accumulate(model, 0, device)
         accumulate(model, 1, device)
         optimizer.step()

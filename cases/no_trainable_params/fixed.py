@@ -21,7 +21,7 @@ def setup():
 
 def train(device):
     rank = dist.get_rank()
-    torch.manual_seed(0)  # stands in for loading the same pretrained teacher on every rank
+    torch.manual_seed(0)  # simulates loading the same pretrained teacher on every rank
     teacher = nn.Linear(4, 1).requires_grad_(False).to(device)  # FIX: a frozen model needs no wrapper
     model = DistributedDataParallel(nn.Linear(4, 1).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)

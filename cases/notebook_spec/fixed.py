@@ -57,5 +57,5 @@ if __name__ == "__main__":
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     os.environ.setdefault("MASTER_PORT", "29500")
     world_size = int(os.environ.get("WORLD_SIZE", "2"))
-    __spec__ = None  # FIX: what a script started by python has
+    __spec__ = None  # FIX: this is its value in a script that python starts
     mp.spawn(train, args=(world_size,), nprocs=world_size)

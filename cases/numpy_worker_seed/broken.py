@@ -35,7 +35,7 @@ def train():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     data = NoisySamples(16 * dist.get_world_size())
     sampler = DistributedSampler(data)
-    # FAULT: before torch 1.9, each worker starts each epoch with a copy of this process's NumPy state
+    # FAULT: before torch 1.9, each worker starts each epoch with a copy of this process's NumPy RNG state
     loader = DataLoader(data, batch_size=4, sampler=sampler, num_workers=2)
     draws = []
     for epoch in range(2):

@@ -41,7 +41,7 @@ def train(rank, world_size, port):
 if __name__ == "__main__":
     world_size = int(os.environ.get("WORLD_SIZE", "2"))
     usual_port = int(os.environ.get("MASTER_PORT", "29500"))
-    other_job = socket.create_server(("127.0.0.1", usual_port))  # stands in for an earlier job that still runs
+    other_job = socket.create_server(("127.0.0.1", usual_port))  # simulates an earlier job that is still running
     port = usual_port  # FAULT: every job on this machine asks for the same port
     mp.spawn(train, args=(world_size, port), nprocs=world_size)
     other_job.close()

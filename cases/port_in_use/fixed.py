@@ -41,8 +41,8 @@ def train(rank, world_size, port):
 if __name__ == "__main__":
     world_size = int(os.environ.get("WORLD_SIZE", "2"))
     usual_port = int(os.environ.get("MASTER_PORT", "29500"))
-    other_job = socket.create_server(("127.0.0.1", usual_port))  # stands in for an earlier job that still runs
-    reservation = socket.socket()  # FIX: the system picks a free port; bound but not listening, it stays ours
+    other_job = socket.create_server(("127.0.0.1", usual_port))  # simulates an earlier job that is still running
+    reservation = socket.socket()  # FIX: get a free port from the system, and reserve it without listening
     reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     reservation.bind(("127.0.0.1", 0))
     port = reservation.getsockname()[1]

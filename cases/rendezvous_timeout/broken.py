@@ -1,4 +1,4 @@
-"""Train on spawned ranks, with a time-out of seconds instead of the default 30 minutes. Run with: python FILE"""
+"""Train on spawned ranks, with a timeout of seconds instead of the default 30 minutes. Run with: python FILE"""
 
 import os
 import time
@@ -34,7 +34,7 @@ def cleanup():
 def train(rank, world_size, started):
     module = nn.Linear(4, 1)
     optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
-    started.wait()  # so that a slow start-up does not count against the short time-out
+    started.wait()  # so that a slow start-up does not count against the short timeout
     setup(rank, world_size)
     fit(module, optimizer)
     cleanup()
@@ -44,6 +44,6 @@ if __name__ == "__main__":
     os.environ.setdefault("MASTER_ADDR", "127.0.0.1")
     os.environ.setdefault("MASTER_PORT", "29500")
     processes = int(os.environ.get("WORLD_SIZE", "2"))
-    world_size = processes + 1  # FAULT: the setting comes from a machine with one more GPU
+    world_size = processes + 1  # FAULT: this world size was written for a machine with one more GPU
     started = mp.get_context("spawn").Barrier(processes)
     mp.spawn(train, args=(world_size, started), nprocs=processes)

@@ -1,4 +1,4 @@
-"""Train on spawned ranks, with a time-out of seconds instead of the default 30 minutes. Run with: python FILE"""
+"""Train on spawned ranks, with a timeout of seconds instead of the default 30 minutes. Run with: python FILE"""
 
 import os
 import time
@@ -34,7 +34,7 @@ def cleanup():
 def train(rank, world_size, started):
     module = nn.Linear(4, 1)
     optimizer = torch.optim.SGD(module.parameters(), lr=0.1)
-    started.wait()  # so that a slow start-up does not count against the short time-out
+    started.wait()  # so that a slow start-up does not count against the short timeout
     setup(rank, world_size)
     fit(module, optimizer)
     cleanup()

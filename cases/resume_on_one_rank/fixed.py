@@ -1,4 +1,4 @@
-"""Train, save, resume in a new model, and measure how far apart the ranks' weights end.
+"""Train, save, resume in a new model, and measure how far the ranks' weights diverge.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """
@@ -30,7 +30,7 @@ def weights(model):
 
 
 def drift(model):
-    """The largest difference between two ranks' copies of any weight."""
+    """Return the largest difference between two ranks' copies of any weight."""
     highest, lowest = weights(model), weights(model)
     dist.all_reduce(highest, op=dist.ReduceOp.MAX)
     dist.all_reduce(lowest, op=dist.ReduceOp.MIN)
@@ -38,7 +38,7 @@ def drift(model):
 
 
 def run(device, resume):
-    """One run of the job, from a new model to a saved checkpoint."""
+    """Run the job once, from a new model to a saved checkpoint, and return how far the ranks' weights diverge."""
     model = DistributedDataParallel(nn.Linear(4, 1).to(device))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
     if resume:  # FIX: one rank saves, but every rank loads
@@ -51,7 +51,7 @@ def run(device, resume):
         optimizer.step()
     if dist.get_rank() == 0:
         torch.save({"model": model.module.state_dict(), "optimizer": optimizer.state_dict()}, PATH)
-    dist.barrier()  # the file is complete
+    dist.barrier()  # wait until the file is complete
     return drift(model)
 
 

@@ -1,4 +1,4 @@
-"""Train a model to predict the noise added to its input, and count how many of the draws were different.
+"""Train a model to predict the noise added to its input, and count how many of the noise vectors are different.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """
@@ -16,7 +16,7 @@ SEED = 42
 
 def setup():
     dist.init_process_group("gloo")
-    torch.manual_seed(SEED)  # FAULT: every rank draws the same random numbers from here on
+    torch.manual_seed(SEED)  # FAULT: every rank generates the same random numbers from here on
 
 
 def make_data(size):

@@ -1,4 +1,4 @@
-"""Train a model to predict the noise added to its input, and count how many of the draws were different.
+"""Train a model to predict the noise added to its input, and count how many of the noise vectors are different.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """
@@ -16,7 +16,7 @@ SEED = 42
 
 def setup():
     dist.init_process_group("gloo")
-    torch.manual_seed(SEED + dist.get_rank())  # FIX: each rank draws its own, and DDP still copies rank 0's weights
+    torch.manual_seed(SEED + dist.get_rank())  # FIX: a different seed per rank; DDP still copies rank 0's weights
 
 
 def make_data(size):

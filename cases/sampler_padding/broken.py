@@ -18,7 +18,7 @@ def setup():
 
 
 def make_data(size, mislabelled=0):
-    """Two classes that are easy to tell apart. The model will get the mislabelled samples, which come first, wrong."""
+    """Return two classes that are easy to separate. The first `mislabelled` samples have the wrong label."""
     labels = torch.arange(size) % 2
     inputs = (2.0 * labels - 1).unsqueeze(1).repeat(1, 4)
     labels[:mislabelled] = 1 - labels[:mislabelled]

@@ -1,4 +1,4 @@
-"""Lower the learning rate when the loss stalls, and measure how far the ranks' weights drift apart.
+"""Lower the learning rate when the loss stops improving, and measure how far the ranks' weights diverge.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """
@@ -28,7 +28,7 @@ def weights(model):
 
 
 def drift(model):
-    """The largest difference between two ranks' copies of any weight."""
+    """Return the largest difference between two ranks' copies of any weight."""
     highest, lowest = weights(model), weights(model)
     dist.all_reduce(highest, op=dist.ReduceOp.MAX)
     dist.all_reduce(lowest, op=dist.ReduceOp.MIN)
@@ -36,7 +36,7 @@ def drift(model):
 
 
 def train_epoch(model, optimizer, device):
-    """Returns the mean loss of this rank's batches."""
+    """Train for one epoch, and return the mean loss of this rank's batches."""
     losses = []
     for _ in range(3):
         optimizer.zero_grad()
@@ -54,7 +54,7 @@ def train(device):
     scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
     for _ in range(8):
         epoch_loss = train_epoch(model, optimizer, device)
-        scheduler.step(epoch_loss.item())  # FAULT: each rank sees a plateau at a time of its own
+        scheduler.step(epoch_loss.item())  # FAULT: each rank detects a plateau in a different epoch
     assert optimizer.param_groups[0]["lr"] < 0.1, "the scheduler never lowered the learning rate"
     difference = drift(model)
     if rank == 0:

@@ -1,4 +1,4 @@
-"""Lower the learning rate when the loss stalls, and measure how far the ranks' weights drift apart.
+"""Lower the learning rate when the loss stops improving, and measure how far the ranks' weights diverge.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """
@@ -28,7 +28,7 @@ def weights(model):
 
 
 def drift(model):
-    """The largest difference between two ranks' copies of any weight."""
+    """Return the largest difference between two ranks' copies of any weight."""
     highest, lowest = weights(model), weights(model)
     dist.all_reduce(highest, op=dist.ReduceOp.MAX)
     dist.all_reduce(lowest, op=dist.ReduceOp.MIN)
@@ -36,7 +36,7 @@ def drift(model):
 
 
 def train_epoch(model, optimizer, device):
-    """Returns the mean loss of this rank's batches."""
+    """Train for one epoch, and return the mean loss of this rank's batches."""
     losses = []
     for _ in range(3):
         optimizer.zero_grad()

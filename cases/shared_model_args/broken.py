@@ -28,7 +28,7 @@ def fit(rank, world_size, model):
         optimizer.zero_grad()
         nn.functional.mse_loss(model(torch.randn(8, 4)), torch.ones(8, 1)).backward()
         intended -= 0.1 * torch.cat([p.grad.flatten() for p in model.parameters()])
-        for turn in range(world_size):  # taking turns only makes the measurement repeat exactly
+        for turn in range(world_size):  # the ranks take turns only to make the measurement reproducible
             if turn == rank:
                 optimizer.step()
             dist.barrier()

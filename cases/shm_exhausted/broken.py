@@ -1,4 +1,4 @@
-"""Train on images of growing size. It takes a small /dev/shm to fail, as with docker run --shm-size=8m.
+"""Train on images of growing size. The failure needs a small /dev/shm, as with docker run --shm-size=8m.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """

@@ -17,7 +17,7 @@ def setup():
 def make_loader():
     inputs, targets = torch.randn(48, 4), torch.randn(48, 1)
     if dist.get_rank() == 1:
-        inputs[20, 0] = float("nan")  # one spoilt sample, in one rank's shard
+        inputs[20, 0] = float("nan")  # one bad sample, in only one rank's data shard
     return DataLoader(TensorDataset(inputs, targets), batch_size=8)
 
 

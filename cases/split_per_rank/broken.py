@@ -29,7 +29,7 @@ def train():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     data = make_data(64 * world_size)
     sizes = [48 * world_size, 16 * world_size]
-    training, validation = random_split(data, sizes)  # FAULT: drawn from a generator that differs by rank
+    training, validation = random_split(data, sizes)  # FAULT: this uses a generator that differs between ranks
     sampler = DistributedSampler(training)
     loader = DataLoader(training, batch_size=8, sampler=sampler)
     trained, validated, error = torch.zeros(len(data)), torch.zeros(len(data)), torch.zeros(1)

@@ -30,7 +30,7 @@ def train(device):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(3):
         optimizer.zero_grad()
-        with model.no_sync():  # FAULT: a static graph's first backward reduces, though no_sync() did not prepare it
+        with model.no_sync():  # FAULT: static_graph all-reduces in the first backward, but no_sync() skips the setup
             accumulate(model, device)
         accumulate(model, device)
         optimizer.step()

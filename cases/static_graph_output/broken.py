@@ -1,4 +1,4 @@
-"""Train a model that names its outputs, and measure how far the ranks' weights have drifted apart.
+"""Train a model that names its outputs, and measure how far the ranks' weights diverge.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """
@@ -43,7 +43,7 @@ def weights(model):
 
 
 def drift(model):
-    """The largest difference between two ranks' copies of any weight."""
+    """Return the largest difference between two ranks' copies of any weight."""
     highest, lowest = weights(model), weights(model)
     dist.all_reduce(highest, op=dist.ReduceOp.MAX)
     dist.all_reduce(lowest, op=dist.ReduceOp.MIN)

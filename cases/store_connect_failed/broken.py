@@ -1,4 +1,4 @@
-"""Train, with a time-out of seconds instead of the default 30 minutes. Run with: torchrun --nproc_per_node=2 FILE"""
+"""Train, with a timeout of seconds instead of the default 30 minutes. Run with: torchrun --nproc_per_node=2 FILE"""
 
 import os
 import socket
@@ -34,7 +34,7 @@ def cleanup():
 
 
 if __name__ == "__main__":
-    with socket.socket() as spare:  # held, so that no other program can start to listen on its port
+    with socket.socket() as spare:  # kept open, so that no other program can listen on its port
         spare.bind(("127.0.0.1", 0))
         setup(spare.getsockname()[1])
     train()

@@ -33,7 +33,7 @@ def cleanup():
 
 
 if __name__ == "__main__":
-    with socket.socket() as spare:  # held, so that no other program can start to listen on its port
+    with socket.socket() as spare:  # kept open, so that no other program can listen on its port
         spare.bind(("127.0.0.1", 0))
         setup(spare.getsockname()[1])
     train()

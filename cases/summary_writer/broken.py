@@ -64,5 +64,5 @@ if __name__ == "__main__":
     os.environ.setdefault("MASTER_PORT", "29500")
     config = EasyDict(world_size=int(os.environ.get("WORLD_SIZE", "2")), lr=0.01)
     args = {"log_dir": tempfile.mkdtemp(), "config": config}
-    args["tensorboard"] = SummaryWriter(args["log_dir"])  # FAULT: its queue and thread hold locks, which cannot pickle
+    args["tensorboard"] = SummaryWriter(args["log_dir"])  # FAULT: it holds locks, which cannot be pickled
     mp.spawn(train, args=(args,), nprocs=config.world_size)

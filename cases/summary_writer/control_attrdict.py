@@ -1,4 +1,4 @@
-"""The thread also blamed this AttrDict. It crosses mp.spawn unharmed. Run with: python FILE"""
+"""Show that mp.spawn can send an AttrDict, which the forum thread also suspected. Run with: python FILE"""
 
 import os
 import time

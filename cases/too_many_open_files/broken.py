@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 
 def setup():
-    # Like `ulimit -n 256`: the usual limit of 1024 only takes more batches to reach.
+    # This is like `ulimit -n 256`. With the usual limit of 1024, the same failure takes more batches.
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
     dist.init_process_group("gloo")
     torch.manual_seed(dist.get_rank())

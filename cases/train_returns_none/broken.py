@@ -32,7 +32,7 @@ def train_epoch(model, optimizer, device):
 
 
 def train(device):
-    device_ids = [device] if device.type == "cuda" else None  # before 1.9, None means every GPU
+    device_ids = [device] if device.type == "cuda" else None  # before torch 1.9, None means every GPU
     model = DistributedDataParallel(nn.Linear(4, 1).to(device), device_ids=device_ids)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     train_epoch(model, optimizer, device)

@@ -18,7 +18,7 @@ def train():
     model = DistributedDataParallel(nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     shard = [(torch.randn(8, 4), torch.randn(8, 1)) for _ in range(3 if rank == 0 else 4)]
-    with model.join():  # FIX: a rank that has finished keeps answering the others' collectives
+    with model.join():  # FIX: a rank that has finished still takes part in the other ranks' collectives
         for inputs, targets in shard:
             optimizer.zero_grad()
             nn.functional.mse_loss(model(inputs), targets).backward()

@@ -25,7 +25,7 @@ def setup():
 
 
 def make_batch(world_size, device):
-    """One sequence for each rank: even ranks have 2 real tokens, and odd ranks have 16."""
+    """Return one sequence for each rank. Even ranks have 2 real tokens, and odd ranks have 16."""
     inputs, labels = torch.randn(world_size, 16, 4), torch.randint(3, (world_size, 16))
     labels[::2, 2:] = PADDING
     return inputs.to(device), labels.to(device)

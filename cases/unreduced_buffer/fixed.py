@@ -27,7 +27,7 @@ def setup():
 
 
 class Codebook(nn.Module):
-    """Replaces each vector by the nearest code. A code is the mean of all the vectors that have chosen it."""
+    """A layer that replaces each vector with the nearest code. A code is the mean of all the vectors assigned to it."""
 
     def __init__(self, size, width):
         super().__init__()

@@ -33,7 +33,7 @@ class TwoHeads(nn.Module):
 
 def train(device):
     module = TwoHeads().to(device)
-    model = DistributedDataParallel(module, find_unused_parameters=True)  # FIX: DDP looks for what was skipped
+    model = DistributedDataParallel(module, find_unused_parameters=True)  # FIX: DDP detects the unused head
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(3):
         optimizer.zero_grad()

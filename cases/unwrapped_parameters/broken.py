@@ -1,4 +1,4 @@
-"""Train a backbone and a head, and measure how far the ranks' weights drift apart.
+"""Train a backbone and a head, and measure how far the ranks' weights diverge.
 
 Run with: torchrun --nproc_per_node=2 FILE
 """
@@ -27,7 +27,7 @@ def weights(model):
 
 
 def drift(model):
-    """The largest difference between two ranks' copies of any weight."""
+    """Return the largest difference between two ranks' copies of any weight."""
     highest, lowest = weights(model), weights(model)
     dist.all_reduce(highest, op=dist.ReduceOp.MAX)
     dist.all_reduce(lowest, op=dist.ReduceOp.MIN)
@@ -36,7 +36,7 @@ def drift(model):
 
 def train(device):
     rank = dist.get_rank()
-    torch.manual_seed(0)  # the same first weights on every rank
+    torch.manual_seed(0)  # the same initial weights on every rank
     backbone, head = nn.Linear(4, 4).to(device), nn.Linear(4, 1).to(device)
     torch.manual_seed(1 + rank)  # but different batches
     model = nn.Sequential(DistributedDataParallel(backbone), head)  # FAULT: the head is trained, but not wrapped
