@@ -1,4 +1,7 @@
-"""Prints what this interpreter has, as one line of JSON. Run with the module names to look for."""
+"""Prints this interpreter's Python version, torch version, backends and working GPUs, as one line of JSON.
+
+The command-line arguments are module names. The output lists those that are installed.
+"""
 
 from __future__ import annotations
 
@@ -17,19 +20,26 @@ _ATTRIBUTE_COMPUTE_MODE = 20
 _MODE_EXCLUSIVE_PROCESS = 3
 
 
-def _try_gpus(torch: Any) -> tuple[dict[int, str], str]:
-    """The GPUs that run a kernel, by index, and why any other does not."""
+def _find_working_gpus(torch: Any) -> tuple[dict[int, str], str]:
+    """Run a small CUDA kernel on each GPU.
+
+    Return the names of the GPUs that work, by index, and the reason why a GPU is unusable ("" if all of them work).
+    Reports store the reason, and `Interpreter.gpu_needs_another_torch` matches its first words.
+    """
     if not (torch.version.cuda or getattr(torch.version, "hip", None)):
         return {}, "this is a CPU build of torch"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         available = torch.cuda.is_available()
     if not available:
-        said = " ".join(str(warning.message) for warning in caught)
-        if "too old" in said or "insufficient" in said:
+        warning_text = " ".join(str(warning.message) for warning in caught)
+        if "too old" in warning_text or "insufficient" in warning_text:
             return {}, f"the NVIDIA driver is too old for this torch's CUDA {torch.version.cuda}"
-        return {}, said.partition("\n")[0][:200] if said and "no NVIDIA driver" not in said else "none is visible"
-    working, problem = {}, ""
+        if not warning_text or "no NVIDIA driver" in warning_text:
+            return {}, "none is visible"
+        return {}, warning_text.partition("\n")[0][:200]
+    working = {}
+    problem = ""
     for index in range(torch.cuda.device_count()):
         try:
             (torch.ones(1, device=f"cuda:{index}") + 1).item()
@@ -42,11 +52,11 @@ def _try_gpus(torch: Any) -> tuple[dict[int, str], str]:
     return working, problem
 
 
-def _is_exclusive(index: int) -> bool:
-    """torch does not tell a GPU's compute mode, so the driver that it has loaded is asked."""
+def _is_in_exclusive_mode(index: int) -> bool:
+    """Return True if only one process may use this GPU. torch does not expose that, so this asks the CUDA driver."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:  # ROCm
+    except OSError:  # ROCm has no libcuda.
         return False
     device, mode = ctypes.c_int(), ctypes.c_int()
     driver.cuDeviceGet(ctypes.byref(device), index)
@@ -54,7 +64,7 @@ def _is_exclusive(index: int) -> bool:
     return mode.value == _MODE_EXCLUSIVE_PROCESS
 
 
-def _describe(modules: list[str]) -> dict[str, Any]:
+def _describe_interpreter(modules: list[str]) -> dict[str, Any]:
     try:
         import torch
         import torch.distributed as dist
@@ -64,19 +74,19 @@ def _describe(modules: list[str]) -> dict[str, Any]:
         return {"problem": f"cannot import torch ({type(error).__name__}: {error})"}
     if not dist.is_available():
         return {"problem": f"has torch {version}, built without torch.distributed"}
-    gpus, gpu_problem = _try_gpus(torch)
+    gpus, gpu_problem = _find_working_gpus(torch)
     return {
         "python": platform.python_version(),
         "torch": version,
         "backends": [name for name in ("gloo", "nccl", "mpi") if getattr(dist, f"is_{name}_available")()],
         "gpus": gpus,
-        "exclusive_gpus": [index for index in gpus if _is_exclusive(index)],
+        "exclusive_gpus": [index for index in gpus if _is_in_exclusive_mode(index)],
         "gpu_problem": gpu_problem,
         "modules": [name for name in modules if importlib.util.find_spec(name.partition(".")[0])],
     }
 
 
 if __name__ == "__main__":
-    gc.disable()  # collecting would only slow the import down
-    print("\n" + json.dumps(_describe(sys.argv[1:])), flush=True)
-    os._exit(0)  # unloading torch takes half a second
+    gc.disable()  # Garbage collection would only slow down the import of torch.
+    print("\n" + json.dumps(_describe_interpreter(sys.argv[1:])), flush=True)
+    os._exit(0)  # A normal exit spends half a second unloading torch.

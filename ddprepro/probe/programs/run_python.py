@@ -1,4 +1,4 @@
-"""What `python FILE`, `python -c CODE` and `python -m MODULE` do, in a fork of the preloaded server."""
+"""Emulates `python FILE`, `python -c CODE` and `python -m MODULE` in a fork of a server that has imported torch."""
 
 from __future__ import annotations
 
@@ -14,15 +14,19 @@ import tempfile
 import threading
 import types
 from importlib.machinery import BuiltinImporter, SourceFileLoader
+from pathlib import Path
 from typing import NoReturn
 
 from .. import event_log
 from ..protocol import FOLDER_VARIABLE
 
 
-def _start_afresh() -> types.ModuleType:
+def _reset_interpreter_state() -> types.ModuleType:
+    """Reset the state that a new interpreter would not inherit, and return a new, empty `__main__` module.
+
+    A fork inherits the server's RNG state, but a new process would get its own seed. `random` reseeds itself.
+    """
     event_log.record_into(os.environ[FOLDER_VARIABLE])
-    # Forks share the server's generators; real processes each seed their own. `random` reseeds itself.
     sys.modules["torch"].default_generator.seed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
@@ -35,25 +39,27 @@ def _start_afresh() -> types.ModuleType:
 
 
 def _run_main(main: types.ModuleType, arguments: list[str]) -> int:
-    """One frame, which is left out of the traceback."""
+    """Run the user's code in `main`, and return the exit status.
+
+    This must stay a single function, because exactly one stack frame is removed from the printed traceback.
+    """
+    sys.argv[:] = [arguments[0], *arguments[2:]] if arguments[0] in ("-c", "-m") else arguments
     try:
         if arguments[0] == "-c":
-            sys.argv[:], sys.path[0] = ["-c", *arguments[2:]], ""
+            sys.path[0] = ""
             exec(compile(arguments[1], "<string>", "exec", dont_inherit=True), vars(main))
         elif arguments[0] == "-m":
-            sys.argv[:], sys.path[0] = ["-m", *arguments[2:]], os.getcwd()
+            sys.path[0] = os.getcwd()
             runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]
         else:
             path = os.path.abspath(arguments[0])
-            sys.argv[:], sys.path[0] = arguments, os.path.dirname(path)
+            sys.path[0] = os.path.dirname(path)
             vars(main).update(__file__=path, __loader__=SourceFileLoader("__main__", path))
-            with open(path, "rb") as file:
-                code = compile(file.read(), path, "exec", dont_inherit=True)
-            exec(code, vars(main))
-    except SystemExit as request:
-        if request.code is None or isinstance(request.code, int):
-            return request.code or 0
-        print(request.code, file=sys.stderr)
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+    except SystemExit as system_exit:
+        if system_exit.code is None or isinstance(system_exit.code, int):
+            return system_exit.code or 0
+        print(system_exit.code, file=sys.stderr)
         return 1
     except BaseException as error:
         traceback = error.__traceback__.tb_next if error.__traceback__ else None
@@ -64,10 +70,13 @@ def _run_main(main: types.ModuleType, arguments: list[str]) -> int:
 
 
 def run(arguments: list[str]) -> NoReturn:
-    """`arguments` are what follows `python` on a command line."""
-    main = _start_afresh()
+    """Act like `python *arguments`, then exit the process.
+
+    At exit this does only the steps of interpreter shutdown that a script can observe. It does not unload torch's
+    modules, which would take longer than most scripts run.
+    """
+    main = _reset_interpreter_state()
     status = _run_main(main, arguments)
-    # The visible steps of interpreter shutdown. Unloading torch's modules as well would take longer than most scripts.
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     vars(main).clear()

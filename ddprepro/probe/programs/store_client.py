@@ -1,6 +1,7 @@
-"""Lends torch's TCPStore to the harness, which never imports torch: one JSON request and one answer to a line.
+"""Gives ddprepro, which never imports torch, access to a `torch.distributed.TCPStore`.
 
-Run with HOST, PORT and the seconds to wait for the store; `host` after them serves it too.
+Usage: store_client HOST PORT TIMEOUT_SECONDS [host]. With `host`, this process also runs the store's server.
+Each line of stdin is a JSON request, `{"set": {key: value}, "get": [key]}`. Each gets one line of JSON on stdout.
 """
 
 import json
@@ -13,8 +14,8 @@ def main() -> None:
     from torch.distributed import TCPStore
 
     try:
-        host, port, seconds = sys.argv[1], int(sys.argv[2]), float(sys.argv[3])
-        store = TCPStore(host, port, 1, sys.argv[4:] == ["host"], timedelta(seconds=seconds))
+        host, port, timeout_seconds, *role = sys.argv[1:]
+        store = TCPStore(host, int(port), 1, role == ["host"], timedelta(seconds=float(timeout_seconds)))
         print(json.dumps({"values": []}), flush=True)
         for line in sys.stdin:
             request = json.loads(line)

@@ -1,4 +1,8 @@
-"""Imports torch once, then forks a keeper for each socket that the harness sends. Run with the modules to preload."""
+"""The server for warm starts. It imports torch once, then forks a case supervisor for each script to run.
+
+Usage: warm_server SOCKET_FD [MODULE...]. The modules are imported along with torch. ddprepro requests a script by
+sending a new control socket over SOCKET_FD.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +26,7 @@ def main() -> None:
     import_without_gc.install(modules)
     importlib.import_module("torch")
     for name in modules:
-        # One that is missing or broken here fails again in the script that wants it.
+        # If a module is missing or broken, the script that imports it will report the error.
         with contextlib.suppress(Exception):
             importlib.import_module(name)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

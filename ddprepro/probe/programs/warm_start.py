@@ -1,4 +1,4 @@
-"""What `python script`, `torchrun script` and a notebook do, in a fork of the preloaded server."""
+"""Emulates the launchers (`python`, `torchrun` and a notebook) in a fork of a server that has imported torch."""
 
 from __future__ import annotations
 
@@ -15,10 +15,10 @@ from . import case_supervisor, private_shm, run_python, spawn_forkserver
 from .process_tree import returncode_of
 
 
-def _rank_environment(rank: int, ranks: int) -> dict[str, str]:
+def _torchrun_variables(rank: int, world_size: int) -> dict[str, str]:
     return {
         **dict.fromkeys(("RANK", "LOCAL_RANK", "ROLE_RANK"), str(rank)),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(ranks)),
+        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "ROLE_WORLD_SIZE"), str(world_size)),
         **dict.fromkeys(("GROUP_RANK", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS"), "0"),
         "GROUP_WORLD_SIZE": "1",
         "ROLE_NAME": "default",
@@ -27,59 +27,67 @@ def _rank_environment(rank: int, ranks: int) -> dict[str, str]:
     }
 
 
-def _run_ranks(script: str, ranks: int) -> NoReturn:
+def _emulate_torchrun(script: str, world_size: int) -> NoReturn:
+    """Fork the ranks and host their TCPStore. When one rank fails, send SIGTERM to the others, as torchrun does.
+
+    The store starts threads, so it is created after the forks. The ranks block on a pipe until it exists.
+    """
     event_log.record_into(os.environ[FOLDER_VARIABLE])
-    # The store has threads, so it starts after the forks; the ranks wait for it at this gate.
-    gate, opener = os.pipe()
-    running = set()
-    for rank in range(ranks):
-        os.environ.update(_rank_environment(rank, ranks))
+    read_end, write_end = os.pipe()
+    running_pids = set()
+    for rank in range(world_size):
+        os.environ.update(_torchrun_variables(rank, world_size))
         pid = os.fork()
         if not pid:
             os.setsid()
-            os.close(opener)
-            os.read(gate, 1)
-            os.close(gate)
+            os.close(write_end)
+            os.read(read_end, 1)
+            os.close(read_end)
             run_python.run([script])
-        running.add(pid)
-    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    _store = sys.modules["torch.distributed"].TCPStore(address, port, 1, True, wait_for_workers=False)
-    os.close(opener)
+        running_pids.add(pid)
+    dist = sys.modules["torch.distributed"]
+    _store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), 1, True, wait_for_workers=False)
+    os.close(write_end)
     failed = False
-    while running:
+    while running_pids:
         pid, status = os.wait()
-        running.discard(pid)
+        running_pids.discard(pid)
         event_log.emit(ChildExited(pid, returncode_of(status)))
         if status and not failed:
             failed = True
-            for survivor in running:
+            for survivor_pid in running_pids:
                 with contextlib.suppress(OSError):
-                    os.killpg(survivor, signal.SIGTERM)
+                    os.killpg(survivor_pid, signal.SIGTERM)
     os._exit(int(failed))
 
 
-def _wait_to_be_the_kernel(job: case_supervisor.Job) -> list[str]:
-    """Forks. The parent becomes the notebook's driver, which tells the child how it would have started a kernel."""
-    orders, sender = os.pipe()
-    kernel = os.fork()
-    if kernel:
-        os.set_inheritable(sender, True)
-        os.environ["DDPREPRO_FORKED_KERNEL"] = f"{kernel} {sender}"
+def _fork_notebook_kernel(job: case_supervisor.Job) -> list[str]:
+    """Fork the Jupyter kernel's process, and return the kernel's Python arguments in the child.
+
+    The parent executes the program that drives the notebook. That program does not start a kernel itself: it sends
+    the kernel's command line and environment variables to the child.
+    """
+    read_end, write_end = os.pipe()
+    kernel_pid = os.fork()
+    if kernel_pid:
+        os.set_inheritable(write_end, True)
+        os.environ["DDPREPRO_FORKED_KERNEL"] = f"{kernel_pid} {write_end}"
         case_supervisor.execute(job)
     os.setsid()
-    os.close(sender)
-    with open(orders) as file:
+    os.close(write_end)
+    with open(read_end) as file:
         command, variables = json.load(file)
     os.environ.update(variables)
     return list(command[1:])
 
 
 def run(job: case_supervisor.Job, preloaded: list[str]) -> None:
+    """Run the job's script as its launcher would. `preloaded` names the modules that the server has imported."""
     os.environ[import_without_gc.VARIABLE] = " ".join(preloaded)
-    arguments = _wait_to_be_the_kernel(job) if job["launcher"] == "notebook" else [job["script"]]
+    arguments = _fork_notebook_kernel(job) if job["launcher"] == "notebook" else [job["script"]]
     if job["shm_size"]:
-        private_shm.enter(job["shm_size"])
+        private_shm.mount(job["shm_size"])
     if job["launcher"] == "torchrun":
-        _run_ranks(job["script"], job["ranks"])
+        _emulate_torchrun(job["script"], job["ranks"])
     spawn_forkserver.install()
     run_python.run(arguments)
