@@ -1,3 +1,5 @@
+"""Runs the command line, for `python -m ddprepro`."""
+
 from ddprepro.cli import main
 
 main()

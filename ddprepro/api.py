@@ -1,7 +1,7 @@
-"""ddprepro as a library. docs/api.md describes it.
+"""The public Python API of ddprepro. See docs/api.md.
 
-These functions print nothing unless asked to, and leave the signal handlers as they were. Bad input raises UsageError.
-Each imports what it needs when it is called, so that `diagnose` stays quick, and works off Linux.
+By default these functions print nothing and do not change signal handlers. They raise UsageError for bad input.
+Each one imports what it needs when it is called, so that `diagnose` starts quickly and also works outside Linux.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from ddprepro.arguments import checks_arguments
+from ddprepro.arguments import validate_arguments
 from ddprepro.errors import UsageError, require_linux
 from ddprepro.text import printable
 
@@ -29,7 +29,7 @@ __all__ = [
     *("run", "check", "check_recordings", "attach", "diagnose"),
     *("RunReport", "CheckReport", "Finding", "Diagnosis", "Listener", "UsageError"),
 ]
-_HOMES = {
+_LAZY_CLASSES = {  # these classes are imported when they are first used
     "CheckReport": "ddprepro.check.report",
     "Finding": "ddprepro.check.report",
     "Diagnosis": "ddprepro.diagnose",
@@ -37,31 +37,31 @@ _HOMES = {
     "RunReport": "ddprepro.reproduce.results.model",
 }
 
-Name = str | os.PathLike[str]
-Names = Name | Sequence[Name]
+StrOrPath = str | os.PathLike[str]
+StrOrPaths = StrOrPath | Sequence[StrOrPath]
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in _LAZY_CLASSES:
         raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_LAZY_CLASSES[name]), name)
 
 
-def _strings(names: Names) -> list[str]:
+def _strings(names: StrOrPaths) -> list[str]:
     return [os.fspath(names)] if isinstance(names, str | os.PathLike) else [os.fspath(name) for name in names]
 
 
-def _path(name: Name | None) -> Path | None:
+def _path(name: StrOrPath | None) -> Path | None:
     return None if name is None else Path(name)
 
 
-@checks_arguments
+@validate_arguments
 def run(
-    cases: Names | None = None,
+    cases: StrOrPaths | None = None,
     *,
-    tags: Names = (),
-    exclude: Names = (),
-    cases_dir: Name | None = None,
+    tags: StrOrPaths = (),
+    exclude: StrOrPaths = (),
+    cases_dir: StrOrPath | None = None,
     gpus: int = 2,
     device: str = "auto",
     strict: bool = False,
@@ -69,9 +69,9 @@ def run(
     jobs: int | None = None,
     cold: bool = False,
     torch: str | None = None,
-    packages: Names = (),
-    python: Name | None = None,
-    log_dir: Name | None = None,
+    packages: StrOrPaths = (),
+    python: StrOrPath | None = None,
+    log_dir: StrOrPath | None = None,
     shard: str | None = None,
     nnodes: int = 1,
     node_rank: int | None = None,
@@ -79,7 +79,10 @@ def run(
     rdzv_timeout: float = 300,
     listener: Listener | None = None,
 ) -> RunReport:
-    """Runs the named cases or, with None, all that `tags` and `exclude` leave. The keywords are `run`'s options."""
+    """Run cases, and return their verdicts. The keyword arguments are the options of `ddprepro run`.
+
+    If `cases` is None, run all the cases that `tags` selects, except for those in `exclude`.
+    """
     require_linux()
     from ddprepro.catalog.selection import choose_cases
     from ddprepro.reproduce.flow import Target, run_cases
@@ -88,18 +91,17 @@ def run(
     from ddprepro.reproduce.nodes.topology import Topology
     from ddprepro.reproduce.options import RunOptions
 
-    chosen = choose_cases(
-        None if cases is None else _strings(cases), _strings(tags), _strings(exclude), _path(cases_dir)
-    )
+    names = None if cases is None else _strings(cases)
+    selected = choose_cases(names, _strings(tags), _strings(exclude), _path(cases_dir))
     extras = parse_extras(_strings(packages))
     target = Target.parse(torch, None if python is None else os.fspath(python), nnodes, extras)
     options = RunOptions(gpus, device, strict, timeout, jobs, cold, nnodes, _path(log_dir), shard, extras)
     topology = Topology.parse(nnodes, node_rank, rdzv_endpoint, rdzv_timeout)
-    return run_cases(chosen, target, topology, options, listener or Listener())
+    return run_cases(selected, target, topology, options, listener or Listener())
 
 
-def _analyser(ignore: Names, strict: bool, cases_dir: Name | None) -> Callable[[Recording], CheckReport]:
-    """Whatever is wrong with these is said now, and not after a job that took days."""
+def _analyser(ignore: StrOrPaths, strict: bool, cases_dir: StrOrPath | None) -> Callable[[Recording], CheckReport]:
+    """Return a function that analyses a recording. The arguments are validated now, and not after a long job."""
     from ddprepro.catalog.selection import all_catalog_items
     from ddprepro.check.analysis import analyse
     from ddprepro.check.rules import all_rules, find_rule
@@ -109,29 +111,31 @@ def _analyser(ignore: Names, strict: bool, cases_dir: Name | None) -> Callable[[
     return lambda recording: replace(analyse(recording, catalog, ignored, rules), strict=strict)
 
 
-@checks_arguments
+@validate_arguments
 def check(
-    command: Sequence[Name],
+    command: Sequence[StrOrPath],
     *,
     steps: int | None = None,
     timeout: float | None = None,
     stall: float = 60,
     on_deadlock: Literal["end", "report"] = "end",
-    record: Name | None = None,
-    ignore: Names = (),
+    record: StrOrPath | None = None,
+    ignore: StrOrPaths = (),
     strict: bool = False,
-    cases_dir: Name | None = None,
-    cwd: Name | None = None,
+    cases_dir: StrOrPath | None = None,
+    cwd: StrOrPath | None = None,
     env: Mapping[str, str] | None = None,
     output: Literal["hidden", "shown", "on_stderr"] = "hidden",
     notify: Callable[[str], None] = lambda _: None,
     foreground: bool = False,
 ) -> CheckReport:
-    """Runs a command under the probe, and says what is wrong with it. The first eight keywords are `check`'s options.
+    """Run a command with the probe in its Python processes, and return a report of the problems found.
 
-    `output` is what becomes of the command's own, and `notify` gets ddprepro's notices while it runs. In the
-    `foreground`, the command gets this process's input, descriptors and signals, which stay blocked afterwards: that is
-    only for a program that exits next.
+    The arguments from `steps` to `cases_dir` are the options of `ddprepro check`. `output` says where the command's own
+    output goes. `notify` is called with each notice that ddprepro has while the job runs, such as a stall.
+
+    With `foreground`, the command gets this process's standard input, file descriptors and signals. The signals stay
+    blocked in this process afterwards, so use it only in a program that exits next.
     """
     require_linux()
     from ddprepro.check.record.launch import launch
@@ -150,7 +154,7 @@ def check(
         foreground=foreground,
     )
     analyse = _analyser(ignore, strict, cases_dir)
-    launched = launch(request, notify, likely_cause=lambda so_far: analyse(so_far).likely_cause())
+    launched = launch(request, notify, likely_cause=lambda recording: analyse(recording).likely_cause())
     return replace(
         analyse(launched.recording),
         job_status=launched.job_status,
@@ -159,11 +163,11 @@ def check(
     )
 
 
-@checks_arguments
+@validate_arguments
 def check_recordings(
-    folders: Names, *, ignore: Names = (), strict: bool = False, cases_dir: Name | None = None
+    folders: StrOrPaths, *, ignore: StrOrPaths = (), strict: bool = False, cases_dir: StrOrPath | None = None
 ) -> CheckReport:
-    """Analyses what `record` kept: one folder, or one from each node of a job."""
+    """Analyse the recording that `record` saved in a folder, or the recordings of several nodes of one job."""
     from ddprepro.evidence.merge_nodes import join
     from ddprepro.evidence.storage import read_recording
     from ddprepro.masking import Masker
@@ -173,9 +177,12 @@ def check_recordings(
     return Masker().fields(report)  # a stored recording may hold text that is not masked
 
 
-@checks_arguments
-def attach(pid: int, *, record: Name | None = None) -> CheckReport:
-    """Watches a running job for a few seconds, from its launcher's or any rank's process id. See `is_stuck`."""
+@validate_arguments
+def attach(pid: int, *, record: StrOrPath | None = None) -> CheckReport:
+    """Watch a running job for a few seconds, and return a report whose `is_stuck` says whether it is stuck.
+
+    `pid` is the process id of the job's launcher or of any of its ranks.
+    """
     require_linux()
     from ddprepro.check.record.attach import attach
     from ddprepro.evidence.storage import RecordingWriter, require_unused
@@ -183,18 +190,18 @@ def attach(pid: int, *, record: Name | None = None) -> CheckReport:
     analyse = _analyser((), False, None)
     if record is not None:
         require_unused(Path(record))
-    recording, problem = attach(pid), None
+    recording = attach(pid)
     try:
         if record is not None:
             RecordingWriter(Path(record)).save(recording.nodes[0], [], [])
     except UsageError as error:
-        problem = str(error)
-    return replace(analyse(recording), recording_problem=problem)
+        return replace(analyse(recording), recording_problem=str(error))
+    return analyse(recording)
 
 
-@checks_arguments
-def diagnose(logs: Names = (), *, text: str | None = None, cases_dir: Name | None = None) -> Diagnosis:
-    """Names the failure in logs, Flight Recorder dumps or py-spy's output, as files and folders or as a `text`."""
+@validate_arguments
+def diagnose(logs: StrOrPaths = (), *, text: str | None = None, cases_dir: StrOrPath | None = None) -> Diagnosis:
+    """Identify the failure in logs, Flight Recorder dumps or py-spy output. Give either paths as `logs`, or `text`."""
     from ddprepro.catalog.selection import all_catalog_items
     from ddprepro.diagnose import diagnose_sources
     from ddprepro.diagnose.model import Note
@@ -202,12 +209,14 @@ def diagnose(logs: Names = (), *, text: str | None = None, cases_dir: Name | Non
     from ddprepro.diagnose.reading.sources import open_sources, text_source
     from ddprepro.masking import Masker
 
-    names, catalog = _strings(logs), all_catalog_items(_path(cases_dir))
+    names = _strings(logs)
+    catalog = all_catalog_items(_path(cases_dir))
     if bool(names) == (text is not None):
-        raise UsageError("give either the names of logs, or text")
+        raise UsageError("give either logs (paths) or text, and not both")
     if any("\n" in name for name in names):
-        raise UsageError("a log's name has a newline in it; to diagnose a string, give it as text=")
-    snapshots, unreadable = Snapshots(), list[str]()
+        raise UsageError("the path of a log contains a newline; to diagnose a string, pass it as text=")
+    snapshots = Snapshots()
+    unreadable: list[str] = []
     sources = open_sources(names, snapshots, unreadable) if text is None else [text_source(text, snapshots)]
     diagnosis = diagnose_sources(sources, catalog)
     diagnosis.notes.extend(Note("unreadable", f"Not diagnosed: {printable(problem)}") for problem in unreadable)

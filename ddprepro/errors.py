@@ -10,15 +10,15 @@ from collections.abc import Iterable, Iterator
 
 
 class UsageError(Exception):
-    """The request cannot be carried out as given: exit status 2."""
+    """The request cannot be carried out as it was given. The command prints one line and exits with status 2."""
 
 
 class Interrupted(BaseException):
-    """Ctrl-C or a signal stopped the work: exit status 130."""
+    """Ctrl-C or a signal stopped the work. The command exits with status 130."""
 
 
 class NodeLost(Exception):
-    """Another node of the run never came, or has gone: exit status 1."""
+    """Another node of the run never connected, or was disconnected. The command exits with status 1."""
 
 
 def _has_working_folder() -> bool:
@@ -28,6 +28,7 @@ def _has_working_folder() -> bool:
 
 
 def describe_os_error(error: OSError, with_path: bool = True) -> str:
+    """Return the cause of an OSError as text for a one-line usage error."""
     if error.errno == errno.ENOENT and not os.path.isabs(str(error.filename)) and not _has_working_folder():
         return "the working folder has been deleted; change to another folder"
     cause = error.strerror or str(error)
@@ -36,11 +37,11 @@ def describe_os_error(error: OSError, with_path: bool = True) -> str:
 
 @contextlib.contextmanager
 def system_errors_as_usage_errors() -> Iterator[None]:
-    """Turn the operating system's refusal of a path or of a write into a UsageError that names the cause."""
+    """Turn an error of the operating system, such as a bad path or a full disk, into a UsageError with its cause."""
     try:
         yield
     except OSError as error:
-        if not error.errno:  # the program itself raised it, as a signal handler raises TimeoutError
+        if not error.errno:  # Python code raised it, such as a signal handler that raises TimeoutError
             raise
         raise UsageError(describe_os_error(error)) from None
     except RuntimeError as error:
@@ -51,20 +52,19 @@ def system_errors_as_usage_errors() -> Iterator[None]:
 
 
 def require_linux() -> None:
-    """Call it before importing anything that runs scripts."""
+    """Raise UsageError outside Linux. Call this before importing any module that runs scripts."""
     if sys.platform != "linux":
-        raise UsageError(
-            "running scripts needs Linux (or WSL); list, explain, diagnose, merge and check --from work anywhere"
-        )
+        raise UsageError("this command needs Linux or WSL; list, explain, diagnose, merge and check --from do not")
 
 
 def check_seconds(flag: str, seconds: float | None) -> None:
+    """Raise UsageError if an option has a duration that is not a positive, finite number."""
     if seconds is not None and not (math.isfinite(seconds) and seconds > 0):
         raise UsageError(f"{flag} must be a number of seconds above 0, not {seconds:g}")
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A clause naming the nearest choice, or nothing where none is near."""
+    """Return "; did you mean 'x'?" for the choice that is most like a word, or "" if no choice is similar."""
     names = list(choices)
     nearest = difflib.get_close_matches(word, names, n=1) or [name for name in names if word and word in name]
     return f"; did you mean '{nearest[0]}'?" if nearest else ""

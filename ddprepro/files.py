@@ -1,4 +1,4 @@
-"""Reading a file up to a limit, and replacing a file atomically."""
+"""Helpers that read a file with a size limit, create private files, and replace a file atomically."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ PRIVATE_FOLDER = 0o700
 
 
 def read_limited(path: Path, megabytes: int) -> bytes:
-    """Return the file's bytes. Raise UsageError if it is larger than the limit, as a device without an end is."""
+    """Return the file's bytes. Raise UsageError if it is over the limit, or is an endless device like /dev/zero."""
     limit = megabytes * 10**6
     with path.open("rb") as file:
         if os.fstat(file.fileno()).st_size <= limit and len(data := file.read(limit + 1)) <= limit:
@@ -23,7 +23,7 @@ def read_limited(path: Path, megabytes: int) -> bytes:
 
 
 def open_private(path: str, flags: int) -> int:
-    """An `opener` for `open` that creates a file which only its owner can read."""
+    """Open a file so that, if it is new, only its owner can read it. Pass this as the `opener` of `open`."""
     return os.open(path, flags, PRIVATE_FILE)
 
 
@@ -37,19 +37,19 @@ def _copy_permissions(old: os.stat_result, new: Path) -> None:
 
 
 def replace_file(path: Path, text: str, private: bool = False) -> None:
-    """Write the whole text or nothing. A file that exists keeps its mode; `private` sets the mode of a new file."""
+    """Write a file atomically. An existing file keeps its mode. With `private`, only its owner can read a new file."""
     path = path.resolve()
     path.parent.mkdir(parents=True, exist_ok=True)
     old = path.stat() if path.exists() else None
-    draft = path.with_name(f".ddprepro-{os.urandom(4).hex()}")
+    temporary = path.with_name(f".ddprepro-{os.urandom(4).hex()}")
     try:
-        with open(draft, "x", encoding="utf-8", opener=open_private if private or old else None) as file:
+        with open(temporary, "x", encoding="utf-8", opener=open_private if private or old else None) as file:
             file.write(text)
         if old:
-            _copy_permissions(old, draft)
-        os.replace(draft, path)
+            _copy_permissions(old, temporary)
+        os.replace(temporary, path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def as_json(data: Any) -> str:

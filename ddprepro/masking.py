@@ -1,4 +1,4 @@
-"""Masking what looks like a token or a password, in the text of a job that ddprepro stores or reports."""
+"""Replaces tokens and passwords with *** in the text from a job that ddprepro stores or reports."""
 
 import dataclasses
 import re
@@ -7,17 +7,17 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 MASK = "***"
-_MIN_KNOWN_LENGTH = 6  # a shorter value, such as "1" or "true", also occurs in text that is no secret
+_MIN_SECRET_CHARACTERS = 6  # a shorter value, such as "1" or "true", also occurs in ordinary text
 
 # Services give their tokens a fixed prefix so that they can be recognised.
-_PREFIXED = re.compile(
+_PREFIXED_TOKEN = re.compile(
     r"(?<![A-Za-z0-9])(?:"
     r"(?:hf|gh[pousr]|npm|gsk)_[A-Za-z0-9]{16,}|(?:github_pat|wandb_v1)_\w{16,}"
     r"|(?:sk|glpat|nvapi|pypi|xox[abprs])-(?=[\w-]{0,200}\d)[\w-]{20,}"
     r"|A[KS]IA[A-Z0-9]{16}\b|AIza[\w-]{30,}|ya29\.[\w-]{20,}|dapi[0-9a-f]{32}|eyJ[\w-]{8,2000}\.eyJ[\w.-]+)"
     r"|-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----(?:[A-Za-z0-9+/=\s]|\\n)+"
 )
-_IN_CONTEXT = re.compile(
+_SECRET_IN_CONTEXT = re.compile(
     r"://[^\s/:@]{0,200}:(?P<url_password>[^\s/]{1,500})@"
     r"|://(?P<url_token>[\w-]{20,500})@"
     r"|[?&](?i:[\w-]{0,20}(?:signature|credential|token)|sig|key)=(?P<query>[^\s&'\"]+)"
@@ -28,7 +28,7 @@ _IN_CONTEXT = re.compile(
 _PASSWORD = r"pass(?:word|wd|phrase)|[_-]pass|[_-]pwd|secret|(?:api|access|secret|private|account|wandb)[_.-]?key"
 _TOKEN = r"token|key|auth"
 _SECRET_NAME = re.compile(rf"(?i)(?:{_PASSWORD}|token)$")
-# Such names are of a tokenizer's tokens, of a pass through a model, or of a switch.
+# Names that only look secret: a tokenizer's special tokens, forward and backward passes, and boolean options.
 _ORDINARY_NAME = re.compile(
     r"(?i)(?:^|[^a-z])(?:(?:pad|eos|bos|unk|sep|cls|mask|start|end|stop|next|last|first|per|special|image)[_-]?token"
     r"|(?:forward|backward|first|second|single|one|two|multi)[_-]pass|(?:use|no|has)[_-][\w-]+)$"
@@ -39,8 +39,8 @@ _NAMED_VALUE = re.compile(
 )
 _WORD = re.compile(r"[^\s'\"]+")
 _NAME_END = re.compile(r"[\w.-]*$")
-_IS_NO_VALUE = re.compile(r"(?i)(?:none|null|true|false|str|\*+|\$\{?\w+\}?|<.*>)\W*$|[A-Za-z_][\w.]*[(\[]")
-_IS_RANDOM = re.compile(r"(?=[^\d]*\d)(?=[^A-Za-z]*[A-Za-z])[A-Za-z0-9+/=]{32,}\W*$")
+_PLACEHOLDER_OR_CODE = re.compile(r"(?i)(?:none|null|true|false|str|\*+|\$\{?\w+\}?|<.*>)\W*$|[A-Za-z_][\w.]*[(\[]")
+_RANDOM_STRING = re.compile(r"(?=[^\d]*\d)(?=[^A-Za-z]*[A-Za-z])[A-Za-z0-9+/=]{32,}\W*$")
 _NUMBER = re.compile(r"[\d.,]+(e[-+]?\d+)?[a-z/]{0,4}\W*$")
 _IDENTIFIER = re.compile(r"[A-Za-z_.]+\W*$")
 # The fields of events, recordings and reports that hold text from the job. The others hold names and checksums.
@@ -54,59 +54,61 @@ def _is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(name)) and not _ORDINARY_NAME.search(name)
 
 
-def _is_secret_word_name(name: str) -> bool:
-    """Decide for the part before `=` in one word of a command, whose value is then all the rest of the word."""
+def _is_secret_argument_name(name: str) -> bool:
+    """Return True if the part before `=` in a command's argument names a secret. The whole rest is then its value."""
     return bool(_NAME_END.fullmatch(name)) and _is_secret_name(name)
 
 
-def _holds_a_secret(found: re.Match[str]) -> bool:
-    """Decide for a match of _NAMED_VALUE, which also matches prose and code such as `token = tokenizer(text)`."""
-    before = found.string[max(0, found.start() - 60) : found.start("separator")]
-    name, value = _NAME_END.findall(before)[0], found["quoted"] or found["bare"]
-    if _IS_NO_VALUE.match(value):
+def _is_secret_value(match: re.Match[str]) -> bool:
+    """Return True if a match of _NAMED_VALUE is a secret, and not prose or code such as `token = tokenizer(text)`."""
+    before = match.string[max(0, match.start() - 60) : match.start("separator")]
+    name = _NAME_END.findall(before)[0]
+    value = match["quoted"] or match["bare"]
+    if _PLACEHOLDER_OR_CODE.match(value):
         return False
-    if _IS_RANDOM.match(value):
+    if _RANDOM_STRING.match(value):
         return True
     if not _is_secret_name(name):
         return False
-    if name.startswith("-") or (name.isupper() and found["separator"] == "="):  # an option, or a shell's variable
+    if name.startswith("-") or (name.isupper() and match["separator"] == "="):  # an option, or a shell's variable
         return True
-    if found["separator"].strip(" '\"]") == "":
+    if match["separator"].strip(" '\"]") == "":
         return False
-    if found["password"]:
-        return bool(found["quoted"]) or found["separator"] != " = " or not _IDENTIFIER.match(value)
-    return len(value) >= 8 and not _NUMBER.match(value) and (bool(found["quoted"]) or not _IDENTIFIER.match(value))
+    if match["password"]:
+        return bool(match["quoted"]) or match["separator"] != " = " or not _IDENTIFIER.match(value)
+    return len(value) >= 8 and not _NUMBER.match(value) and (bool(match["quoted"]) or not _IDENTIFIER.match(value))
 
 
 def _secret_spans(text: str) -> list[tuple[int, int]]:
-    spans = [found.span() for found in _PREFIXED.finditer(text)]
-    spans += [found.span(found.lastgroup or 0) for found in _IN_CONTEXT.finditer(text)]
+    """Return the start and the end of each secret that can be recognised by its form or by the name before it."""
+    spans = [match.span() for match in _PREFIXED_TOKEN.finditer(text)]
+    spans += [match.span(match.lastgroup or 0) for match in _SECRET_IN_CONTEXT.finditer(text)]
     position = 0
-    while found := _NAMED_VALUE.search(text, position):
-        position = found.end("separator")
-        if _holds_a_secret(found):
-            start = found.start("quoted" if found["quoted"] else "bare")
-            value = found["quoted"] or next(_WORD.finditer(text, start))[0].rstrip(",;)}")
+    while match := _NAMED_VALUE.search(text, position):
+        position = match.end("separator")
+        if _is_secret_value(match):
+            start = match.start("quoted" if match["quoted"] else "bare")
+            value = match["quoted"] or next(_WORD.finditer(text, start))[0].rstrip(",;)}")
             position = start + len(value)
             spans.append((start, position))
     return spans
 
 
 class Masker:
-    """Masks secrets by their form, and also the values that a job's command and environment give as secrets."""
+    """Masks text that looks like a secret, and every copy of a secret value in the job's command or environment."""
 
     def __init__(self, command: Sequence[str] = (), variables: Mapping[str, str] | None = None) -> None:
         values = {value for name, value in (variables or {}).items() if _is_secret_name(name)}
-        values.update(command[index] for index in self._secret_words(command))
+        values.update(command[index] for index in self._secret_positions(command))
         pairs = (word.partition("=") for word in command)
-        values.update(value for name, _, value in pairs if _is_secret_word_name(name))
+        values.update(value for name, _, value in pairs if _is_secret_argument_name(name))
         values.update(word[start:end] for word in command for start, end in _secret_spans(word))
-        known = sorted((value for value in values if len(value) >= _MIN_KNOWN_LENGTH), key=len, reverse=True)
+        known = sorted((value for value in values if len(value) >= _MIN_SECRET_CHARACTERS), key=len, reverse=True)
         # A password such as "distributed" must not change the words and paths that contain it.
         self._known = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, known))})(?![\w/])") if known else None
 
     @staticmethod
-    def _secret_words(command: Sequence[str]) -> set[int]:
+    def _secret_positions(command: Sequence[str]) -> set[int]:
         """Return the positions of the words that follow an option such as --password."""
         return {
             index
@@ -115,8 +117,10 @@ class Masker:
         }
 
     def text(self, text: str) -> str:
-        spans = _secret_spans(text) + [found.span() for found in (self._known.finditer(text) if self._known else ())]
-        parts, position = [], 0
+        """Return the text with its secrets masked."""
+        spans = _secret_spans(text) + [match.span() for match in (self._known.finditer(text) if self._known else ())]
+        parts = []
+        position = 0
         for start, end in sorted(spans):
             if start >= position:
                 parts += [text[position:start], MASK]
@@ -124,14 +128,15 @@ class Masker:
         return "".join(parts) + text[position:]
 
     def command(self, command: Sequence[str]) -> list[str]:
-        """Mask the words as one line, because an earlier word can show that a later one is a secret."""
-        secret, masked = self._secret_words(command), []
+        """Return the command with its secrets masked. An earlier word can show that a later word is a secret."""
+        secret_positions = self._secret_positions(command)
+        masked = []
         for index, word in enumerate(command):
             context = " ".join([*command[max(0, index - 3) : index], ""])
             is_secret = any(start >= len(context) for start, _ in _secret_spans(context + word))
             name, _, value = word.partition("=")
-            alone = f"{name}={MASK}" if value and _is_secret_word_name(name) else self.text(word)
-            masked.append(MASK if index in secret or (is_secret and alone == word) else alone)
+            masked_word = f"{name}={MASK}" if value and _is_secret_argument_name(name) else self.text(word)
+            masked.append(MASK if index in secret_positions or (is_secret and masked_word == word) else masked_word)
         return masked
 
     def fields(self, value: T, is_text: bool = False) -> T:

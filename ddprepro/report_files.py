@@ -1,4 +1,7 @@
-"""The files that output options name. A report replaces only an empty file, or an earlier report of its format."""
+"""Writes the files of --json, --junit and --markdown without destroying a user's file.
+
+A report replaces only an empty file, or an earlier report in the same format.
+"""
 
 import contextlib
 import json
@@ -16,7 +19,7 @@ from ddprepro.errors import UsageError, describe_os_error
 STDOUT = "-"
 MAX_REPORT_MEGABYTES = 128
 _HEAD_BYTES = 2**14
-# Beside "schema", a JSON report has one of these sets of keys.
+# In addition to "schema", a JSON report has one of these sets of keys.
 _JSON_KEYS = ({"cases"}, {"runs", "ddprepro"}, {"matches", "notes"}, {"findings", "checked"})
 _JUNIT_START = re.compile(rb'(<\?xml[^>]*>)?\s*<testsuites[^>]* name="ddprepro"')
 _MARKDOWN_START = re.compile(rb"# ddprepro\s+(.*\s+\| case \| verdict \| reason \||\| case \|.*\s+\| --- \|)")
@@ -28,6 +31,7 @@ def _head(path: Path) -> bytes:
 
 
 def is_json_report(path: Path) -> bool:
+    """Return True if the file is a JSON report that a ddprepro command wrote."""
     if b'"schema"' not in _head(path):
         return False
     try:
@@ -37,7 +41,7 @@ def is_json_report(path: Path) -> bool:
     return isinstance(data, dict) and data.get("schema") == 1 and any(keys <= data.keys() for keys in _JSON_KEYS)
 
 
-_IS_REPORT: dict[str, Callable[[Path], object]] = {
+_REPORT_DETECTORS: dict[str, Callable[[Path], object]] = {
     "json": is_json_report,
     "junit": lambda path: _JUNIT_START.match(_head(path)),
     "markdown": lambda path: _MARKDOWN_START.match(_head(path)),
@@ -60,21 +64,24 @@ class ReportFile:
     """The destination of one output option. It is checked before any work starts, and again when it is written."""
 
     def __init__(self, form: str, name: str, inputs: Iterable[str | int | Path] = (), private: bool = False) -> None:
-        """`form` is the option without its dashes. `inputs` are the paths and descriptors that the command reads."""
-        self.name, self._form, self._private, self._path = name, form, private, Path(name)
+        """`form` is json, junit or markdown. `inputs` are the paths and file descriptors that the command reads."""
+        self.name = name
+        self._path = Path(name)
+        self._form = form
+        self._private = private
         self._option = f"--{form} {name}"
         if self.is_stdout:
             return
         try:
-            if not self._status():  # `absent/../train.log` does not exist, but writing would reach train.log
+            if not self._stat():  # `absent/../train.log` does not exist, but writing would reach train.log
                 self._path = self._path.resolve()
-            status = self._status()
+            status = self._stat()
             if status and stat.S_ISREG(status.st_mode) and any(_is_same_file(status, path) for path in inputs):
                 raise UsageError(f"{self._option} would overwrite an input of this command; give another name")
             if self._is_stream():
                 return
-            if refusal := self._refusal():
-                raise UsageError(f"{self._option} {refusal}; name the report's own file after --{form}")
+            if problem := self._why_not_replaceable():
+                raise UsageError(f"{self._option} {problem}; give another file name after --{form}")
             folder = next(parent for parent in self._path.resolve().parents if parent.exists())
             tempfile.TemporaryFile(dir=folder).close()
         except OSError as error:
@@ -84,45 +91,48 @@ class ReportFile:
     def is_stdout(self) -> bool:
         return self.name == STDOUT
 
-    def _status(self) -> os.stat_result | None:
+    def _stat(self) -> os.stat_result | None:
         with contextlib.suppress(FileNotFoundError):
             return self._path.stat()
         return None
 
-    def _own_descriptor(self) -> int | None:
+    def _standard_descriptor(self) -> int | None:
         """Return 1 or 2 if the name leads to standard output or standard error, as /dev/stdout does."""
-        status = self._status()
+        status = self._stat()
         return next((number for number in (1, 2) if status and _is_same_file(status, number)), None)
 
     def _is_stream(self) -> bool:
         """Return True for a destination that is written to and not replaced."""
-        return self._path.is_char_device() or self._path.is_fifo() or self._own_descriptor() is not None
+        return self._path.is_char_device() or self._path.is_fifo() or self._standard_descriptor() is not None
 
-    def _refusal(self) -> str | None:
+    def _why_not_replaceable(self) -> str | None:
         """Return the reason why the file must not be replaced, if there is one."""
-        if not (status := self._status()):
+        if not (status := self._stat()):
             return None
         if not stat.S_ISREG(status.st_mode):
             return "is a folder" if stat.S_ISDIR(status.st_mode) else "is not a regular file"
         # os.access allows root to write any file.
         if not (status.st_mode & 0o222 and os.access(self._path, os.W_OK)):
             return "would overwrite a read-only file"
-        if status.st_size and not _IS_REPORT[self._form](self._path):
+        if status.st_size and not _REPORT_DETECTORS[self._form](self._path):
             return f"would overwrite a file that is not an earlier --{self._form} report of ddprepro"
         return None
 
     def write(self, text: str) -> None:
+        """Write the report. If another file now has its name, write to a new file and raise UsageError."""
         try:
             if self.is_stdout:
                 print(text, end="", file=sys.stdout, flush=True)
             elif self._is_stream():
-                descriptor = self._own_descriptor()
+                descriptor = self._standard_descriptor()
                 with open(descriptor or self._path, "w", encoding="utf-8", closefd=not descriptor) as stream:
                     stream.write(text)
-            elif refusal := self._refusal():  # the job, or another program, has written there in the meantime
-                spare = self._path.with_name(f"ddprepro-{os.urandom(4).hex()}{self._path.suffix}")
-                files.replace_file(spare, text, self._private)
-                raise UsageError(f"{self._option} now {refusal}, so the report was written to {spare}")
+            elif (
+                problem := self._why_not_replaceable()
+            ):  # the job, or another program, has written there in the meantime
+                fallback = self._path.with_name(f"ddprepro-{os.urandom(4).hex()}{self._path.suffix}")
+                files.replace_file(fallback, text, self._private)
+                raise UsageError(f"{self._option} now {problem}, so the report was written to {fallback}")
             else:
                 files.replace_file(self._path, text, self._private)
         except OSError as error:

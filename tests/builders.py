@@ -1,4 +1,4 @@
-"""Small cases and scripts for the tests to run."""
+"""Helpers that write small cases and scripts for the tests, and that run ddprepro and other processes."""
 
 import contextlib
 import json
@@ -51,7 +51,10 @@ HEALTHY = JOIN + TRAIN + FINISH
 
 
 def write_case(folder, broken=RAISES, fixed=HEALTHY, expect=KEY_ERROR, launcher="python", top="", **others):
-    """`launcher` is the broken script's. The fix runs under torchrun, which starts warm and so costs little."""
+    """Write a case folder. `launcher` starts the broken script. The fix runs under torchrun, with a fast warm start.
+
+    `top` is extra text for the top level of case.toml, and `others` are the sources of more scripts, by name.
+    """
     folder.mkdir(parents=True)
     record = f'title = "a test"\nlauncher = "torchrun"\ndevice = "cpu"\n{top}\n{expect}\n'
     (folder / "case.toml").write_text(f'{record}\n[scripts.broken]\nlauncher = "{launcher}"\n')
@@ -61,20 +64,24 @@ def write_case(folder, broken=RAISES, fixed=HEALTHY, expect=KEY_ERROR, launcher=
 
 
 def job(folder, source):
+    """Write a script into the folder, and return its file name."""
     (folder / "job.py").write_text(source)
     return "job.py"
 
 
 def cases_of(result):
+    """Return the cases, by id, of the JSON report that a command printed."""
     assert result.returncode in (0, 1), result.stderr
     return {case["id"]: case for case in json.loads(result.stdout)["cases"]}
 
 
 def script(case, name):
-    return next(entry for entry in case["scripts"] if entry["name"] == name)
+    """Return the result of one script from a case in a JSON report."""
+    return next(result for result in case["scripts"] if result["name"] == name)
 
 
 def assert_usage_error(result, *words):
+    """Assert that a command exited with status 2, and printed one line that contains each of the words."""
     assert result.returncode == 2, result.stdout + result.stderr
     assert len(result.stderr.strip().splitlines()) == 1, result.stderr
     for word in words:
@@ -84,7 +91,7 @@ def assert_usage_error(result, *words):
 def wait_until(condition, seconds=180):
     deadline = time.monotonic() + seconds
     while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
+        assert time.monotonic() < deadline, "the condition did not become true in time"
         time.sleep(0.05)
 
 
@@ -97,7 +104,7 @@ def is_alive(process):
 
 @contextlib.contextmanager
 def started(command, **options):
-    """A process of the test's own, which is ended if the test leaves it running."""
+    """Start a process, and kill it at the end of the `with` block if it is still running."""
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, "text": True}
     with subprocess.Popen(list(map(str, command)), **streams | options) as process:
         try:
@@ -119,5 +126,5 @@ def run_as_a_user(*words, **options):
 
 
 def can_run(line):
-    """For what needs a privilege or a program that a machine may lack."""
+    """Return True if a shell command succeeds. Use it to skip tests that need a privilege or a program."""
     return subprocess.run(line, shell=True, capture_output=True).returncode == 0

@@ -1,4 +1,4 @@
-"""For a rule's tests: recordings built from events, and real jobs."""
+"""Helpers for the tests of rules. They build recordings from events, run real jobs, and read findings."""
 
 import functools
 import os
@@ -47,7 +47,7 @@ from ddprepro.probe.protocol import (
 )
 
 catalog = functools.cache(all_catalog_items)
-LAUNCHER = 9  # in place of a rank
+LAUNCHER = 9  # used in place of a rank, for the events of the launcher
 
 PRELUDE = """\
 import os, time, torch, torch.distributed as dist
@@ -90,15 +90,20 @@ SHARDED = PRELUDE.replace(
 
 
 def at(line, file="train.py"):
+    """Return a stack frame at this line."""
     return Frame(file, line, "main", "work()")
 
 
 def ddp(rank, number=0, group=(0, 1), kind="ddp"):
+    """Return the id of one rank's replica of a model."""
     return ModelId(number, rank, list(group), len(group), kind)
 
 
-def recording(*events, ending="exit", returncode=0, **facts):
-    """Two ranks under a launcher join, build a DDP and step. Then come the events, each as (rank, event)."""
+def recording(*events, ending="exit", returncode=0, **options):
+    """Return a recording of two ranks that initialize a process group, build a DDP model and take one step.
+
+    `events` are (rank, event) pairs that follow that. The keyword arguments are fields of the recording's Node.
+    """
     first = [(LAUNCHER, ProcessStarted(1, None, None, None))]
     for rank in (0, 1):
         start = ProcessStarted(100 + LAUNCHER, rank, 2, 0)
@@ -107,10 +112,11 @@ def recording(*events, ending="exit", returncode=0, **facts):
             for event in (start, ProcessGroupInitialized(rank, 2, "gloo"), DdpCreated(), OptimizerStepped())
         ]
     seen = [LoggedEvent(event, 100 + rank, float(time)) for time, (rank, event) in enumerate([*first, *events])]
-    return Recording([Node(ending, returncode=returncode, ended_at=1000.0, **facts)], seen)
+    return Recording([Node(ending, returncode=returncode, ended_at=1000.0, **options)], seen)
 
 
 def wait(rank, call, line, progress=None, **surroundings):
+    """Return the state of a rank that has been at this line for 60 s, in the distributed call `call` or in none."""
     progress = progress or Progress()
     return RankState(
         rank, call, at(line), 60.0, pid=100 + rank, progress=progress, surroundings=ControlFlow(**surroundings)
@@ -118,10 +124,12 @@ def wait(rank, call, line, progress=None, **surroundings):
 
 
 def deadlocked(*waits):
+    """Return a recording of a job that was killed after a deadlock was proved with these rank states."""
     return recording(ending="deadlock", returncode=None, deadlock=list(waits))
 
 
 def call(line, operation="all_reduce", via="", tally=None, ways=None, **arguments):
+    """Return one collective for `calls`. `tally` has fields of StepCounters, and `ways` has fields of ControlFlow."""
     site = CollectiveSite(
         [Frame("train.py", line, "main", f"work({line})")], via, surroundings=ControlFlow(**ways or {})
     )
@@ -130,11 +138,11 @@ def call(line, operation="all_reduce", via="", tally=None, ways=None, **argument
 
 
 def calls(*by_rank):
-    """A table of each rank's calls in the default group."""
+    """Return a table of collectives in the default process group, from one list of collectives for each rank."""
     table = CollectiveTable()
-    for rank, made in enumerate(by_rank):
+    for rank, collectives in enumerate(by_rank):
         rows = []
-        for number, (site, arguments, tally) in enumerate(made, 1):
+        for number, (site, arguments, tally) in enumerate(collectives, 1):
             rows.append(CollectiveRow(number, 0, len(table.sites), len(table.arguments), tally))
             table.sites.append(site)
             table.arguments.append(arguments)
@@ -142,26 +150,27 @@ def calls(*by_rank):
     return table
 
 
-def stalled_recording(*waits, seconds=60.0, is_over=False, ending="timeout", returncode=None, **facts):
-    stall = Stall([replace(one, world_size=2) for one in waits], seconds, seconds >= 60, is_over)
-    return recording(ending=ending, returncode=returncode, stalls=[stall], **facts)
+def stalled_recording(*waits, seconds=60.0, is_over=False, ending="timeout", returncode=None, **options):
+    """Return a recording of a job that had one stall with these rank states."""
+    stall = Stall([replace(state, world_size=2) for state in waits], seconds, seconds >= 60, is_over)
+    return recording(ending=ending, returncode=returncode, stalls=[stall], **options)
 
 
 def checksums(values):
-    return packed("I", [zlib.crc32(repr(one).encode()) for one in values])
+    return packed("I", [zlib.crc32(repr(value).encode()) for value in values])
 
 
-def step_inputs(gradients=(0,), before=(0,), lr="0.1", **facts):
-    """Gradients and weights that are equal here have equal checksums."""
-    return StepInputs(checksums(gradients), {"lr": Hyperparameter([lr], at(8), 0, False)}, checksums(before), **facts)
+def step_inputs(gradients=(0,), before=(0,), lr="0.1", **options):
+    """Return the inputs of an optimizer step. Equal `gradients`, or equal weights `before` it, get equal checksums."""
+    return StepInputs(checksums(gradients), {"lr": Hyperparameter([lr], at(8), 0, False)}, checksums(before), **options)
 
 
 def weights(ours, theirs, late="", unreduced=(None, None), number=0, step=3, inputs=(None, None), kind="ddp", **layout):
-    """The events of one sampled step, from each rank's values by the parameters' names."""
+    """Return the events of one checked step. `ours` and `theirs` map parameter names to the values on ranks 0 and 1."""
     events = [(0, ParameterLayout(number, "\n".join(ours), late, [len(values) for values in ours.values()], **layout))]
-    for rank, own in enumerate([ours.values(), theirs.values()]):
-        kept = [value for values in own for value in values[: 1024 // len(own)]]
-        numbers = checksums(own), packed("f", list(map(sum, own))), packed("f", kept)
+    for rank, parameters in enumerate([ours.values(), theirs.values()]):
+        kept = [value for values in parameters for value in values[: 1024 // len(parameters)]]
+        numbers = checksums(parameters), packed("f", list(map(sum, parameters))), packed("f", kept)
         model = ddp(rank, number, kind=kind)
         events.append(
             (rank, WeightChecksums(model, step, number, *numbers, at(12), at(7), unreduced[rank], inputs[rank]))
@@ -170,18 +179,22 @@ def weights(ours, theirs, late="", unreduced=(None, None), number=0, step=3, inp
 
 
 def parting(ours, theirs, step=3, last_equal=2, **options):
-    """One parameter is equal after one step, and differs after another that had these inputs."""
+    """Return the events of replicas that are equal at step `last_equal` and diverge at `step`, given these inputs."""
     equal = weights({"w": [1.0]}, {"w": [1.0]}, step=last_equal, inputs=[step_inputs()] * 2, **options)
     return equal + weights({"w": [1.0]}, {"w": [2.0]}, step=step, inputs=(ours, theirs), **options)
 
 
-def loaded(*by_rank, values=None, size=None, contents=1, **facts):
-    """One whole pass in batches of 8, from each rank's indices. `values` gives a rank's sample for an index."""
-    size, events = size or sum(map(len, by_rank)), []
+def loaded(*by_rank, values=None, size=None, contents=1, **options):
+    """Return the events of one whole epoch, in batches of 8, from the dataset indices of each rank.
+
+    `values(rank, index)` returns a sample. The other keywords are fields of TrainingEpoch, or functions of the rank.
+    """
+    size = size or sum(map(len, by_rank))
+    events = []
     for rank, indices in enumerate(by_rank):
-        own = {name: value(rank) if callable(value) else value for name, value in facts.items()}
-        own = {"sampler": None, "dataset": DatasetInfo(size, contents, 0, None)} | own
-        training = TrainingEpoch(ModelId(0, rank, [], len(by_rank)), False, 0, size, position=at(5), **own)
+        fields = {"sampler": None, "dataset": DatasetInfo(size, contents, 0, None)}
+        fields |= {name: value(rank) if callable(value) else value for name, value in options.items()}
+        training = TrainingEpoch(ModelId(0, rank, [], len(by_rank)), False, 0, size, position=at(5), **fields)
         batches = [list(indices[start : start + 8]) for start in range(0, len(indices), 8)]
         samples = [[values(rank, index) if values else index for index in batch] for batch in batches]
         events += [(rank, training), (rank, Batches(0, samples, batches, True, True))]
@@ -189,14 +202,22 @@ def loaded(*by_rank, values=None, size=None, contents=1, **facts):
 
 
 def forwarded(*by_rank):
-    """Each rank's inputs, in steps of 8."""
-    steps = [[list(own[start : start + 8]) for start in range(0, len(own), 8)] for own in by_rank]
-    return [(rank, ModelInputs(ddp(rank), own, at(11), None)) for rank, own in enumerate(steps)]
+    """Return the events for the samples that each rank passed to its model, 8 in each step."""
+    steps = [[list(samples[start : start + 8]) for start in range(0, len(samples), 8)] for samples in by_rank]
+    return [(rank, ModelInputs(ddp(rank), inputs, at(11), None)) for rank, inputs in enumerate(steps)]
+
+
+def internal_errors(reasons):
+    """Return the items of a report's `not_checked` that tell of an error in the probe, a rule or the harness."""
+    return [
+        reason for reason in reasons if re.match(r"The probe could not record |The rule |ddprepro could not ", reason)
+    ]
 
 
 def findings(recorded):
+    """Return the findings in a recording, and assert that no rule crashed."""
     report = analyse(recorded, catalog())
-    assert not any("the rule failed" in line for line in report.not_checked), report.not_checked
+    assert not any("crashed" in line for line in report.not_checked), report.not_checked
     return report.findings
 
 
@@ -209,47 +230,50 @@ def rules_and_cases(recorded):
 
 
 def broken(case):
+    """Return the source of a built-in case's broken script."""
     return (ROOT / "cases" / case / "broken.py").read_text()
 
 
 def report_on(folder, source, ranks=True, **options):
-    """Of a real job. Its recording must give the same."""
+    """Run a real job under `check`, and return its report. Assert that its recording gives the same report."""
     (folder / "train.py").write_text(source)
     command = [sys.executable, *([JOBS / "forked.py"] if ranks else []), "train.py"]
     report = api.check(command, cwd=folder, record=folder / "recording", **{"timeout": 300} | options)
-    assert not any("failed (" in line for line in report.not_checked), report.not_checked
+    assert internal_errors(report.not_checked) == []
     (folder / "train.py").unlink()
     assert api.check_recordings(folder / "recording").as_data() == report.as_data()
     return report
 
 
 def run_and_get_finding(folder, source, **options):
-    """The one finding in a real job."""
+    """Run a real job that must have exactly one finding, and return that finding."""
     report = report_on(folder, source, **options)
     assert len(report.findings) == 1, (report.findings, report.stderr)
     return report.findings[0]
 
 
 def run_and_get_advice(folder, source):
+    """Run a real job that must have no finding and exactly one piece of advice, and return that advice."""
     report = report_on(folder, source)
     assert (report.findings, len(report.advice)) == ([], 1), (report.advice, report.stderr)
     return report.advice[0]
 
 
 def line_of(text, source):
+    """Return the location of the only line of the source that contains the text."""
     (number,) = (number for number, line in enumerate(source.splitlines(), 1) if text in line)
     return f"train.py:{number}"
 
 
 def until_it_stalls(folder, source):
-    """The notice that a real job's stall brings, and the one finding once SIGTERM has ended it."""
+    """Run a real job until it stalls, then stop it. Return the stall notice without its first line, and the finding."""
     (folder / "train.py").write_text(source)
     command = [*CLI, "check", "--stall=8", "--record=kept", "--", *FORKED, "train.py"]
     with started(command, cwd=folder, start_new_session=True) as harness:
-        assert any("no progress for 8 s, and the job is left running" in line for line in harness.stderr)
+        assert any(re.match(r"ddprepro: .*\b8 s\b", line) for line in harness.stderr)
         os.killpg(harness.pid, signal.SIGTERM)
         notice, _, summary = harness.stderr.read().partition("ddprepro check: ")
-    assert summary.startswith("1 finding (interrupted"), summary
+    assert re.match(r"1 finding;.* \(interrupted", summary), summary
     return notice, api.check_recordings(folder / "kept").findings[0]
 
 
@@ -259,7 +283,8 @@ def _text_of(finding):
 
 def ranks_in(text):
     """Return the ranks that a finding, or one line of it, names: "ranks 0-2 and 5" gives {0, 1, 2, 5}."""
-    text, ranks = text if isinstance(text, str) else _text_of(text), set()
+    text = text if isinstance(text, str) else _text_of(text)
+    ranks = set()
     for names in re.findall(r"\b[Rr]anks? (\d+(?:(?:-|, | and )\d+)*)", text):
         for first, last in re.findall(r"(\d+)(?:-(\d+))?", names):
             ranks.update(range(int(first), int(last or first) + 1))

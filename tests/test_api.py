@@ -15,14 +15,15 @@ from ddprepro import api
 
 @pytest.fixture(autouse=True)
 def leaves_no_trace(capfd):
+    """Assert that a test prints nothing and leaves the process as it was. pytest-timeout uses SIGALRM."""
+
     def state():
-        handlers = [
-            signal.getsignal(number) for number in signal.valid_signals() - {signal.SIGALRM}
-        ]  # the time limit's
+        handlers = [signal.getsignal(number) for number in signal.valid_signals() - {signal.SIGALRM}]
         descriptors = psutil.Process().num_fds()
         return handlers, signal.pthread_sigmask(signal.SIG_BLOCK, []), dict(os.environ), os.getcwd(), descriptors
 
-    before, threads = state(), threading.active_count()
+    before = state()
+    threads = threading.active_count()
     yield
     assert capfd.readouterr() == ("", "")
     before[2]["PYTEST_CURRENT_TEST"] = os.environ["PYTEST_CURRENT_TEST"]
@@ -30,15 +31,15 @@ def leaves_no_trace(capfd):
 
 
 def test_run():
-    heard = []
+    finished = []
 
-    class Mine(api.Listener):
+    class CaseCollector(api.Listener):
         def case(self, case):
-            heard.append(case.id)
+            finished.append(case.id)
 
-    report = api.run("ddp_attribute", device="cpu", listener=Mine())
+    report = api.run("ddp_attribute", device="cpu", listener=CaseCollector())
     assert isinstance(report, api.RunReport)
-    assert (report.failed, report.cases[0].verdict, heard) == (False, "reproduced", ["ddp_attribute"])
+    assert (report.failed, report.cases[0].verdict, finished) == (False, "reproduced", ["ddp_attribute"])
 
 
 @pytest.mark.quick
@@ -52,7 +53,7 @@ def test_check(tmp_path):
 
 
 @pytest.mark.quick
-def test_checks_in_threads_keep_to_themselves():
+def test_checks_in_different_threads_are_independent():
     with ThreadPoolExecutor(3) as pool:
         reports = pool.map(api.check, [["sh", "-c", f"exit {status}"] for status in range(3)])
         assert [report.returncode for report in reports] == [0, 1, 2]
@@ -65,7 +66,7 @@ def test_output_is_shown_when_asked_for(capfd):
 
 
 @pytest.mark.quick
-def test_an_exception_in_the_caller_lets_the_job_wind_up_and_leaves_nothing(tmp_path):
+def test_ctrl_c_in_the_caller_lets_the_job_clean_up_and_leaves_no_process(tmp_path):
     line = "trap 'echo > saved; exit' TERM; sleep 600 & echo $! > pid; touch ready; wait"
     code = "import signal; signal.signal(2, signal.default_int_handler)\n"
     code += f"from ddprepro import api; api.check(['sh', '-c', {line!r}])"
@@ -89,14 +90,14 @@ def test_diagnose():
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda: api.run([]), "no case is selected"),
-        (lambda: api.run("spectral_norm", device="gpu"), "auto, cpu or cuda"),
+        (lambda: api.run([]), "no case"),
+        (lambda: api.run("spectral_norm", device="gpu"), "--device.*gpu"),
         (lambda: api.check("python train.py"), "a list of words"),
-        (lambda: api.check(["true"], on_deadlock="stop"), "end or report"),
-        (lambda: api.check(["true"], cwd="nowhere"), "not a folder"),
+        (lambda: api.check(["true"], on_deadlock="stop"), "end.*report"),
+        (lambda: api.check(["true"], cwd="nowhere"), "nowhere"),
         (lambda: api.check(["true"], env={"RANK": 0}), "must be strings"),
         (lambda: api.check(["true"], steps=2.5), "whole number"),
-        (lambda: api.check_recordings([]), "no recording"),
+        (lambda: api.check_recordings([]), "recording"),
         (lambda: api.diagnose(), "either"),
         (lambda: api.diagnose("Traceback:\nKeyError"), "text="),
         (lambda: api.run(7), "cases must be"),

@@ -1,6 +1,7 @@
-"""`ddprepro check` on real jobs. Each rule has its own tests in rules/, and `make check-catalog` tries every case."""
+"""Tests of `ddprepro check` on real jobs. rules/ tests each rule, and `make check-catalog` tries every case."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -10,7 +11,15 @@ import nbformat
 import psutil
 import pytest
 from builders import CLI, FINISH, FORKED, JOBS, JOIN, ROOT, TORCHRUN, TRAIN, is_alive, job, started, wait_until
-from rule_tools import PRELUDE
+from rule_tools import PRELUDE, internal_errors, numbers_after
+
+from ddprepro.check.rules import find_rule
+
+
+def coverage_of(rule, result):
+    """Return the item of a report's `checked` that is for the check of this rule."""
+    (line,) = (line for line in result.report["checked"] if line.partition(" (")[0] == find_rule(rule).checks)
+    return line
 
 
 def test_a_finding_under_torchrun_has_its_rule_its_case_and_its_fix(check, tmp_path):
@@ -24,12 +33,12 @@ def test_a_finding_under_torchrun_has_its_rule_its_case_and_its_fix(check, tmp_p
 def test_correct_but_unusual_code_is_clean(check):
     result = check(*FORKED, JOBS / "unusual.py")
     assert (result.cases, result.report["returncode"]) == ([], 0), result.stderr
-    assert "the probe failed" not in result.stderr
-    assert "samples across ranks" in result.report["checked"]
+    assert internal_errors(result.report["not_checked"]) == []
+    assert coverage_of("same_samples", result)
 
 
 @pytest.mark.parametrize(
-    "ways",
+    "variants",
     [
         "sharpness_aware gradients_averaged_by_hand local_sgd steps_that_the_scaler_skips inputs_that_are_optimized",
         "weighted_sampling oversampling batches_that_must_not_be_looked_into tensor_parallel_by_hand",
@@ -37,25 +46,22 @@ def test_correct_but_unusual_code_is_clean(check):
         "a_small_shared_loader_beside_the_main_one a_whole_graph_that_builds_a_module tensor_parallel",
     ],
 )
-def test_sound_training_that_looks_like_a_silent_fault(check, ways):
-    result = check(*FORKED, JOBS / "look_alikes.py", *ways.split())
+def test_correct_training_that_looks_like_a_silent_bug_has_no_finding(check, variants):
+    result = check(*FORKED, JOBS / "look_alikes.py", *variants.split())
     assert (result.report["findings"], result.report["advice"], result.report["returncode"]) == ([], [], 0), (
         result.stderr
     )
-    assert "failed (" not in result.stderr
+    assert internal_errors(result.report["not_checked"]) == []
 
 
-def test_one_model_for_each_rank_is_clean_once_that_is_said(check, tmp_path):
+def test_a_different_model_on_each_rank_is_clean_if_its_rule_is_ignored(check, tmp_path):
     source = PRELUDE.replace("torch.nn.parallel.DistributedDataParallel", "").replace("0.1", "0.1 + rank")
-    command = [
-        *FORKED,
-        job(tmp_path, source + "for inputs in DataLoader(data, 8): step(inputs + rank)"),
-    ]
+    command = [*FORKED, job(tmp_path, source + "for inputs in DataLoader(data, 8): step(inputs + rank)")]
     result = check(*command, flags=["--ignore=parameters_outside_ddp"])
     assert (result.cases, result.report["advice"]) == ([], [])
 
 
-def test_a_notebook_s_lines_are_given_by_cell(check, tmp_path):
+def test_a_location_in_a_notebook_names_the_cell(check, tmp_path):
     cells = [
         "import torch, torch.multiprocessing",
         "def run(rank):\n"
@@ -82,15 +88,15 @@ def test_a_notebook_s_lines_are_given_by_cell(check, tmp_path):
     ],
     ids=["lightning", "accelerate"],
 )
-def test_frameworks(check, command, planted):
+def test_a_framework_job_has_a_finding_only_with_a_planted_bug(check, command, planted):
     clean = check(*command)
     assert clean.cases == [], clean.stderr
-    assert any(line.startswith("parameters across ranks") for line in clean.report["checked"])
-    assert "samples across ranks" in clean.report["checked"]
+    assert coverage_of("parameters_differ", clean) and coverage_of("same_samples", clean)
     (finding,) = check(*command, "faulty").report["findings"]
     assert (finding["rule"], finding["case"]) == planted
     if finding["rule"] == "parameters_unused":
-        assert finding["evidence"] == ["got no gradient: spare_head.weight, spare_head.bias"]
+        (evidence,) = finding["evidence"]
+        assert re.findall(r"\w+\.(?:weight|bias)", evidence) == ["spare_head.weight", "spare_head.bias"]
 
 
 @pytest.mark.parametrize("compiled", [[], ["compiled"]], ids=["eager", "compiled"])
@@ -105,48 +111,49 @@ def test_the_weights_are_bit_identical(check, compiled):
 def test_steps_ends_a_long_job_cleanly(check):
     result = check(*TORCHRUN, JOBS / "convnet.py", "100000000", flags=["--steps=3"])
     assert (result.cases, result.report["ending"], result.report["returncode"]) == ([], "steps", None)
-    assert "parameters across ranks, at 3 steps" in result.report["checked"]
+    assert numbers_after("at", coverage_of("parameters_differ", result)) == {3}
     assert "Traceback" not in result.stderr
 
 
-def test_a_fault_in_the_probe_is_a_check_not_made(check, tmp_path):
+def test_an_error_in_the_probe_is_reported_as_not_checked(check, tmp_path):
     sabotage = "torch.Tensor.element_size = None\n"
     result = check(*FORKED, job(tmp_path, JOIN + TRAIN.replace("optimizer.step", sabotage + "optimizer.step") + FINISH))
     assert (result.cases, result.report["returncode"]) == ([], 0)
-    assert any(line.startswith("parameters: the probe failed") for line in result.report["not_checked"])
+    assert any("parameters: " in error for error in internal_errors(result.report["not_checked"]))
+    assert "parameters_differ" in result.report["unchecked_rules"]
 
 
-def test_a_sample_that_cannot_be_read_does_not_end_the_job(check):
-    spoil = "import os, time; open(os.environ['DDPREPRO_EVIDENCE'] + '/1.stack', 'w').write('[1]'); time.sleep(3)"
-    result = check(sys.executable, "-c", spoil + "; print('finished')")
+def test_a_stack_snapshot_that_cannot_be_read_does_not_end_the_job(check):
+    corrupt = "import os, time; open(os.environ['DDPREPRO_EVIDENCE'] + '/1.stack', 'w').write('[1]'); time.sleep(3)"
+    result = check(sys.executable, "-c", corrupt + "; print('finished')")
     assert (result.cases, result.stdout) == ([], "finished\n")
-    assert any(line.startswith("stacks: the probe failed") for line in result.report["not_checked"])
+    assert any("stacks: " in error for error in internal_errors(result.report["not_checked"]))
 
 
-def test_input_and_output_are_the_commands_own(check):
+def test_the_command_keeps_its_input_and_output(check):
     result = check(
         sys.executable, "-c", "import sys; print(input()[::-1]); sys.stderr.write('[red]aside')", input="abc"
     )
     assert result.stdout == "cba\n"
     assert result.stderr.startswith("[red]aside")
-    assert "no process group was started" in result.stderr
+    assert "No process group" in result.stderr
 
 
-def test_json_on_standard_output_stands_alone(ddprepro):
+def test_standard_output_has_only_the_json(ddprepro):
     result = ddprepro("check", "--json", "-", "--", "echo", "hello")
     assert json.loads(result.stdout)["checked"] == []
     assert result.stderr.startswith("hello")
-    assert "the probe never loaded" in result.stderr
+    assert "PYTHONPATH" in result.stderr
 
 
-@pytest.mark.parametrize(("code", "shown"), [("1 / 0", "ZeroDivisionError"), ("exit(3)", "exit status 3")])
+@pytest.mark.parametrize(("code", "shown"), [("1 / 0", "ZeroDivisionError"), ("exit(3)", "status 3")])
 def test_an_unknown_failure_is_not_clean(check, code, shown):
     result = check(sys.executable, "-c", code)
     assert result.cases == [None]
     assert shown in result.report["findings"][0]["message"]
 
 
-def test_a_time_limit(check):
+def test_timeout_stops_the_job(check):
     assert check("sleep", "600", flags=["--timeout=0.5"]).report["ending"] == "timeout"
 
 
@@ -155,7 +162,7 @@ def test_sigterm_reaches_the_job_and_leaves_nothing(tmp_path):
     code += "print('ready', flush=True); time.sleep(600)"
     with started([*CLI, "check", "--", sys.executable, "-c", code]) as harness:
         assert harness.stdout.readline() == "ready\n"
-        family = psutil.Process(harness.pid).children(recursive=True)
+        descendants = psutil.Process(harness.pid).children(recursive=True)
         harness.send_signal(signal.SIGTERM)
         assert (harness.stdout.read(), harness.wait()) == ("saved\n", 130)
-    wait_until(lambda: not any(map(is_alive, family)), seconds=30)
+    wait_until(lambda: not any(map(is_alive, descendants)), seconds=30)

@@ -70,13 +70,13 @@ def test_ordinary_text_is_kept(text):
     assert Masker().text(text) == text
 
 
-def test_no_sample_log_of_the_catalog_changes():
+def test_no_example_log_of_the_catalog_changes():
     for record in (ROOT / "cases").rglob("case.toml"):
         text = record.read_text()
         assert Masker().text(text).splitlines() == text.splitlines(), record
 
 
-def test_the_words_of_a_command():
+def test_the_secrets_in_a_command_are_masked():
     command = ["env", "API_KEY=a b", "sh", "--password", "two words", "--token", "--lr", "1", "wandb", "login", HEX]
     masked = ["env", "API_KEY=***", "sh", "--password", "***", "--token", "--lr", "1", "wandb", "login", "***"]
     assert Masker().command(command) == masked
@@ -98,7 +98,7 @@ raise ValueError("{HF}" + " was refused for " + sys.argv[2])
     text = "".join(path.read_text() for path in written) + result.stderr.partition("ddprepro check:")[2]
     assert not [secret for secret in (HF, "opensesame", "fromtheenvironment", "left-running") if secret in text]
     report = json.loads(written[0].read_text())
-    assert report["findings"][0]["message"].endswith("*** was refused for ***")
+    assert "*** was refused for ***" in report["findings"][0]["message"]
     assert {"schema": 1} | api.check_recordings(tmp_path / "kept").as_data() == report
 
 

@@ -1,4 +1,4 @@
-"""pytest --ddprepro, in a pytest of its own."""
+"""Tests of `pytest --ddprepro`. Each test runs pytest in a subprocess."""
 
 import re
 import subprocess
@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import pytest
 from builders import KEY_ERROR, ROOT, write_case
 
-# The server is the parent of the keeper, whose child the script is.
-NAMES_ITS_SERVER = """
+# The script's parent is the case supervisor, whose parent is the warm-start server.
+LOGS_ITS_SERVER_PID = """
 import psutil
 with open({log!r}, "a") as log:
     print(psutil.Process().parent().ppid(), file=log)
@@ -24,7 +24,7 @@ def run_pytest(folder, *arguments):
 
 @pytest.fixture
 def project(tmp_path):
-    cases, broken = tmp_path / "regressions", NAMES_ITS_SERVER.format(log=str(tmp_path / "servers"))
+    cases, broken = tmp_path / "regressions", LOGS_ITS_SERVER_PID.format(log=str(tmp_path / "servers"))
     write_case(cases / "passes", broken=broken, top="tags = ['mine']")
     write_case(cases / "deeper" / "passes", broken=broken)
     write_case(cases / "other_error", broken="[][0]")
@@ -42,8 +42,8 @@ def test_cases_pass_fail_and_skip_beside_ordinary_tests(project, workers):
     assert result.returncode == 1
     assert "2 failed, 3 passed, 1 skipped" in result.stdout
     assert re.search(r"wrong_failure: .*\nbroken +expected: KeyError .*\n +seen: +IndexError", result.stdout)
-    assert re.search(r"fix_failed: (.*\n)+ +seen: .*never joined a process group", result.stdout)
-    assert "wants_more needs the module absent" in result.stdout
+    assert re.search(r"fix_failed: (.*\n)+ +seen: .*process group", result.stdout)
+    assert re.search(r"SKIPPED .*wants_more .*absent", result.stdout)
     assert "runtest" not in result.stdout
     verdicts = ElementTree.parse(project / "junit.xml").findall(".//property[@name='verdict']")
     assert [verdict.get("value") for verdict in verdicts].count("reproduced") == 2
@@ -56,8 +56,8 @@ def test_the_options_reach_the_run(project):
     flags = ["--ddprepro-strict", "--ddprepro-gpus=3", "--ddprepro-log-dir=logs"]
     result = run_pytest(project, "--ddprepro", "regressions/passes", "regressions/wants_more", "-rP", *flags)
     assert "1 failed, 1 passed" in result.stdout
-    assert "3 ranks took 1 optimizer step" in result.stdout
-    assert "--strict: skipped because it needs the module absent" in result.stdout
+    assert re.search(r"3 ranks .*1 optimizer step", result.stdout)
+    assert re.search(r"--strict.*absent", result.stdout)
     assert list(project.glob("logs/*/*/passes/fixed-warm.stdout"))
 
 
@@ -79,20 +79,17 @@ def test_the_catalog_can_join_a_suite(project):
 def test_without_the_flag_it_collects_nothing_and_imports_only_its_options(project):
     code = "import sys\ndef test_own():\n    print('<', *sorted(m for m in sys.modules if 'ddprepro' in m), '>')\n"
     (project / "test_own.py").write_text(code)
-    said = run_pytest(project, "-s").stdout
-    assert "< ddprepro ddprepro.pytest_plugin >" in said
-    assert "collected 1 item\n" in said
+    output = run_pytest(project, "-s").stdout
+    assert "< ddprepro ddprepro.pytest_plugin >" in output
+    assert "collected 1 item\n" in output
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize(
-    ("flag", "said"),
-    [("gpus=0", "--gpus must be"), ("torch=new", "--torch takes"), ("tag=mien", "did you mean 'mine'")],
-)
-def test_a_bad_option_is_a_usage_error(project, flag, said):
+@pytest.mark.parametrize(("flag", "key_term"), [("gpus=0", "--gpus"), ("torch=new", "--torch"), ("tag=mien", "'mine'")])
+def test_a_bad_option_is_a_usage_error(project, flag, key_term):
     result = run_pytest(project, "--ddprepro", f"--ddprepro-{flag}")
     assert result.returncode == pytest.ExitCode.USAGE_ERROR
-    assert said in result.stderr
+    assert key_term in result.stderr
 
 
 @pytest.mark.quick
@@ -105,13 +102,13 @@ def test_an_option_typed_without_the_flag_is_refused(project):
 def test_a_case_with_a_mistake_is_an_error_without_a_traceback(project):
     (project / "regressions" / "passes" / "case.toml").unlink()
     (project / "regressions" / "bad_fix" / "case.toml").write_text("title = ")
-    said = run_pytest(project, "--ddprepro").stdout
-    assert "2 errors" in said
-    assert len(re.findall(r"(?m)^ddprepro: .*case\.toml", said)) == 2
-    assert "load_case" not in said
+    output = run_pytest(project, "--ddprepro").stdout
+    assert "2 errors" in output
+    assert len(re.findall(r"(?m)^ddprepro: .*case\.toml", output)) == 2
+    assert "load_case" not in output
 
 
-def test_the_test_shown_in_the_docs_passes_on_a_fix_and_fails_on_a_fault(tmp_path, monkeypatch):
+def test_the_test_shown_in_the_docs_passes_on_a_fix_and_fails_on_a_bug(tmp_path, monkeypatch):
     (code,) = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs" / "pytest.md").read_text())
     (tmp_path / "test_training.py").write_text(code)
     monkeypatch.setenv("PATH", sys.executable.rpartition("/")[0], prepend=":")

@@ -13,14 +13,15 @@ pytestmark = pytest.mark.quick
 
 STORED = ROOT / "tests" / "stored" / "1"
 FORMS = ["json", "junit", "markdown"]
-# These finish without torch.
+# These commands finish without torch, and so they write their report.
 WRITERS = [
     "list --json {}",
     "diagnose --json {} diagnose.log",
     "check --json {} -- true",
     *(f"merge {report} --{form} {{}}" for report in ("run.json", "matrix.json") for form in FORMS),
 ]
-OTHERS = [
+# These commands stop before they write a report.
+OTHER_COMMANDS = [
     "attach 99999999 --json {}",
     "bisect --torch 2.4..2.5 --json {} -- true",
     *(f"{command} --{form} {{}}" for command in ("run absent", "run-all --tag absent") for form in FORMS),
@@ -36,8 +37,8 @@ def run(ddprepro, tmp_path):
     return lambda line: ddprepro(*line.split(), cwd=tmp_path, env=no_index)
 
 
-@pytest.mark.parametrize("line", WRITERS[:6] + OTHERS)
-def test_no_option_replaces_a_file_that_is_no_report(run, tmp_path, line):
+@pytest.mark.parametrize("line", WRITERS[:6] + OTHER_COMMANDS)
+def test_no_option_replaces_a_file_that_is_not_a_report(run, tmp_path, line):
     (tmp_path / "mine").write_text("my work")
     assert_usage_error(run(line.format("mine")), "would overwrite")
     assert (tmp_path / "mine").read_text() == "my work"
@@ -105,9 +106,9 @@ def test_a_report_of_the_last_release_is_replaced_through_a_link(run, tmp_path, 
 
 def test_a_file_that_the_job_writes_under_the_reports_name_is_kept(ddprepro, tmp_path):
     result = ddprepro("check", "--json", "out.json", "--", "sh", "-c", "echo metrics > out.json", cwd=tmp_path)
-    (spare,) = tmp_path.glob("ddprepro-*.json")
+    (fallback,) = tmp_path.glob("ddprepro-*.json")
     assert (result.returncode, (tmp_path / "out.json").read_text()) == (2, "metrics\n")
-    assert spare.name in result.stderr and json.loads(spare.read_text())["findings"] == []
+    assert fallback.name in result.stderr and json.loads(fallback.read_text())["findings"] == []
 
 
 def test_dev_stdout_does_not_replace_the_file_that_the_output_is_added_to(tmp_path):

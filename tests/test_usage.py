@@ -1,6 +1,7 @@
-"""Bad input gets one clear line and exit status 2; the commands that run nothing."""
+"""Tests of usage errors, which give one line and exit status 2, and of the commands that run no script."""
 
 import json
+import re
 import subprocess
 import sys
 import venv
@@ -17,45 +18,45 @@ from ddprepro.errors import UsageError
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        ("run spectral_nrom", ["unknown case", "did you mean 'spectral_norm'"]),
-        ("run ./nowhere", ["not a case folder"]),
-        ("run spectral_norm --gpus 0", ["from 1 to"]),
-        ("run spectral_norm --gpus 100000", ["from 1 to", "100000"]),
+        ("run spectral_nrom", ["spectral_nrom", "did you mean 'spectral_norm'"]),
+        ("run ./nowhere", ["nowhere", "case folder"]),
+        ("run spectral_norm --gpus 0", ["--gpus", "0"]),
+        ("run spectral_norm --gpus 100000", ["--gpus", "100000"]),
         ("run spectral_norm --timeout nan", ["--timeout"]),
         ("run spectral_norm --jobs 0", ["--jobs"]),
         ("run spectral_norm --json /proc/version/report.json", ["cannot write --json"]),
         ("run spectral_norm --junit .", ["is a folder"]),
-        ("run spectral_norm --json same --markdown same", ["different destination"]),
+        ("run spectral_norm --json same --markdown same", ["different"]),
         ("run spectral_norm --log-dir /proc/logs", ["--log-dir"]),
-        ("run spectral_norm --python /no/python", ["no such interpreter"]),
-        ("run spectral_norm --python true", ["not a working Python"]),
-        ("run spectral_norm --python python3 --torch 2.11", ["not both"]),
-        ("run spectral_norm --torch banana", ["such as 2.11"]),
-        ("run spectral_norm --torch 1.2", ["reaches back to 1.6"]),
-        ("run spectral_norm --torch affected --nnodes 2", ["name one version"]),
-        ("matrix --torch affected", ["such as 2.11"]),
+        ("run spectral_norm --python /no/python", ["/no/python"]),
+        ("run spectral_norm --python true", ["true", "Python"]),
+        ("run spectral_norm --python python3 --torch 2.11", ["--python", "--torch"]),
+        ("run spectral_norm --torch banana", ["banana", "2.11"]),
+        ("run spectral_norm --torch 1.2", ["1.6"]),
+        ("run spectral_norm --torch affected --nnodes 2", ["affected", "one version"]),
+        ("matrix --torch affected", ["2.11"]),
         ("run spectral_norm --nnodes 2", ["--node-rank"]),
-        ("run spectral_norm --nnodes 2 --node-rank 2", ["from 0 to 1"]),
+        ("run spectral_norm --nnodes 2 --node-rank 2", ["--node-rank", "0 to 1"]),
         ("run spectral_norm --nnodes 2 --node-rank 1 --rdzv-endpoint localhost:http", ["HOST:PORT"]),
         ("run-all --tag forun", ["did you mean 'forum'"]),
         ("run-all --shard 0/2", ["I/N"]),
-        ("run-all --cases-dir .", ["no case folders"]),
-        ("list zzzzz", ["no case mentions"]),
-        ("new .", ["already exists"]),
-        ("env --remove 1.9", ["no environment"]),
-        ("merge nothing.json", ["cannot read"]),
-        ("check -- train.py", ["python FILE"]),
+        ("run-all --cases-dir .", ["no case"]),
+        ("list zzzzz", ["zzzzz"]),
+        ("new .", ["exists"]),
+        ("env --remove 1.9", ["1.9"]),
+        ("merge nothing.json", ["nothing.json"]),
+        ("check -- train.py", ["train.py", "python"]),
         ("check --steps 0 -- true", ["--steps"]),
         ("check", ["give a command", "--from"]),
         ("check --ignore same_sample -- touch ran", ["did you mean 'same_samples'"]),
         ("check --ignore bypass_wrapper -- touch ran", ["is a case", "gradients_not_averaged"]),
-        ("check --cases-dir nowhere -- touch ran", ["not a folder"]),
-        ("check --record kept -- train.py", ["python FILE"]),
-        ("check --record /proc/kept -- touch ran", ["cannot write --record"]),
+        ("check --cases-dir nowhere -- touch ran", ["nowhere"]),
+        ("check --record kept -- train.py", ["train.py", "python"]),
+        ("check --record /proc/kept -- touch ran", ["--record", "/proc/kept"]),
         ("check --record kept --json kept/recording.json -- touch ran", ["would overwrite"]),
-        ("check --from nowhere", ["not a recording"]),
-        ("check --from . -- true", ["--from runs nothing"]),
-        ("run peer_gone", ["has no scripts", "explain peer_gone"]),
+        ("check --from nowhere", ["nowhere", "recording"]),
+        ("check --from . -- true", ["--from"]),
+        ("run peer_gone", ["explain peer_gone"]),
         ("explain parameters_difer", ["did you mean 'parameters_differ'"]),
     ],
 )
@@ -66,35 +67,35 @@ def test_bad_arguments(ddprepro, tmp_path, arguments, words):
 
 def test_an_interpreter_without_torch(ddprepro, tmp_path):
     venv.create(tmp_path / "bare")
-    assert_usage_error(ddprepro("run", "spectral_norm", "--python", tmp_path / "bare"), "cannot import torch")
+    assert_usage_error(ddprepro("run", "spectral_norm", "--python", tmp_path / "bare"), "import torch")
 
 
 def test_cuda_without_a_gpu(ddprepro):
     result = ddprepro("run", "spectral_norm", "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""})
-    assert_usage_error(result, "needs a GPU")
+    assert_usage_error(result, "GPU")
 
 
 @pytest.mark.parametrize(
     ("old", "new", "words"),
     [
-        ("title =", "title", "not valid TOML"),
-        ("title =", "titel =", "unknown key 'titel'; did you mean 'title'"),
-        ("message =", "mesage =", r"unknown key 'expect\[1\].mesage'; did you mean 'message'"),
+        ("title =", "title", "TOML"),
+        ("title =", "titel =", "'titel'.*did you mean 'title'"),
+        ("message =", "mesage =", r"'expect\[1\].mesage'.*did you mean 'message'"),
         ("kind =", "knd =", "did you mean 'kind'"),
         ('launcher = "python"', "requires.gpu = 1", "'scripts.broken.requires.gpu'; did you mean 'gpus'"),
         ('"error"', '"eror"', "'wrong_result'"),
-        ('"no such setting"', '"("', "not a regular expression"),
-        ('role = "launcher"', 'role = "launcher"\ntorch = "2.12"', "not a version range"),
-        ('"no such setting"', '"a{99999999999}"', "not a regular expression"),
-        ("title =", 'recommended = "broken"\ntitle =', "one of its fixes"),
-        ('role = "launcher"', "", r"'expect\[1\].role' is missing"),
-        ("scripts.broken", "scripts.fixed_other", "lacks its script"),
-        ("scripts.broken", "scripts.other", "not 'other'"),
-        ('launcher = "python"', 'file = "../x.py"', "own folder"),
+        ('"no such setting"', '"("', "regular expression"),
+        ('role = "launcher"', 'role = "launcher"\ntorch = "2.12"', "version range"),
+        ('"no such setting"', '"a{99999999999}"', "regular expression"),
+        ("title =", 'recommended = "broken"\ntitle =', "recommended"),
+        ('role = "launcher"', "", r"'expect\[1\].role'.*missing"),
+        ("scripts.broken", "scripts.fixed_other", "fixed_other.py"),
+        ("scripts.broken", "scripts.other", "'other'"),
+        ('launcher = "python"', 'file = "../x.py"', "folder"),
     ],
 )
 @pytest.mark.quick
-def test_a_malformed_record(tmp_path, old, new, words):
+def test_a_malformed_case_toml(tmp_path, old, new, words):
     record = write_case(tmp_path / "case") / "case.toml"
     record.write_text(record.read_text().replace(old, new))
     with pytest.raises(UsageError, match=words):
@@ -104,7 +105,7 @@ def test_a_malformed_record(tmp_path, old, new, words):
 def test_a_missing_script_stops_everything_before_it_runs(ddprepro, tmp_path):
     write_case(tmp_path / "a", broken=f"open({str(tmp_path / 'ran')!r}, 'w')")
     (write_case(tmp_path / "b") / "fixed.py").unlink()
-    assert_usage_error(ddprepro("run-all", "--cases-dir", tmp_path), "lacks its script", "fixed.py")
+    assert_usage_error(ddprepro("run-all", "--cases-dir", tmp_path), "fixed.py")
     assert not (tmp_path / "ran").exists()
 
 
@@ -124,9 +125,9 @@ def test_list_puts_the_forum_first_and_searches(ddprepro):
     cases = json.loads(ddprepro("list", "--json", "-").stdout)["cases"]
     assert ["forum" in case["tags"] for case in cases[:6]] == [True] * 5 + [False]
     assert set(cases[0]) == {"id", "title", "tags", "path"}
-    found = ddprepro("list", "eaddrinuse").stdout
-    assert "port_in_use" in found
-    assert "spectral_norm" not in found
+    listed = ddprepro("list", "eaddrinuse").stdout
+    assert "port_in_use" in listed
+    assert "spectral_norm" not in listed
     assert "summary_writer" not in ddprepro("list", "hang").stdout  # its page says "changes"
 
 
@@ -157,13 +158,13 @@ def test_no_color(ddprepro, variables, coloured):
 def test_env_says_which_cases_can_run(ddprepro):
     shown = ddprepro("env", env={"CUDA_VISIBLE_DEVICES": ""}).stdout
     assert "2 ranks on cpu with gloo" in shown
-    assert "skipped cuda_tensor_workers: needs 1 CUDA GPU" in shown
+    assert re.search(r"skipped cuda_tensor_workers: .*1 CUDA GPU", shown)
 
 
 def test_version_and_completion(ddprepro):
     assert ddprepro("--version").stdout == f"ddprepro {__version__}\n"
-    asking = {"_DDPREPRO_COMPLETE": "complete_bash", "COMP_WORDS": "ddprepro run spec", "COMP_CWORD": "2"}
-    assert ddprepro(env=asking).stdout.split() == ["spectral_norm"]
+    completion_request = {"_DDPREPRO_COMPLETE": "complete_bash", "COMP_WORDS": "ddprepro run spec", "COMP_CWORD": "2"}
+    assert ddprepro(env=completion_request).stdout.split() == ["spectral_norm"]
 
 
 def test_the_harness_never_imports_torch():

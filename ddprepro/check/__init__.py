@@ -1,1 +1,1 @@
-"""A user's own job: record/ makes a Recording of it, rules/ find faults in that, and analysis makes the report."""
+"""`ddprepro check`: record/ records a user's job, rules/ find problems in the recording, and analysis reports them."""

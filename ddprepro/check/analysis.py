@@ -1,14 +1,15 @@
-"""Applying the rules to a Recording. It reads no clock, no process and none of the job's files."""
+"""Applies the rules to a recording and builds the report. It reads no clock, no process and none of the job's files."""
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ddprepro.catalog.selection import CatalogItem, reference
 from ddprepro.check.first_failure import probe_error, recovered_from
 from ddprepro.check.hangs.final_stall import find_final_stall
 from ddprepro.check.match_case import as_finding
-from ddprepro.check.report import CheckReport, Finding
-from ddprepro.check.required_evidence import describe_fault, seen_from_outside, watch_faults
+from ddprepro.check.report import CheckReport, CheckStatus, Finding, TableRow
+from ddprepro.check.required_evidence import coverage_without_probe, describe_probe_errors, describe_snapshot_errors
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.check.rules import all_rules
@@ -19,52 +20,90 @@ from ddprepro.text import one_line
 
 
 @dataclass(frozen=True)
-class _Applied:
+class _RuleRun:
+    """The outcome of applying one rule to a recording."""
+
     rule: Rule
-    found: list[tuple[RuleResult, Finding]] = field(default_factory=list)
-    checked: str | None = None
-    not_checked: list[str] = field(default_factory=list)
+    results: list[tuple[RuleResult, Finding]]
+    has_evidence: bool  # True if the recording has enough data to show the problem that the rule looks for
+    reasons: list[str]  # what was not checked; if `has_evidence` is False, the last reason says why
+    coverage: str = ""  # how much was checked, such as "at 8 steps"
 
 
-def _apply(rule: Rule, recording: Recording, catalog: Sequence[CatalogItem], rules: Sequence[Rule]) -> _Applied:
+def _run_rule(rule: Rule, recording: Recording, catalog: Sequence[CatalogItem], rules: Sequence[Rule]) -> _RuleRun:
+    """Apply the rule even if its evidence is incomplete, because a problem that it finds there is still real."""
     try:
-        # What it finds in evidence that is incomplete is no less true.
-        found = [(fault, as_finding(rule, fault, catalog, rules)) for fault in rule.find(recording)]
-        could_see, reasons = rule.needs.shortfall(recording)
-        return _Applied(rule, found, rule.checks + rule.needs.extent(recording) if could_see else None, reasons)
-    except Exception as error:  # the other rules may still have the answer
-        return _Applied(rule, not_checked=[one_line(f"{rule.id}: the rule failed ({type(error).__name__}: {error})")])
+        results = [(result, as_finding(rule, result, catalog, rules)) for result in rule.find(recording)]
+        has_evidence, reasons = rule.needs.evaluate(recording)
+        return _RuleRun(rule, results, has_evidence, reasons, rule.needs.coverage(recording) if has_evidence else "")
+    except Exception as error:  # the other rules may still find the problem
+        return _RuleRun(rule, [], False, [one_line(f"The rule {rule.id} crashed: {type(error).__name__}: {error}")])
 
 
-def _is_superseded(rule: Rule, fault: RuleResult, applied: list[_Applied]) -> bool:
-    better = (other for one in applied if rule.id in one.rule.supersedes for other, _ in one.found)
-    return any(other.subject in (None, fault.subject) and not (other.is_advice or fault.is_advice) for other in better)
+def _reporting_rule(rule: Rule, result: RuleResult, runs: list[_RuleRun]) -> Rule:
+    """Return the most specific rule that explains a result. That is `rule` itself, unless another supersedes it.
+
+    An ignored rule still supersedes others. Otherwise its finding would come back under a more general rule.
+    """
+    for run in runs:
+        if rule.id in run.rule.supersedes and not result.is_advice:
+            for other, _ in run.results:
+                if other.subject in (None, result.subject) and not other.is_advice:
+                    return _reporting_rule(run.rule, other, runs)
+    return rule
 
 
-def _findings(wanted: list[_Applied], applied: list[_Applied], advice: bool) -> list[Finding]:
-    """An ignored rule still supersedes others, or its fault would only come back under a vaguer name."""
+def _status_of(rule: Rule, result: RuleResult) -> CheckStatus:
+    return "advice" if result.is_advice or rule.kind == "advice" else "failed"
+
+
+def _findings(enabled: list[_RuleRun], runs: list[_RuleRun], status: CheckStatus) -> list[Finding]:
+    """Return the findings or the advice. A line of code is reported once, even if it affects several models."""
     by_cause: dict[object, Finding] = {}
-    for one in wanted:
-        for fault, finding in one.found:
-            is_advice = fault.is_advice or one.rule.kind == "advice"
-            if advice == is_advice and not _is_superseded(one.rule, fault, applied):
-                # One line has one cause, however many models it affects.
-                is_of_a_line = fault.subject and finding.location
-                cause = (finding.rule, finding.location, finding.case, finding.fix) if is_of_a_line else id(finding)
-                by_cause.setdefault(cause, finding)
+    for run in enabled:
+        for result, finding in run.results:
+            if _status_of(run.rule, result) == status and _reporting_rule(run.rule, result, runs) is run.rule:
+                cause = finding.rule, finding.location, finding.case, finding.fix
+                by_cause.setdefault(cause if result.subject and finding.location else id(finding), finding)
     return list(by_cause.values())
 
 
-def _checked(wanted: list[_Applied]) -> list[str]:
-    unmade = {one.rule.checks for one in wanted if not one.checked}
-    return list(dict.fromkeys(one.checked for one in wanted if one.checked and one.rule.checks not in unmade))
+def _checks_that_ran(enabled: list[_RuleRun]) -> dict[str, str]:
+    """Map the label of each check whose rules all had their evidence to that label with its coverage."""
+    incomplete = {run.rule.checks for run in enabled if not run.has_evidence}
+    coverage = {run.rule.checks: run.coverage for run in enabled if run.rule.checks not in {"", *incomplete}}
+    return {label: f"{label} ({text})" if text else label for label, text in coverage.items()}
 
 
-def _not_checked(wanted: list[_Applied], recording: Recording, rules: Sequence[Rule]) -> list[str]:
-    claimed = {topic.value for rule in rules for need in rule.needs.lineage() for topic in need.topics}
-    other_faults = [describe_fault(fault) for fault in recording.of(ProbeError) if fault.topic not in claimed]
-    reasons = [reason for one in wanted for reason in one.not_checked]
-    return list(dict.fromkeys(reasons + other_faults + watch_faults(recording)))
+def _reasons_not_checked(enabled: list[_RuleRun], recording: Recording, rules: Sequence[Rule]) -> list[str]:
+    """Return the rules' reasons, and then the errors of ddprepro that affect no rule's evidence."""
+    needed = {
+        topic.value for rule in rules for evidence in rule.needs.with_prerequisites() for topic in evidence.topics
+    }
+    errors = describe_probe_errors(recording, {error.topic for error in recording.of(ProbeError)} - needed)
+    return [reason for run in enabled for reason in run.reasons] + errors + describe_snapshot_errors(recording)
+
+
+def _table(runs: list[_RuleRun], ignored: Collection[str], ran: dict[str, str], reasons: list[str]) -> list[TableRow]:
+    """Group the checks by their status and its explanation. A check passes only if none of its rules has a result."""
+    with_results = {run.rule.checks for run in runs if run.results}
+    passed = {label: text for label, text in ran.items() if label not in with_results}
+    rows: dict[tuple[CheckStatus, str], list[str]] = defaultdict(list)
+    ignored_row: tuple[CheckStatus, str] = "ignored", f"--ignore {', '.join(sorted(set(ignored)))}"
+    for run in runs:
+        label = run.rule.checks
+        if run.rule.id in ignored:
+            rows[ignored_row].append("" if label in passed else label)
+            continue
+        for result, _ in run.results:
+            rule = _reporting_rule(run.rule, result, runs)
+            rows[ignored_row if rule.id in ignored else (_status_of(rule, result), f"see {rule.id}")].append(label)
+        if label in passed:
+            rows["passed", ""].append(passed[label])
+        elif label not in with_results and not run.has_evidence:
+            rows["not checked", run.reasons[-1]].append(label)
+    rows.update({("limitation", reason): [] for reason in reasons if ("not checked", reason) not in rows})
+    return [TableRow(*key, list(dict.fromkeys(filter(None, labels)))) for key, labels in rows.items()]
 
 
 def analyse(
@@ -73,31 +112,36 @@ def analyse(
     ignored: Collection[str] = (),
     rules: Sequence[Rule] | None = None,
 ) -> CheckReport:
+    """Apply the rules (by default, all of them) to a recording. `ignored` has the ids of the rules to silence."""
     rules = all_rules() if rules is None else rules
-    applied = [_apply(rule, recording, catalog, rules) for rule in rules]
-    wanted = [one for one in applied if one.rule.id not in ignored]
-    findings, advice = _findings(wanted, applied, advice=False), _findings(wanted, applied, advice=True)
-    node, named = recording.deciding_node, {finding.case for finding in findings + advice}
-    stopped_short = node.ending in ("interrupted", "cut_off", "attached") and not recording.deadlock
-    is_shown = any(one.rule.kind == "hang" and not fault.is_advice for one in wanted for fault, _ in one.found)
-    checked_outside, gaps_outside = seen_from_outside(recording)
+    runs = [_run_rule(rule, recording, catalog, rules) for rule in rules]
+    enabled = [run for run in runs if run.rule.id not in ignored]
+    findings, advice = (_findings(enabled, runs, status) for status in ("failed", "advice"))
+    named_cases = {finding.case for finding in findings + advice}
+    node = recording.deciding_node
+    is_unfinished = node.ending in ("interrupted", "cut_off", "attached") and not recording.deadlock
+    has_hang = any(run.rule.kind == "hang" and not result.is_advice for run in enabled for result, _ in run.results)
+    checked, reasons = coverage_without_probe(recording)
+    reasons = list(dict.fromkeys(reasons + _reasons_not_checked(enabled, recording, rules)))
+    ran = _checks_that_ran(enabled)
     return CheckReport(
         findings=findings,
         advice=advice,
-        checked=checked_outside + _checked(wanted),
-        not_checked=list(dict.fromkeys(gaps_outside)) + _not_checked(wanted, recording, rules),
-        unchecked_rules=[one.rule.id for one in wanted if one.checked is None],
+        checked=[*checked, *ran.values()],
+        not_checked=reasons,
+        unchecked_rules=[run.rule.id for run in enabled if not run.has_evidence],
         ignored=sorted(set(ignored)),
         ending=node.ending,
         returncode=node.returncode,
         recovered_from=recovered_from(recording),
-        left_running=[leftover for one in recording.nodes for leftover in one.left_running],
-        left_open=[path for one in recording.nodes for path in one.left_open],
+        left_running=[process for node in recording.nodes for process in node.left_running],
+        left_open=[path for node in recording.nodes for path in node.left_open],
+        table=_table(runs, ignored, ran, reasons),
         probe_error=probe_error(recording),
-        is_complete=not any(one.evidence_lost or one.ending == "cut_off" for one in recording.nodes),
-        last_places=describe_rank_states(recording.waits) if stopped_short and not is_shown else [],
-        references={known.id: reference(known) for known in catalog if known.id in named},
+        is_complete=not any(node.evidence_lost or node.ending == "cut_off" for node in recording.nodes),
+        last_places=describe_rank_states(recording.waits) if is_unfinished and not has_hang else [],
+        references={item.id: reference(item) for item in catalog if item.id in named_cases},
         is_stuck=bool(find_final_stall(recording)) if recording.is_attached else None,
         hang_rules=tuple(rule.id for rule in rules if rule.kind == "hang"),
-        stderr="".join(one.stderr for one in recording.nodes),
+        stderr="".join(node.stderr for node in recording.nodes),
     )

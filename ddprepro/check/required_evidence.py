@@ -1,350 +1,339 @@
-"""The kinds of evidence that rules need, and why a recording may lack each."""
+"""The data that each rule needs in a recording, and the reason that a report gives when the data is missing.
+
+A reason is a whole sentence that can be read alone, and it must be true of every job that can get it. Most reasons
+therefore say what was recorded, and not what the job did.
+"""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 
 from ddprepro.check.data.rank_samples import comparisons
 from ddprepro.check.hangs.collective_matching import compared_ranks
-from ddprepro.check.replicas.divergence_search import (
-    is_data_parallel,
-    left_uncompared,
-    settings_compared,
-    steps_compared,
-)
+from ddprepro.check.replicas import divergence_search
 from ddprepro.check.replicas.group_by_model import by_model_and_step, sampled_passes
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import (
-    NotChecked,
-    OptimizerStepped,
-    PicklingFailed,
-    ProbeError,
-    ProcessGroupInitialized,
-    RngStates,
-    TrainingEpoch,
-    WeightChecksums,
-)
+from ddprepro.probe import protocol
+from ddprepro.probe.protocol import ProcessGroupInitialized, RngStates, TrainingEpoch, WeightChecksums
 from ddprepro.probe.topics import Topic, topic_label
 from ddprepro.text import counted, name_ranks
 
-_MIN_STEPS_OF_DRAWS = 3
-_NO_SAMPLER = "samplers: training used no plain DistributedSampler"
+_MIN_RNG_STEPS = 3
+_MIN_BUFFER_STEPS = 3
+_NO_SAMPLER = "No training DataLoader was seen to use a plain DistributedSampler."
+_ONE_RANK = "Only one rank was recorded, and comparing ranks needs two or more."
+_Test = Callable[[Recording], object]
 
 
 @dataclass(frozen=True)
 class RequiredEvidence:
-    description: str
-    after: "RequiredEvidence | None" = None  # without which this one cannot be had
-    lack: Callable[[Recording], str | None] = lambda _: None  # why a recording does not have it at all
-    gaps: Callable[[Recording], Iterable[str]] = lambda _: ()  # what is missing from one that does
-    topics: tuple[Topic, ...] = ()  # the parts of the probe that supply it
-    extent: Callable[[Recording], str] = lambda _: ""  # follows a rule's `checks`
+    """Data that a recording must have before a rule can detect its problem."""
 
-    def lineage(self) -> Iterator["RequiredEvidence"]:
-        if self.after:
-            yield from self.after.lineage()
-        yield self
+    description: str  # shown on the rule's page, after "Needs:"
+    requires: "RequiredEvidence | None" = None  # the evidence that must be there first
+    missing_reason: Callable[[Recording], str | None] = lambda _: None  # returns None if the evidence is there
+    limitations: Callable[[Recording], Iterable[str]] = lambda _: ()  # what is left out of evidence that is there
+    topics: tuple[Topic, ...] = ()  # the topics of the observers that record it
+    coverage: Callable[[Recording], str] = lambda _: ""  # how much was checked; shown after the check's label
 
-    def shortfall(self, recording: Recording) -> tuple[bool, list[str]]:
-        """Whether a fault could have been seen, and all that stood in the way."""
+    def with_prerequisites(self) -> list["RequiredEvidence"]:
+        """Return all the evidence that this one requires, the most basic first, and then this one."""
+        return [*self.requires.with_prerequisites(), self] if self.requires else [self]
+
+    def evaluate(self, recording: Recording) -> tuple[bool, list[str]]:
+        """Return whether the recording has this evidence, and the reasons why anything was not checked.
+
+        If the evidence is missing, the last reason says why.
+        """
         reasons: list[str] = []
-        for need in self.lineage():
-            faults = [fault for fault in recording.of(ProbeError) if fault.topic in need.topics]
-            reasons += [describe_fault(fault) for fault in faults]
-            reasons += [
-                f"{topic_label(one.topic)}: {one.message}"
-                for one in recording.of(NotChecked)
-                if one.topic in need.topics
-            ]
-            if faults:
-                return False, reasons
-            if lack := need.lack(recording):
-                return False, [*reasons, lack]
-            reasons += need.gaps(recording)
+        for evidence in self.with_prerequisites():
+            for event in recording.of(protocol.NotChecked):
+                if event.topic in evidence.topics:
+                    label = topic_label(event.topic)
+                    reasons.append(f"{label[0].upper()}{label[1:]}: {event.message}")
+            if errors := describe_probe_errors(recording, evidence.topics):
+                return False, reasons + errors
+            if reason := evidence.missing_reason(recording):
+                return False, [*reasons, reason]
+            reasons += evidence.limitations(recording)
         return True, reasons
 
 
-def describe_fault(fault: ProbeError) -> str:
-    return f"{topic_label(fault.topic)}: the probe failed ({fault.message})"
+def describe_probe_errors(recording: Recording, topics: Container[str]) -> list[str]:
+    """Return a line for each error of the probe in these topics: an exception, or a function that torch lacks."""
+    errors = (error for error in recording.of(protocol.ProbeError) if error.topic in topics)
+    return [f"The probe could not record {topic_label(error.topic)}: {error.message}" for error in errors]
 
 
-def watch_faults(recording: Recording) -> list[str]:
-    return [f"stacks: the probe failed ({node.watch_fault})" for node in recording.nodes if node.watch_fault]
+def describe_snapshot_errors(recording: Recording) -> list[str]:
+    """Return a line for each node on which ddprepro had an error while it read the ranks' stack snapshots."""
+    return [f"ddprepro could not read the stacks: {node.watch_fault}" for node in recording.nodes if node.watch_fault]
 
 
 def _ranks(recording: Recording) -> set[int]:
-    return {joined.rank for joined in recording.of(ProcessGroupInitialized)}
+    return {event.rank for event in recording.of(ProcessGroupInitialized)}
 
 
 def _world_size(recording: Recording) -> int:
-    return max(joined.world_size for joined in recording.of(ProcessGroupInitialized))
+    return max(event.world_size for event in recording.of(ProcessGroupInitialized))
 
 
-def _lacks_the_probe(recording: Recording) -> str | None:
+def _unless(has_evidence: _Test, reason: str, compares_ranks: bool = False) -> Callable[[Recording], str | None]:
+    """Return a `missing_reason` function. If only one rank was recorded, comparisons all give that as the reason."""
+
+    def missing_reason(recording: Recording) -> str | None:
+        if has_evidence(recording):
+            return None
+        return _ONE_RANK if compares_ranks and len(_ranks(recording)) == 1 else reason
+
+    return missing_reason
+
+
+def _why_no_probe_data(recording: Recording) -> str | None:
+    """If some events were lost, a missing event proves nothing, so no check can pass."""
     if recording.is_attached:
-        return "exceptions, parameters and data, for which the job must be started under ddprepro check"
-    # A missing event then shows neither that something did not happen, nor that all was well.
-    if lost := next((node.evidence_lost for node in recording.nodes if node.evidence_lost), None):
-        return f"part of the job, since {lost}"
+        return "Exceptions, parameters and data are checked only in a job that is started with ddprepro check."
+    if cause := next((node.evidence_lost for node in recording.nodes if node.evidence_lost), None):
+        return f"Part of the job was not recorded: {cause.rstrip('.')}."
     if not recording.processes:
-        return "the probe never loaded: it needs Python 3.8+ on this host, and a PYTHONPATH that is honoured"
+        return "The probe was not loaded. It loads through PYTHONPATH, in Python 3.8 or later on this node."
     return None
 
 
-def _gaps_in_the_job(recording: Recording) -> Iterator[str]:
+def _recording_limitations(recording: Recording) -> Iterator[str]:
     if any(node.ending == "cut_off" for node in recording.nodes):
-        yield "the end of the job, its exit status and its standard error: the recording stops before them"
-    named = {seen.node for seen in recording.seen(ProcessGroupInitialized) if seen.event.job}
-    if len(recording.nodes) > max(1, len(named)):
-        yield "that the recordings are of one run: their ranks fit together, but not all of them joined a group"
+        yield "The recording stops before the end of the job, so it lacks the exit status and standard error."
+    nodes_with_job_id = {logged.node for logged in recording.seen(ProcessGroupInitialized) if logged.event.job}
+    if len(recording.nodes) > max(1, len(nodes_with_job_id)):
+        yield "The recordings may be of different jobs. Their ranks fit together, but not all of them have a job id."
 
 
-def _gaps_in_pickling(recording: Recording) -> Iterator[str]:
-    if not all(event.complete for event in recording.of(PicklingFailed)):
-        yield "pickling: the objects were too many to search them all"
+def _pickling_limitations(recording: Recording) -> Iterator[str]:
+    if not all(event.complete for event in recording.of(protocol.PicklingFailed)):
+        yield "There were too many objects to search all of them for those that cannot be pickled."
 
 
-def _gaps_in_the_group(recording: Recording) -> Iterator[str]:
+def _process_group_limitations(recording: Recording) -> Iterator[str]:
     ranks = _ranks(recording)
     if missing := set(range(_world_size(recording))) - ranks:
-        here = f"only {name_ranks(ranks)} of {_world_size(recording)} ran here"
-        yield f"{here}: --record and --from join the nodes; missing: {name_ranks(missing)}"
+        problem = f"The world size is {_world_size(recording)}, but {name_ranks(missing)} did not join on the recorded"
+        yield f"{problem} nodes. To check several nodes together, use --record on each, and then --from."
     if sum(bool(process.world_size) for process in recording.processes) > len(ranks):
-        yield "the command ran several jobs; parameters and data were compared in the first only, and calls in the last"
+        yield "The ranks were started again. Parameters and data are from their first start, collectives from the last."
 
 
-def _lacks_a_proof(recording: Recording) -> str | None:
+def _why_no_deadlock_proof(recording: Recording) -> str | None:
     if len(recording.nodes) > 1 or len(_ranks(recording)) < _world_size(recording):
-        return "deadlock: no one node has every rank, so a hang is shown but not ended"
-    if any("nccl" in joined.backend for joined in recording.of(ProcessGroupInitialized)):
-        return "deadlock: NCCL's work and transfers cannot be seen, so a hang is shown but not ended"
-    if faults := watch_faults(recording):
-        return faults[0]
-    if obstacles := recording.nodes[0].obstacles:
-        return f"deadlock: a hang might have been shown but not proved, as {'; '.join(obstacles)}"
-    return None
+        return "A deadlock can be proved only if one node records every rank. A hang is still reported."
+    if any("nccl" in event.backend for event in recording.of(ProcessGroupInitialized)):
+        return "A deadlock cannot be proved with NCCL, whose transfers ddprepro cannot see. A hang is still reported."
+    if obstacles := "; ".join(obstacle.rstrip(".") for obstacle in recording.nodes[0].obstacles):
+        return f"A deadlock could not have been proved: {obstacles}. A hang is still reported."
+    return next(iter(describe_snapshot_errors(recording)), None)
 
 
-def _lacks_training(recording: Recording) -> str | None:
-    if recording.of(OptimizerStepped):
+def _why_no_replicas(recording: Recording) -> str | None:
+    if divergence_search.steps_compared(recording):
         return None
-    return "no optimizer step was taken, so parameters and data were not checked"
+    usual = "No two ranks whose parameters must be equal were recorded at the same step."
+    return next(divergence_search.left_uncompared(recording), _ONE_RANK if len(_ranks(recording)) == 1 else usual)
 
 
-def _has_a_ddp(recording: Recording) -> bool:
-    return any(process.built_ddp for process in recording.processes)
+def _last_checked_step(recording: Recording) -> int:
+    return max((event.step for event in recording.of(WeightChecksums)), default=0)
 
 
-def _lacks_weights(recording: Recording) -> str | None:
-    if steps_compared(recording):
-        return None
-    return next(left_uncompared(recording), "parameters: no two ranks to compare")
-
-
-def _last_step_sampled(recording: Recording) -> int:
-    return max((weights.step for weights in recording.of(WeightChecksums)), default=0)
-
-
-def _lacks_samples(recording: Recording) -> str | None:
-    if any(one.is_ambiguous for one in comparisons(recording)):
-        return "samples: the ranks take the same indices and get other values, from their own data or by augmentation"
-    return None if comparisons(recording) else "samples: no two ranks had enough distinct samples to compare"
+def _why_no_samples(recording: Recording) -> str | None:
+    if any(comparison.is_ambiguous for comparison in comparisons(recording)):
+        return "The ranks got different samples at the same indices. They may have different data, or augment it."
+    usual = "Too few distinct samples were recorded on the ranks of a model that is known to be data-parallel."
+    return _unless(comparisons, usual, compares_ranks=True)(recording)
 
 
 def steps_of_draws(recording: Recording) -> list[list[list[RngStates]]]:
-    """For each model that has enough of them."""
-    every = by_model_and_step(recording, RngStates).values()
-    return [one for one in every if len(one) >= _MIN_STEPS_OF_DRAWS and is_data_parallel(recording, one[0][0])]
+    """Return the ranks' RNG states at each step, for each data-parallel model that has enough steps to compare."""
+    models = [steps for steps in by_model_and_step(recording, RngStates).values() if len(steps) >= _MIN_RNG_STEPS]
+    return [steps for steps in models if divergence_search.is_data_parallel(recording, steps[0][0])]
 
 
-def _lacks_buffer_updates(recording: Recording) -> str | None:
-    samples = (one for one in recording.of(WeightChecksums) if one.inputs and one.step >= 3 and one.ddp.size > 1)
-    if any(is_data_parallel(recording, one) for one in samples):
+def _has_buffer_steps(recording: Recording) -> bool:
+    events = (event for event in recording.of(WeightChecksums) if event.inputs and event.step >= _MIN_BUFFER_STEPS)
+    return any(event.ddp.size > 1 and divergence_search.is_data_parallel(recording, event) for event in events)
+
+
+def _why_no_two_epochs(recording: Recording) -> str | None:
+    logged_epochs = recording.seen(TrainingEpoch)
+    epochs = Counter(logged.origin for logged in logged_epochs if logged.event.sampler or logged.event.has_epochs)
+    if max(epochs.values(), default=0) > 1:
         return None
-    return "updates of buffers: no two ranks with the same weights took enough steps"
+    return "Only one epoch was recorded with a sampler that has set_epoch(). Two are needed." if epochs else _NO_SAMPLER
 
 
-def _lacks_epochs(recording: Recording) -> str | None:
-    passes = Counter(seen.origin for seen in sampled_passes(recording))
-    passes.update(
-        seen.origin for seen in recording.seen(TrainingEpoch) if seen.event.has_epochs and not seen.event.sampler
-    )
-    if not passes:
-        return _NO_SAMPLER
-    return "the sampler's epoch: only one was seen" if max(passes.values()) == 1 else None
-
-
-def _unless(has: Callable[[Recording], object], reason: str) -> Callable[[Recording], str | None]:
-    return lambda recording: None if has(recording) else reason
-
-
-PROBE = RequiredEvidence("the probe in the job's Python processes", lack=_lacks_the_probe, gaps=_gaps_in_the_job)
+PROBE = RequiredEvidence("the probe in the job's Python processes", None, _why_no_probe_data, _recording_limitations)
 EXCEPTIONS = RequiredEvidence(
-    "each process's uncaught exceptions and exit status",
-    after=PROBE,
+    "the uncaught exceptions and the exit status of each process",
+    PROBE,
     topics=(Topic.EXCEPTIONS,),
-    extent=lambda recording: f" in {counted(len(recording.processes), 'Python interpreter')}",
+    coverage=lambda recording: f"in {counted(len(recording.processes), 'Python interpreter')}",
 )
 PICKLING = RequiredEvidence(
-    "a failure to pickle a new process; the search stops after 200,000 objects or 10 s",
-    after=PROBE,
-    gaps=_gaps_in_pickling,
+    "a pickling error at the start of a new process; the search for the cause stops after 200,000 objects or 10 s",
+    PROBE,
+    limitations=_pickling_limitations,
     topics=(Topic.PICKLING,),
 )
 GROUP = RequiredEvidence(
     "a process group",
-    after=PROBE,
-    lack=_unless(_ranks, "no process group was started, so nothing distributed was checked"),
-    gaps=_gaps_in_the_group,
+    PROBE,
+    _unless(_ranks, "No process group was initialized, so the distributed checks had no data."),
+    _process_group_limitations,
     topics=(Topic.TRAINING_EVENTS,),
 )
 PROOF = RequiredEvidence(
-    "a proof of deadlock, for which every rank must be on one host, on the CPU",
-    after=GROUP,
-    lack=_lacks_a_proof,
+    "a proof of the deadlock, which is possible only if all ranks run on the CPU of one node",
+    GROUP,
+    _why_no_deadlock_proof,
     topics=(Topic.STACKS, Topic.TIMEOUTS),
-    extent=lambda recording: f" among {name_ranks(_ranks(recording))}",
+    coverage=lambda recording: f"among {name_ranks(_ranks(recording))}",
 )
 CALLS = RequiredEvidence(
-    "two ranks' records of their collective calls, or else where they stick",
-    after=GROUP,
-    lack=_unless(compared_ranks, "collective calls: no two ranks to compare"),
+    "the recorded collectives of two ranks, or else the stacks of the waiting ranks",
+    GROUP,
+    _unless(compared_ranks, "No two ranks had recorded collectives that could be compared.", compares_ranks=True),
     topics=(
-        Topic.COLLECTIVES,
-        Topic.COLLECTIVE_LOG,
-        Topic.PROCESS_GROUPS,
-        Topic.DDP_COLLECTIVES,
-        Topic.STEP_COUNTERS,
-        Topic.COLLECTIVE_STATUS,
+        *(Topic.COLLECTIVES, Topic.COLLECTIVE_LOG, Topic.COLLECTIVE_STATUS, Topic.DDP_COLLECTIVES),
+        *(Topic.PROCESS_GROUPS, Topic.STEP_COUNTERS),
     ),
 )
 PLACES = RequiredEvidence(
-    "samples of the ranks' stacks", after=GROUP, topics=(Topic.STACKS, Topic.DATALOADER_WORKERS, Topic.STEP_COUNTERS)
+    "stack snapshots of the ranks", GROUP, topics=(Topic.STACKS, Topic.DATALOADER_WORKERS, Topic.STEP_COUNTERS)
 )
 SAVES = RequiredEvidence(
-    "calls of `torch.save` and safetensors' `save_file`, and files opened with a checkpoint's suffix",
-    after=GROUP,
+    "calls of `torch.save` or safetensors' `save_file`, or opened files that have the extension of a checkpoint",
+    GROUP,
     topics=(Topic.CHECKPOINT_WRITES,),
 )
 TRAINING = RequiredEvidence(
     "an optimizer step",
     GROUP,
-    _lacks_training,
+    _unless(lambda recording: recording.of(protocol.OptimizerStepped), "No optimizer step was recorded."),
     topics=(
-        Topic.OPTIMIZER_STEPS,
-        Topic.DDP_CONSTRUCTION,
-        Topic.TRAINED_MODELS,
-        Topic.UNWRAPPED_PARAMETERS,
-        Topic.OBJECT_CREATION,
+        *(Topic.OPTIMIZER_STEPS, Topic.OBJECT_CREATION),
+        *(Topic.DDP_CONSTRUCTION, Topic.TRAINED_MODELS, Topic.UNWRAPPED_PARAMETERS),
     ),
 )
 DDP = RequiredEvidence(
-    "a DDP, and an optimizer step", TRAINING, _unless(_has_a_ddp, "shared storage and buffers: no DDP was built")
+    "a DDP model, and an optimizer step",
+    TRAINING,
+    _unless(
+        lambda recording: any(process.built_ddp for process in recording.processes), "No model was wrapped in DDP."
+    ),
 )
-STORAGE = RequiredEvidence(
-    "where each parameter's memory is, at the first step", after=DDP, topics=(Topic.SHARED_TENSORS,)
-)
+STORAGE = RequiredEvidence("the memory of each parameter at the first step", DDP, topics=(Topic.SHARED_TENSORS,))
 BUFFERS = RequiredEvidence(
-    "DDP's broadcasts of buffers; on a GPU, a sampled step after them",
-    after=DDP,
+    "DDP's broadcasts of buffers; on a GPU, also a checked step after them",
+    DDP,
     topics=(Topic.BUFFER_BROADCASTS, Topic.FORWARD_PASSES),
 )
 BUFFER_UPDATES = RequiredEvidence(
-    "two ranks' buffers after three of the first 32 steps",
+    f"the buffers of two ranks after {_MIN_BUFFER_STEPS} of the first 32 steps",
     TRAINING,
-    _lacks_buffer_updates,
+    _unless(
+        _has_buffer_steps,
+        f"No model that is known to be data-parallel across ranks was recorded for {_MIN_BUFFER_STEPS} steps.",
+        compares_ranks=True,
+    ),
     topics=(Topic.BUFFER_UPDATES,),
 )
 SAMPLED_STEP = RequiredEvidence(
-    "the parameters after a sampled step",
-    after=TRAINING,
-    lack=_unless(_last_step_sampled, "parameters: none that can be read were trained, as under FSDP1 or DeepSpeed"),
+    "the parameters after a checked step",
+    TRAINING,
+    _unless(_last_checked_step, "The probe could read no trained parameters, as happens with FSDP1 and DeepSpeed."),
     topics=(
-        Topic.PARAMETERS,
-        Topic.OPTIMIZER_INPUTS,
-        Topic.HYPERPARAMETERS,
-        Topic.CHECKPOINT_LOADS,
-        Topic.GRADIENT_SYNC,
-        Topic.FORWARD_PASSES,
-        Topic.USER_COLLECTIVES,
-        Topic.GRADIENT_CLIPPING,
+        *(Topic.PARAMETERS, Topic.OPTIMIZER_INPUTS, Topic.HYPERPARAMETERS, Topic.CHECKPOINT_LOADS),
+        *(Topic.GRADIENT_SYNC, Topic.GRADIENT_CLIPPING, Topic.FORWARD_PASSES, Topic.USER_COLLECTIVES),
     ),
 )
 FINITE = RequiredEvidence(
-    "the parameters after a sampled step, and each rank's losses",
-    after=SAMPLED_STEP,
+    "the parameters after a checked step, and the losses of each rank",
+    SAMPLED_STEP,
     topics=(Topic.NON_FINITE_VALUES,),
-    extent=lambda recording: f", up to step {_last_step_sampled(recording)}",
+    coverage=lambda recording: f"up to step {_last_checked_step(recording)}",
 )
 SETTINGS = RequiredEvidence(
-    "two ranks' optimizers at the same sampled step",
-    after=SAMPLED_STEP,
-    lack=_unless(settings_compared, "the optimizers' settings: no two ranks to compare"),
+    "the optimizers of two ranks at the same checked step",
+    SAMPLED_STEP,
+    _unless(
+        divergence_search.settings_compared,
+        "No two ranks whose hyperparameters must be equal were recorded at the same step.",
+        compares_ranks=True,
+    ),
 )
 WEIGHTS = RequiredEvidence(
-    "two ranks' copies of the parameters after the same sampled step, outside `join()` and local SGD",
-    after=SAMPLED_STEP,
-    lack=_lacks_weights,
-    gaps=left_uncompared,
-    extent=lambda recording: f", at {counted(steps_compared(recording), 'step')}",
+    "two replicas of the parameters after the same checked step, without `join()` or local SGD",
+    SAMPLED_STEP,
+    _why_no_replicas,
+    divergence_search.left_uncompared,
+    coverage=lambda recording: f"at {counted(divergence_search.steps_compared(recording), 'step')}",
 )
 GRAPHS = RequiredEvidence(
-    "a DDP or FSDP2, and the graphs of the first backward passes after each of the program's collectives",
-    after=SAMPLED_STEP,
-    lack=_unless(
-        lambda recording: any(one.ddp.kind != "loose" for one in recording.of(WeightChecksums)),
-        "collectives in the loss: no DDP or FSDP2 was trained",
+    "a DDP or FSDP2 model, and the autograd graphs of the first backward passes after each collective in your code",
+    SAMPLED_STEP,
+    _unless(
+        lambda recording: any(event.ddp.kind != "loose" for event in recording.of(WeightChecksums)),
+        "No optimizer step of a DDP or FSDP2 model was recorded.",
     ),
     topics=(Topic.AUTOGRAD_GRAPH, Topic.COLLECTIVES),
 )
 DRAWS = RequiredEvidence(
-    f"two ranks' generators after {_MIN_STEPS_OF_DRAWS} of the first 12 steps that start no pass over a loader",
-    after=TRAINING,
-    lack=_unless(steps_of_draws, "random numbers: no two ranks with the same weights took enough steps"),
+    f"the RNG states of two ranks after {_MIN_RNG_STEPS} of steps 2-12, not counting steps that start an epoch",
+    TRAINING,
+    _unless(
+        steps_of_draws,
+        f"The RNG states of data-parallel ranks were recorded at fewer than {_MIN_RNG_STEPS} steps. "
+        "Only steps 2-12 count, and only if no DataLoader starts an epoch in them.",
+        compares_ranks=True,
+    ),
     topics=(Topic.RNG_STATE,),
 )
 LOADER = RequiredEvidence(
-    "a DataLoader whose batches are followed by steps",
-    after=TRAINING,
-    lack=_unless(lambda recording: recording.of(TrainingEpoch), "samplers: no DataLoader fed the training"),
+    "a DataLoader whose batches are followed by optimizer steps",
+    TRAINING,
+    _unless(lambda recording: recording.of(TrainingEpoch), "No DataLoader was seen to feed the training."),
     topics=(Topic.DATALOADER_EPOCHS,),
 )
 SAMPLER = RequiredEvidence(
-    "a DistributedSampler in the training DataLoader, not a subclass with its own `__iter__`",
-    after=LOADER,
-    lack=_unless(sampled_passes, _NO_SAMPLER),
+    "a DistributedSampler in the training DataLoader, but not a subclass that overrides `__iter__`",
+    LOADER,
+    _unless(sampled_passes, _NO_SAMPLER),
 )
-EPOCHS = RequiredEvidence("two training epochs from a sampler that has a `set_epoch`", LOADER, _lacks_epochs)
+EPOCHS = RequiredEvidence("two training epochs with a sampler that has `set_epoch`", LOADER, _why_no_two_epochs)
 SAMPLES = RequiredEvidence(
-    "two ranks' first 4,096 samples, from a DataLoader or else from the inputs of a DDP or FSDP2",
-    after=TRAINING,
-    lack=_lacks_samples,
+    "the first 4,096 samples of two ranks, from a DataLoader or else from the inputs of a DDP or FSDP2 model",
+    TRAINING,
+    _why_no_samples,
     topics=(Topic.DATALOADER_EPOCHS, Topic.BATCHES, Topic.SAMPLER_INDICES, Topic.MODEL_INPUTS, Topic.FORWARD_PASSES),
 )
 SHARDS = RequiredEvidence(
-    "those samples, and enough of the dataset among them for an overlap to show; or plain DistributedSamplers",
-    after=SAMPLES,
-    lack=_unless(
-        lambda recording: any(one.could_show_overlap for one in comparisons(recording)),
-        "overlap of shards: too little of the data was seen, or it is drawn with replacement",
+    "the first 4,096 samples of two ranks, which must cover enough of the dataset unless DistributedSampler splits it",
+    SAMPLES,
+    _unless(
+        lambda recording: any(comparison.could_show_overlap for comparison in comparisons(recording)),
+        "An overlap would not show: too little of the dataset was seen, or it is sampled with replacement.",
     ),
 )
 
 
-def seen_from_outside(recording: Recording) -> tuple[list[str], list[str]]:
-    """What was checked in a job that ran without the probe, and what else was not."""
+def coverage_without_probe(recording: Recording) -> tuple[list[str], list[str]]:
+    """Return what was checked and what was not, for `attach` and for dumps. Both lists are empty for other jobs."""
     if not recording.is_attached:
         return [], []
     logs = [log for node in recording.nodes for log in node.calls.logs]
-    stacks, calls = {wait.rank for wait in recording.waits}, compared_ranks(recording)
-    checked = [f"the {what} of {name_ranks(ranks)}" for what, ranks in (("stacks", stacks), ("calls", calls)) if ranks]
-    gaps = [remark for node in recording.nodes for remark in node.remarks]
-    world_size = max([wait.world_size for wait in recording.waits] + [log.world_size for log in logs], default=0)
-    if missing := set(range(world_size)) - stacks - {log.rank for log in logs}:
-        way = (
-            "no dump that can be read"
-            if logs
-            else "ended, or on another node; --record and check --from join the nodes"
-        )
-        gaps.append(f"{name_ranks(missing)} of {world_size}: {way}")
-    return checked, gaps
+    seen = {"stacks": {state.rank for state in recording.waits}, "collective calls": compared_ranks(recording)}
+    reasons = [remark for node in recording.nodes for remark in node.remarks]
+    world_size = max([state.world_size for state in recording.waits] + [log.world_size for log in logs], default=0)
+    if missing := set(range(world_size)) - seen["stacks"] - {log.rank for log in logs}:
+        names = f"{name_ranks(missing)} of {world_size}"
+        hint = "A rank may have exited, or be on another node. To join nodes, use --record on each, then check --from."
+        reasons.append(f"No dump could be read for {names}." if logs else f"No stack was read for {names}. {hint}")
+    return [f"the {data} of {name_ranks(ranks)}" for data, ranks in seen.items() if ranks], reasons

@@ -1,4 +1,4 @@
-"""What a rule is, and what it finds."""
+"""The definition of a rule: a function that looks for one problem in a recording, and the text that describes it."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,20 +8,21 @@ from ddprepro.check.required_evidence import RequiredEvidence
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.recording import Recording
 
-# In the order of a report. Advice is for what is often harmless, and changes no exit status.
-Kind = Literal["failure", "hang", "silent", "advice"]
+RuleKind = Literal["failure", "hang", "silent", "advice"]  # a report lists its findings in this order
 
 
 @dataclass(frozen=True, kw_only=True)
 class Rule:
+    """One rule of `check`. A rule of the kind "advice" finds something often harmless, and changes no exit status."""
+
     id: str
-    kind: Kind
+    kind: RuleKind
     title: str
-    explanation: str  # Markdown
-    fix: str = ""  # for a fault that has no case; empty where the evidence shows no cause
-    checks: str  # for the list of what was checked; empty to be left out of it
+    explanation: str  # Markdown, for the rule's page
+    fix: str = ""  # shown for a finding that has no case; empty if the evidence shows no cause
+    checks: str  # the label of its check in the summary, which related rules share; empty if it has no check
     needs: RequiredEvidence
-    supersedes: tuple[str, ...] = ()
-    cases: tuple[str, ...] = ()
-    example: str  # of its output, which its test compares with a real job's; "..." stands for any text
+    supersedes: tuple[str, ...] = ()  # the more general rules whose findings are hidden when this rule has a finding
+    cases: tuple[str, ...] = ()  # the cases that its findings can name
+    example: str  # example output, which the rule's test compares with that of a real job; "..." stands for any text
     find: Callable[[Recording], Iterable[RuleResult]]

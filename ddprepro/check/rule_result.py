@@ -1,4 +1,4 @@
-"""What a rule returns."""
+"""The value that a rule returns for each problem that it finds."""
 
 from dataclasses import dataclass, field
 
@@ -7,23 +7,25 @@ from ddprepro.probe.protocol import Frame
 
 @dataclass(frozen=True)
 class SignatureInput:
-    """Texts in which the catalog's signatures may name the case, the most telling first."""
+    """Error texts to match against the catalog's signatures, in order to identify the case of a failure."""
 
-    texts: list[str]
-    otherwise: list[str]  # evidence to add if they name none
+    texts: list[str]  # the most informative text comes first
+    otherwise: list[str]  # evidence to add to the finding if no signature identifies a case
 
 
 @dataclass(frozen=True)
 class RuleResult:
+    """One problem that a rule found. It becomes a finding, unless a more specific rule supersedes it."""
+
     message: str
     location: str | None
     evidence: list[str] = field(default_factory=list)
-    case: str | None = None  # only one that has this very cause, and is among the rule's `cases`
-    subject: str | None = None  # if given, it supersedes only the faults that have the same
+    case: str | None = None  # a case that has exactly this cause; it must be one of the rule's `cases`
+    subject: str | None = None  # if set, this result supersedes only the results that have the same subject
     to_recognise: SignatureInput | None = None
-    is_advice: bool = False  # sound code can look the same; it supersedes nothing
-    fix: str | None = None  # in place of the rule's, if it has no case
+    is_advice: bool = False  # True if correct code can look the same; advice supersedes nothing
+    fix: str | None = None  # replaces the rule's fix, if the result has no case
 
 
-def location_of(position: Frame | None) -> str | None:
-    return position.location if position else None
+def location_of(frame: Frame | None) -> str | None:
+    return frame.location if frame else None

@@ -1,7 +1,8 @@
-"""The command line's entry point. It imports nothing until Ctrl-C is taken care of."""
+"""The entry point of the command line."""
 
 
 def main() -> None:
+    """Install the Ctrl-C handler before anything else is imported, so that an early Ctrl-C prints no traceback."""
     try:
         from ddprepro.process.signals import exit_on_interrupt
 

@@ -1,4 +1,7 @@
-"""The commands. Each command imports what it needs when it runs, so that --help and list answer at once."""
+"""Registers the commands, runs the requested one, and turns errors into exit statuses.
+
+Each command imports what it needs only when it runs, so that --help and list start quickly.
+"""
 
 import atexit
 import contextlib
@@ -14,8 +17,7 @@ from ddprepro import __version__
 from ddprepro.cli.printer import Printer
 from ddprepro.errors import Interrupted, NodeLost, UsageError, system_errors_as_usage_errors
 
-# Each one's module in this package, and its function there.
-_COMMANDS = {
+_COMMANDS = {  # the module in this package, and the function in it, for each command
     "run": ("run", "run"),
     "run-all": ("run", "run_all"),
     "diagnose": ("diagnose", "diagnose"),
@@ -24,42 +26,41 @@ _COMMANDS = {
     "matrix": ("run", "matrix"),
     "bisect": ("bisect", "bisect"),
     "merge": ("run", "merge"),
-    "list": ("browse", "list_cases"),
-    "explain": ("browse", "explain"),
-    "new": ("browse", "new"),
+    "list": ("catalog", "list_cases"),
+    "explain": ("catalog", "explain"),
+    "new": ("catalog", "new"),
     "env": ("env", "env"),
 }
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+def _show_version(is_requested: bool) -> None:
+    if is_requested:
         Printer(sys.stdout).say(f"ddprepro {__version__}")
         raise typer.Exit
 
 
-def _options(
+def _global_options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
     ] = False,
 ) -> None:
-    pass
+    """Declare the options that come before the name of a command."""
 
 
-def build_app(wanted: str = "") -> typer.Typer:
-    """With only the wanted command, if it is one: typer builds the parser of every command that it knows."""
+def build_app(requested: str = "") -> typer.Typer:
+    """Return the typer app. If `requested` names a command, register only that one, since each parser takes time."""
     app = typer.Typer(
-        help="Reproduce PyTorch DDP failures and their fixes, and find out which one you have.",
+        help="Reproduce PyTorch DDP failures and their fixes, and diagnose your own job.",
         no_args_is_help=True,
-        # Plain help is quick, and has no colour to force on in CI.
-        rich_markup_mode=None,
+        rich_markup_mode=None,  # plain help is faster, and has no colours that CI could force on
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    app.callback()(_options)
-    for name in [wanted] if wanted in _COMMANDS else _COMMANDS:
+    app.callback()(_global_options)
+    for name in [requested] if requested in _COMMANDS else _COMMANDS:
         module, function = _COMMANDS[name]
         command = getattr(importlib.import_module(f"ddprepro.cli.{module}"), function)
-        # What follows the first word of a checked command is that command's own.
+        # In `check`, every word after the start of the user's command belongs to that command.
         app.command(name, context_settings={"allow_interspersed_args": name != "check"})(command)
     return app
 
@@ -75,7 +76,10 @@ def _exit_with(status: int, message: str) -> NoReturn:
 
 
 def dispatch() -> None:
-    # Most of a short command is importing, and most collections during imports, or at exit, find nothing.
+    """Run the command that sys.argv names.
+
+    Garbage collection is reduced, because a short command mostly imports modules, and collecting then finds little.
+    """
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
@@ -88,7 +92,7 @@ def dispatch() -> None:
         _exit_with(2 if isinstance(error, UsageError) else 1, str(error))
     except Interrupted:
         _exit_with(130, "interrupted")
-    except Exception:  # Python's own status would be 1, which means a finding
+    except Exception:  # Python would exit with status 1, which ddprepro uses for a finding
         import traceback
 
         for line in traceback.format_exc().splitlines():

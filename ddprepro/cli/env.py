@@ -1,28 +1,31 @@
-"""The env command."""
+"""The env command, which describes the Python interpreter and manages the environments that --torch builds."""
 
 import sys
 from typing import Annotated
 
 import typer
 
-from ddprepro.cli import options as o
+from ddprepro.cli import options
 from ddprepro.cli.printer import Printer
 from ddprepro.errors import require_linux
 from ddprepro.process.signals import raise_on_interrupt
 
 
 def env(
-    python: o.Python = None,
-    gpus: o.Gpus = 2,
-    cases_dir: o.CasesDir = None,
+    python: options.Python = None,
+    gpus: options.Gpus = 2,
+    cases_dir: options.CasesDir = None,
     remove: Annotated[
-        list[str] | None, typer.Option(metavar="VERSION", help="Remove environments that --torch built; or 'all'.")
+        list[str] | None, typer.Option(metavar="VERSION", help="Remove the environment that --torch built, or 'all'.")
     ] = None,
 ) -> None:
-    """Show the interpreter, its GPUs, which cases can run, and the environments built."""
+    """Show the torch version, the GPUs, and which cases can run here.
+
+    Also list the environments that --torch has built.
+    """
     require_linux()
     from ddprepro.catalog.selection import all_cases
-    from ddprepro.cli.screens.overview import show_interpreter, show_stored_environments
+    from ddprepro.cli.screens.env import show_interpreter, show_stored_environments
     from ddprepro.process.machine import check_ranks
     from ddprepro.reproduce.interpreters.inspection import NoTorch, inspect_interpreter, locate_python
     from ddprepro.reproduce.interpreters.store import environments_to_remove
@@ -34,13 +37,13 @@ def env(
         for environment in environments_to_remove(remove):
             environment.remove()
             printer.say(f"Removed {environment.folder}")
-        printer.say("uv keeps its downloads, which share disk space with environments, until 'uv cache clean'.")
+        printer.say("uv still has the downloaded packages in its cache. To free that space, run: uv cache clean")
         return
     cases = all_cases(cases_dir)
     try:
         show_interpreter(printer, inspect_interpreter(locate_python(python), cases), cases, gpus)
-    except NoTorch as absent:
+    except NoTorch as error:
         if python:
             raise
-        printer.say(str(absent))  # as after installing the harness alone
+        printer.say(str(error))  # this is normal if ddprepro was installed without torch
     show_stored_environments(printer)

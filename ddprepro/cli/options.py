@@ -1,21 +1,23 @@
-"""Options that several commands share."""
+"""The command-line options that several commands share, with their help texts and shell completion."""
 
 from enum import Enum
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Option
 
 
 class Device(str, Enum):
+    """The values of --device."""
+
     auto = "auto"
     cpu = "cpu"
     cuda = "cuda"
 
 
 def folder_option(*names: str, help: str) -> Any:
-    """typer's own check of a path is turned off, because its error takes several lines."""
-    return typer.Option(*names, metavar="DIR", readable=False, help=help)
+    """Return an option that takes a folder. typer's own path check is off, because its error takes several lines."""
+    return Option(*names, metavar="DIR", readable=False, help=help)
 
 
 def complete_case(incomplete: str) -> list[str]:
@@ -30,61 +32,52 @@ def complete_rule(incomplete: str) -> list[str]:
     return [rule.id for rule in all_rules() if rule.id.startswith(incomplete)]
 
 
-def complete_page(incomplete: str) -> list[str]:
+def complete_item_or_rule(incomplete: str) -> list[str]:
     from ddprepro.catalog.selection import all_catalog_items
 
-    return [known.id for known in all_catalog_items() if known.id.startswith(incomplete)] + complete_rule(incomplete)
+    return [item.id for item in all_catalog_items() if item.id.startswith(incomplete)] + complete_rule(incomplete)
 
 
-Gpus = Annotated[int, typer.Option(metavar="N", help="Ranks to start: a GPU each, else shared GPUs, else the CPU.")]
-DeviceChoice = Annotated[Device, typer.Option(help="Where the ranks run.")]
+Gpus = Annotated[
+    int, Option(metavar="N", help="Start N ranks. With fewer GPUs they share; with none they use the CPU.")
+]
+DeviceChoice = Annotated[Device, Option(help="The device that the ranks run on.")]
 Strict = Annotated[
-    bool, typer.Option("--strict", help="Fail on fewer GPUs than asked for, or a skip for want of a GPU or module.")
+    bool, Option("--strict", help="Fail if there are fewer GPUs than --gpus, or a case lacks a GPU or a module.")
 ]
 Timeout = Annotated[
-    float | None, typer.Option(metavar="S", help="Seconds for each script. [default: 150, plus 15 for each rank]")
+    float | None, Option(metavar="S", help="Stop each script after S seconds. [default: 150, plus 15 for each rank]")
 ]
 Jobs = Annotated[
-    int | None, typer.Option(metavar="N", help="Scripts to run at once. [default: what cores, memory and GPUs allow]")
+    int | None, Option(metavar="N", help="Run N scripts at once. [default: as many as cores, memory and GPUs allow]")
 ]
 Cold = Annotated[
-    bool,
-    typer.Option("--cold", help="Start every script with the command that a user would type, not in a quick fork."),
+    bool, Option("--cold", help="Start each script as a new process. By default it is forked with torch imported.")
 ]
-Verbose = Annotated[
-    bool, typer.Option("--verbose", "-v", help="Show every script's command, and a failing script's stderr.")
-]
+Verbose = Annotated[bool, Option("--verbose", "-v", help="Show each script's command, and its stderr if it fails.")]
 Torch = Annotated[
     str | None,
-    typer.Option(
+    Option(
         metavar="VERSION",
-        help="Build or reuse an environment: 2.11.0, 2.11, latest, or affected (one with each case's failure).",
+        help="Install this torch in a cached environment, and use it: 2.11.0, 2.11, latest, or affected "
+        "(for each case, a version on which it fails).",
     ),
 ]
-With = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--with", metavar="PACKAGE", help="Add a package to each environment that --torch builds; repeatable."
-    ),
+Packages = Annotated[
+    list[str] | None, Option("--with", metavar="PACKAGE", help="Install this package along with --torch. Repeatable.")
 ]
-DropEnvs = Annotated[bool, typer.Option("--drop-envs", help="Remove each environment that this run builds, after use.")]
-Python = Annotated[str | None, typer.Option(metavar="PATH", help="Test the torch of this interpreter.")]
-Json = Annotated[str | None, typer.Option(metavar="FILE", help="Write JSON; - is standard output.")]
-Junit = Annotated[str | None, typer.Option(metavar="FILE", help="Write JUnit XML.")]
-Markdown = Annotated[str | None, typer.Option(metavar="FILE", help="Write Markdown.")]
-LogDir = Annotated[Path | None, folder_option(help="Keep every script's output under this folder.")]
-Tags = Annotated[
-    list[str] | None, typer.Option(metavar="T", help="Only cases with this tag; repeat for any of several.")
-]
-Exclude = Annotated[
-    list[str] | None, typer.Option(metavar="CASE", help="Leave this case out.", autocompletion=complete_case)
-]
-CasesDir = Annotated[Path | None, folder_option(help="Use this folder's cases instead of the catalog.")]
-MoreCases = Annotated[
-    Path | None, folder_option(help="Match this folder's cases and entries as well as the catalog's.")
-]
-Shard = Annotated[str | None, typer.Option(metavar="I/N", help="Run part I of N, counted from 1.")]
-Nnodes = Annotated[int, typer.Option(metavar="N", help="Hosts that run this same command; --gpus is for each.")]
-NodeRank = Annotated[int | None, typer.Option(metavar="K", help="This host's number, counted from 0.")]
-RdzvEndpoint = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="Node 0's address, and a free port on it.")]
-RdzvTimeout = Annotated[float, typer.Option(metavar="S", help="Seconds to wait for the other nodes to come.")]
+DropEnvs = Annotated[bool, Option("--drop-envs", help="Remove each environment that this command builds, after use.")]
+Python = Annotated[str | None, Option(metavar="PATH", help="Use this Python interpreter and its torch.")]
+Json = Annotated[str | None, Option(metavar="FILE", help="Write a JSON report. Use - for standard output.")]
+Junit = Annotated[str | None, Option(metavar="FILE", help="Write a JUnit XML report.")]
+Markdown = Annotated[str | None, Option(metavar="FILE", help="Write a Markdown report.")]
+LogDir = Annotated[Path | None, folder_option(help="Keep the output of every script in this folder.")]
+Tags = Annotated[list[str] | None, Option(metavar="T", help="Select the cases with this tag. Repeat to select more.")]
+Exclude = Annotated[list[str] | None, Option(metavar="CASE", help="Leave out this case.", autocompletion=complete_case)]
+CasesDir = Annotated[Path | None, folder_option(help="Use the cases in this folder instead of the built-in catalog.")]
+MoreCases = Annotated[Path | None, folder_option(help="Add the cases and known errors in this folder to the catalog.")]
+CiShard = Annotated[str | None, Option(metavar="I/N", help="Split the cases into N CI shards; run shard I (from 1).")]
+Nnodes = Annotated[int, Option(metavar="N", help="The number of nodes that run this command. --gpus is per node.")]
+NodeRank = Annotated[int | None, Option(metavar="K", help="The number of this node, starting from 0.")]
+RdzvEndpoint = Annotated[str | None, Option(metavar="HOST:PORT", help="The address of node 0, and a free port on it.")]
+RdzvTimeout = Annotated[float, Option(metavar="S", help="Wait up to S seconds for the other nodes to connect.")]

@@ -1,6 +1,6 @@
-"""Everything that ddprepro says goes through here, and nothing is ever read as markup.
+"""Prints ddprepro's messages, with wrapping and colour on a terminal. Text in a line is never interpreted as markup.
 
-It does without rich, whose import is a tenth of the time that list and diagnose may take.
+Plain lines do not use rich, because importing it would take a tenth of the time that list and diagnose are allowed.
 """
 
 import contextlib
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
-from ddprepro.cli.wrapping import Styled, fitted, fitted_command, screen_width
+from ddprepro.cli.wrapping import Styled, screen_width, wrap_command, wrap_styled
 from ddprepro.errors import UsageError
 from ddprepro.text import printable
 
@@ -20,26 +20,29 @@ if TYPE_CHECKING:
 
 
 class _LossyFile(io.FileIO):
+    """A file that ignores write errors."""
+
     def write(self, data: Any, /) -> int:
         with contextlib.suppress(OSError):
             return super().write(data) or len(data)
         return len(data)
 
 
-def _in_style(text: str, style: str) -> str:
+def _apply_style(text: str, style: str) -> str:
     words = set(style.split())
     colour = next(iter(words - {"bold", "dim"}), None)
     return typer.style(text, fg=colour, bold="bold" in words or None, dim="dim" in words or None) if words else text
 
 
 class Printer:
+    """Prints lines to one stream. The stream is None if it was closed, and then nothing is printed."""
+
     def __init__(self, stream: TextIO | None) -> None:
-        """None is a stream that was closed."""
         self._stream = stream
 
     @classmethod
     def lossy_stderr(cls) -> "Printer":
-        """Drops what it cannot write: the reader may have gone, or the disk be full."""
+        """Return a printer for standard error that ignores write errors, such as a closed pipe or a full disk."""
         if not sys.stderr:
             return cls(None)
         file = io.BufferedWriter(_LossyFile(sys.stderr.fileno(), "w", closefd=False))
@@ -47,7 +50,7 @@ class Printer:
 
     @property
     def width(self) -> int | None:
-        """None off a terminal."""
+        """Return the width of the terminal, or None if the stream is not a terminal."""
         return screen_width(self._stream)
 
     @property
@@ -57,28 +60,29 @@ class Printer:
 
     def _write(self, parts: list[Styled]) -> None:
         if self._stream:
-            line = "".join(_in_style(text, style) for text, style in parts)
+            line = "".join(_apply_style(text, style) for text, style in parts)
             try:
                 typer.echo(line, self._stream, color=self._has_colour)
-            except BrokenPipeError:  # typer ends the command quietly, as `| head` expects
+            except BrokenPipeError:  # typer then exits without a message, as `| head` expects
                 raise
             except OSError as error:
                 raise UsageError(f"cannot write the output: {error.strerror}") from None
 
     def say(self, *parts: str | Styled) -> None:
-        """One line, from plain strings and (text, style) pairs. A style is bold, dim or a colour, or several."""
-        self._write(fitted(parts, self.width))
+        """Print one line, made of plain strings and (text, style) pairs. A style has words such as "bold red"."""
+        self._write(wrap_styled(parts, self.width))
 
-    def say_command(self, indent: str, command: str) -> None:
-        self._write([(fitted_command(indent, printable(command), self.width), "dim")])
+    def print_command(self, indent: str, command: str) -> None:
+        """Print a shell command so that it can be pasted, even if it has to be wrapped."""
+        self._write([(wrap_command(indent, printable(command), self.width), "dim")])
 
-    def say_markdown(self, text: str) -> None:
+    def print_markdown(self, text: str) -> None:
         from rich.markdown import Markdown
 
-        self.as_console().print(Markdown(printable(text), hyperlinks=False))
+        self.rich_console().print(Markdown(printable(text), hyperlinks=False))
 
-    def as_console(self) -> "Console":
+    def rich_console(self) -> "Console":
         from rich.console import Console
 
-        # rich keeps bold under NO_COLOR; people who set it want no escape codes in their logs.
+        # rich still uses bold under NO_COLOR, but users who set it want no escape codes in their logs.
         return Console(file=self._stream, color_system="auto" if self._has_colour else None, width=self.width or 120)

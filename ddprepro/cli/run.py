@@ -1,16 +1,16 @@
-"""The run, run-all, matrix and merge commands."""
+"""The commands that run cases (run, run-all and matrix), and the merge command, which joins their reports."""
 
 import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
 
 from ddprepro import api
-from ddprepro.cli import options as o
-from ddprepro.cli.flags import HowToRun, Reports, WhereToRun, with_groups
+from ddprepro.cli import options
+from ddprepro.cli.option_groups import ReportFlags, RunFlags, TargetFlags, expand_option_groups
 from ddprepro.errors import require_linux
 from ddprepro.masking import Masker
 from ddprepro.process.signals import ignore_interrupts
@@ -20,81 +20,80 @@ if TYPE_CHECKING:
     from ddprepro.reproduce.results.model import AnyReport
 
 
-def _destinations(reports: Reports, inputs: Sequence[str] = ()) -> "Destinations":
+def _destinations(reports: ReportFlags, inputs: Sequence[str] = ()) -> "Destinations":
     from ddprepro.reproduce.formats import Destinations
 
     return Destinations(asdict(reports), inputs)
 
 
-def _conclude(report: "AnyReport", destinations: "Destinations | None") -> NoReturn:
+def _write_and_exit(report: "AnyReport", destinations: "Destinations | None") -> NoReturn:
     report.command = shlex.join(Masker().command(["ddprepro", *sys.argv[1:]]))
     if destinations:
         destinations.write(report)
     raise typer.Exit(130 if report.interrupted else int(report.failed))
 
 
-def _run(
-    cases: list[str] | None, tags: list[str], exclude: list[str], how: HowToRun, where: WhereToRun, reports: Reports
-) -> NoReturn:
+def _run(flags: RunFlags, target: TargetFlags, reports: ReportFlags, **selection: Any) -> NoReturn:
+    """Run the selected cases, and exit. With several nodes, only node 0 writes reports and prints full results."""
     from ddprepro.cli.screens.run import RunDisplay
     from ddprepro.reproduce.results.model import AFFECTED
 
-    destinations, reports_here = _destinations(reports), not where.node_rank
-    name_torch = (where.torch or "").strip().lower() == AFFECTED
-    report = api.run(
-        cases,
-        tags=tags,
-        exclude=exclude,
-        cases_dir=how.cases_dir,
-        gpus=how.gpus,
-        device=how.device.value,
-        strict=how.strict,
-        timeout=how.timeout,
-        jobs=how.jobs,
-        log_dir=how.log_dir,
-        shard=how.shard,
-        packages=how.packages or (),
-        listener=RunDisplay(destinations.use_stdout, how.verbose, brief=not reports_here, name_torch=name_torch),
-        **asdict(where),
-    )
-    _conclude(report, destinations if reports_here else None)
+    destinations = _destinations(reports)
+    show_torch = (target.torch or "").strip().lower() == AFFECTED
+    display = RunDisplay(destinations.use_stdout, flags.verbose, brief=bool(target.node_rank), show_torch=show_torch)
+    keywords = asdict(flags) | asdict(target)
+    keywords.update(device=flags.device.value, packages=flags.packages or ())
+    del keywords["verbose"]
+    report = api.run(**selection, **keywords, listener=display)
+    _write_and_exit(report, None if target.node_rank else destinations)
 
 
-@with_groups
+@expand_option_groups
 def run(
     cases: Annotated[
-        list[str], typer.Argument(metavar="CASE...", help="Case ids, or folders.", autocompletion=o.complete_case)
+        list[str], typer.Argument(metavar="CASE...", help="Case ids or folders.", autocompletion=options.complete_case)
     ],
-    how: HowToRun,
-    where: WhereToRun,
-    reports: Reports,
+    flags: RunFlags,
+    target: TargetFlags,
+    reports: ReportFlags,
 ) -> None:
-    """Run cases' broken and fixed scripts, and check both."""
-    _run(cases, [], [], how, where, reports)
+    """Check that a case's broken script fails and its fix works."""
+    _run(flags, target, reports, cases=cases)
 
 
-@with_groups
+@expand_option_groups
 def run_all(
-    *, tag: o.Tags = None, exclude: o.Exclude = None, how: HowToRun, where: WhereToRun, reports: Reports
+    *,
+    tag: options.Tags = None,
+    exclude: options.Exclude = None,
+    flags: RunFlags,
+    target: TargetFlags,
+    reports: ReportFlags,
 ) -> None:
-    """Run every case, or those with a tag."""
-    _run(None, tag or [], exclude or [], how, where, reports)
+    """Run all cases, or the cases that have a tag."""
+    _run(flags, target, reports, tags=tag or (), exclude=exclude or ())
 
 
-@with_groups
+@expand_option_groups
 def matrix(
     *,
-    torch: Annotated[list[str], typer.Option(metavar="VERSION", help="A version to run on; repeat for each.")],
+    torch: Annotated[list[str], typer.Option(metavar="VERSION", help="A torch version to run on. Repeat for each.")],
     cases: Annotated[
-        list[str] | None, typer.Argument(metavar="[CASE]...", help="[default: all]", autocompletion=o.complete_case)
+        list[str] | None,
+        typer.Argument(
+            metavar="[CASE]...", help="The cases to run. [default: all]", autocompletion=options.complete_case
+        ),
     ] = None,
-    tag: o.Tags = None,
-    exclude: o.Exclude = None,
-    drop_envs: o.DropEnvs = False,
-    how: HowToRun,
-    reports: Reports,
+    tag: options.Tags = None,
+    exclude: options.Exclude = None,
+    drop_envs: options.DropEnvs = False,
+    flags: RunFlags,
+    reports: ReportFlags,
 ) -> None:
-    """Run cases, cold, on several torch versions."""
+    """Run cases on several torch versions, and compare the results.
+
+    Every script gets a cold start: it is started as a new process.
+    """
     require_linux()
     from ddprepro.catalog.selection import choose_cases
     from ddprepro.cli.screens.run import RunDisplay
@@ -102,37 +101,29 @@ def matrix(
     from ddprepro.reproduce.interpreters.extras import parse_extras
     from ddprepro.reproduce.options import RunOptions
 
-    chosen = choose_cases(cases or None, tag or (), exclude or (), how.cases_dir)
-    options = RunOptions(
-        how.gpus,
-        how.device.value,
-        how.strict,
-        how.timeout,
-        how.jobs,
-        cold=True,
-        log_dir=how.log_dir,
-        shard=how.shard,
-        extras=parse_extras(how.packages or ()),
-    )
+    selected = choose_cases(cases or None, tag or (), exclude or (), flags.cases_dir)
+    extras = parse_extras(flags.packages or ())
+    same_names = {name: getattr(flags, name) for name in ("strict", "timeout", "jobs", "log_dir", "shard")}
+    run_options = RunOptions(flags.gpus, flags.device.value, cold=True, extras=extras, **same_names)
     destinations = _destinations(reports)
-    display = RunDisplay(destinations.use_stdout, how.verbose, brief=True)
-    report = run_versions(chosen, torch, drop_envs, options, display)
-    display.matrix(report)
-    _conclude(report, destinations)
+    display = RunDisplay(destinations.use_stdout, flags.verbose, brief=True)
+    report = run_versions(selected, torch, drop_envs, run_options, display)
+    display.show_matrix(report)
+    _write_and_exit(report, destinations)
 
 
-@with_groups
+@expand_option_groups
 def merge(
-    shards: Annotated[list[str], typer.Argument(metavar="REPORT.json...", help="One JSON report from each shard.")],
-    reports: Reports,
+    shards: Annotated[list[str], typer.Argument(metavar="REPORT.json...", help="The JSON report of each CI shard.")],
+    reports: ReportFlags,
 ) -> None:
-    """Join the JSON reports of shards into one report."""
-    from ddprepro.cli.screens.run import show_whole_report
+    """Join the JSON reports of CI shards into one report."""
+    from ddprepro.cli.screens.run import show_stored_report
     from ddprepro.reproduce.results.merge import merge_files
 
     destinations = _destinations(reports, inputs=shards)
     report = merge_files(shards)
-    show_whole_report(report, on_stderr=destinations.use_stdout)
+    show_stored_report(report, on_stderr=destinations.use_stdout)
     ignore_interrupts()
     destinations.write(report)
     raise typer.Exit(int(report.failed or report.interrupted))

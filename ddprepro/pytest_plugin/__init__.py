@@ -1,30 +1,37 @@
-"""pytest --ddprepro. pytest loads this module in every run, so it only declares the options."""
+"""The pytest plugin that runs cases as tests (`pytest --ddprepro`).
 
-from __future__ import annotations  # pytest 6 lacks these types, and must still start
+pytest loads this module in every run, so it only declares the options. The rest is imported if the plugin is enabled.
+"""
+
+from __future__ import annotations  # pytest 6 lacks the types that are used here, and must still start
 
 import pytest
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    add = parser.getgroup("ddprepro", "ddprepro's cases; the options are those of 'ddprepro run'").addoption
+    add = parser.getgroup("ddprepro", "run ddprepro cases as tests, with the options of 'ddprepro run'").addoption
     add("--ddprepro", action="store_true", help="Collect each case folder as a test.")
-    add("--ddprepro-catalog", action="store_true", help="The same, and collect ddprepro's own cases too.")
-    add("--ddprepro-tag", action="append", default=[], metavar="T", help="Only cases with this tag; may be repeated.")
-    add("--ddprepro-gpus", type=int, default=2, metavar="N", help="Ranks to start (default: 2).")
-    add("--ddprepro-device", choices=["auto", "cpu", "cuda"], default="auto", help="Where the ranks run.")
-    add("--ddprepro-strict", action="store_true", help="Fail for want of a GPU or a module.")
-    add("--ddprepro-timeout", type=float, metavar="S", help="Seconds for each script.")
-    add("--ddprepro-jobs", type=int, metavar="N", help="Scripts of one case to run at once.")
-    add("--ddprepro-cold", action="store_true", help="Start every script with the command that a user would type.")
-    add("--ddprepro-torch", metavar="VERSION", help="Build or reuse an environment: 2.11, latest or affected.")
-    add("--ddprepro-with", action="append", default=[], metavar="PACKAGE", help="Add a package to that environment.")
-    add("--ddprepro-python", metavar="PATH", help="Test the torch of this interpreter.")
-    add("--ddprepro-log-dir", metavar="DIR", help="Keep every script's output under this folder.")
+    add("--ddprepro-catalog", action="store_true", help="Like --ddprepro, and also collect the built-in cases.")
+    add("--ddprepro-tag", action="append", default=[], metavar="T", help="Select cases with this tag. Repeatable.")
+    add("--ddprepro-gpus", type=int, default=2, metavar="N", help="The number of ranks to start (default: 2).")
+    add("--ddprepro-device", choices=["auto", "cpu", "cuda"], default="auto", help="The device of the ranks.")
+    add("--ddprepro-strict", action="store_true", help="Fail if a GPU or a module is missing.")
+    add("--ddprepro-timeout", type=float, metavar="S", help="Stop each script after S seconds.")
+    add("--ddprepro-jobs", type=int, metavar="N", help="Run N scripts of a case at once.")
+    add("--ddprepro-cold", action="store_true", help="Start each script as a new process, and not as a fork.")
+    add("--ddprepro-torch", metavar="VERSION", help="Install and use this torch: 2.11, latest or affected.")
+    add("--ddprepro-with", action="append", default=[], metavar="PACKAGE", help="Also install this package.")
+    add("--ddprepro-python", metavar="PATH", help="Use this Python interpreter and its torch.")
+    add("--ddprepro-log-dir", metavar="DIR", help="Keep the output of every script in this folder.")
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Enable the plugin if --ddprepro or --ddprepro-catalog is given.
+
+    Without them, another --ddprepro-* option on the command line is an error, because the run would pass without
+    testing any case. In addopts such an option is only a default, and is allowed.
+    """
     if not (config.getoption("ddprepro") or config.getoption("ddprepro_catalog")):
-        # One in addopts is a default. One that was typed must not leave a run green that tested no case.
         if typed := [word for word in map(str, config.invocation_params.args) if word.startswith("--ddprepro-")]:
             raise pytest.UsageError(f"{typed[0]} needs --ddprepro or --ddprepro-catalog")
         return
@@ -34,9 +41,9 @@ def pytest_configure(config: pytest.Config) -> None:
 
     try:
         require_linux()
-        from ddprepro.pytest_plugin.cases import Cases
+        from ddprepro.pytest_plugin.cases import CasePlugin
 
         with system_errors_as_usage_errors():
-            config.pluginmanager.register(Cases(config), "ddprepro-cases")
+            config.pluginmanager.register(CasePlugin(config), "ddprepro-cases")
     except UsageError as error:
         raise pytest.UsageError(f"ddprepro: {error}") from None

@@ -1,4 +1,4 @@
-"""Case folders as pytest's tests."""
+"""Collects case folders as pytest tests, and runs them."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,12 +21,16 @@ from ddprepro.text import printable
 _SESSION = pytest.StashKey[Session]()
 
 
-class _Notes(Listener):
+class _NotePrinter(Listener):
+    """Prints notes, such as the progress of building an environment, into the output that pytest captures."""
+
     def note(self, text: str) -> None:
         print(text)
 
 
 class CaseItem(pytest.Item):
+    """A pytest test that runs one case."""
+
     def __init__(self, *, case: Case, **node: Any) -> None:
         super().__init__(**node)
         self.case = case
@@ -59,6 +63,8 @@ class CaseItem(pytest.Item):
 
 
 class CaseFile(pytest.File):
+    """The pytest collector for one case folder."""
+
     def collect(self) -> Iterator[CaseItem]:
         try:
             with system_errors_as_usage_errors():
@@ -68,48 +74,49 @@ class CaseFile(pytest.File):
         yield CaseItem.from_parent(self, name=case.id, case=case)
 
 
-class Cases:
-    """The plugin proper, which exists only under the flag."""
+class CasePlugin:
+    """The hooks that collect and select cases. They are registered only if the plugin is enabled."""
 
     def __init__(self, config: pytest.Config) -> None:
-        given = config.option
-        extras = parse_extras(given.ddprepro_with)
-        self._target = Target.parse(given.ddprepro_torch, given.ddprepro_python, nodes=1, extras=extras)
+        option = config.option
+        extras = parse_extras(option.ddprepro_with)
+        self._target = Target.parse(option.ddprepro_torch, option.ddprepro_python, nodes=1, extras=extras)
         self._options = RunOptions(
-            ranks=given.ddprepro_gpus,
-            device=given.ddprepro_device,
-            strict=given.ddprepro_strict,
-            timeout=given.ddprepro_timeout,
-            jobs=given.ddprepro_jobs,
-            cold=given.ddprepro_cold,
-            log_dir=Path(given.ddprepro_log_dir).resolve() if given.ddprepro_log_dir else None,
+            ranks=option.ddprepro_gpus,
+            device=option.ddprepro_device,
+            strict=option.ddprepro_strict,
+            timeout=option.ddprepro_timeout,
+            jobs=option.ddprepro_jobs,
+            cold=option.ddprepro_cold,
+            log_dir=Path(option.ddprepro_log_dir).resolve() if option.ddprepro_log_dir else None,
             extras=extras,
         )
         config.addinivalue_line("markers", "ddprepro: a case folder, collected by --ddprepro")
-        if given.ddprepro_catalog and str(BUILT_IN) not in config.args:  # a worker of xdist's is given it
+        if option.ddprepro_catalog and str(BUILT_IN) not in config.args:  # an xdist worker already has it
             config.args.append(str(BUILT_IN))
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> CaseFile | None:
+        """Collect a case. A folder with both scripts but no case.toml is collected too, to report the mistake."""
         folder = file_path.parent
-        # Both scripts and no record is a case with a mistake in it, not something to pass over.
-        is_a_pair = file_path.name == "broken.py" and (folder / "fixed.py").exists()
-        lacks_record = is_a_pair and not (folder / "case.toml").exists()
-        if (file_path.name == "case.toml" and not is_an_entry(folder)) or lacks_record:
+        has_both_scripts = file_path.name == "broken.py" and (folder / "fixed.py").exists()
+        lacks_case_toml = has_both_scripts and not (folder / "case.toml").exists()
+        if (file_path.name == "case.toml" and not is_an_entry(folder)) or lacks_case_toml:
             return CaseFile.from_parent(parent, path=file_path)
         return None
 
-    @pytest.hookimpl(tryfirst=True)  # a tag that -k has left no case of is still a tag
+    @pytest.hookimpl(tryfirst=True)  # check the tags before -k deselects the cases that have them
     def pytest_collection_modifyitems(self, config: pytest.Config, items: list[pytest.Item]) -> None:
-        tags, cases = config.option.ddprepro_tag, [item for item in items if isinstance(item, CaseItem)]
+        tags = config.option.ddprepro_tag
+        cases = [item for item in items if isinstance(item, CaseItem)]
         try:
             check_tags(tags, [item.case for item in cases])
         except UsageError as error:
             raise pytest.UsageError(f"ddprepro: {error}") from None
-        if left_out := [item for item in cases if tags and set(tags).isdisjoint(item.case.record.tags)]:
-            items[:] = [item for item in items if item not in left_out]
-            config.hook.pytest_deselected(items=left_out)
+        if deselected := [item for item in cases if tags and set(tags).isdisjoint(item.case.record.tags)]:
+            items[:] = [item for item in items if item not in deselected]
+            config.hook.pytest_deselected(items=deselected)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         cases = [item.case for item in session.items if isinstance(item, CaseItem)]
-        session.config.stash[_SESSION] = Session(cases, self._target, self._options, _Notes())
+        session.config.stash[_SESSION] = Session(cases, self._target, self._options, _NotePrinter())
         session.config.add_cleanup(session.config.stash[_SESSION].close)

@@ -1,4 +1,4 @@
-"""The rules. Each module here holds one, as RULE, and is found by being here."""
+"""The rules of `check`. Each module in this package defines one rule as RULE, and is discovered automatically."""
 
 import functools
 import importlib
@@ -6,20 +6,23 @@ import pkgutil
 from typing import get_args
 
 from ddprepro.catalog.selection import as_id
-from ddprepro.check.rule import Kind, Rule
+from ddprepro.check.rule import Rule, RuleKind
 from ddprepro.errors import UsageError, suggestion
 
 
 @functools.cache
 def all_rules() -> list[Rule]:
+    """Return every rule, in the order in which a report lists their findings."""
     rules = [importlib.import_module(f"{__name__}.{module.name}").RULE for module in pkgutil.iter_modules(__path__)]
-    return sorted(rules, key=lambda rule: (get_args(Kind).index(rule.kind), rule.id))
+    return sorted(rules, key=lambda rule: (get_args(RuleKind).index(rule.kind), rule.id))
 
 
 def find_rule(name: str) -> Rule:
+    """Return the rule with this name, or raise a UsageError that suggests what the user may have meant."""
     rules = {rule.id: rule for rule in all_rules()}
     if as_id(name) in rules:
         return rules[as_id(name)]
-    if owners := [rule.id for rule in rules.values() if as_id(name) in rule.cases]:
-        raise UsageError(f"{name} is a case; the rule that finds it is {' or '.join(owners)}")
-    raise UsageError(f"unknown rule '{name}'" + (suggestion(as_id(name), rules) or f"; rules: {', '.join(rules)}"))
+    if rules_of_case := [rule.id for rule in rules.values() if as_id(name) in rule.cases]:
+        raise UsageError(f"{name} is a case, not a rule; give the rule that finds it: {' or '.join(rules_of_case)}")
+    hint = suggestion(as_id(name), rules) or f"; the rules are: {', '.join(rules)}"
+    raise UsageError(f"unknown rule '{name}'{hint}")

@@ -1,1 +1,1 @@
-"""What each command shows."""
+"""The terminal output of each command."""

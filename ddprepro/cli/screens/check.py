@@ -1,84 +1,114 @@
-"""Showing what `check` found."""
+"""Prints the summary of `check` and `attach`: the verdict, the findings, and the table of checks."""
 
+import textwrap
 from collections.abc import Iterator
 
 from ddprepro.check.hangs.collective_table import MARK
-from ddprepro.check.report import CheckReport, Finding
+from ddprepro.check.report import CheckReport, Finding, TableRow
 from ddprepro.cli.printer import Printer
 from ddprepro.cli.wrapping import Styled
 from ddprepro.evidence.model import describe_returncode
 from ddprepro.text import counted, one_line
 
-
-def _ending(report: CheckReport) -> str:
-    own_end = f"the command ended with {describe_returncode(report.returncode or 0)}"
-    match report.ending:
-        case "exit":
-            return own_end
-        case "steps":
-            return "stopped by --steps"
-        case "deadlock":
-            return "ended in a deadlock"
-        case "timeout":
-            return "stopped by --timeout"
-        case "interrupted":
-            return f"interrupted; {own_end}"
-        case "cut_off":
-            return "the recording was cut off, or the job is still running"
-        case "attached":
-            return "the job was left as it was"
+_MAX_LINE_CHARACTERS = 600
+_MAX_TABLE_COLUMNS = 80
+_STATUS_COLUMNS = 15
+_MIN_SHARE_PASSED = 0.75  # of the checks, for a green verdict
+_STATUS_STYLES = {"failed": "bold red", "advice": "yellow", "passed": "green", "ignored": "dim"}
+_STATUS_STYLES |= {"not checked": "yellow", "limitation": "yellow"}
+_NO_BREAK_SPACE = "\xa0"
 
 
-def _headline(report: CheckReport) -> Styled:
+def _describe_ending(report: CheckReport) -> str:
+    returncode = report.returncode or 0
+    outcome = (
+        f"was killed by {describe_returncode(returncode)}" if returncode < 0 else f"exited with status {returncode}"
+    )
+    return {
+        "exit": f"the command {outcome}",
+        "interrupted": f"interrupted; the command {outcome}",
+        "steps": "the job was stopped by --steps",
+        "timeout": "the job was stopped by --timeout",
+        "deadlock": "the job was killed because of a deadlock",
+        "cut_off": "the recording was cut off, or the job is still running",
+        "attached": "the job was left running",
+    }[report.ending]
+
+
+def _checks_with(report: CheckReport, *statuses: str) -> set[str]:
+    return {check for row in report.table if row.status in statuses for check in row.checks}
+
+
+def verdict(report: CheckReport) -> Styled:
+    """Return the first line of the summary, which says what was found and how much was checked, and its style.
+
+    It is green only if the job ended normally, nothing was reported, no limitation applies, and most checks passed.
+    """
+    is_clean = not (report.failed or report.returncode or report.recovered_from)
+    is_clean = is_clean and not any(row.status in ("advice", "limitation") for row in report.table)
     if report.is_stuck is not None:
-        return ("stuck", "bold red") if report.is_stuck else ("progressing", "bold green")
+        scope = f"checked only {' and '.join(report.checked)}"
+        if report.is_stuck:
+            return f"stuck; {scope}", "bold red"
+        return f"progressing; {scope}", "bold green" if is_clean else "bold yellow"
+    ran = _checks_with(report, "failed", "advice", "passed")
+    not_run = _checks_with(report, "not checked")
+    ignored = _checks_with(report, "ignored") - ran - not_run
+    total = len(ran | not_run | ignored)
     if report.findings:
-        return counted(len(report.findings), "finding"), "bold red"
-    if not report.is_complete or report.probe_error:
-        return "no findings in what was recorded", "bold yellow"
-    if not report.checked:
-        return "nothing checked", "bold yellow"
-    return "no findings", "bold yellow" if report.failed else "bold green"
+        return f"{counted(len(report.findings), 'finding')}; {len(ran)} of {total} checks ran", "bold red"
+    if not ran:
+        return f"nothing checked; 0 of {total} checks ran", "bold yellow"
+    others = {"gave advice": _checks_with(report, "advice"), "could not run": not_run, "ignored": ignored}
+    counts = "".join(f"; {len(checks)} {status}" for status, checks in others.items() if checks)
+    is_green = is_clean and report.ending in ("exit", "steps") and len(ran) >= _MIN_SHARE_PASSED * total
+    return f"no findings in {len(ran)} of {total} checks{counts}", "bold green" if is_green else "bold yellow"
 
 
 def finding_lines(finding: Finding, is_advice: bool = False) -> Iterator[list[Styled]]:
+    """Yield the lines that show one finding. Each line is a list of (text, style) pairs."""
     name = (f"Advice: {finding.rule}", "bold yellow") if is_advice else (finding.rule, "bold red")
-    yield [name, (f" at {one_line(finding.location, 600)}" if finding.location else "", "")]
+    yield [name, (f" at {one_line(finding.location, _MAX_LINE_CHARACTERS)}" if finding.location else "", "")]
     for line in [finding.message, *finding.evidence]:
-        yield [(f"  {line if line.startswith(MARK) else one_line(line, 600)}", "")]
+        yield [(f"  {line if line.startswith(MARK) else one_line(line, _MAX_LINE_CHARACTERS)}", "")]
     if finding.case:
         yield [("  Case: ", "bold"), (finding.case, "")]
     for number, line in enumerate(finding.fix.splitlines()):
         yield [("       " if number else "  Fix: ", "bold"), (line, "")]
 
 
-def _show_coverage(printer: Printer, report: CheckReport) -> None:
-    if report.checked:
-        printer.say(("Checked: ", "bold"), "; ".join(report.checked))
-    for line in report.not_checked:
-        printer.say(("Not checked: ", "bold yellow"), one_line(line, 600))
-    if report.ignored:
-        printer.say(("Ignored: ", "bold"), ", ".join(report.ignored))
-    if report.strict and report.not_checked:
-        rules = f"; these rules could not be applied, and --ignore accepts that: {', '.join(report.unchecked_rules)}"
-        printer.say(("--strict: ", "bold red"), "not everything was checked", rules if report.unchecked_rules else "")
+def _show_row(printer: Printer, row: TableRow, with_checks: bool) -> None:
+    """Print one row of the table. A list of checks is wrapped even in a log, but a label or a reason stays whole."""
+    checks = ", ".join(check.replace(" ", _NO_BREAK_SPACE) for check in row.checks) if with_checks else ""
+    explanation = one_line(row.explanation, _MAX_LINE_CHARACTERS).replace(" ", _NO_BREAK_SPACE)
+    text = ": ".join(filter(None, [checks, explanation]))
+    width = min(printer.width or _MAX_TABLE_COLUMNS, _MAX_TABLE_COLUMNS) - _STATUS_COLUMNS
+    for number, line in enumerate(textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)):
+        status = "" if number else f"  {row.status}"
+        printer.say((status.ljust(_STATUS_COLUMNS), _STATUS_STYLES[row.status]), line.replace(_NO_BREAK_SPACE, " "))
 
 
 def show_report(printer: Printer, report: CheckReport, command: str = "check") -> None:
-    printer.say((f"\nddprepro {command}: ", "bold"), _headline(report), f" ({_ending(report)})")
+    """Print the whole summary. For `attach`, the checks that need the probe are not listed one by one."""
+    printer.say((f"\nddprepro {command}: ", "bold"), verdict(report), f" ({_describe_ending(report)})")
     for line in report.last_places:
-        printer.say("  ", one_line(line, 600))
-    for findings in (report.findings, report.advice):
-        for finding in findings:
-            printer.say()
-            for parts in finding_lines(finding, is_advice=findings is report.advice):
-                printer.say(*parts)
-            printer.say((f"  More: ddprepro explain {report.references.get(finding.case or '', finding.rule)}", "dim"))
+        printer.say("  ", one_line(line, _MAX_LINE_CHARACTERS))
+    for finding in report.findings + report.advice:
+        printer.say()
+        for parts in finding_lines(finding, is_advice=finding in report.advice):
+            printer.say(*parts)
+        printer.say((f"  More: ddprepro explain {report.references.get(finding.case or '', finding.rule)}", "dim"))
     printer.say()
     for failure in report.recovered_from:
-        printer.say(("Recovered: ", "bold yellow"), f"torchrun restarted the job after this: {failure}")
-    for leftover in report.left_running:
-        printer.say(("Left running: ", "bold yellow"), f"process {leftover.pid}, {one_line(leftover.command)}")
-    for path in report.left_open:
-        printer.say(("Left open: ", "bold yellow"), f"the job had not closed {one_line(path, 600)} when it was ended")
-    _show_coverage(printer, report)
+        printer.say(("Recovered: ", "bold yellow"), f"torchrun restarted the job after this failure: {failure}")
+    for process in report.left_running:
+        printer.say(("Left running: ", "bold yellow"), f"process {process.pid}, {one_line(process.command)}")
+    for path in (one_line(path, _MAX_LINE_CHARACTERS) for path in report.left_open):
+        printer.say(("Left open: ", "bold yellow"), f"{path} was still open for writing when the job was stopped.")
+    printer.say(("Checks:", "bold"))
+    for row in sorted(report.table, key=lambda row: list(_STATUS_STYLES).index(row.status)):
+        _show_row(printer, row, with_checks=report.is_stuck is None or row.status != "not checked")
+    if report.strict and report.not_checked:
+        rules = ", ".join(report.unchecked_rules)
+        hint = f" To accept that these rules could not run, pass each to --ignore: {rules}" if rules else ""
+        printer.say(("--strict: ", "bold red"), f"Not everything was checked.{hint}")

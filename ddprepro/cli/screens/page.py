@@ -1,4 +1,4 @@
-"""What `explain` shows."""
+"""The output of `ddprepro explain`: the page of a case, a known error or a rule."""
 
 import difflib
 import textwrap
@@ -20,19 +20,19 @@ def diff(broken: Script, fixed: Script) -> list[str]:
     return list(difflib.unified_diff(before, after, broken.path.name, fixed.path.name, lineterm=""))
 
 
-def _how_started(script: Script) -> list[str]:
-    """What a fix can change besides the text of the script."""
-    facts = {
+def _launch_settings(script: Script) -> list[str]:
+    """Return lines that describe how a script is launched. A fix can change these instead of the source."""
+    settings = {
         "launcher": script.launcher,
         "cells": "; ".join(script.cells or []),
         "/dev/shm": script.shm_size,
         "ranks": script.ranks or "as many as --gpus",
     }
-    return [f"{name}: {fact}" for name, fact in facts.items() if fact]
+    return [f"{name}: {value}" for name, value in settings.items() if value]
 
 
-def _folded(line: str, width: int | None) -> list[str]:
-    """Each piece keeps the line's mark, or it would read as unchanged."""
+def _wrap_diff_line(line: str, width: int | None) -> list[str]:
+    """Wrap a line of a diff. Each piece keeps the "+" or "-", so that it does not look like an unchanged line."""
     if width is None or len(line) <= width:
         return [line]
     code = line[1:]
@@ -41,12 +41,12 @@ def _folded(line: str, width: int | None) -> list[str]:
 
 
 def _show_case(printer: Printer, case: Case) -> None:
-    printer.say_markdown(case.page())
+    printer.print_markdown(case.page())
     broken, fix = case.scripts[0], case.recommended_fix
     printer.say("\n", ("The fix", "bold"), f": {fix.does}" if fix.does else "")
-    starts = [line for line in difflib.ndiff(_how_started(broken), _how_started(fix)) if line[0] in "+-"]
-    for line in starts + diff(broken, fix):
-        for piece in _folded(printable(line), printer.width):
+    launch_diff = [line for line in difflib.ndiff(_launch_settings(broken), _launch_settings(fix)) if line[0] in "+-"]
+    for line in launch_diff + diff(broken, fix):
+        for piece in _wrap_diff_line(printable(line), printer.width):
             printer.say((piece, _DIFF_STYLES.get(line[:1], "")))
     printer.say()
     for script in case.scripts[1:]:
@@ -54,9 +54,9 @@ def _show_case(printer: Printer, case: Case) -> None:
             printer.say((script.name, "bold"), f" ({script.path.name}): {script.does}")
     printer.say(f"The scripts are in {case.folder}")
     if case.record.why_cpu:
-        printer.say("\n", ("On the CPU only", "bold"), f": {case.record.why_cpu}")
+        printer.say("\n", ("This case runs on the CPU only", "bold"), f": {case.record.why_cpu}")
     if is_built_in(case):
-        printer.say("\n", ("Where it has been run", "bold"))
+        printer.say("\n", ("Where this case has been run", "bold"))
         for setting in settings_for(case):
             printer.say(f"  {setting.value}: {describe_trials(case, setting)}")
 
@@ -66,7 +66,7 @@ def show_page(printer: Printer, subject: CatalogItem | Rule) -> None:
         case Case():
             _show_case(printer, subject)
         case KnownError():
-            printer.say_markdown(subject.page())
-            printer.say("\nThis can be recognised in a log, but has no scripts to run.")
+            printer.print_markdown(subject.page())
+            printer.say("\nThis is a known error: ddprepro recognises it in a log, but it has no scripts to run.")
         case Rule():
-            printer.say_markdown(f"# {subject.id}\n\n{rule_page(subject)}")
+            printer.print_markdown(f"# {subject.id}\n\n{rule_page(subject)}")

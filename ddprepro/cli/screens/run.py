@@ -1,4 +1,4 @@
-"""Showing a run as it goes."""
+"""Prints the progress and the results of the run, run-all, matrix and merge commands."""
 
 import contextlib
 import sys
@@ -8,23 +8,17 @@ from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColum
 
 from ddprepro.cli.printer import Printer
 from ddprepro.process.signals import ignore_interrupts, raise_on_interrupt
-from ddprepro.reproduce.formats.lines import (
-    case_lines,
-    comparison_groups,
-    comparison_title,
-    matrix_cells,
-    matrix_rows,
-    placement_label,
-    seconds_taken,
-)
+from ddprepro.reproduce.formats import lines
 from ddprepro.reproduce.listener import Listener
 from ddprepro.reproduce.results.changes import comparisons
 from ddprepro.reproduce.results.model import AnyReport, CaseResult, Environment, MatrixReport, RunReport, Verdict
 from ddprepro.text import one_line
 
 
-def _style(failed: bool, verdict: Verdict | None = None) -> str:
-    return "bold red" if failed else "bold yellow" if verdict is Verdict.SKIPPED else "bold green"
+def _result_style(failed: bool, verdict: Verdict | None = None) -> str:
+    if failed:
+        return "bold red"
+    return "bold yellow" if verdict is Verdict.SKIPPED else "bold green"
 
 
 def _cell_style(case: CaseResult | None) -> str:
@@ -35,8 +29,8 @@ def _cell_style(case: CaseResult | None) -> str:
     return {Verdict.UNAFFECTED: "cyan", Verdict.SKIPPED: "yellow"}.get(case.verdict, "green")
 
 
-def _blocks(widths: list[int], screen: int | None) -> list[list[int]]:
-    """A table's columns in groups that fit the screen, each led by the first column."""
+def _column_blocks(widths: list[int], screen: int | None) -> list[list[int]]:
+    """Split a table's columns into blocks that fit the screen. Each block repeats the first column."""
     blocks = [[0]]
     for column in range(1, len(widths)):
         if screen and len(blocks[-1]) > 1 and sum(widths[other] + 2 for other in [*blocks[-1], column]) > screen:
@@ -46,12 +40,14 @@ def _blocks(widths: list[int], screen: int | None) -> list[list[int]]:
 
 
 class RunDisplay(Listener):
-    """It also decides when Ctrl-C may stop the run."""
+    """Prints each case as it finishes, with a progress bar on a terminal. It also controls when Ctrl-C works."""
 
-    def __init__(self, on_stderr: bool, verbose: bool = False, brief: bool = False, name_torch: bool = False) -> None:
-        """A `brief` display gives a passing case one line."""
+    def __init__(self, on_stderr: bool, verbose: bool = False, brief: bool = False, show_torch: bool = False) -> None:
+        """With `brief`, a case that passes gets only one line. With `show_torch`, each case shows its torch version."""
         self._printer = Printer(sys.stderr if on_stderr else sys.stdout)
-        self._verbose, self._brief, self._name_torch = verbose, brief and not verbose, name_torch
+        self._verbose = verbose
+        self._brief = brief and not verbose
+        self._show_torch = show_torch
         self._progress: Progress | None = None
 
     def starting(self) -> None:
@@ -68,16 +64,12 @@ class RunDisplay(Listener):
 
     @contextlib.contextmanager
     def live(self, scripts: int) -> Iterator[None]:
-        columns = (
-            SpinnerColumn(),
-            MofNCompleteColumn(),
-            TimeElapsedColumn(),
-            TextColumn("{task.description}", markup=False),
-        )
-        console = self._printer.as_console()
+        console = self._printer.rich_console()
         if not console.is_interactive:
             yield
             return
+        description = TextColumn("{task.description}", markup=False)
+        columns = SpinnerColumn(), MofNCompleteColumn(), TimeElapsedColumn(), description
         self._progress = Progress(
             *columns,
             console=console,
@@ -99,7 +91,7 @@ class RunDisplay(Listener):
             self._progress.update(self._progress.task_ids[0], completed=finished, description=description)
 
     def case(self, case: CaseResult) -> None:
-        if self._progress:  # the bar makes way, and is drawn again below
+        if self._progress:  # the progress bar is removed, and then drawn again below the case
             self._progress.stop()
         self._show_case(case)
         if self._progress:
@@ -110,32 +102,34 @@ class RunDisplay(Listener):
         if in_full:
             self._printer.say()
         self._printer.say(
-            (f"{case.verdict.value:10}", _style(case.failed, case.verdict)),
+            (f"{case.verdict.value:10}", _result_style(case.failed, case.verdict)),
             (f"  {case.id}", "bold"),
             f": {case.reason} ",
-            (f"({placement_label(case, self._name_torch)}, {seconds_taken(case):.1f} s)", "dim"),
+            (f"({lines.placement_label(case, self._show_torch)}, {lines.seconds_taken(case):.1f} s)", "dim"),
         )
-        for line in case_lines(case, all_commands=self._verbose) if in_full else ():
+        for line in lines.case_lines(case, all_commands=self._verbose) if in_full else ():
             if line.is_command:
-                self._printer.say_command(f"  {line.label}", line.text)
+                self._printer.print_command(f"  {line.label}", line.text)
             else:
                 self._printer.say(f"  {line}")
         for script in case.scripts if self._verbose else ():
-            for said in script.stderr_tail.splitlines():
-                self._printer.say((f"  {script.name} stderr | {said}", "dim"))
+            for stderr_line in script.stderr_tail.splitlines():
+                self._printer.say((f"  {script.name} stderr | {stderr_line}", "dim"))
 
     def summary(self, run: RunReport, seconds: float | None = None) -> None:
         self._printer.say()
         if run.error:
             self._printer.say(("error: ", "bold red"), run.error)
-        took = "" if seconds is None else f" in {seconds:.1f} s"
-        self._printer.say((run.summary(), _style(run.failed or run.interrupted)), took)
+        duration = "" if seconds is None else f" in {seconds:.1f} s"
+        self._printer.say((run.summary(), _result_style(run.failed or run.interrupted)), duration)
 
-    def matrix(self, report: AnyReport) -> None:
-        rows = matrix_rows(report)
+    def show_matrix(self, report: AnyReport) -> None:
+        """Print the table of cases and torch versions, and then what changes from one version to the next."""
+        rows = lines.matrix_rows(report)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        styles = [["bold"] * len(widths), *(["bold", *map(_cell_style, row)] for row in matrix_cells(report).values())]
-        for columns in _blocks(widths, self._printer.width):
+        styles = [["bold"] * len(widths)]
+        styles += (["bold", *map(_cell_style, row)] for row in lines.matrix_cells(report).values())
+        for columns in _column_blocks(widths, self._printer.width):
             self._printer.say()
             for row, style in zip(rows, styles, strict=True):
                 self._printer.say(*((row[column].ljust(widths[column] + 2), style[column]) for column in columns))
@@ -144,15 +138,16 @@ class RunDisplay(Listener):
                 self._printer.say((f"torch {run.environment.torch}: ", "bold red"), run.error)
         for comparison in comparisons(report):
             self._printer.say()
-            self._printer.say((comparison_title(comparison), "bold"))
-            for heading, lines in comparison_groups(comparison).items():
+            self._printer.say((lines.comparison_title(comparison), "bold"))
+            for heading, changes in lines.comparison_groups(comparison).items():
                 self._printer.say((f"  {heading}", "bold"))
-                for line in lines:
-                    self._printer.say(f"    {line}")
+                for change in changes:
+                    self._printer.say(f"    {change}")
 
 
-def show_whole_report(report: AnyReport, on_stderr: bool) -> None:
-    display = RunDisplay(on_stderr, brief=True, name_torch=any(run.environments for run in report.runs))
+def show_stored_report(report: AnyReport, on_stderr: bool) -> None:
+    """Print a report that was read from files, in the same form as the output of a run."""
+    display = RunDisplay(on_stderr, brief=True, show_torch=any(run.environments for run in report.runs))
     for run in report.runs:
         for environment in run.environments or [run.environment]:
             display.header(environment)
@@ -160,4 +155,4 @@ def show_whole_report(report: AnyReport, on_stderr: bool) -> None:
             display.case(case)
         display.summary(run)
     if isinstance(report, MatrixReport):
-        display.matrix(report)
+        display.show_matrix(report)

@@ -1,4 +1,4 @@
-"""What `env` shows."""
+"""The output of `ddprepro env`."""
 
 import textwrap
 
@@ -13,9 +13,10 @@ from ddprepro.text import counted
 
 
 def show_interpreter(printer: Printer, interpreter: Interpreter, cases: list[Case], ranks: int) -> None:
+    """Print the interpreter's torch and GPUs, and which of the cases it can run with this number of ranks."""
     placement = place(interpreter, ranks)
     gpus = [f"{gpu}: {name}" for gpu, name in interpreter.gpus.items()] + [placement.gpu_problem]
-    facts = {
+    details = {
         "interpreter": f"{interpreter.executable} (Python {interpreter.python})",
         "torch": interpreter.torch,
         "backends": ", ".join(interpreter.backends),
@@ -23,14 +24,14 @@ def show_interpreter(printer: Printer, interpreter: Interpreter, cases: list[Cas
         "machine": machine.hardware(),
         f"--gpus {ranks}": f"{counted(ranks, 'rank')} on {placement.device} with {placement.backend}",
     }
-    for name, fact in facts.items():
-        printer.say((f"{name:13}", "bold"), fact)
+    for name, value in details.items():
+        printer.say((f"{name:13}", "bold"), value)
 
     skipped: dict[str, str] = {}
     for case in cases:
         for script in case.scripts:
-            where = Plan.of(case, script, interpreter, ranks).placement
-            if script.is_essential and (missing := missing_requirement(case, script, interpreter, where)):
+            script_placement = Plan.of(case, script, interpreter, ranks).placement
+            if script.is_essential and (missing := missing_requirement(case, script, interpreter, script_placement)):
                 skipped.setdefault(case.id, missing.reason)
     runnable = [case.id for case in cases if case.id not in skipped]
     printer.say((f"\n{len(runnable)} of {counted(len(cases), 'case')} can run here", "bold"))
@@ -44,6 +45,6 @@ def show_stored_environments(printer: Printer) -> None:
     hint = " (remove one with --remove VERSION)" if environments else ": none"
     printer.say(("\nEnvironments built by --torch", "bold"), hint)
     for environment in environments:
-        added = f"  with {', '.join(environment.extras)}" if environment.extras else ""
-        state = added if environment.is_ready else "  unfinished"
+        packages = f"  with {', '.join(environment.extras)}" if environment.extras else ""
+        state = packages if environment.is_ready else "  unfinished"
         printer.say(f"  {environment.version:8} {environment.size() / 1e9:5.1f} GB  {environment.folder}{state}")
