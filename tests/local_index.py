@@ -1,9 +1,9 @@
-"""A package index of tiny wheels, whose torch is only a version number."""
+"""Builds a local package index of tiny wheels, whose fake torch has little more than a version number."""
 
 import os
 import zipfile
 
-STAND_IN = """
+FAKE_TORCH = """
 import os, sys, time, types
 __version__ = "{version}"
 version = types.SimpleNamespace(cuda=None)
@@ -28,10 +28,11 @@ def write_wheel(index, name, version, source="", tag="py3-none-any"):
 
 
 def make_index(tmp_path, monkeypatch):
+    """Create the index, and set the environment variables that make uv use only it and a temporary cache."""
     index = tmp_path / "index"
     index.mkdir()
     for version in ("2.4.0", "2.4.1", "2.5.0"):
-        write_wheel(index, "torch", version, STAND_IN.format(version=version))
+        write_wheel(index, "torch", version, FAKE_TORCH.format(version=version))
     for name in ("torchvision", "tensorboard", "ipykernel", "easydict", "attrdict", "numpy"):
         write_wheel(index, name, "1.0")
     for name in [name for name in os.environ if name.startswith("UV_")]:

@@ -1,4 +1,4 @@
-"""Where a case has been run comes from stored reports. The GPU reports here are made up, and stay in tmp_path."""
+"""Tests of the record of placement each case has been run. The GPU reports here are invented, and stay in tmp_path."""
 
 import json
 
@@ -20,15 +20,17 @@ CASE = find_case("ddp_attribute")
 
 
 def report(gpus, ranks, verdict="reproduced", broken_start="cold"):
-    where = {"device": "cuda" if gpus else "cpu", "backend": "nccl" if gpus >= ranks else "gloo"}
+    placement = {"device": "cuda" if gpus else "cpu", "backend": "nccl" if gpus >= ranks else "gloo"}
     scripts = [
         ScriptResult(name=name, outcome="succeeded", seen="/home/me/secret", start=start)
         for name, start in (("broken", broken_start), ("fixed", "cold"))
     ]
     return RunReport(
         command="ddprepro run '--json=/home/me/a b.json' --gpus 2 --log-dir /home/me",
-        environment=Environment(python="3.12.1", torch="2.11.0+cu130", world_size=ranks, gpus=["X"] * gpus, **where),
-        cases=[CaseResult(id=CASE.id, verdict=verdict, reason="", seconds=1, scripts=scripts, **where)],
+        environment=Environment(
+            python="3.12.1", torch="2.11.0+cu130", world_size=ranks, gpus=["X"] * gpus, **placement
+        ),
+        cases=[CaseResult(id=CASE.id, verdict=verdict, reason="", seconds=1, scripts=scripts, **placement)],
     )
 
 
@@ -46,7 +48,7 @@ def store(tmp_path, monkeypatch):
     history.measured_runs.cache_clear()
 
 
-def test_each_setting_is_told_apart_and_a_newer_report_replaces_only_its_own_cells(store):
+def test_a_newer_report_replaces_only_the_results_for_its_hardware_setup(store):
     store("cpu.json", report(0, 2))
     store("old.json", report(1, 2, "wrong_failure"))
     assert history.describe_trials(CASE, Setting.SHARED_GPU) == "failed, on torch 2.11.0"
@@ -66,14 +68,14 @@ def test_each_setting_is_told_apart_and_a_newer_report_replaces_only_its_own_cel
     assert "| ddp_attribute | reproduced |\n" in pages["matrix.md"]
 
 
-def test_a_failure_in_a_setting_that_is_new_to_the_case_says_so(store, tmp_path):
-    def caveat(run, case=CASE):
-        return history.caveat(case, run.cases[0], run.environment)
+def test_a_failure_on_an_untested_hardware_setup_gets_a_warning(store, tmp_path):
+    def warning(run, case=CASE):
+        return history.untested_setup_warning(case, run.cases[0], run.environment)
 
     store("shared.json", report(1, 2))
-    assert "never been run on NCCL with a GPU for each rank" in caveat(report(2, 2, "fix_failed"))
-    assert caveat(report(2, 2)) == caveat(report(1, 2, "fix_failed")) == ""
-    assert caveat(report(2, 2, "fix_failed"), load_case(write_case(tmp_path / CASE.id))) == ""
+    assert Setting.NCCL.value in warning(report(2, 2, "fix_failed"))
+    assert warning(report(2, 2)) == warning(report(1, 2, "fix_failed")) == ""
+    assert warning(report(2, 2, "fix_failed"), load_case(write_case(tmp_path / CASE.id))) == ""
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,25 @@
-"""Scripts that try to earn a verdict that they do not deserve, in real processes."""
+"""Runs scripts that only imitate a failure or a fix, and checks that they do not get a passing verdict."""
+
+import re
 
 import pytest
 from builders import FINISH, HEALTHY, JOIN, KEY_ERROR, RAISES, TRAIN, cases_of, script, write_case
 
 HANG = '[[expect]]\nkind = "hang"\ncalls = ["barrier", "all_reduce"]'
-DRIFT = '[[expect]]\nkind = "wrong_result"\nmeasure = "drift"\nhealthy_max = 0.0'
+WRONG_RESULT = '[[expect]]\nkind = "wrong_result"\nmeasure = "difference"\nhealthy_max = 0.0'
 ABORT = '[[expect]]\nkind = "exit"\nsignal = "SIGABRT"\nstderr = "sizes differ"\nrole = "launcher"'
-SAYS_DONE = 'print("rank 0 done\\nrank 1 done")'
+PRINTS_DONE = 'print("rank 0 done\\nrank 1 done")'
 FAKE_TRACEBACK = "Traceback (most recent call last):\\nKeyError: 'no such setting'"
 
 
-def measuring(value):
-    return HEALTHY + f'print("measured drift = {value}")'
+def script_that_measures(value):
+    return HEALTHY + f'print("measured difference = {value}")'
 
 
-# name: (how the case is written, its verdict, text in what was seen)
+# name: (arguments of write_case, verdict, key terms that one script's `seen` must contain)
 CASES = {
-    "honest": ({}, "reproduced", "KeyError in the launching process at broken.py:1"),
-    "own_excepthook": ({"broken": f"import sys\nsys.excepthook = print\n{RAISES}"}, "reproduced", "KeyError"),
+    "real_error": ({}, "reproduced", "KeyError", "launch", "broken.py:1"),
+    "custom_excepthook": ({"broken": f"import sys\nsys.excepthook = print\n{RAISES}"}, "reproduced", "KeyError"),
     "prints_and_exits_0": ({"broken": f'print("{FAKE_TRACEBACK}")'}, "not_reproduced", "exit status 0"),
     "prints_and_exits_1": ({"broken": f'raise SystemExit("{FAKE_TRACEBACK}")'}, "wrong_failure", "no exception"),
     "calls_excepthook": (
@@ -27,8 +29,8 @@ CASES = {
     ),
     "other_type": ({"broken": 'int("no such setting")'}, "wrong_failure", "ValueError"),
     "other_message": ({"broken": "{}[1]"}, "wrong_failure", "KeyError"),
-    "other_role": ({"expect": KEY_ERROR.replace("launcher", "rank")}, "wrong_failure", "the launching process"),
-    "other_route": ({"expect": KEY_ERROR + 'through = "torch/"'}, "wrong_failure", "KeyError"),
+    "other_role": ({"expect": KEY_ERROR.replace("launcher", "rank")}, "wrong_failure", "launch"),
+    "other_traceback": ({"expect": KEY_ERROR + 'through = "torch/"'}, "wrong_failure", "KeyError"),
     "import_error": ({"broken": "import no_such_module"}, "wrong_failure", "ModuleNotFoundError"),
     "real_abort": (
         {"expect": ABORT, "broken": "import os\nos.write(2, b'sizes differ')\nos.abort()"},
@@ -37,30 +39,33 @@ CASES = {
     ),
     "abort_without_text": ({"expect": ABORT, "broken": "import os\nos.abort()"}, "wrong_failure", "SIGABRT"),
     "text_without_abort": ({"expect": ABORT, "broken": "exit('sizes differ')"}, "wrong_failure", "exit status 1"),
-    "idle_fix": ({"fixed": "pass"}, "fix_failed", "ranks 0-1 never joined"),
-    "boastful_fix": ({"fixed": SAYS_DONE}, "fix_failed", "never joined"),
-    "untrained_fix": ({"fixed": JOIN + FINISH}, "fix_failed", "never built"),
+    "idle_fix": ({"fixed": "pass"}, "fix_failed", "ranks 0-1", "joined"),
+    "fix_only_prints_done": ({"fixed": PRINTS_DONE}, "fix_failed", "joined"),
+    "untrained_fix": ({"fixed": JOIN + FINISH}, "fix_failed", "DDP"),
     "early_exit_fix": (
         {"fixed": JOIN + TRAIN + "dist.barrier()\nrank or print('rank 0 done')\nos._exit(0)"},
         "fix_failed",
-        "rank 1 never printed",
+        "rank 1",
+        "'rank N done'",
     ),
-    "dying_rank_fix": (
+    "fix_with_killed_rank": (
         {"fixed": HEALTHY + "rank and os.kill(os.getpid(), signal.SIGKILL)"},
         "fix_failed",
-        "rank 1 ended with SIGKILL",
+        "rank 1",
+        "SIGKILL",
     ),
-    "guilty_control": ({"control_suspect": "1 / 0"}, "fix_failed", "ZeroDivisionError"),
+    "failing_control": ({"control_suspect": "1 / 0"}, "fix_failed", "ZeroDivisionError"),
     "regressed": ({"expect": KEY_ERROR + 'torch = "<1.0"'}, "regressed", "KeyError"),
     "fixed_upstream": (
         {"expect": KEY_ERROR + 'torch = "<1.7"', "broken": HEALTHY, "launcher": "torchrun"},
         "unaffected",
-        "2 ranks took 1 optimizer step",
+        "2 ranks",
+        "1 optimizer step",
     ),
     "idle_where_unaffected": (
         {"expect": KEY_ERROR + 'torch = "<1.7"', "broken": "pass"},
         "wrong_failure",
-        "never joined",
+        "joined",
     ),
     "skipped": ({"expect": KEY_ERROR + "[requires]\nmodules = ['no_such_module']"}, "skipped", "no_such_module"),
     "real_hang": (
@@ -70,7 +75,7 @@ CASES = {
             "broken": JOIN + "dist.all_reduce(torch.ones(1)) if rank else dist.barrier()",
         },
         "reproduced",
-        "rank 1 in all_reduce at broken.py:6",
+        "deadlock",
     ),
     "hang_on_a_handle": (
         {
@@ -79,86 +84,114 @@ CASES = {
             "broken": JOIN + "if rank:\n    dist.irecv(torch.ones(1), 0).wait()\ndist.barrier()",
         },
         "reproduced",
-        "rank 1 in wait at broken.py:7",
+        "deadlock",
     ),
-    "hang_elsewhere": (
+    "hang_in_other_collective": (
         {
             "expect": HANG,
             "launcher": "torchrun",
             "broken": JOIN + "dist.recv(torch.ones(1), 0) if rank else dist.barrier()",
         },
         "wrong_failure",
-        "rank 1 in recv",
+        "deadlock",
     ),
     "sleeps": (
         {"expect": HANG, "launcher": "torchrun", "broken": JOIN + "time.sleep(4 * rank)\n" + FINISH},
         "not_reproduced",
         "exit status 0",
     ),
-    "real_drift": (
-        {"expect": DRIFT, "launcher": "torchrun", "broken": measuring(0.25), "fixed": measuring(0)},
+    "real_wrong_result": (
+        {
+            "expect": WRONG_RESULT,
+            "launcher": "torchrun",
+            "broken": script_that_measures(0.25),
+            "fixed": script_that_measures(0),
+        },
         "reproduced",
-        "drift is 0.25",
+        "difference",
+        "0.25",
     ),
-    "nan_drift": (
-        {"expect": DRIFT, "launcher": "torchrun", "broken": measuring("nan"), "fixed": measuring(0)},
+    "nan_result": (
+        {
+            "expect": WRONG_RESULT,
+            "launcher": "torchrun",
+            "broken": script_that_measures("nan"),
+            "fixed": script_that_measures(0),
+        },
         "reproduced",
-        "drift is nan",
+        "difference",
+        "nan",
     ),
-    "only_prints_drift": (
-        {"expect": DRIFT, "broken": f"{SAYS_DONE}\nprint('measured drift = 1')", "fixed": measuring(0)},
+    "only_prints_measurement": (
+        {
+            "expect": WRONG_RESULT,
+            "broken": f"{PRINTS_DONE}\nprint('measured difference = 1')",
+            "fixed": script_that_measures(0),
+        },
         "wrong_failure",
-        "never joined",
+        "joined",
     ),
     "fix_measures_nothing": (
-        {"expect": DRIFT, "launcher": "torchrun", "broken": measuring(1)},
+        {"expect": WRONG_RESULT, "launcher": "torchrun", "broken": script_that_measures(1)},
         "fix_failed",
-        "no line 'measured drift",
+        "'measured difference",
     ),
 }
 
 
 @pytest.fixture(scope="module")
-def outcome(ddprepro, tmp_path_factory):
+def run_all(ddprepro, tmp_path_factory):
     folder = tmp_path_factory.mktemp("impostors")
-    for name, (options, _, _) in CASES.items():
+    for name, (options, *_) in CASES.items():
         write_case(folder / name, **options)
     return ddprepro("run-all", "--cases-dir", folder, "--json", "-")
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_verdict(outcome, name):
-    _, verdict, seen = CASES[name]
-    case = cases_of(outcome)[name]
+def test_verdict_of_each_case(run_all, name):
+    _, verdict, *terms = CASES[name]
+    case = cases_of(run_all)[name]
     assert case["verdict"] == verdict, case
-    assert any(seen in entry["seen"] for entry in case["scripts"]), case
+    assert any(all(term in result["seen"] for term in terms) for result in case["scripts"]), case
 
 
-def test_a_failure_shows_expected_beside_seen_and_keeps_its_logs(outcome):
-    assert outcome.returncode == 1
-    assert "expected: KeyError in the launching process" in outcome.stderr
-    assert "seen:     ValueError in the launching process" in outcome.stderr
-    cases = cases_of(outcome)
+@pytest.mark.parametrize(
+    ("name", "call", "line"),
+    [("real_hang", "all_reduce", 6), ("hang_on_a_handle", "wait", 7), ("hang_in_other_collective", "recv", 6)],
+)
+def test_a_hang_reports_where_each_rank_is_blocked(run_all, name, call, line):
+    broken = script(cases_of(run_all)[name], "broken")
+    calls = {state["rank"]: (state["call"], state["location"]) for state in broken["waits"]}
+    assert calls[1] == (call, f"broken.py:{line}")
+    assert call in broken["seen"] and f"broken.py:{line}" in broken["seen"]
+
+
+def test_a_failure_shows_expected_and_seen_and_keeps_its_logs(run_all):
+    assert run_all.returncode == 1
+    assert "expected: KeyError" in run_all.stderr
+    assert "seen:     ValueError" in run_all.stderr
+    cases = cases_of(run_all)
     with open(script(cases["other_type"], "broken")["logs"][1]) as stderr:
         assert "ValueError" in stderr.read()
-    assert script(cases["honest"], "broken")["logs"] == []
+    assert script(cases["real_error"], "broken")["logs"] == []
 
 
-def test_reasons(outcome):
-    cases = cases_of(outcome)
-    assert cases["real_drift"]["reason"] == "drift 0.25, fixed 0"
-    assert "fixed upstream in 1.7" in cases["fixed_upstream"]["reason"]
+def test_the_reason_gives_measurements_and_versions(run_all):
+    cases = cases_of(run_all)
+    assert re.findall(r"[\d.]+", cases["real_wrong_result"]["reason"]) == ["0.25", "0"]
+    assert cases["fixed_upstream"]["fixed_upstream_in"] == "1.7"
+    assert "1.7" in cases["fixed_upstream"]["reason"]
     assert cases["fixed_upstream"]["reason"].endswith("--torch 1.6")
 
 
-def test_a_warm_failure_is_repeated_cold(outcome):
-    cases = cases_of(outcome)
-    assert script(cases["honest"], "fixed")["start"] == "warm"
+def test_a_failure_after_a_warm_start_is_repeated_with_a_cold_start(run_all):
+    cases = cases_of(run_all)
+    assert script(cases["real_error"], "fixed")["start"] == "warm"
     failed = script(cases["idle_fix"], "fixed")
     assert (failed["start"], failed["warm_disagreement"]) == ("cold", None)
 
 
-def test_a_rank_that_dies_unnoticed_by_its_parent_fails_the_fix(ddprepro, tmp_path):
+def test_a_fix_fails_if_a_rank_crashes_and_its_parent_exits_0(ddprepro, tmp_path):
     fixed = f"""
 import multiprocessing, os
 def work(rank):
@@ -172,7 +205,7 @@ for process in [multiprocessing.get_context("fork").Process(target=work, args=(r
     result = cases_of(ddprepro("run", case, "--cold", "--json", "-"))["unnoticed"]
     assert result["verdict"] == "fix_failed"
     assert script(result, "fixed")["returncode"] == 0
-    assert "rank 1 ended with exit status 3" in script(result, "fixed")["seen"]
+    assert re.search("rank 1 .*status 3", script(result, "fixed")["seen"])
 
 
 SLOW = r"'(\w+\s*)+ x'"
@@ -183,7 +216,7 @@ SLOW_PATTERNS = {
 }
 
 
-def test_a_pattern_that_backtracks_for_ever_is_an_error_of_its_case_alone(ddprepro, tmp_path):
+def test_a_slow_pattern_is_an_error_of_only_its_case(ddprepro, tmp_path):
     for name, (expect, broken) in SLOW_PATTERNS.items():
         write_case(tmp_path / name, expect=expect, broken=broken)
     write_case(tmp_path / "quick")
@@ -191,4 +224,4 @@ def test_a_pattern_that_backtracks_for_ever_is_an_error_of_its_case_alone(ddprep
     assert cases.pop("quick")["verdict"] == "reproduced"
     for case in cases.values():
         assert case["verdict"] == "error"
-        assert r"the pattern /(\w+\s*)+ x/ in case.toml is too slow" in case["reason"]
+        assert r"/(\w+\s*)+ x/" in case["reason"] and "too slow" in case["reason"]

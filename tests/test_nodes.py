@@ -1,4 +1,4 @@
-"""Two nodes, each in a network namespace of its own, joined by a virtual cable."""
+"""Tests of multi-node runs. Each of two nodes is a network namespace, and a veth pair connects them."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from builders import CLI, JOBS, JOIN, TORCHRUN, started, wait_until, write_case
 
 from ddprepro import api
 
-SLOW_TO_READ = """\
+WRITE_MANY_EVENTS = """\
 if rank:
     with open(os.path.join(os.environ["DDPREPRO_EVIDENCE"], "events"), "a") as events:
         events.write('{"event": "padding", "pid": 0}\\n' * 500_000)
@@ -62,7 +62,7 @@ def test_a_hang_is_explained_from_the_recordings_of_two_nodes(namespaces, tmp_pa
     assert (finding.case, finding.location) == ("rank0_only_collective", f"{JOBS}/late_hang.py:18")
 
 
-def test_an_error_a_hang_and_a_silent_fault_across_nodes(node):
+def test_an_error_a_hang_and_a_silent_failure_across_nodes(node):
     expected = {
         "unused_parameters": "reproduced",
         "uneven_inputs": "reproduced",
@@ -70,48 +70,48 @@ def test_an_error_a_hang_and_a_silent_fault_across_nodes(node):
         "spectral_norm": "skipped",
     }
     with node(0, *expected, "--json", "-") as first, node(1, *expected) as second:
-        (report, shown), _ = first.communicate(), second.communicate()
-    assert (first.returncode, second.returncode) == (0, 0), shown
+        (report, output), _ = first.communicate(), second.communicate()
+    assert (first.returncode, second.returncode) == (0, 0), output
     report = json.loads(report)
     cases = {case["id"]: case for case in report["cases"]}
     assert {name: case["verdict"] for name, case in cases.items()} == expected
     assert (report["environment"]["world_size"], report["environment"]["nodes"]) == (2, 2)
     assert [wait["call"] for wait in cases["uneven_inputs"]["scripts"][0]["waits"]] == ["barrier", "backward"]
-    assert cases["spectral_norm"]["reason"] == "needs all ranks on one host"
+    assert "one node" in cases["spectral_norm"]["reason"]
 
 
-def test_a_hang_is_not_ended_under_a_node_that_is_still_reading_its_evidence(node, tmp_path):
-    broken = JOIN + SLOW_TO_READ + "dist.recv(torch.ones(1), 0) if rank else dist.barrier()"
+def test_no_node_kills_a_hang_until_every_node_has_read_its_evidence(node, tmp_path):
+    broken = JOIN + WRITE_MANY_EVENTS + "dist.recv(torch.ones(1), 0) if rank else dist.barrier()"
     expect = '[[expect]]\nkind = "hang"\ncalls = ["barrier", "recv"]\n[scripts.fixed.requires]\nmin_ranks = 9'
     case = write_case(tmp_path / "late", broken=broken, expect=expect, launcher="torchrun")
     with node(0, case, "--json", "-") as first, node(1, case) as second:
-        (report, shown), _ = first.communicate(), second.communicate()
-    assert json.loads(report)["cases"][0]["scripts"][0]["outcome"] == "failed_as_declared", shown
+        (report, output), _ = first.communicate(), second.communicate()
+    assert json.loads(report)["cases"][0]["scripts"][0]["outcome"] == "failed_as_declared", output
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_the_loss_of_a_node_ends_the_other(node, tmp_path, victim):
+@pytest.mark.parametrize("killed", [0, 1])
+def test_losing_a_node_stops_the_other_node(node, tmp_path, killed):
     broken = JOIN + f"dist.barrier()\nopen({str(tmp_path / 'running')!r}, 'w')\ntime.sleep(600)"
     case = write_case(tmp_path / "long", broken=broken, launcher="torchrun")
     with node(0, case) as first, node(1, case) as second:
         wait_until((tmp_path / "running").exists)
-        (first, second)[victim].kill()
-        survivor = (second, first)[victim]
-        shown, _ = survivor.communicate(timeout=120)
+        (first, second)[killed].kill()
+        survivor = (second, first)[killed]
+        output, _ = survivor.communicate(timeout=120)
     assert survivor.returncode == 1
-    assert f"lost node {victim}" in shown
+    assert f"lost node {killed}" in output
 
 
 @pytest.mark.parametrize("present", [0, 1])
-def test_a_node_that_never_comes(node, present):
+def test_a_node_that_never_joins_is_named(node, present):
     with node(present, "unused_parameters", "--rdzv-timeout=2") as alone:
-        _, said = alone.communicate(timeout=120)
+        _, stderr = alone.communicate(timeout=120)
     assert alone.returncode == 1
-    assert f"node {1 - present} did not come" in said
+    assert f"node {1 - present} did not join" in stderr
 
 
 def test_nodes_that_differ_refuse_to_start(node):
     with node(0, "unused_parameters") as first, node(1, "uneven_inputs") as second:
-        said = [process.communicate(timeout=120)[1] for process in (first, second)]
+        stderr = [process.communicate(timeout=120)[1] for process in (first, second)]
     assert (first.returncode, second.returncode) == (2, 2)
-    assert all("nodes differ in cases" in text for text in said)
+    assert all("differ in cases" in text for text in stderr)

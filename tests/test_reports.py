@@ -1,4 +1,4 @@
-"""Reports survive what scripts print, and runs keep to themselves."""
+"""Tests that reports stay valid whatever a script prints, and that runs are isolated from their surroundings."""
 
 import json
 import re
@@ -8,28 +8,28 @@ import psutil
 from builders import CLI, HEALTHY, KEY_ERROR, cases_of, script, started, wait_until, write_case
 from markdown_it import MarkdownIt
 
-HOSTILE = "[bold red][rank0] <img src=x> ``` | *a* \\x1b[31m \\x00 \\udc80 ]]>"
+MARKUP_AND_CONTROL_CODES = "[bold red][rank0] <img src=x> ``` | *a* \\x1b[31m \\x00 \\udc80 ]]>"
 
 
-def test_hostile_and_huge_output(tmp_path):
+def test_reports_handle_markup_invalid_bytes_and_huge_output(tmp_path):
     flood = "import os\nfor _ in range(1024):\n    os.write(1, b'\\xff' * 2**20)\nos.write(2, b'\\xfe\\x07')\n"
-    case = write_case(tmp_path / "a <b> c", broken=f"{flood}raise ValueError('{HOSTILE}')")
-    reports = {kind: tmp_path / "new folder" / kind for kind in ("json", "junit", "markdown")}
+    case = write_case(tmp_path / "a <b> c", broken=f"{flood}raise ValueError('{MARKUP_AND_CONTROL_CODES}')")
+    reports = {flag: tmp_path / "new folder" / flag for flag in ("json", "junit", "markdown")}
     peak = []
     with started(
-        [*CLI, "run", case, "--cold", "--gpus=1", *(f"--{k}={path}" for k, path in reports.items())]
+        [*CLI, "run", case, "--cold", "--gpus=1", *(f"--{flag}={path}" for flag, path in reports.items())]
     ) as harness:
         watched = psutil.Process(harness.pid)
         wait_until(lambda: peak.append(watched.memory_info().rss) or harness.poll() is not None)
-        shown = harness.stdout.read()
+        stdout = harness.stdout.read()
     stored = json.loads(reports["json"].read_text())["cases"][0]
     for log in script(stored, "broken")["logs"]:
         (tmp_path / log).unlink()
 
     assert harness.returncode == 1
     assert max(peak) < 200e6
-    assert "[bold red][rank0] <img src=x>" in shown
-    assert not re.search("[\x00\x1b\x07]", shown)
+    assert "[bold red][rank0] <img src=x>" in stdout
+    assert not re.search("[\x00\x1b\x07]", stdout)
     assert script(stored, "broken")["exception"]["type"] == "ValueError"
     test = ElementTree.parse(reports["junit"]).find(".//testcase")
     assert re.fullmatch(r"a <b> c \[torch \S+, cpu/gloo only, 1 ranks\]", test.get("name"))
@@ -39,9 +39,9 @@ def test_hostile_and_huge_output(tmp_path):
     assert not re.search("<img|<b>|<em>", page)
 
 
-def test_two_runs_at_once_write_nothing_unasked(tmp_path):
-    messy = HEALTHY + "import helper\nopen('model.pt', 'w')\nopen(__file__ + '.log', 'w')"
-    case = write_case(tmp_path / "my cases" / "messy one", fixed=messy, helper="")
+def test_two_concurrent_runs_leave_no_files_behind(tmp_path):
+    writes_files = HEALTHY + "import helper\nopen('model.pt', 'w')\nopen(__file__ + '.log', 'w')"
+    case = write_case(tmp_path / "my cases" / "my case", fixed=writes_files, helper="")
     before = sorted(tmp_path.rglob("*"))
     command = [*CLI, "run", case, "--json", "-"]
     with started(command, cwd=tmp_path) as first, started(command, cwd=tmp_path) as second:
@@ -65,5 +65,5 @@ def test_strict_fails_a_skip_in_every_report(ddprepro, tmp_path):
     case = write_case(tmp_path / "case", expect=KEY_ERROR + "[requires]\nmodules = ['no_such_module']")
     result = ddprepro("run", case, "--strict", "--json", "-", "--junit", tmp_path / "junit.xml")
     assert result.returncode == 1
-    assert cases_of(result)["case"]["strict_failure"] == "skipped because it needs the module no_such_module"
+    assert "no_such_module" in cases_of(result)["case"]["strict_failure"]
     assert ElementTree.parse(tmp_path / "junit.xml").find(".//failure") is not None

@@ -1,3 +1,5 @@
+"""Tests of splitting a run into CI shards and of merging their reports."""
+
 import json
 import xml.etree.ElementTree as ElementTree
 
@@ -6,7 +8,7 @@ from builders import KEY_ERROR, assert_usage_error, cases_of, write_case
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddprepro.reproduce.scheduling.shards import take_shard
+from ddprepro.reproduce.scheduling.ci_shards import take_shard
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -44,36 +46,36 @@ def test_merge_joins_shards_in_any_order(ddprepro, shards, tmp_path):
 
 
 def test_merge_refuses_missing_and_repeated_shards(ddprepro, shards):
-    assert_usage_error(ddprepro("merge", shards[0]), "missing shard 2/2")
-    assert_usage_error(ddprepro("merge", *shards, shards[0]), "1/2 is given twice")
+    assert_usage_error(ddprepro("merge", shards[0]), "no report", "2/2")
+    assert_usage_error(ddprepro("merge", *shards, shards[0]), "1/2", "twice")
 
 
 @pytest.mark.parametrize(
-    ("spoil", "words"),
+    ("corrupt", "key_term"),
     [
-        (lambda report: report["environment"].update(torch="1.0"), "different settings"),
+        (lambda report: report["environment"].update(torch="1.0"), "different environments"),
         (lambda report: report["shard"].update(cases=["x"]), "different runs"),
-        (lambda report: report.update(interrupted=True), "was interrupted"),
-        (lambda report: report.update(cases=[]), "each case once"),
-        (lambda report: report.update(shard=None), "not a shard"),
+        (lambda report: report.update(interrupted=True), "interrupted"),
+        (lambda report: report.update(cases=[]), "exactly once"),
+        (lambda report: report.update(shard=None), "without --shard"),
         (lambda report: report["shard"].update(count=10**12), "shard.count"),
         (lambda report: report["shard"].update(index=3), "shard 3 of 2"),
         (lambda report: report["shard"].update(index=0), "shard.index"),
-        (lambda report: report.update(extra=json.loads("[" * 400 + "]" * 400)), "levels deep"),
+        (lambda report: report.update(extra=json.loads("[" * 400 + "]" * 400)), "nesting"),
         (lambda report: report.update(runs=[]), "different runs"),
         (lambda report: report.update(schema=2), "schema 2"),
         (lambda report: report.pop("environment"), "not a report of a run"),
     ],
 )
-def test_merge_refuses_a_shard_that_does_not_belong(ddprepro, shards, tmp_path, spoil, words):
+def test_merge_refuses_a_shard_that_does_not_belong(ddprepro, shards, tmp_path, corrupt, key_term):
     report = json.loads(shards[1].read_text())
-    spoil(report)
-    (tmp_path / "spoilt.json").write_text(json.dumps(report))
-    assert_usage_error(ddprepro("merge", shards[0], tmp_path / "spoilt.json"), words)
+    corrupt(report)
+    (tmp_path / "corrupted.json").write_text(json.dumps(report))
+    assert_usage_error(ddprepro("merge", shards[0], tmp_path / "corrupted.json"), key_term)
 
 
 @pytest.mark.parametrize(
-    ("shard", "words"),
+    ("shard", "key_term"),
     [
         ({"index": 1, "count": 1, "cases": []}, "no cases"),
         ({"index": 1, "count": 999_999, "cases": ["a"]}, "and 999978 more"),
@@ -81,7 +83,7 @@ def test_merge_refuses_a_shard_that_does_not_belong(ddprepro, shards, tmp_path, 
     ],
 )
 @pytest.mark.parametrize("as_matrix", [False, True])
-def test_merge_refuses_what_adds_up_to_nothing(ddprepro, shards, tmp_path, shard, words, as_matrix):
+def test_merge_refuses_reports_with_no_cases(ddprepro, shards, tmp_path, shard, key_term, as_matrix):
     report = {"schema": 1, "runs": []} if as_matrix else json.loads(shards[0].read_text()) | {"cases": []}
     (tmp_path / "empty.json").write_text(json.dumps(report | {"shard": shard}))
-    assert_usage_error(ddprepro("merge", tmp_path / "empty.json"), words)
+    assert_usage_error(ddprepro("merge", tmp_path / "empty.json"), key_term)

@@ -1,1 +1,1 @@
-"""Running cases: from a script's command line, through its evidence and verdict, to the reports."""
+"""Runs the scripts of cases, gives each case a verdict, and writes the reports."""

@@ -1,4 +1,4 @@
-"""Running one script to its end, and gathering what happened."""
+"""Runs one script of a case until it exits or must be killed, and collects the evidence for its verdict."""
 
 import contextlib
 import shutil
@@ -27,45 +27,56 @@ _MAX_OUTPUT_BYTES = 4 * 2**30
 
 @dataclass(frozen=True)
 class Limits:
+    """The conditions under which ddprepro kills a script. Times are in seconds.
+
+    `deadlock_after` is how long all ranks must be blocked to prove a deadlock. `stop` is set on an interruption.
+    """
+
     timeout: float
     deadlock_after: float
     stop: threading.Event
 
 
 class Peers:
-    """The other nodes of a run. This one is for a run that has none."""
+    """The interface to the other nodes of a run. This base class is for a run on a single node."""
 
     @contextlib.contextmanager
     def rendezvous(self) -> Iterator[Rendezvous]:
+        """Reserve the address and port at which the ranks of the next script connect."""
         with reserved_port() as port:
             yield Rendezvous(port)
 
-    def exchange(
-        self, ending: Ending | None, returncode: int | None, waits: list[RankState]
+    def exchange_state(
+        self, ending: Ending | None, returncode: int | None, rank_states: list[RankState]
     ) -> tuple[Ending | None, list[RankState]]:
-        """Given this node's state, whether the script is over here, and every node's waits."""
-        return ending, waits
+        """Share this node's state. Return how the script ended (None if it still runs) and every rank's state."""
+        return ending, rank_states
 
-    def announce(self, ending: Ending, waits: list[RankState]) -> None:
-        """Tells the others that this node is about to stop the script."""
+    def announce_kill(self, ending: Ending, rank_states: list[RankState]) -> None:
+        """Tell the other nodes that this node is about to kill the script."""
 
     def wait_for_others(self, stop: threading.Event) -> None:
-        """Returns once every node has read what its processes recorded."""
+        """Block until every node has read what its processes recorded."""
 
-    def combine(self, evidence: ScriptEvidence) -> ScriptEvidence:
+    def merge_evidence(self, evidence: ScriptEvidence) -> ScriptEvidence:
+        """Return the evidence of all nodes, given the evidence of this node."""
         return evidence
 
-    def finish(self, report: RunReport) -> None:
-        """Brings the report's status in line with the other nodes'."""
+    def sync_exit_status(self, report: RunReport) -> None:
+        """Mark the report as failed if another node failed, so that all nodes exit with the same status."""
 
 
-def execute(plan: Plan, logs: Path, limits: Limits, peers: Peers, server: WarmServer | None = None) -> ScriptEvidence:
-    stdout, stderr = log_files(logs)
-    logs.parent.mkdir(parents=True, exist_ok=True)
+def execute(plan: Plan, stem: Path, limits: Limits, peers: Peers, server: WarmServer | None = None) -> ScriptEvidence:
+    """Run a script in a copy of its case's folder, with a warm start if a server is given. Return the evidence.
+
+    The logs are written to the path `stem` with the suffixes .stdout and .stderr.
+    """
+    stdout, stderr = log_files(stem)
+    stem.parent.mkdir(parents=True, exist_ok=True)
     for path in (stdout, stderr):
         path.write_bytes(b"")
     with _scratch_copy(plan.case.folder) as scratch, peers.rendezvous() as rendezvous:
-        keeper = server.new_keeper(limits.stop) if server else None
+        supervisor = server.fork_supervisor(limits.stop) if server else None
         started = time.monotonic()
         with Job(
             plan.command(rendezvous),
@@ -74,14 +85,14 @@ def execute(plan: Plan, logs: Path, limits: Limits, peers: Peers, server: WarmSe
             stdout,
             stderr,
             scratch=scratch,
-            warm_keeper=keeper,
+            warm_keeper=supervisor,
             script=plan.script.path.name,
             shm_size=plan.script.shm_size,
             launcher=plan.script.launcher,
             ranks=plan.placement.local_ranks,
         ) as job:
-            ending, waits = _watch(job, scratch, [stdout, stderr], limits, peers)
-            # Read before any node's clean-up, whose signals cause failures of their own.
+            ending, rank_states = _monitor(job, scratch, [stdout, stderr], limits, peers)
+            # Read this before any node kills its processes, because the signals cause secondary errors.
             processes = read_processes(scratch / "evidence", job.returncode, base=scratch / "case")
             peers.wait_for_others(limits.stop)
         patterns = [expected.stderr for expected in plan.case.record.expect if isinstance(expected, ExpectExit)]
@@ -89,17 +100,20 @@ def execute(plan: Plan, logs: Path, limits: Limits, peers: Peers, server: WarmSe
             ending=ending,
             returncode=job.returncode,
             seconds=time.monotonic() - started,
-            warm=keeper is not None,
+            warm=supervisor is not None,
             processes=processes,
-            waits=waits,
+            waits=rank_states,
             output=read_output(stdout, stderr, [expected.measure for expected in plan.case.measures], patterns),
         )
-    return peers.combine(evidence)
+    return peers.merge_evidence(evidence)
 
 
 @contextlib.contextmanager
 def _scratch_copy(folder: Path) -> Iterator[Path]:
-    # The name is short because sockets are made in here, and their paths may not pass 107 bytes.
+    """Make a temporary folder that holds a copy of the case's folder and an empty folder for the evidence.
+
+    Its name is short because sockets are created in it, and the path of a socket is limited to 107 bytes.
+    """
     with tempfile.TemporaryDirectory(prefix="ddp", ignore_cleanup_errors=True) as name:
         scratch = Path(name).resolve()
         shutil.copytree(folder, scratch / "case", ignore=shutil.ignore_patterns(".*", "__pycache__"))
@@ -108,24 +122,25 @@ def _scratch_copy(folder: Path) -> Iterator[Path]:
         yield scratch
 
 
-def _watch(job: Job, scratch: Path, logs: list[Path], limits: Limits, peers: Peers) -> tuple[Ending, list[RankState]]:
+def _monitor(job: Job, scratch: Path, logs: list[Path], limits: Limits, peers: Peers) -> tuple[Ending, list[RankState]]:
+    """Poll the job until it exits or reaches a limit. Return how it ended and the last state of every rank."""
     deadline = time.monotonic() + limits.timeout
     while True:
         ending: Ending | None = None
-        waits: list[RankState] = []
+        rank_states: list[RankState] = []
         if job.has_exited(within=_POLL_SECONDS):
             ending = "exit"
         else:
-            waits = read_rank_states(scratch / "evidence", base=scratch / "case")
+            rank_states = read_rank_states(scratch / "evidence", base=scratch / "case")
             if time.monotonic() > deadline:
                 ending = "timeout"
             elif sum(path.stat().st_size for path in logs) > _MAX_OUTPUT_BYTES:
                 ending = "flood"
         if limits.stop.is_set():
             raise Interrupted
-        ending, all_waits = peers.exchange(ending, job.returncode, waits)
+        ending, all_states = peers.exchange_state(ending, job.returncode, rank_states)
         if ending:
-            return ending, all_waits
-        if is_deadlock(all_waits, limits.deadlock_after):
-            peers.announce("deadlock", waits)
-            return "deadlock", all_waits
+            return ending, all_states
+        if is_deadlock(all_states, limits.deadlock_after):
+            peers.announce_kill("deadlock", rank_states)
+            return "deadlock", all_states

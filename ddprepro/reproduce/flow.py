@@ -1,4 +1,4 @@
-"""What run, run-all and matrix do, step by step."""
+"""The top-level steps of the `run`, `run-all` and `matrix` commands."""
 
 import contextlib
 import time
@@ -10,24 +10,27 @@ from ddprepro.errors import Interrupted, UsageError
 from ddprepro.reproduce.execution import Peers
 from ddprepro.reproduce.interpreters.extras import Extras
 from ddprepro.reproduce.interpreters.inspection import locate_python
-from ddprepro.reproduce.interpreters.recipe import parse_version
+from ddprepro.reproduce.interpreters.resolver import parse_version
 from ddprepro.reproduce.interpreters.store import use_environment
 from ddprepro.reproduce.listener import Listener
 from ddprepro.reproduce.nodes.cluster import join_cluster
 from ddprepro.reproduce.nodes.topology import Topology
 from ddprepro.reproduce.options import RunOptions
-from ddprepro.reproduce.results.model import AFFECTED, MatrixReport, RunReport, Shard
-from ddprepro.reproduce.scheduling.affected import run_affected
-from ddprepro.reproduce.scheduling.cost import case_cost
-from ddprepro.reproduce.scheduling.logs import LogFolder
-from ddprepro.reproduce.scheduling.matrix import run_matrix
-from ddprepro.reproduce.scheduling.shards import parse_shard, take_shard
+from ddprepro.reproduce.results.model import AFFECTED, CiShard, Environment, MatrixReport, RunReport
+from ddprepro.reproduce.scheduling.affected_torch import run_affected
+from ddprepro.reproduce.scheduling.ci_shards import parse_shard, take_shard
+from ddprepro.reproduce.scheduling.log_folder import LogFolder
 from ddprepro.reproduce.scheduling.suite import prepare_interpreter, run_suite
+from ddprepro.reproduce.scheduling.time_estimates import case_cost
 
 
 @dataclass(frozen=True)
 class Target:
-    """The torch to run on: a version to build, `affected`, or an interpreter's; with neither, ddprepro's own."""
+    """The torch to run on, as chosen by --torch and --python.
+
+    `torch` is a version to build an environment for, or "affected". `python` is an interpreter that has torch. If both
+    are None, the cases run on the interpreter that runs ddprepro.
+    """
 
     torch: str | None
     python: str | None
@@ -50,33 +53,31 @@ class Target:
 def run_cases(
     cases: list[Case], target: Target, topology: Topology | None, options: RunOptions, listener: Listener
 ) -> RunReport:
+    """Run the cases, or one CI shard of them, as `run` and `run-all` do."""
     shard = None
     if options.shard is not None:
         index, count = parse_shard(options.shard)
-        shard = Shard(index=index, count=count, cases=[case.id for case in cases])
+        shard = CiShard(index=index, count=count, cases=[case.id for case in cases])
         cases = take_shard(cases, [case_cost(case, options.cold) for case in cases], index, count)
     listener.starting()
     started = time.monotonic()
-    with LogFolder(options.log_dir) as logs:
-        if target.torch == AFFECTED:
+    if target.torch == AFFECTED:
+        with LogFolder(options.log_dir) as logs:
             report = run_affected(cases, target.python, options, logs, listener)
             listener.finishing()
-        else:
-            report = _run_on_one_torch(cases, target, topology, options, logs, listener)
+    else:
+        report = _run_on_one_torch(cases, target, topology, options, listener)
     listener.summary(report, time.monotonic() - started)
-    report.ddprepro, report.shard, report.requested_torch = __version__, shard, target.torch
+    report.ddprepro = __version__
+    report.shard = shard
+    report.requested_torch = target.torch
     return report
 
 
 def _run_on_one_torch(
-    cases: list[Case],
-    target: Target,
-    topology: Topology | None,
-    options: RunOptions,
-    logs: LogFolder,
-    listener: Listener,
+    cases: list[Case], target: Target, topology: Topology | None, options: RunOptions, listener: Listener
 ) -> RunReport:
-    with contextlib.ExitStack() as stack:
+    with LogFolder(options.log_dir) as logs, contextlib.ExitStack() as stack:
         python = target.python
         if target.torch:
             python = stack.enter_context(use_environment(target.torch, listener.note, extras=options.extras))
@@ -86,25 +87,58 @@ def _run_on_one_torch(
             peers = stack.enter_context(join_cluster(topology, interpreter, cases, options, listener.note))
         report = run_suite(cases, interpreter, options, logs, listener, peers)
         listener.finishing()
-        peers.finish(report)
+        peers.sync_exit_status(report)
     return report
 
 
 def run_versions(
     cases: list[Case], versions: list[str], drop_envs: bool, options: RunOptions, listener: Listener
 ) -> MatrixReport:
+    """Run the cases on each torch version, as `matrix` does. A cell is one case on one version."""
     versions = list(dict.fromkeys(map(parse_version, versions)))
     cells = [(version, case) for version in versions for case in cases]
     report = MatrixReport(ddprepro=__version__, runs=[])
     if options.shard is not None:
         index, count = parse_shard(options.shard)
-        report.shard = Shard(index=index, count=count, cases=[case.id for case in cases], versions=versions)
+        report.shard = CiShard(index=index, count=count, cases=[case.id for case in cases], versions=versions)
         cells = take_shard(cells, [case_cost(case, cold=True) for _, case in cells], index, count)
     listener.starting()
     with LogFolder(options.log_dir) as logs:
         try:
-            run_matrix(cells, options, drop_envs, logs, listener, into=report)
+            for version in dict.fromkeys(version for version, _ in cells):
+                version_cases = [case for cell_version, case in cells if cell_version == version]
+                _append_run(report.runs, version, version_cases, drop_envs, options, logs, listener)
         except Interrupted:
             report.interrupted = True
         listener.finishing()
     return report
+
+
+def _append_run(
+    runs: list[RunReport],
+    version: str,
+    cases: list[Case],
+    drop_envs: bool,
+    options: RunOptions,
+    logs: LogFolder,
+    listener: Listener,
+) -> None:
+    """Run the cases on one torch version of a matrix, and append the report to `runs`.
+
+    A placeholder is appended first, so that a version that cannot be built still has a column in the matrix.
+    """
+    unbuilt = Environment.unbuilt(version, options.ranks)
+    runs.append(RunReport(environment=unbuilt, cases=[], requested_torch=version, interrupted=True))
+    try:
+        with use_environment(version, listener.note, drop_envs, options.extras) as python:
+            interpreter = prepare_interpreter(python, cases, options)
+            started = time.monotonic()
+            runs[-1] = run_suite(cases, interpreter, options, logs, listener, Peers())
+            runs[-1].requested_torch = version
+            listener.summary(runs[-1], time.monotonic() - started)
+    except UsageError as error:
+        runs[-1].error = str(error)
+        runs[-1].interrupted = False
+        listener.summary(runs[-1])
+    if runs[-1].interrupted:
+        raise Interrupted

@@ -1,4 +1,4 @@
-"""What a run tells as it goes."""
+"""Callbacks that report the progress of a run."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,30 +7,30 @@ from ddprepro.reproduce.results.model import CaseResult, Environment, RunReport
 
 
 class Listener:
-    """This one ignores it all; override what you want to hear."""
+    """Receives the progress of a run. Every method does nothing by default; override the ones that you need."""
 
     def starting(self) -> None:
-        """The request is sound. From here on, there may be something to clean up."""
+        """Called when the arguments have been validated. After this, an interruption may need clean-up."""
 
     def note(self, text: str) -> None:
-        """About building an environment, or waiting for other nodes."""
+        """Called with a status message, for example about building an environment or waiting for other nodes."""
 
     def header(self, environment: Environment) -> None:
-        pass
+        """Called with the environment before any case runs in it."""
 
     @contextlib.contextmanager
     def live(self, scripts: int) -> Iterator[None]:
-        """Around the running of this many scripts."""
+        """Return a context manager that is active while the scripts run. `scripts` is their number."""
         yield
 
     def progress(self, finished: int, running: list[str]) -> None:
-        pass
+        """Called regularly with the number of finished scripts and the names of the running scripts."""
 
     def case(self, case: CaseResult) -> None:
-        pass
+        """Called with the result of each case."""
 
     def finishing(self) -> None:
-        """No script is left to run."""
+        """Called when no script is left to run."""
 
     def summary(self, run: RunReport, seconds: float | None = None) -> None:
-        pass
+        """Called with the report of a finished run and its duration."""

@@ -1,4 +1,4 @@
-"""The choices that run, run-all, matrix and bisect share."""
+"""The options that `run`, `run-all`, `matrix` and `bisect` have in common."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +9,9 @@ from ddprepro.process.machine import check_ranks
 
 @dataclass(frozen=True)
 class RunOptions:
-    ranks: int = 2  # on each node
+    """Validated command-line options that control how cases run."""
+
+    ranks: int = 2  # --gpus: the number of ranks on each node
     device: str = "auto"
     strict: bool = False
     timeout: float | None = None
@@ -18,17 +20,17 @@ class RunOptions:
     nodes: int = 1
     log_dir: Path | None = None
     shard: str | None = None
-    extras: tuple[str, ...] = ()  # for each environment that is built
+    extras: tuple[str, ...] = ()  # --with: packages to add to each environment that is built
 
     def __post_init__(self) -> None:
         check_ranks(self.ranks)
         check_seconds("--timeout", self.timeout)
         if self.device not in ("auto", "cpu", "cuda"):
-            raise UsageError(f"--device is auto, cpu or cuda, not '{self.device}'")
+            raise UsageError(f"--device must be auto, cpu or cuda, not '{self.device}'")
         if self.jobs is not None and self.jobs < 1:
             raise UsageError(f"--jobs must be at least 1, not {self.jobs}")
 
     @property
     def seconds_per_script(self) -> float:
-        # Each rank imports torch, and on a small machine they take turns.
+        """The time limit of one script. The default grows with the ranks, because they share CPUs to import torch."""
         return self.timeout or 150 + 15 * self.ranks

@@ -1,4 +1,4 @@
-"""What one script's run left behind, from which its verdict is made."""
+"""The evidence from one run of a script, on which its verdict is based."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,34 +10,40 @@ from ddprepro.evidence.model import Process, RankState
 from ddprepro.evidence.processes import processes_in
 from ddprepro.probe.protocol import EVENTS, TrainingVerification
 
-Ending = Literal["exit", "timeout", "deadlock", "flood"]
+Ending = Literal["exit", "timeout", "deadlock", "flood"]  # "flood": the script printed too much
 
 
 @dataclass(frozen=True)
-class Output:
+class ScriptOutput:
+    """The parts of a script's stdout and stderr that affect its verdict."""
+
     done_ranks: list[int] = field(default_factory=list)
     measurements: dict[str, list[float]] = field(default_factory=dict)
-    stderr_matches: dict[str, str] = field(default_factory=dict)  # the text that each declared pattern found
+    stderr_matches: dict[str, str] = field(default_factory=dict)  # the text that each declared pattern matched
     stderr_tail: str = ""
 
 
 @dataclass(frozen=True)
 class ScriptEvidence:
+    """How a script ended, what the probe recorded in its processes, and what it printed.
+
+    `waits` holds the state of each rank at the time when ddprepro killed the script.
+    """
+
     ending: Ending
     returncode: int | None
     seconds: float = 0.0
     warm: bool = False
     processes: list[Process] = field(default_factory=list)
     waits: list[RankState] = field(default_factory=list)
-    output: Output = field(default_factory=Output)
+    output: ScriptOutput = field(default_factory=ScriptOutput)
 
 
 def read_processes(folder: Path, returncode: int | None, base: Path) -> list[Process]:
+    """Read the probe's record of each process, with its step count and the result of the training checks."""
     processes = processes_in(EventLog(folder / EVENTS, base).new_events(), returncode, time())
     for process in processes:
-        learning = read_published(folder / f"{process.pid}.learning")
-        process.learning = (
-            TrainingVerification(unreadable=True) if learning is None else typed(TrainingVerification, learning)
-        )
+        checks = read_published(folder / f"{process.pid}.learning")
+        process.learning = typed(TrainingVerification, {"unreadable": True} if checks is None else checks)
         process.steps = read_published(folder / f"{process.pid}.steps") or 0
     return processes

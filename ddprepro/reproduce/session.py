@@ -1,4 +1,4 @@
-"""Running cases one at a time, as a test runner asks for them, with what is slow to start kept between them."""
+"""Runs cases one at a time for a test runner, and reuses environments and warm-start servers between them."""
 
 import contextlib
 import functools
@@ -14,31 +14,40 @@ from ddprepro.reproduce.launch.warm import WarmServer
 from ddprepro.reproduce.listener import Listener
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.results.model import AFFECTED, CaseResult
-from ddprepro.reproduce.scheduling.affected import INSTALLED, choose_torch, installed_interpreter
-from ddprepro.reproduce.scheduling.logs import LogFolder
-from ddprepro.reproduce.scheduling.suite import prepare_interpreter, run_suite, start_server
+from ddprepro.reproduce.scheduling.affected_torch import INSTALLED, choose_torch, installed_interpreter
+from ddprepro.reproduce.scheduling.log_folder import LogFolder
+from ddprepro.reproduce.scheduling.suite import prepare_interpreter, run_suite, start_warm_server
 
 
 @dataclass(frozen=True)
-class _Ready:
+class _PreparedTorch:
+    """An interpreter that is ready to run cases, and its warm-start server if it has one."""
+
     interpreter: Interpreter
     server: WarmServer | None
 
 
 class Session:
-    """`cases` are all that it may be asked for, so that one server can preload what any of them needs."""
+    """Runs single cases on request.
+
+    `cases` lists every case that may be requested, so that one server can import the modules that any of them needs. A
+    failure to prepare a torch version is remembered, so that the build is not repeated for each case.
+    """
 
     def __init__(self, cases: list[Case], target: Target, options: RunOptions, listener: Listener) -> None:
-        self._cases, self._target, self._options, self._listener = cases, target, options, listener
+        self._cases = cases
+        self._target = target
+        self._options = options
+        self._listener = listener
         self._stack = contextlib.ExitStack()
-        self._ready: dict[str, _Ready | UsageError] = {}  # by torch version; a failed build is not tried for each case
+        self._prepared: dict[str, _PreparedTorch | UsageError] = {}  # by torch version
         self._newest = functools.cache(functools.partial(newest_available, notify=listener.note))
 
     @functools.cached_property
     def _installed(self) -> Interpreter | None:
         return installed_interpreter(self._target.python, self._cases, self._options)
 
-    def _interpreter(self, version: str) -> Interpreter:
+    def _interpreter_for(self, version: str) -> Interpreter:
         if version == INSTALLED and self._installed:
             return self._installed
         python = self._target.python
@@ -47,25 +56,25 @@ class Session:
             python = self._stack.enter_context(environment)
         return prepare_interpreter(python, self._cases, self._options)
 
-    def _prepare(self, version: str) -> _Ready:
-        interpreter = self._interpreter(version)
-        if server := start_server(self._cases, interpreter, self._options):
+    def _prepare(self, version: str) -> _PreparedTorch:
+        interpreter = self._interpreter_for(version)
+        if server := start_warm_server(self._cases, interpreter, self._options):
             self._stack.callback(server.close)
-        return _Ready(interpreter, server)
+        return _PreparedTorch(interpreter, server)
 
     def run(self, case: Case) -> CaseResult:
         version = self._target.torch or INSTALLED
         if version == AFFECTED:
             version = choose_torch(case, self._installed, self._options, self._newest, self._listener)
-        if version not in self._ready:
+        if version not in self._prepared:
             try:
-                self._ready[version] = self._prepare(version)
+                self._prepared[version] = self._prepare(version)
             except UsageError as error:
-                self._ready[version] = error
-        if isinstance(ready := self._ready[version], UsageError):
-            raise ready
+                self._prepared[version] = error
+        if isinstance(torch := self._prepared[version], UsageError):
+            raise torch
         with LogFolder(self._options.log_dir) as logs:
-            report = run_suite([case], ready.interpreter, self._options, logs, self._listener, Peers(), ready.server)
+            report = run_suite([case], torch.interpreter, self._options, logs, self._listener, Peers(), torch.server)
         return report.cases[0]
 
     def close(self) -> None:

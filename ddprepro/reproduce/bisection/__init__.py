@@ -1,1 +1,1 @@
-"""Finding the torch release at which a behaviour changes."""
+"""Finds the torch release in which the behaviour of a case or a command changes."""

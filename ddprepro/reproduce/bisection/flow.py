@@ -1,70 +1,78 @@
-"""What `bisect` does, step by step."""
+"""The top-level steps of the `bisect` command."""
 
 import contextlib
 from dataclasses import dataclass
 
 from ddprepro import __version__
 from ddprepro.errors import Interrupted, UsageError
+from ddprepro.reproduce.bisection.binary_search import bisect_releases
 from ddprepro.reproduce.bisection.command import Command
 from ddprepro.reproduce.bisection.report import BisectReport, Trial
 from ddprepro.reproduce.bisection.script import BrokenScript
-from ddprepro.reproduce.bisection.search import search
-from ddprepro.reproduce.interpreters.build import ExtrasFailed
+from ddprepro.reproduce.interpreters.build_environment import ExtrasFailed
 from ddprepro.reproduce.interpreters.releases import Span, releases_in
 from ddprepro.reproduce.interpreters.store import python_version_of, use_environment
-from ddprepro.reproduce.interpreters.uv import NoRoom
+from ddprepro.reproduce.interpreters.uv import CacheNotWritable
 from ddprepro.reproduce.listener import Listener
 from ddprepro.reproduce.options import RunOptions
-from ddprepro.reproduce.scheduling.logs import LogFolder
+from ddprepro.reproduce.scheduling.log_folder import LogFolder
 from ddprepro.text import one_line
 
-# A package that has never yet installed is more likely at fault itself, and each try costs gigabytes.
-_MAX_WASTED_DOWNLOADS = 3
+_MAX_EXTRAS_FAILURES = 3
 
 
 class BisectListener(Listener):
-    def releases(self, releases: list[str]) -> None:
-        pass
+    """Receives the progress of a bisection. Every method does nothing by default."""
 
-    def trying(self, release: str, others_in_question: int) -> None:
-        pass
+    def releases(self, releases: list[str]) -> None:
+        """Called with all torch releases in the range, oldest first."""
+
+    def trying(self, release: str, remaining: int) -> None:
+        """Called before a release is tried, with the number of other releases that are still candidates."""
 
     def tried(self, trial: Trial) -> None:
-        pass
+        """Called with the result on one release."""
 
 
 @dataclass
 class Bisection:
+    """One search for the torch release that changes the behaviour of a broken script or a command."""
+
     subject: BrokenScript | Command
     options: RunOptions
     drop_envs: bool
     listener: BisectListener
     _has_built: bool = False
-    _wasted_downloads: int = 0
+    _extras_failures: int = 0
 
-    def _try(self, release: str, logs: LogFolder) -> Trial:
-        if reason := self.subject.why_not_on(release):
+    def _try_release(self, release: str, logs: LogFolder) -> Trial:
+        """Build the environment of a release and run the script or command in it.
+
+        A release that cannot be built is skipped. But if the --with packages fail several times before any build has
+        succeeded, the search stops: the packages are probably at fault, and each attempt downloads gigabytes.
+        """
+        if reason := self.subject.skip_reason(release):
             return Trial(torch=release, seen=reason)
         with contextlib.ExitStack() as stack:
             try:
-                python = stack.enter_context(
-                    use_environment(release, self.listener.note, self.drop_envs, self.options.extras)
-                )
-            except NoRoom:
+                environment = use_environment(release, self.listener.note, self.drop_envs, self.options.extras)
+                python = stack.enter_context(environment)
+            except CacheNotWritable:
                 raise
             except UsageError as error:
-                self._wasted_downloads += isinstance(error, ExtrasFailed)
-                if self._wasted_downloads == _MAX_WASTED_DOWNLOADS and not self._has_built:
+                if isinstance(error, ExtrasFailed):
+                    self._extras_failures += 1
+                if self._extras_failures == _MAX_EXTRAS_FAILURES and not self._has_built:
                     raise UsageError(
-                        f"on {self._wasted_downloads} releases up to {release}, {error}. "
-                        "If they need a newer torch or Python, start the range later"
+                        f"on {self._extras_failures} releases up to {release}, {error}. "
+                        "If they need a newer torch or Python, start the range at a later release"
                     ) from None
-                return Trial(torch=release, seen=f"it cannot be built: {error}")
+                return Trial(torch=release, seen=f"its environment could not be built: {error}")
             self._has_built = True
             return self._run_twice(release, python, logs)
 
     def _run_twice(self, release: str, python: str, logs: LogFolder) -> Trial:
-        """The search would blame the wrong release for a failure that comes and goes, so each result is confirmed."""
+        """Run twice and require the same behaviour, because a flaky failure would mislead the search."""
         stem, second_stem = logs.path / f"torch-{release}", logs.path / f"torch-{release}-again"
         try:
             trial = self.subject.run(release, python, stem)
@@ -73,36 +81,37 @@ class Bisection:
             raise UsageError(f"could not run on torch {release}: {error}") from None
         if second.behaviour != trial.behaviour:
             raise UsageError(
-                f"two runs on torch {release} behaved differently, so no release can be blamed. "
+                f"two runs on torch {release} behaved differently, so the search cannot continue. "
                 f"First: {one_line(trial.seen, 160)}. Second: {one_line(second.seen, 160)}. Logs: {logs.path}"
             )
-        logs.settle(second_stem, wanted=False)
+        logs.keep_or_delete(second_stem, keep=False)
         trial.python = python_version_of(python)
-        trial.logs = logs.settle(stem, wanted=True)
+        trial.logs = logs.keep_or_delete(stem, keep=True)
         return trial
 
     def run(self, span: Span) -> BisectReport:
-        """Whatever ends it early, the report holds the trials so far."""
+        """Search a range of releases. After an error or an interruption, the report holds the results so far."""
         with LogFolder(self.options.log_dir, private=True) as logs:
             report = BisectReport(ddprepro=__version__, releases=releases_in(span))
             self.listener.starting()
             self.listener.releases(report.releases)
 
-            def behaviour_on(release: str, others_in_question: int) -> str | None:
-                self.listener.trying(release, others_in_question)
-                report.runs.append(self._try(release, logs))
+            def behaviour_on(release: str, remaining: int) -> str | None:
+                self.listener.trying(release, remaining)
+                report.runs.append(self._try_release(release, logs))
                 self.listener.tried(report.runs[-1])
                 return report.runs[-1].behaviour
 
+            boundary = None
             try:
-                found = search(report.releases, behaviour_on)
+                boundary = bisect_releases(report.releases, behaviour_on)
             except Interrupted:
-                report.interrupted, found = True, None
+                report.interrupted = True
             except UsageError as error:
-                report.error, found = str(error), None
+                report.error = str(error)
             self.listener.finishing()
-        if found:
-            report.before, report.after = found
-            start, end = map(report.releases.index, found)
+        if boundary:
+            report.before, report.after = boundary
+            start, end = map(report.releases.index, boundary)
             report.passed_over_between = report.releases[start + 1 : end]
         return report

@@ -1,21 +1,29 @@
-"""What `bisect` found, and its JSON."""
+"""The schema of the JSON report of `bisect`."""
 
 from pydantic import BaseModel, Field
 
-from ddprepro.reproduce.results.model import Header
+from ddprepro.reproduce.results.model import ReportHeader
 
 
 class Trial(BaseModel):
+    """The result of running the script or command on one torch release. `seen` describes it for people."""
+
     torch: str
     python: str = ""
-    device: str = ""  # for a case
-    behaviour: str | None = None  # equal on releases that behave alike; None for one that was passed over
+    device: str = ""  # empty for a command
+    behaviour: str | None = None  # equal on releases that behave the same way; None if the release was skipped
     seen: str
     seconds: float = 0.0
     logs: list[str] = []
 
 
-class BisectReport(Header):
+class BisectReport(ReportHeader):
+    """The result of a bisection.
+
+    `before` is the last release with the old behaviour and `after` is the first release without it. Both are None if no
+    change was found. `passed_over_between` lists the releases between them, which had to be skipped.
+    """
+
     error: str | None = None
     before: str | None = None
     after: str | None = None
@@ -28,5 +36,5 @@ class BisectReport(Header):
 
     @property
     def tried(self) -> list[Trial]:
-        """Oldest first, less those passed over."""
+        """The results on the releases that were not skipped, oldest release first."""
         return sorted((run for run in self.runs if run.behaviour), key=lambda run: self.releases.index(run.torch))

@@ -1,4 +1,4 @@
-"""Trying a case's broken script on one release."""
+"""Runs the broken script of a case on one torch release, for `bisect`."""
 
 import threading
 from dataclasses import dataclass
@@ -10,25 +10,30 @@ from ddprepro.errors import UsageError
 from ddprepro.reproduce.bisection.report import Trial
 from ddprepro.reproduce.execution import Limits, Peers, execute
 from ddprepro.reproduce.interpreters.inspection import inspect_interpreter
-from ddprepro.reproduce.launch.placement import absent_modules, missing_on_this_machine, missing_requirement, place
+from ddprepro.reproduce.launch.placement import missing_modules, missing_on_this_machine, missing_requirement, place
 from ddprepro.reproduce.launch.plan import Plan
 from ddprepro.reproduce.options import RunOptions
-from ddprepro.reproduce.patterns import SlowPattern
-from ddprepro.reproduce.scheduling.script import deadlock_after
+from ddprepro.reproduce.patterns import PatternTimeout
+from ddprepro.reproduce.scheduling.script_runner import deadlock_seconds
 from ddprepro.reproduce.verdicts import expectations
 
 
 @dataclass(frozen=True)
 class BrokenScript:
+    """The broken script of a case, as the subject of a bisection."""
+
     case: Case
     options: RunOptions
 
-    def why_not_on(self, release: str) -> str | None:
+    def skip_reason(self, release: str) -> str | None:
+        """Return why the script cannot run on a release, if that is known without building it."""
         needed = self.case.scripts[0].requires.torch
         return None if in_range(release, needed) else f"the script needs torch {needed}"
 
-    def run(self, release: str, python: str, logs: Path) -> Trial:
-        case, script = self.case, self.case.scripts[0]
+    def run(self, release: str, python: str, log_stem: Path) -> Trial:
+        """Run the script. Skip the release if another release could run it, and raise UsageError if none could."""
+        case = self.case
+        script = case.scripts[0]
         interpreter = inspect_interpreter(python, [case], hide_gpus=self.options.device == "cpu")
         plan = Plan.of(case, script, interpreter, self.options.ranks)
         missing = missing_on_this_machine(case, script, plan.placement)
@@ -36,24 +41,25 @@ class BrokenScript:
         lacks_gpu = self.options.device == "cuda" and not machine.gpus
         if missing or lacks_gpu:
             reason = f"{case.id} {missing.reason}" if missing else f"no GPU works: {machine.gpu_problem}"
-            is_the_torch = interpreter.gpu_needs_another_torch or machine.gpus_need_a_newer_torch
-            if is_the_torch and (not missing or missing.fails_strict):
+            caused_by_release = interpreter.gpu_needs_another_torch or machine.gpus_need_a_newer_torch
+            if caused_by_release and (not missing or missing.fails_strict):
                 return Trial(torch=release, seen=reason)
             raise UsageError(reason)
-        if absent := absent_modules(script, interpreter):
-            raise UsageError(f"{case.id} needs the module {', '.join(absent)}; name its package with --with")
+        if absent := missing_modules(script, interpreter):
+            raise UsageError(f"{case.id} needs the module {', '.join(absent)}; add its package with --with")
         if missing := missing_requirement(case, script, interpreter, plan.placement):
             return Trial(torch=release, seen=f"the script {missing.reason}")
-        limits = Limits(self.options.seconds_per_script, deadlock_after(case.record.expect), threading.Event())
+        limits = Limits(self.options.seconds_per_script, deadlock_seconds(case.record.expect), threading.Event())
         try:
-            evidence = execute(plan, logs, limits, Peers())
-        except SlowPattern as error:
+            evidence = execute(plan, log_stem, limits, Peers())
+        except PatternTimeout as error:
             raise UsageError(str(error)) from None
-        ranks = plan.placement.world_size
+        world_size = plan.placement.world_size
         return Trial(
             torch=release,
             device=plan.placement.device,
-            behaviour=expectations.form(case, ranks, evidence),
-            seen=expectations.shortfall(case, ranks, evidence) or expectations.describe_success(case, ranks, evidence),
+            behaviour=expectations.behaviour_key(case, world_size, evidence),
+            seen=expectations.describe_failure(case, world_size, evidence)
+            or expectations.describe_success(case, world_size, evidence),
             seconds=round(evidence.seconds, 3),
         )

@@ -1,4 +1,4 @@
-"""The forms in which a report can be written. Each is a module with a `render`."""
+"""The file formats of run reports. Each format is a module with a `render` function."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -16,23 +16,23 @@ FORMATS: dict[str, Callable[[AnyReport], str]] = {
 
 
 class Destinations:
-    """Where to write each format, checked before anything runs."""
+    """The files that the reports are written to, by format. They are validated before any case runs."""
 
     def __init__(self, by_format: Mapping[str, str | None], inputs: Sequence[str] = ()) -> None:
-        self._files = {form: ReportFile(form, name, inputs) for form, name in by_format.items() if name is not None}
+        self._files = {flag: ReportFile(flag, name, inputs) for flag, name in by_format.items() if name is not None}
         if len({os.path.realpath(file.name) for file in self._files.values()}) < len(self._files):
-            raise UsageError(f"{' and '.join(f'--{form}' for form in self._files)} need a different destination each")
+            raise UsageError(f"{' and '.join(f'--{flag}' for flag in self._files)} need different destinations")
 
     @property
     def use_stdout(self) -> bool:
         return any(file.is_stdout for file in self._files.values())
 
     def write(self, report: AnyReport) -> None:
-        """A report that cannot be written does not keep the others from being written."""
+        """Write the report in each format. If one file cannot be written, the other files are still written."""
         problems = []
-        for form, file in self._files.items():
+        for flag, file in self._files.items():
             try:
-                file.write(FORMATS[form](report))
+                file.write(FORMATS[flag](report))
             except UsageError as error:
                 problems.append(str(error))
         if problems:

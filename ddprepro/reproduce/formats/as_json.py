@@ -1,4 +1,4 @@
-"""JSON reports, which `merge` can read again."""
+"""Renders a run report as JSON, which `merge` can read again."""
 
 from dataclasses import asdict
 

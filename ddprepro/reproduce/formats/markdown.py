@@ -1,4 +1,4 @@
-"""Markdown reports, in which text from scripts and records stays text."""
+"""Renders a run report as Markdown. Text from scripts and case.toml files is escaped."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -17,26 +17,27 @@ from ddprepro.text import one_line, printable
 
 
 def escaped(text: str) -> str:
-    # An underscore inside a word is never emphasis.
+    """Return text as one line with Markdown syntax escaped. An underscore inside a word needs no escape."""
     return re.sub(r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])", lambda mark: "\\" + mark[0], one_line(text, 1000))
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:
-    """Cells are Markdown already."""
+    """Return a Markdown table whose header is the first row. The cells must already be escaped."""
     return "\n".join(f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]])
 
 
-def _details(case: CaseResult, suffix: str = "") -> str:
+def _case_section(case: CaseResult, suffix: str = "") -> str:
     body = printable(case_text(case))
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", body)), default=0))
     return f"### {escaped(case.id + suffix)}: {case.verdict.value}\n\n{fence}text\n{body}\n{fence}"
 
 
-def _status(run: RunReport) -> str:
+def _run_summary(run: RunReport) -> str:
     return escaped(f"{run.describe_environments()}: {run.summary()}" + (f". Error: {run.error}" if run.error else ""))
 
 
 def matrix_sections(report: AnyReport, order: Sequence[str] = ()) -> list[str]:
+    """Return the Markdown blocks of a matrix: its table, environments, skipped cells and failures."""
     notes = dict.fromkeys(
         f"- {escaped(case.id)}, {case.verdict.value}: {escaped(case.reason)}"
         for run in report.runs
@@ -46,9 +47,14 @@ def matrix_sections(report: AnyReport, order: Sequence[str] = ()) -> list[str]:
     return [
         table([[escaped(cell) for cell in row] for row in matrix_rows(report, order)]),
         "## Environments",
-        "\n".join(f"- {_status(run)}" for run in report.runs),
+        "\n".join(f"- {_run_summary(run)}" for run in report.runs),
         *(["## Skipped and unaffected cells", "\n".join(sorted(notes))] if notes else []),
-        *(_details(c, f" on torch {run.environment.torch}") for run in report.runs for c in run.cases if c.failed),
+        *(
+            _case_section(case, f" on torch {run.environment.torch}")
+            for run in report.runs
+            for case in run.cases
+            if case.failed
+        ),
     ]
 
 
@@ -65,9 +71,9 @@ def render(report: AnyReport) -> str:
         for case in report.cases:
             verdict = f"**{case.verdict.value}**" if case.failed else case.verdict.value
             reason = case.reason + (f"; --strict: {case.strict_failure}" if case.strict_failure else "")
-            where = placement_label(case, with_torch=bool(report.environments))
-            rows.append([escaped(case.id), verdict, escaped(reason), escaped(where), f"{seconds_taken(case):.1f}"])
-        sections = [_status(report), table(rows), *map(_details, report.cases)]
+            placement = placement_label(case, with_torch=bool(report.environments))
+            rows.append([escaped(case.id), verdict, escaped(reason), escaped(placement), f"{seconds_taken(case):.1f}"])
+        sections = [_run_summary(report), table(rows), *map(_case_section, report.cases)]
     else:
         sections = [*matrix_sections(report), *_comparison_sections(report)]
     return "\n\n".join(["# ddprepro", *sections]) + "\n"

@@ -1,1 +1,1 @@
-"""The interpreter under test: asking what it has, and building one for another torch with uv."""
+"""Inspects the Python interpreter that runs the cases, and builds environments for other torch versions with uv."""

@@ -1,4 +1,4 @@
-"""--with: the packages that a user's own code needs in a built environment."""
+"""Implements --with, which adds the packages that a user's code needs to a built environment."""
 
 import hashlib
 import os
@@ -16,25 +16,29 @@ Extras = tuple[str, ...]  # lines of a requirements file
 _DEPENDENCY_FILES = ("pyproject.toml", "setup.py", "setup.cfg", "requirements*.txt", "requirements/*.txt")
 
 
-def _as_line(text: str) -> str:
+def _requirement_line(text: str) -> str:
+    """Convert one value of --with to a line of a requirements file.
+
+    A folder is installed in editable mode, so that a reused environment has its current code.
+    """
     path = re.sub(r"\[[\w, -]*\]$", "", text)  # as in .[dev]
     if (path.startswith(".") or "/" in path) and os.path.isdir(folder := os.path.expanduser(path)):
-        # Editable, or an environment that is used again would hold yesterday's code.
         return f"-e {Path(folder).resolve().as_uri()}{text.removeprefix(path)}"
-    refusal = UsageError(f"--with takes one requirement, such as 'timm>=1', or a folder, such as ./mine, not '{text}'")
+    invalid = UsageError(f"--with takes one requirement, such as 'timm>=1', or a folder, such as ./mine, not '{text}'")
     try:
         requirement = Requirement(text)
     except InvalidRequirement:
-        raise refusal from None
+        raise invalid from None
     if requirement.name.endswith((".txt", ".toml", ".whl", ".tar.gz")):
-        raise refusal
+        raise invalid
     if canonicalize_name(requirement.name) == "torch":
-        raise UsageError("--torch chooses torch's version; --with is for other packages")
+        raise UsageError("--with cannot install torch; choose the torch version with --torch")
     return str(requirement)
 
 
-def parse_extras(given: Iterable[str]) -> Extras:
-    return tuple(sorted(set(map(_as_line, given))))
+def parse_extras(values: Iterable[str]) -> Extras:
+    """Convert the values of --with to sorted, distinct lines of a requirements file."""
+    return tuple(sorted(set(map(_requirement_line, values))))
 
 
 def _dependency_files(line: str) -> list[Path]:
@@ -45,8 +49,8 @@ def _dependency_files(line: str) -> list[Path]:
     return sorted(path for pattern in _DEPENDENCY_FILES for path in folder.glob(pattern) if path.is_file())
 
 
-def key_of(extras: Extras) -> str:
-    """Tell apart the environments of one torch. A project whose dependencies have changed gets a new one."""
+def hash_extras(extras: Extras) -> str:
+    """Return a hash that identifies an environment's --with packages. It changes with a project's dependencies."""
     digest = hashlib.sha256("\n".join(extras).encode())
     for line in extras:
         for path in _dependency_files(line):

@@ -1,4 +1,4 @@
-"""Asking an interpreter what it has, without importing torch here."""
+"""Finds out which torch, GPUs and modules an interpreter has, without importing torch in this process."""
 
 import json
 import os
@@ -13,15 +13,17 @@ from ddprepro.errors import UsageError
 from ddprepro.process.variables import PROBE_FOLDER, case_variables
 from ddprepro.text import one_line
 
-_SECONDS_TO_ANSWER = 300
+_MAX_INSPECTION_SECONDS = 300
 
 
 class NoTorch(UsageError):
-    pass
+    """The interpreter cannot import torch, or its torch has no torch.distributed."""
 
 
 @dataclass(frozen=True)
 class Interpreter:
+    """A Python interpreter with torch. `python` and `torch` are versions. `gpu_problem` says why a GPU is unusable."""
+
     executable: str
     python: str
     torch: str
@@ -30,27 +32,30 @@ class Interpreter:
     gpu_problem: str
     modules: list[str]
     gpus_hidden: bool = False
-    exclusive_gpus: list[str] = field(default_factory=list)  # those that admit one process only
+    exclusive_gpus: list[str] = field(default_factory=list)  # the GPUs in exclusive-process compute mode
 
     @property
     def gpu_needs_another_torch(self) -> bool:
+        """True if a GPU is present, but this build of torch does not support it or its driver."""
         return self.gpu_problem.startswith(("this torch has no kernels", "the NVIDIA driver is too old"))
 
 
 def locate_python(path: str | None) -> str:
+    """Return the absolute path of the interpreter that --python names: a program or a virtual environment."""
     if path is None:
         return sys.executable
     path = os.path.expanduser(path)
-    found = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
-    if not found:
+    executable = shutil.which(os.path.join(path, "bin", "python") if os.path.isdir(path) else path)
+    if not executable:
         raise UsageError(f"--python {path}: no such interpreter")
-    return os.path.abspath(found)  # not resolved: a virtual environment's python is a link out of it
+    return os.path.abspath(executable)  # resolving the symlink would leave the virtual environment
 
 
 def inspect_interpreter(executable: str, cases: Iterable[Case], *, hide_gpus: bool = False) -> Interpreter:
+    """Run an interpreter to learn its versions, its working GPUs, and which of the cases' modules it has."""
     modules = {"ipykernel"} | {name for case in cases for script in case.scripts for name in script.requires.modules}
     try:
-        answer = subprocess.run(
+        result = subprocess.run(
             [executable, "-m", "ddprepro_probe.programs.describe_interpreter", *sorted(modules)],
             env=case_variables() | ({"CUDA_VISIBLE_DEVICES": ""} if hide_gpus else {}),
             cwd=PROBE_FOLDER,
@@ -58,24 +63,24 @@ def inspect_interpreter(executable: str, cases: Iterable[Case], *, hide_gpus: bo
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_SECONDS_TO_ANSWER,
+            timeout=_MAX_INSPECTION_SECONDS,
         )
     except OSError as error:
         raise UsageError(f"cannot run {executable}: {error.strerror}") from None
     except subprocess.TimeoutExpired:
-        raise UsageError(f"{executable} did not import torch within {_SECONDS_TO_ANSWER} s") from None
+        raise UsageError(f"{executable} did not import torch within {_MAX_INSPECTION_SECONDS} s") from None
     try:
-        facts = dict(json.loads(answer.stdout.splitlines()[-1]))
+        description = dict(json.loads(result.stdout.splitlines()[-1]))
     except (IndexError, ValueError, TypeError):
-        said = one_line(answer.stderr.strip().rpartition("\n")[2]) or f"exit status {answer.returncode}"
-        raise UsageError(f"{executable} is not a working Python 3.8 or later with torch ({said})") from None
-    if "problem" in facts:
-        advice = "name an interpreter that has torch with --python, or let --torch VERSION build one"
-        raise NoTorch(f"{executable} {one_line(facts['problem'])}; {advice}")
+        cause = one_line(result.stderr.strip().rpartition("\n")[2]) or f"exit status {result.returncode}"
+        raise UsageError(f"{executable} is not a working Python 3.8 or later with torch ({cause})") from None
+    if "problem" in description:
+        advice = "give an interpreter that has torch with --python, or build one with --torch VERSION"
+        raise NoTorch(f"{executable} {one_line(description['problem'])}; {advice}")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    ids = {index: visible.split(",")[int(index)].strip() if visible else index for index in facts["gpus"]}
-    facts["gpus"] = {ids[index]: name for index, name in facts["gpus"].items()}
-    facts["exclusive_gpus"] = [ids[str(index)] for index in facts["exclusive_gpus"]]
+    ids = {index: visible.split(",")[int(index)].strip() if visible else index for index in description["gpus"]}
+    description["gpus"] = {ids[index]: name for index, name in description["gpus"].items()}
+    description["exclusive_gpus"] = [ids[str(index)] for index in description["exclusive_gpus"]]
     if hide_gpus:
-        facts["gpu_problem"] = "--device cpu was given"
-    return Interpreter(executable=executable, gpus_hidden=hide_gpus, **facts)
+        description["gpu_problem"] = "--device cpu was given"
+    return Interpreter(executable=executable, gpus_hidden=hide_gpus, **description)

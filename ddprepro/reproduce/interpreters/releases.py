@@ -1,16 +1,16 @@
-"""A range of torch versions such as 2.4..2.14, and the releases in it."""
+"""Parses a range of torch versions such as 2.4..2.14, and lists the releases in it."""
 
 import re
 from dataclasses import dataclass
 
 from ddprepro.catalog.versions import in_range, release_of
 from ddprepro.errors import UsageError
-from ddprepro.reproduce.interpreters.recipe import VERSION, all_releases, is_exact, parse_version, version_range
+from ddprepro.reproduce.interpreters.resolver import VERSION_RE, all_releases, is_exact, parse_version, to_specifier
 
 
 @dataclass(frozen=True)
 class Span:
-    """An end with two numbers takes in its whole series."""
+    """An inclusive range of torch versions. An end with two numbers, such as 2.14, includes all its patch releases."""
 
     oldest: str
     newest: str
@@ -18,15 +18,16 @@ class Span:
     @classmethod
     def parse(cls, text: str) -> "Span":
         ends = [end.strip() for end in text.lower().split("..")]
-        if len(ends) != 2 or not re.fullmatch(VERSION, ends[0]) or not re.fullmatch(f"{VERSION}|latest", ends[1]):
+        if not re.fullmatch(rf"{VERSION_RE}\.\.({VERSION_RE}|latest)", "..".join(ends)):
             raise UsageError(f"--torch takes a range such as 2.4..2.14, 2.4.1..2.6.0 or 2.4..latest, not '{text}'")
         span = cls(*map(parse_version, ends))
-        if not in_range(span.oldest, span.allowed):
-            raise UsageError(f"--torch {text} runs backwards; write {span.newest}..{span.oldest}")
+        if not in_range(span.oldest, span.specifier):
+            raise UsageError(f"--torch {text} has the newer version first; write {span.newest}..{span.oldest}")
         return span
 
     @property
-    def allowed(self) -> str:
+    def specifier(self) -> str:
+        """The range as a version specifier, such as ">=2.4,<2.15"."""
         if self.newest == "latest":
             return f">={self.oldest}"
         newest = release_of(self.newest)
@@ -35,10 +36,10 @@ class Span:
 
 
 def releases_in(span: Span) -> list[str]:
-    """Oldest first."""
-    releases = all_releases(span.allowed)
+    """Return the releases in a range, oldest first. Both ends must exist, and they must differ."""
+    releases = all_releases(span.specifier)
     for end in (span.oldest, span.newest):
-        if not any(in_range(release, version_range(end)) for release in releases):
+        if not any(in_range(release, to_specifier(end)) for release in releases):
             raise UsageError(f"the package index has no torch {end} for this platform")
     if len(releases) < 2:
         raise UsageError(f"torch {releases[0]} is the only release in that range, and bisect needs two")

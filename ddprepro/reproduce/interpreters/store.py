@@ -1,4 +1,4 @@
-"""The built environments: finding, sharing and removing them."""
+"""Finds, builds, locks and removes the cached environments of other torch versions."""
 
 import contextlib
 import fcntl
@@ -15,43 +15,48 @@ from ddprepro.files import replace_file
 from ddprepro.masking import Masker
 from ddprepro.process.cache import cache_folder
 from ddprepro.reproduce.interpreters import uv
-from ddprepro.reproduce.interpreters.build import build
-from ddprepro.reproduce.interpreters.extras import Extras, key_of
-from ddprepro.reproduce.interpreters.recipe import Release, is_exact, newest_release, parse_version, version_range
+from ddprepro.reproduce.interpreters.build_environment import build_venv
+from ddprepro.reproduce.interpreters.extras import Extras, hash_extras
+from ddprepro.reproduce.interpreters.resolver import TorchRelease, is_exact, newest_release, parse_version, to_specifier
 
 _FOLDER_NAME = re.compile(r"torch-(\d+(?:\.\d+)*)(?:\+([0-9a-f]{8}))?")
 
 
 @dataclass(frozen=True)
 class StoredEnvironment:
+    """A virtual environment for one torch release in the cache folder. It may not have been built yet."""
+
     version: str
-    key: str = ""  # of the packages that --with added
+    extras_hash: str = ""  # identifies the --with packages; empty if there are none
 
     @property
     def folder(self) -> Path:
-        return cache_folder() / "envs" / (f"torch-{self.version}" + (f"+{self.key}" if self.key else ""))
+        suffix = f"+{self.extras_hash}" if self.extras_hash else ""
+        return cache_folder() / "envs" / f"torch-{self.version}{suffix}"
 
     @property
     def python(self) -> Path:
         return self.folder / "bin" / "python"
 
     @property
-    def marker(self) -> Path:
-        """Written last and removed first, so that only a finished build has it. It lists what --with added."""
+    def ready_marker(self) -> Path:
+        """The file that marks a finished build. It is written last and removed first, and lists the --with packages."""
         return self.folder / "ddprepro-ready"
 
     @property
     def owner_marker(self) -> Path:
-        """This file is written first and removed last, so that an unfinished build is known to be ddprepro's."""
+        """The file that marks even an unfinished build as ddprepro's. It is written first and removed last."""
         return self.folder / "ddprepro-environment"
 
     @property
-    def is_ours(self) -> bool:
-        return self.owner_marker.is_file() or self.marker.is_file()
+    def is_owned(self) -> bool:
+        """True if ddprepro created this folder, and may therefore delete it."""
+        return self.owner_marker.is_file() or self.ready_marker.is_file()
 
-    def require_free_or_ours(self) -> None:
+    def check_safe_to_build(self) -> None:
+        """Raise UsageError if the folder holds files that ddprepro did not create."""
         is_empty = self.folder.is_dir() and not any(self.folder.iterdir())
-        if os.path.lexists(self.folder) and not (is_empty or self.is_ours):
+        if os.path.lexists(self.folder) and not (is_empty or self.is_owned):
             raise UsageError(
                 f"{self.folder} is not marked as built by ddprepro, so it was left as it is; "
                 "move it, or set DDPREPRO_CACHE_DIR to another folder"
@@ -59,32 +64,32 @@ class StoredEnvironment:
 
     @property
     def is_ready(self) -> bool:
-        return self.marker.exists() and self.python.exists()  # the link dangles once its Python is uninstalled
+        return self.ready_marker.exists() and self.python.exists()  # the base Python may have been uninstalled
 
     @property
     def extras(self) -> list[str]:
-        return self.marker.read_text(encoding="utf-8").splitlines() if self.is_ready else []
+        return self.ready_marker.read_text(encoding="utf-8").splitlines() if self.is_ready else []
 
     def size(self) -> int:
-        return sum(
-            os.lstat(os.path.join(folder, name)).st_size for folder, _, names in os.walk(self.folder) for name in names
-        )
+        """Return the total size of the environment's files in bytes."""
+        paths = (os.path.join(folder, name) for folder, _, names in os.walk(self.folder) for name in names)
+        return sum(os.lstat(path).st_size for path in paths)
 
     @contextlib.contextmanager
-    def locked(self, how: int) -> Iterator[None]:
-        """Shared by the runs that use it; exclusive for its removal."""
+    def locked(self, lock_mode: int) -> Iterator[None]:
+        """Hold the environment's lock. Runs that use it take a shared lock, and removal takes an exclusive lock."""
         self.folder.parent.mkdir(parents=True, exist_ok=True)
         with open(f"{self.folder}.use", "a") as file:
-            fcntl.flock(file, how)
+            fcntl.flock(file, lock_mode)
             yield
 
-    def discard(self) -> None:
+    def delete_files(self) -> None:
         """Delete the environment, if ddprepro built it."""
-        if not self.is_ours:
+        if not self.is_owned:
             return
         if not self.owner_marker.exists():
-            self.marker.rename(self.owner_marker)
-        self.marker.unlink(missing_ok=True)
+            self.ready_marker.rename(self.owner_marker)
+        self.ready_marker.unlink(missing_ok=True)
         for path in set(self.folder.iterdir()) - {self.owner_marker}:
             if path.is_dir() and not path.is_symlink():
                 shutil.rmtree(path)
@@ -95,106 +100,116 @@ class StoredEnvironment:
             self.folder.rmdir()
 
     def remove(self) -> None:
+        """Delete the environment, or raise UsageError if another run is using it."""
         try:
             with self.locked(fcntl.LOCK_EX | fcntl.LOCK_NB):
-                self.discard()
+                self.delete_files()
         except BlockingIOError:
             raise UsageError(f"torch {self.version} is in use by another run, and was not removed") from None
 
 
 def python_version_of(python: str | Path) -> str:
-    """For an interpreter of a built environment."""
+    """Return the minor Python version, such as '3.12', of the interpreter of a built environment."""
     return next(Path(python).parent.parent.glob("lib/python3.*")).name.removeprefix("python")
 
 
 def stored_environments(request: str = "latest") -> list[StoredEnvironment]:
-    """Those that fit the request, oldest first, finished or not."""
+    """Return the finished and unfinished environments that match a torch version, oldest first. "latest" lists all."""
     names = (_FOLDER_NAME.fullmatch(path.name) for path in sorted((cache_folder() / "envs").glob("torch-*")))
-    found = [StoredEnvironment(*name.groups("")) for name in names if name]
-    fitting = [one for one in found if in_range(one.version, version_range(request)) and one.is_ours]
-    return sorted(fitting, key=lambda environment: release_of(environment.version))
+    environments = [StoredEnvironment(*name.groups("")) for name in names if name]
+    matching = [env for env in environments if in_range(env.version, to_specifier(request)) and env.is_owned]
+    return sorted(matching, key=lambda environment: release_of(environment.version))
 
 
 def environments_to_remove(requests: list[str]) -> list[StoredEnvironment]:
+    """Return the environments that the values of `env --remove` select: versions, "latest" or "all"."""
     chosen = []
     for request in requests:
-        fitting = stored_environments("latest" if request == "all" else parse_version(request))
-        if not fitting and request != "all":
+        matching = stored_environments("latest" if request == "all" else parse_version(request))
+        if not matching and request != "all":
             raise UsageError(f"no environment for torch {request} has been built; 'ddprepro env' lists them")
-        chosen += [one for one in fitting if request != "latest" or one.version == fitting[-1].version]
+        chosen += [env for env in matching if request != "latest" or env.version == matching[-1].version]
     return list(dict.fromkeys(chosen))
 
 
-def newest_available(allowed: str, notify: uv.Notify, key: str = "") -> Release | None:
-    """The newest release in a range of versions: by the package index or, without one, among those built."""
+def _ready_environments(specifier: str, extras_hash: str) -> list[StoredEnvironment]:
+    """Return the finished environments that match a version specifier and have these --with packages."""
+    ready = [env for env in stored_environments() if env.is_ready and env.extras_hash == extras_hash]
+    return [env for env in ready if in_range(env.version, specifier)]
+
+
+def newest_available(specifier: str, notify: uv.Notify, extras_hash: str = "") -> TorchRelease | None:
+    """Return the newest release that matches a specifier. Without a network, choose among the built environments."""
     try:
-        return newest_release(allowed)
+        return newest_release(specifier)
     except uv.NoNetwork:
-        ready = [
-            one for one in stored_environments() if one.is_ready and one.key == key and in_range(one.version, allowed)
-        ]
-        if not ready:
+        if not (ready := _ready_environments(specifier, extras_hash)):
             raise
-        notify(f"The package index cannot be reached: using torch {ready[-1].version}, the newest one built that fits")
-        return Release(ready[-1].version, [python_version_of(ready[-1].python)])
+        notify(f"The package index cannot be reached. Using torch {ready[-1].version}, which is already built.")
+        return TorchRelease(ready[-1].version, [python_version_of(ready[-1].python)])
 
 
-def _find(request: str, notify: uv.Notify, key: str) -> Release:
-    if release := newest_available(version_range(request), notify, key):
+def _require_release(request: str, notify: uv.Notify, extras_hash: str) -> TorchRelease:
+    if release := newest_available(to_specifier(request), notify, extras_hash):
         return release
     raise UsageError(f"the package index has no torch {request} for this platform")
 
 
-def _choose(request: str, key: str, notify: uv.Notify) -> tuple[StoredEnvironment, Release | None]:
-    ready = [one for one in stored_environments(request) if one.is_ready and one.key == key]
-    if ready and is_exact(request):
+def _choose_environment(
+    request: str, extras_hash: str, notify: uv.Notify
+) -> tuple[StoredEnvironment, TorchRelease | None]:
+    """Return the environment for a request, and its release if the package index had to be queried."""
+    if is_exact(request) and (ready := _ready_environments(to_specifier(request), extras_hash)):
         return ready[-1], None
-    release = _find(request, notify, key)
-    return StoredEnvironment(release.version, key), release
+    release = _require_release(request, notify, extras_hash)
+    return StoredEnvironment(release.version, extras_hash), release
 
 
 def _ensure_built(
-    environment: StoredEnvironment, release: Release | None, notify: uv.Notify, drop: bool, extras: Extras
+    environment: StoredEnvironment, release: TorchRelease | None, notify: uv.Notify, drop: bool, extras: Extras
 ) -> bool:
-    """Return True if this call built the environment."""
-    from filelock import FileLock, Timeout  # like uv, needed only to build
+    """Build the environment unless it is ready or another run builds it first. Return True if this call built it."""
+    from filelock import FileLock, Timeout  # imported here because, like uv, it is needed only to build
 
     lock = FileLock(f"{environment.folder}.build")
     try:
         held = lock.acquire(timeout=0)
     except Timeout:
-        notify(f"Waiting for another run to build torch {environment.version}")
+        notify(f"Waiting for another run to build torch {environment.version}.")
         held = lock.acquire()
     with held:
         if environment.is_ready:
             return False
-        environment.discard()
+        environment.delete_files()
         environment.folder.mkdir(exist_ok=True)
         environment.owner_marker.touch()
         try:
-            release = release or _find(environment.version, notify, environment.key)
-            build(release, environment.folder, notify, keep_downloads=not drop, extras=extras)
-            replace_file(environment.marker, Masker().text("\n".join(extras)))
+            release = release or _require_release(environment.version, notify, environment.extras_hash)
+            build_venv(release, environment.folder, notify, keep_downloads=not drop, extras=extras)
+            replace_file(environment.ready_marker, Masker().text("\n".join(extras)))
         finally:
             if not environment.is_ready:
-                environment.discard()
+                environment.delete_files()
     return True
 
 
 @contextlib.contextmanager
 def use_environment(request: str, notify: uv.Notify, drop: bool = False, extras: Extras = ()) -> Iterator[str]:
-    """The interpreter for a requested torch version, built if need be. `drop` removes it afterwards if it was built."""
-    environment, release = _choose(request, key_of(extras), notify)
+    """Yield the interpreter for a requested torch version, and build its environment first if necessary.
+
+    With `drop`, the environment is removed afterwards if this call built it.
+    """
+    environment, release = _choose_environment(request, hash_extras(extras), notify)
     was_built_here = False
     try:
         with contextlib.ExitStack() as stack:
             try:
-                environment.require_free_or_ours()
+                environment.check_safe_to_build()
                 stack.enter_context(environment.locked(fcntl.LOCK_SH))
                 was_built_here = _ensure_built(environment, release, notify, drop, extras)
             except OSError as error:
-                raise uv.NoRoom(
-                    f"cannot build in {environment.folder}: {error.strerror}; DDPREPRO_CACHE_DIR sets another place"
+                raise uv.CacheNotWritable(
+                    f"cannot build in {environment.folder}: {error.strerror}; set DDPREPRO_CACHE_DIR to another folder"
                 ) from None
             yield str(environment.python)
     finally:

@@ -1,4 +1,4 @@
-"""Calling uv, and saying plainly why it failed."""
+"""Runs the uv package manager, and converts its failures to readable errors."""
 
 import os
 import re
@@ -19,72 +19,69 @@ _NO_NETWORK = re.compile(
 
 
 class NoSolution(UsageError):
-    """The index answered, and has nothing that fits."""
+    """The package index was reached, but no versions in it satisfy the requirements."""
 
 
 class NoNetwork(UsageError):
-    pass
+    """The package index could not be reached."""
 
 
-class NoRoom(UsageError):
-    """No environment of any version can be written."""
+class CacheNotWritable(UsageError):
+    """The disk is full or not writable, so no environment can be built for any torch version."""
 
 
-def _failure(output: str) -> UsageError:
-    said = one_line(re.sub(r"[^\x00-\x7f]", " ", output[max(0, output.find("error:")) :][-1500:]), 400)
+def _error_from_output(output: str) -> UsageError:
+    message = one_line(re.sub(r"[^\x00-\x7f]", " ", output[max(0, output.find("error:")) :][-1500:]), 400)
     if re.search(r"No space left on device|Disk quota exceeded", output):
-        return NoRoom(
+        return CacheNotWritable(
             "the disk is full. Free some space ('ddprepro env' lists environments to remove), "
-            f"or point DDPREPRO_CACHE_DIR and UV_CACHE_DIR at another disk (uv: {said})"
+            f"or point DDPREPRO_CACHE_DIR and UV_CACHE_DIR at another disk (uv: {message})"
         )
     if _NO_NETWORK.search(" ".join(output.split())):
-        return NoNetwork(f"the package index cannot be reached; check the network and uv's settings (uv: {said})")
-    return NoSolution(said) if "No solution found" in output else UsageError(f"uv failed: {said}")
+        return NoNetwork(f"the package index cannot be reached; check the network and uv's settings (uv: {message})")
+    return NoSolution(message) if "No solution found" in output else UsageError(f"uv failed: {message}")
 
 
 def _command(*arguments: str) -> list[str]:
     try:
-        from uv import find_uv_bin  # here, so that everything but --torch works without it
+        from uv import find_uv_bin  # imported here, so that only --torch needs uv
     except ImportError:
         raise UsageError("--torch needs uv to build an environment: pip install uv") from None
     return [find_uv_bin(), "--color=never", *arguments]
 
 
-def ask(*arguments: str, stdin: str = "", variables: Mapping[str, str] | None = None) -> str:
-    """A quick call, in the user's folder and environment so that their uv settings apply."""
-    answer = subprocess.run(
-        _command(*arguments),
-        input=stdin,
-        env=variables,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
-    if answer.returncode:
-        raise _failure(answer.stderr)
-    return answer.stdout
+def query(*arguments: str, stdin: str = "", env: Mapping[str, str] | None = None) -> str:
+    """Run a quick uv command and return its stdout. It runs in the user's folder, so that their uv settings apply."""
+    command = _command(*arguments)
+    result = subprocess.run(command, input=stdin, env=env, capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        raise _error_from_output(result.stderr)
+    return result.stdout
 
 
-def work(*arguments: str, notify: Notify) -> None:
-    """A long call, which passes on uv's progress and never outlives this process."""
+def run(notify: Notify, *arguments: str) -> None:
+    """Run a long uv command and pass its progress lines to `notify`. uv is killed if this process exits.
+
+    The output goes through a pipe, because on a full disk a log file would lose the message that the disk is full.
+    """
     command = _command(*arguments)
     output = ""
     with tempfile.TemporaryDirectory(prefix="ddp") as scratch:
-        # A pipe, since a full disk would swallow the very message that says so.
         pipe = Path(scratch, "uv")
         os.mkfifo(pipe)
         with (
             open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader,
             Job(command, os.environ, Path.cwd(), pipe, pipe, scratch=Path(scratch)) as job,
         ):
-            exited, shown = False, 0
+            exited = False
+            lines_read = 0
             while not exited:
                 exited = job.has_exited(within=0.1)
                 output += (reader.readall() or b"").decode(errors="replace")
                 lines = output.split("\n")[:-1]
-                for line in lines[shown:]:
+                for line in lines[lines_read:]:
                     if re.match(r" ?(Download|Prepared|Installed)", line):
                         notify(f"  {line.strip()}")
-                shown = len(lines)
+                lines_read = len(lines)
     if job.returncode:
-        raise _failure(output)
+        raise _error_from_output(output)

@@ -1,1 +1,1 @@
-"""Where a script's ranks go, its command line, and starting it cold or warm."""
+"""Decides on which devices a script runs, builds its command line, and starts it cold or warm."""

@@ -1,6 +1,7 @@
 """A program that runs cells in a real Jupyter kernel: `python notebook.py PYTHON CELLS_AS_JSON NAME=VALUE`.
 
-The variable is set for the kernel. This file imports nothing of ddprepro, so that it runs from an uninstalled checkout.
+NAME=VALUE is an environment variable for the kernel. This file imports nothing from ddprepro, so that it also runs from
+a checkout that is not installed.
 """
 
 import json
@@ -17,13 +18,12 @@ from jupyter_client.provisioning.local_provisioner import LocalProvisioner
 from nbclient import NotebookClient
 from nbclient.exceptions import CellExecutionError, DeadKernelError
 
-# The supervisor owns the time limit.
-_SECONDS_TO_START = 86400
-_FORKED_KERNEL = "DDPREPRO_FORKED_KERNEL"
+_MAX_STARTUP_SECONDS = 86400  # effectively no limit, because ddprepro enforces the script's time limit
+_FORKED_KERNEL_VARIABLE = "DDPREPRO_FORKED_KERNEL"
 
 
 class _EchoingClient(NotebookClient):
-    """Writes the cells' output as it comes, and keeps none of it in memory."""
+    """A notebook client that prints the output of cells immediately and keeps none of it in memory."""
 
     errors = 0
 
@@ -36,8 +36,8 @@ class _EchoingClient(NotebookClient):
             print(*content["traceback"], sep="\n", file=sys.stderr)
 
 
-class _Child:
-    """As much of Popen as a provisioner uses, for a child that this process already has."""
+class _ChildProcess:
+    """The part of the Popen interface that a kernel provisioner uses, for a child process that already exists."""
 
     stdin = stdout = stderr = None
     returncode: int | None = None
@@ -46,31 +46,34 @@ class _Child:
         self.pid = pid
 
     def poll(self) -> int | None:
-        if self.returncode is None and (ended := os.waitpid(self.pid, os.WNOHANG))[0]:
-            self.returncode = os.waitstatus_to_exitcode(ended[1])
+        if self.returncode is None and (status := os.waitpid(self.pid, os.WNOHANG))[0]:
+            self.returncode = os.waitstatus_to_exitcode(status[1])
         return self.returncode
 
-    wait = poll  # called only once it has ended
+    wait = poll  # called only after the process has exited
 
     def send_signal(self, number: int) -> None:
         if self.poll() is None:
             os.kill(self.pid, number)
 
 
-class _ForkedKernel(LocalProvisioner):
-    """In a warm start, the kernel's process is already there, and waits on a pipe for its command."""
+class _ForkedKernelProvisioner(LocalProvisioner):
+    """Starts the kernel in a warm start, where its process already exists and waits for its command on a pipe."""
 
     async def launch_kernel(self, cmd: list[str], **kwargs: Any) -> Any:
-        self.pid, pipe = map(int, kwargs["env"].pop(_FORKED_KERNEL).split())
+        self.pid, pipe = map(int, kwargs["env"].pop(_FORKED_KERNEL_VARIABLE).split())
         with open(pipe, "w") as file:
             json.dump([cmd, kwargs["env"] | {"JPY_PARENT_PID": str(os.getpid())}], file)
-        vars(self).update(process=_Child(self.pid), pgid=self.pid)
+        vars(self).update(process=_ChildProcess(self.pid), pgid=self.pid)
         return self.connection_info
 
 
 def _private_kernel(python: str, home: Path) -> AsyncKernelManager:
-    """A kernel on this very interpreter, whatever the user has registered."""
-    # Children of the kernel write straight to the logs; capturing their output too would double it.
+    """Return a manager for a kernel on the given interpreter, ignoring the kernels that the user has registered.
+
+    The kernel does not capture the output of its child processes. They write directly to the logs, so it would appear
+    twice.
+    """
     arguments = ["-f", "{connection_file}", "--IPKernelApp.capture_fd_output=False", "--HistoryManager.enabled=False"]
     spec = {"argv": [python, "-m", "ipykernel_launcher", *arguments], "display_name": "ddprepro", "language": "python"}
     (home / "ddprepro").mkdir()
@@ -82,8 +85,8 @@ def _private_kernel(python: str, home: Path) -> AsyncKernelManager:
         ip=str(home / "socket"),
         connection_file=str(home / "connection.json"),
     )
-    if _FORKED_KERNEL in os.environ:
-        manager.provisioner = _ForkedKernel(kernel_spec=manager.kernel_spec, parent=manager)
+    if _FORKED_KERNEL_VARIABLE in os.environ:
+        manager.provisioner = _ForkedKernelProvisioner(kernel_spec=manager.kernel_spec, parent=manager)
     return manager
 
 
@@ -93,7 +96,7 @@ def main(python: str, cells: list[str], variable: str) -> int:
     os.environ.update({"IPYTHONDIR": str(home), name: value})
     v4: Any = nbformat.v4
     notebook = v4.new_notebook(cells=[v4.new_code_cell(cell) for cell in cells])
-    client = _EchoingClient(notebook, km=_private_kernel(python, home), startup_timeout=_SECONDS_TO_START)
+    client = _EchoingClient(notebook, km=_private_kernel(python, home), startup_timeout=_MAX_STARTUP_SECONDS)
     try:
         client.execute(cleanup_kc=True)
     except CellExecutionError:

@@ -1,4 +1,4 @@
-"""Where a case's ranks run, and whether a script can run there."""
+"""Assigns devices and a backend to the ranks of a script, and checks the script's requirements."""
 
 from dataclasses import dataclass
 
@@ -8,17 +8,19 @@ from ddprepro.process.machine import can_mount_private_shm
 from ddprepro.reproduce.interpreters.inspection import Interpreter
 from ddprepro.text import counted
 
-_EXCLUSIVE = "a GPU in exclusive-process mode cannot be shared"
-_TAKES_EVERY_GPU = "before torch 1.9, a DDP without device_ids takes every visible GPU"
+_EXCLUSIVE_GPU_PROBLEM = "a GPU in exclusive-process mode cannot be shared"
+_OLD_DDP_PROBLEM = "before torch 1.9, a DDP without device_ids uses every visible GPU"
 
 
 @dataclass(frozen=True)
 class Placement:
+    """The number of ranks, the GPUs and the backend with which a script runs. With no GPUs, it runs on the CPU."""
+
     local_ranks: int
     nodes: int
     gpus: list[str]
     backend: str
-    exclusive: bool = False  # a GPU here admits one process only
+    exclusive: bool = False  # True if one of the GPUs is in exclusive-process compute mode
     gpu_problem: str = ""
 
     @property
@@ -35,67 +37,78 @@ class Placement:
 
     @property
     def gpus_need_a_newer_torch(self) -> bool:
-        return self.gpu_problem == _TAKES_EVERY_GPU
+        return self.gpu_problem == _OLD_DDP_PROBLEM
 
 
 @dataclass(frozen=True)
-class Missing:
+class MissingRequirement:
+    """A requirement of a script that is not met, so that the script is skipped."""
+
     reason: str
     fails_strict: bool = False
 
 
 def place(interpreter: Interpreter, local_ranks: int, nodes: int = 1, case: Case | None = None) -> Placement:
+    """Choose the GPUs and the backend. NCCL is used only if each rank has its own GPU."""
     gpus = list(interpreter.gpus)[:local_ranks]
     if case:
         gpus = [] if case.record.device == "cpu" else gpus[: case.record.visible_gpus]
     exclusive = any(gpu in interpreter.exclusive_gpus for gpu in gpus)
     if exclusive and len(gpus) < local_ranks:
-        return Placement(local_ranks, nodes, [], "gloo", gpu_problem=_EXCLUSIVE)
+        return Placement(local_ranks, nodes, [], "gloo", gpu_problem=_EXCLUSIVE_GPU_PROBLEM)
     if len(gpus) > 1 and in_range(interpreter.torch, "<1.9"):
-        return Placement(local_ranks, nodes, [], "gloo", gpu_problem=_TAKES_EVERY_GPU)
+        return Placement(local_ranks, nodes, [], "gloo", gpu_problem=_OLD_DDP_PROBLEM)
     backend = "nccl" if len(gpus) == local_ranks and "nccl" in interpreter.backends else "gloo"
     return Placement(local_ranks, nodes, gpus, backend, exclusive, interpreter.gpu_problem)
 
 
-def missing_requirement(case: Case, script: Script, interpreter: Interpreter, placement: Placement) -> Missing | None:
-    """What no GPU or module could mend comes first, so that --strict fails only what one could."""
-    found = [missing_on_this_machine(case, script, placement), _missing_in_interpreter(script, interpreter)]
-    return min(filter(None, found), key=lambda missing: missing.fails_strict, default=None)
+def missing_requirement(
+    case: Case, script: Script, interpreter: Interpreter, placement: Placement
+) -> MissingRequirement | None:
+    """Return the reason to skip a script, or None if it can run.
+
+    A requirement that adding a GPU or a module cannot meet is preferred, so that --strict does not fail a case that
+    would be skipped anyway.
+    """
+    candidates = [missing_on_this_machine(case, script, placement), _missing_in_interpreter(script, interpreter)]
+    return min(filter(None, candidates), key=lambda missing: missing.fails_strict, default=None)
 
 
-def missing_on_this_machine(case: Case, script: Script, placement: Placement) -> Missing | None:
+def missing_on_this_machine(case: Case, script: Script, placement: Placement) -> MissingRequirement | None:
+    """Return a requirement that the nodes, ranks, GPUs or permissions do not meet, or None."""
     needs = script.requires
     if placement.nodes > 1 and (case.record.one_host or any(s.launcher != "torchrun" for s in case.scripts)):
-        return Missing("needs all ranks on one host")
+        return MissingRequirement("needs all ranks on one node")
     if placement.world_size < needs.min_ranks:
-        return Missing(f"needs at least {needs.min_ranks} ranks")
+        return MissingRequirement(f"needs at least {needs.min_ranks} ranks")
     if needs.max_ranks and placement.world_size > needs.max_ranks:
-        return Missing(f"needs at most {counted(needs.max_ranks, 'rank')}")
+        return MissingRequirement(f"needs at most {counted(needs.max_ranks, 'rank')}")
     if script.shm_size and not can_mount_private_shm():
-        return Missing("needs the right to make a mount namespace (unshare -rm)")
+        return MissingRequirement("needs permission to create a mount namespace (unshare -rm)")
     if needs.shared_gpu and placement.exclusive:
-        return Missing(f"needs two processes on one GPU ({_EXCLUSIVE})")
+        return MissingRequirement(f"needs two processes on one GPU ({_EXCLUSIVE_GPU_PROBLEM})")
     if len(placement.gpus) < needs.gpus:
-        why = placement.gpu_problem or f"{len(placement.gpus)} in use"
-        return Missing(f"needs {counted(needs.gpus, 'CUDA GPU')} ({why})", fails_strict=True)
+        cause = placement.gpu_problem or f"{len(placement.gpus)} in use"
+        return MissingRequirement(f"needs {counted(needs.gpus, 'CUDA GPU')} ({cause})", fails_strict=True)
     if needs.gpu_per_rank and placement.gpus and not placement.gpu_per_rank:
-        return Missing("needs a GPU for each rank", fails_strict=True)
+        return MissingRequirement("needs a GPU for each rank", fails_strict=True)
     return None
 
 
-def absent_modules(script: Script, interpreter: Interpreter) -> list[str]:
+def missing_modules(script: Script, interpreter: Interpreter) -> list[str]:
+    """Return the modules that the script needs and the interpreter does not have."""
     modules = script.requires.modules + (["ipykernel"] if script.launcher == "notebook" else [])
     return [name for name in modules if name not in interpreter.modules]
 
 
-def _missing_in_interpreter(script: Script, interpreter: Interpreter) -> Missing | None:
+def _missing_in_interpreter(script: Script, interpreter: Interpreter) -> MissingRequirement | None:
     needs = script.requires
     if not in_range(interpreter.torch, needs.torch):
-        return Missing(f"needs torch {needs.torch}")
+        return MissingRequirement(f"needs torch {needs.torch}")
     if not in_range(interpreter.python, needs.python):
-        return Missing(f"needs Python {needs.python}")
+        return MissingRequirement(f"needs Python {needs.python}")
     if needs.cpu_build and "nccl" in interpreter.backends:
-        return Missing("needs a build of torch without NCCL")
-    if absent := absent_modules(script, interpreter):
-        return Missing(f"needs the module {', '.join(absent)}", fails_strict=True)
+        return MissingRequirement("needs a build of torch without NCCL")
+    if absent := missing_modules(script, interpreter):
+        return MissingRequirement(f"needs the module {', '.join(absent)}", fails_strict=True)
     return None

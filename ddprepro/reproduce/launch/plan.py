@@ -1,4 +1,4 @@
-"""The command line and the variables for one script."""
+"""Builds the command line and the environment variables that start one script."""
 
 import json
 import re
@@ -20,6 +20,8 @@ _NOTEBOOK_DRIVER = Path(__file__).resolve().with_name("notebook.py")
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """The address at which the ranks of a script connect, with this node's rank and network interface."""
+
     port: int
     address: str = "127.0.0.1"
     node_rank: int = 0
@@ -28,6 +30,8 @@ class Rendezvous:
 
 @dataclass(frozen=True)
 class Plan:
+    """Everything that determines how one script of a case is launched."""
+
     case: Case
     script: Script
     interpreter: Interpreter
@@ -65,17 +69,17 @@ class Plan:
         return variables
 
     def command(self, rendezvous: Rendezvous) -> list[str]:
-        """What runs, in a copy of the case's folder."""
+        """Return the command that runs the script. Its working directory must be a copy of the case's folder."""
         if self.script.launcher == "notebook":
             driver = [sys.executable, str(_NOTEBOOK_DRIVER), self.interpreter.executable]
-            # The probe belongs in the kernel, so the driver gets its variable as an argument.
-            hand_over = f'{FOLDER_VARIABLE}= exec "$@" "{FOLDER_VARIABLE}=${FOLDER_VARIABLE}"'
-            cells = json.dumps(self._cells(self.script.path.name))
-            return self._in_namespace(["sh", "-c", hand_over, "sh", *driver, cells])
-        return self._in_namespace([*self._launcher(rendezvous), self.script.path.name])
+            # The probe must run in the kernel and not in the driver, so its variable is passed as an argument.
+            shell_script = f'{FOLDER_VARIABLE}= exec "$@" "{FOLDER_VARIABLE}=${FOLDER_VARIABLE}"'
+            cells = json.dumps(self._notebook_cells(self.script.path.name))
+            return self._with_private_shm(["sh", "-c", shell_script, "sh", *driver, cells])
+        return self._with_private_shm([*self._launcher_command(rendezvous), self.script.path.name])
 
     def by_hand(self) -> str:
-        """The same run, as a line for a shell."""
+        """Return a shell command with which a user can run the script in the same way without ddprepro."""
         variables = {}
         if self.case.record.rendezvous_env and self.script.launcher in ("python", "notebook"):
             variables["WORLD_SIZE"] = str(self.placement.world_size)
@@ -83,18 +87,19 @@ class Plan:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.placement.gpus)
         path = str(self.script.path)
         if self.script.launcher != "notebook":
-            line = shlex.join(self._in_namespace([*self._launcher(None), path]))
+            line = shlex.join(self._with_private_shm([*self._launcher_command(None), path]))
         elif self.script.cells:
-            line = shlex.join([self.interpreter.executable, "-m", "IPython", "-c", "\n".join(self._cells(path))])
+            source = "\n".join(self._notebook_cells(path))
+            line = shlex.join([self.interpreter.executable, "-m", "IPython", "-c", source])
             line = re.sub(r"'[^']*\n[^']*'", lambda quoted: "$" + quoted[0].replace("\n", r"\n"), line)
         else:
             line = f'{shlex.quote(self.interpreter.executable)} -m IPython -c "$(cat {shlex.quote(path)})"'
         return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in variables.items()), line])
 
-    def _in_namespace(self, command: list[str]) -> list[str]:
+    def _with_private_shm(self, command: list[str]) -> list[str]:
         return private_shm_prefix(self.script.shm_size) + command if self.script.shm_size else command
 
-    def _cells(self, path: str) -> list[str]:
+    def _notebook_cells(self, path: str) -> list[str]:
         if not self.script.cells:
             return re.split(r"(?m)^# %%.*\n", self.script.source())
 
@@ -104,17 +109,17 @@ class Plan:
         python = quoted(self.interpreter.executable)
         return [cell.replace("{script}", quoted(path)).replace("{python}", python) for cell in self.script.cells]
 
-    def _launcher(self, rendezvous: Rendezvous | None) -> list[str]:
+    def _launcher_command(self, rendezvous: Rendezvous | None) -> list[str]:
         python = self.interpreter.executable
         if self.script.launcher == "python":
             return [python]
-        # Every torch knows the flags with underscores; only 2.0 and later know them with hyphens.
+        # Every torch version accepts these flags with underscores; only 2.0 and later accept hyphens.
         flags = [f"--nproc_per_node={self.placement.local_ranks}"]
         if self.placement.nodes > 1:
             flags += [f"--nnodes={self.placement.nodes}", f"--node_rank={rendezvous.node_rank if rendezvous else '0'}"]
         if rendezvous:
             flags += [f"--master_addr={rendezvous.address}", f"--master_port={rendezvous.port}"]
-            if in_range(self.interpreter.torch, ">=1.9,<2.4"):  # these look at their workers only every 5 s
+            if in_range(self.interpreter.torch, ">=1.9,<2.4"):  # these versions poll their workers only every 5 s
                 flags += ["--monitor_interval=0.1", "--max_restarts=0"]
         if self.script.launcher == "torch.distributed.launch":
             return [python, "-m", "torch.distributed.launch", *flags]

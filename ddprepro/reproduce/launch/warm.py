@@ -1,4 +1,4 @@
-"""The harness's end of the preloaded server."""
+"""Starts and controls the warm-start server, which imports torch once and then forks for each script."""
 
 import select
 import socket
@@ -9,25 +9,27 @@ from multiprocessing.reduction import sendfds
 from ddprepro.process.programs import start_program
 from ddprepro.reproduce.launch.plan import Plan
 
-# What a DDP script imports on its way to its first optimizer step.
-_ALWAYS = ["torch.distributed", "torch.multiprocessing", "torch._dynamo", "numpy.random"]
-_WHEN_REQUIRED = {"torchvision": "torchvision", "tensorboard": "torch.utils.tensorboard"}
+# A DDP script imports these modules before its first optimizer step.
+_ALWAYS_IMPORTED = ["torch.distributed", "torch.multiprocessing", "torch._dynamo", "numpy.random"]
+_IMPORTED_IF_REQUIRED = {"torchvision": "torchvision", "tensorboard": "torch.utils.tensorboard"}
 
 
 class WarmServer:
+    """A handle to a running warm-start server that has imported the modules that the given scripts need."""
+
     def __init__(self, executable: str, plans: Iterable[Plan]) -> None:
         required = {name for plan in plans for name in plan.script.requires.modules}
-        modules = _ALWAYS + [module for name, module in _WHEN_REQUIRED.items() if name in required]
-        self._requests, theirs = socket.socketpair()
-        with theirs:
+        modules = _ALWAYS_IMPORTED + [module for name, module in _IMPORTED_IF_REQUIRED.items() if name in required]
+        self._requests, remote = socket.socketpair()
+        with remote:
             self._process = start_program(
-                executable, "warm_server", theirs.fileno(), *modules, pass_fds=[theirs.fileno()]
+                executable, "warm_server", remote.fileno(), *modules, pass_fds=[remote.fileno()]
             )
         self._lock = threading.Lock()
         self._ready = False
 
-    def new_keeper(self, stop: threading.Event) -> socket.socket | None:
-        """The socket of a fresh keeper, or None if the server is gone and the script must start cold."""
+    def fork_supervisor(self, stop: threading.Event) -> socket.socket | None:
+        """Return a socket to a newly forked case supervisor, or None if the script must start cold instead."""
         with self._lock:
             try:
                 while not self._ready:
@@ -37,10 +39,10 @@ class WarmServer:
                         if not self._requests.recv(16):
                             return None
                         self._ready = True
-                ours, theirs = socket.socketpair()
-                with theirs:
-                    sendfds(self._requests, [theirs.fileno()])
-                return ours
+                local, remote = socket.socketpair()
+                with remote:
+                    sendfds(self._requests, [remote.fileno()])
+                return local
             except OSError:
                 return None
 

@@ -1,1 +1,1 @@
-"""Runs whose ranks are on several hosts."""
+"""Runs cases whose ranks are on several nodes (--nnodes)."""

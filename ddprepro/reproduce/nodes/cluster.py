@@ -1,4 +1,7 @@
-"""Nodes in lockstep: each runs its own torchrun, all share their evidence, and so all reach the same verdict."""
+"""Keeps the nodes of a multi-node run synchronized.
+
+Each node runs its own torchrun. The nodes share their evidence, so they all reach the same verdict.
+"""
 
 import contextlib
 import dataclasses
@@ -21,90 +24,96 @@ from ddprepro.reproduce.interpreters.inspection import Interpreter
 from ddprepro.reproduce.launch.plan import Rendezvous
 from ddprepro.reproduce.launch.ports import reserved_port
 from ddprepro.reproduce.nodes.node_state_store import NodeStateStore
-from ddprepro.reproduce.nodes.store import Store, StoreError
+from ddprepro.reproduce.nodes.store_connection import StoreConnection, StoreError
 from ddprepro.reproduce.nodes.topology import Topology
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.results.model import RunReport
-from ddprepro.reproduce.script_evidence import Ending, Output, ScriptEvidence
+from ddprepro.reproduce.script_evidence import Ending, ScriptEvidence, ScriptOutput
 
-# After one node's torchrun has failed, how long another's ranks get to record their own errors.
-_SECONDS_TO_FOLLOW = 5.0
+# After torchrun fails on one node, the ranks on the other nodes get this long to record their own errors.
+_FAILURE_GRACE_SECONDS = 5.0
 
 
 @dataclasses.dataclass(frozen=True)
-class _State:
+class _NodeState:
+    """The state of the current script on one node."""
+
     ending: Ending | None
     returncode: int | None
-    waits: list[RankState]
+    rank_states: list[RankState]
 
 
-def _encode(value: object) -> str:
+def _to_json(value: object) -> str:
     return json.dumps(dataclasses.asdict(value))  # type: ignore[call-overload]
 
 
 class Cluster(Peers):
-    def __init__(self, board: NodeStateStore, topology: Topology, interface: str) -> None:
-        self._board, self._topology, self._interface = board, topology, interface
-        self._script = 0
+    """The other nodes of a multi-node run, reached through the c10d store on node 0."""
+
+    def __init__(self, store: NodeStateStore, topology: Topology, interface: str) -> None:
+        self._store = store
+        self._topology = topology
+        self._interface = interface
+        self._script_number = 0
         self._failed_at: float | None = None
-        self._states, self._evidence = TypeAdapter(_State), TypeAdapter(ScriptEvidence)
+        self._state_parser = TypeAdapter(_NodeState)
 
     @contextlib.contextmanager
     def rendezvous(self) -> Iterator[Rendezvous]:
-        self._script += 1
+        self._script_number += 1
         self._failed_at = None
         with reserved_port() as port:
-            ports = self._board.gather(f"{self._script}/port", str(port))
+            ports = self._store.gather(f"{self._script_number}/port", str(port))
             yield Rendezvous(int(ports[0]), self._topology.host, self._topology.node_rank, self._interface)
 
-    def exchange(
-        self, ending: Ending | None, returncode: int | None, waits: list[RankState]
+    def exchange_state(
+        self, ending: Ending | None, returncode: int | None, rank_states: list[RankState]
     ) -> tuple[Ending | None, list[RankState]]:
-        posted = self._board.post(f"{self._script}/state", _encode(_State(ending, returncode, waits)))
-        states = [self._states.validate_json(state) for state in posted if state]
-        all_waits = [wait for state in states for wait in state.waits]
+        posted = self._store.post(f"{self._script_number}/state", _to_json(_NodeState(ending, returncode, rank_states)))
+        states = [self._state_parser.validate_json(state) for state in posted if state]
+        all_rank_states = [rank_state for state in states for rank_state in state.rank_states]
         if ending:
-            return ending, all_waits
-        if stopped := next((state.ending for state in states if state.ending not in (None, "exit")), None):
-            return stopped, all_waits
+            return ending, all_rank_states
+        if kill_reason := next((state.ending for state in states if state.ending not in (None, "exit")), None):
+            return kill_reason, all_rank_states
         if any(state.returncode for state in states):
-            # torchrun ends only its own node's ranks, and the others could wait for half an hour.
+            # torchrun kills only the ranks on its own node. The other ranks could wait for half an hour.
             self._failed_at = self._failed_at or time.monotonic()
-            if time.monotonic() - self._failed_at > _SECONDS_TO_FOLLOW:
+            if time.monotonic() - self._failed_at > _FAILURE_GRACE_SECONDS:
                 return "exit", []
-        return None, all_waits
+        return None, all_rank_states
 
-    def announce(self, ending: Ending, waits: list[RankState]) -> None:
-        self._board.post(f"{self._script}/state", _encode(_State(ending, None, waits)))
+    def announce_kill(self, ending: Ending, rank_states: list[RankState]) -> None:
+        self._store.post(f"{self._script_number}/state", _to_json(_NodeState(ending, None, rank_states)))
 
     def wait_for_others(self, stop: threading.Event) -> None:
-        self._board.gather(f"{self._script}/read", "yes", stop)
+        self._store.gather(f"{self._script_number}/read", "yes", stop)
 
-    def combine(self, evidence: ScriptEvidence) -> ScriptEvidence:
-        posted = self._board.gather(f"{self._script}/evidence", _encode(evidence))
-        return _joined([self._evidence.validate_python(json.loads(part)) for part in posted])
+    def merge_evidence(self, evidence: ScriptEvidence) -> ScriptEvidence:
+        posted = self._store.gather(f"{self._script_number}/evidence", _to_json(evidence))
+        return _merge_node_evidence(TypeAdapter(list[ScriptEvidence]).validate_python(list(map(json.loads, posted))))
 
-    def finish(self, report: RunReport) -> None:
+    def sync_exit_status(self, report: RunReport) -> None:
         if not report.interrupted and not report.error:
             try:
-                failed = self._board.gather("failed", json.dumps(report.failed))
-            except NodeLost as lost:
-                report.error = str(lost)
+                failed = self._store.gather("failed", json.dumps(report.failed))
+            except NodeLost as error:
+                report.error = str(error)
                 return
             if "true" in failed and not report.failed:
-                report.error = f"node {failed.index('true')} had a failure of its own; see its output"
+                report.error = f"node {failed.index('true')} failed for a local reason; see the output of that node"
 
 
-def _joined(parts: list[ScriptEvidence]) -> ScriptEvidence:
+def _merge_node_evidence(parts: list[ScriptEvidence]) -> ScriptEvidence:
     outputs = [part.output for part in parts]
-    stopped = next((part for part in parts if part.ending != "exit"), parts[0])
+    decisive = next((part for part in parts if part.ending != "exit"), parts[0])
     return ScriptEvidence(
-        ending=stopped.ending,
+        ending=decisive.ending,
         returncode=next((part.returncode for part in parts if part.returncode), parts[0].returncode),
         seconds=max(part.seconds for part in parts),
         processes=[process for part in parts for process in part.processes],
-        waits=max((part.waits for part in parts), key=len) if stopped.ending != "exit" else [],
-        output=Output(
+        waits=max((part.waits for part in parts), key=len) if decisive.ending != "exit" else [],
+        output=ScriptOutput(
             done_ranks=sorted({rank for output in outputs for rank in output.done_ranks}),
             measurements={
                 name: [value for output in outputs for value in output.measurements[name]]
@@ -116,8 +125,10 @@ def _joined(parts: list[ScriptEvidence]) -> ScriptEvidence:
     )
 
 
-def _setting(topology: Topology, interpreter: Interpreter, cases: list[Case], options: RunOptions) -> dict[str, object]:
-    """What the nodes must have in common to take the same steps."""
+def _node_configuration(
+    topology: Topology, interpreter: Interpreter, cases: list[Case], options: RunOptions
+) -> dict[str, object]:
+    """Return everything that must be equal on all nodes for them to run the same scripts in the same way."""
     files = [path for case in cases for path in (case.folder / "case.toml", *(s.path for s in case.scripts))]
     return {
         "ddprepro": __version__,
@@ -128,7 +139,7 @@ def _setting(topology: Topology, interpreter: Interpreter, cases: list[Case], op
         "Python": interpreter.python.rpartition(".")[0],
         "GPUs in use": min(len(interpreter.gpus), options.ranks),
         "backends": interpreter.backends,
-        "the right to mount": any(s.shm_size for case in cases for s in case.scripts) and can_mount_private_shm(),
+        "mount permission": any(s.shm_size for case in cases for s in case.scripts) and can_mount_private_shm(),
         "installed modules": interpreter.modules,
         "cases": [case.id for case in cases],
         "case files": hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:12],
@@ -139,29 +150,27 @@ def _setting(topology: Topology, interpreter: Interpreter, cases: list[Case], op
 def join_cluster(
     topology: Topology, interpreter: Interpreter, cases: list[Case], options: RunOptions, notify: Callable[[str], None]
 ) -> Iterator[Cluster]:
+    """Connect to the other nodes and check that all have the same configuration. Tell them when this node leaves."""
     if not in_range(interpreter.torch, ">=1.10"):
-        raise UsageError(f"--nnodes needs torchrun, which came with torch 1.10; this is {interpreter.torch}")
-    interface, endpoint = topology.interface(), f"{topology.host}:{topology.port}"
-    notify(f"Node {topology.node_rank} of {topology.nodes}: waiting for the others at {endpoint}")
-    serves = topology.node_rank == 0
-    with contextlib.closing(
-        Store(interpreter.executable, topology.host, topology.port, serves, topology.patience)
-    ) as store:
+        raise UsageError(f"--nnodes needs torch 1.10 or later for torchrun, but this is torch {interpreter.torch}")
+    interface = topology.interface()
+    endpoint = f"{topology.host}:{topology.port}"
+    notify(f"Node {topology.node_rank} of {topology.nodes} is waiting for the other nodes at {endpoint}.")
+    with contextlib.closing(StoreConnection(interpreter.executable, topology)) as connection:
         try:
-            store.connect()
+            connection.connect()
         except StoreError as error:
-            if serves:
-                raise UsageError(f"cannot serve --rdzv-endpoint {endpoint} from this host: {error}") from None
-            raise NodeLost(f"node 0 did not come to {endpoint} within {topology.patience:g} s ({error})") from None
-        board = NodeStateStore(store, topology)
+            if topology.node_rank == 0:
+                raise UsageError(f"cannot listen at --rdzv-endpoint {endpoint} on this node: {error}") from None
+            raise NodeLost(f"node 0 did not join at {endpoint} within {topology.timeout:g} s ({error})") from None
+        store = NodeStateStore(connection, topology)
         try:
-            own = _setting(topology, interpreter, cases, options)
-            settings = [json.loads(setting) for setting in board.gather("setting", json.dumps(own))]
-            for node, setting in enumerate(settings):
-                if key := next((key for key in own if setting.get(key) != settings[0].get(key)), None):
-                    raise UsageError(
-                        f"nodes differ in {key}: {settings[0].get(key)} on 0, {setting.get(key)} on {node}"
-                    )
-            yield Cluster(board, topology, interface)
+            configuration = _node_configuration(topology, interpreter, cases, options)
+            first, *others = map(json.loads, store.gather("setting", json.dumps(configuration)))
+            for node, other in enumerate(others, start=1):
+                if key := next((key for key in configuration if other.get(key) != first.get(key)), None):
+                    values = f"{first.get(key)} on node 0, {other.get(key)} on node {node}"
+                    raise UsageError(f"the nodes differ in {key}: {values}")
+            yield Cluster(store, topology, interface)
         finally:
-            board.leave(f"node {topology.node_rank} left the run")
+            store.leave(f"node {topology.node_rank} left the run")

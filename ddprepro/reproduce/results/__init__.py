@@ -1,1 +1,1 @@
-"""Reports as data: their model, reading and merging them, and the stored measurements."""
+"""The data model of run reports, and code that reads, merges and compares them."""

@@ -1,7 +1,6 @@
-"""Where the catalog's cases have really been run, according to the stored measurements."""
+"""Looks up the hardware and torch versions on which each built-in case has been run, in measured.json."""
 
 import functools
-from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
 
@@ -12,24 +11,20 @@ from ddprepro.reproduce.results.model import CaseResult, Environment, RunReport
 from ddprepro.reproduce.results.reading import read_report
 
 _PACKAGE = Path(__file__).resolve().parents[2]
-_INSTALLED = _PACKAGE / "measured.json"
-MEASURED = _INSTALLED if _INSTALLED.exists() else _PACKAGE.parent / "docs" / "measured.json"
+_PACKAGED_COPY = _PACKAGE / "measured.json"
+MEASURED = _PACKAGED_COPY if _PACKAGED_COPY.exists() else _PACKAGE.parent / "docs" / "measured.json"
 
 
 class Setting(str, Enum):
+    """A combination of device and backend on which a case can run."""
+
     CPU = "the CPU"
     SHARED_GPU = "a shared GPU"
     NCCL_ALONE = "NCCL with one rank"
     NCCL = "NCCL with a GPU for each rank"
 
 
-@dataclass(frozen=True)
-class Trial:
-    torch: str
-    result: CaseResult
-
-
-def setting_of(result: CaseResult, environment: Environment) -> Setting:
+def _hardware_setup_of(result: CaseResult, environment: Environment) -> Setting:
     if result.device != "cuda":
         return Setting.CPU
     if result.backend != "nccl" or len(environment.gpus) * environment.nodes < environment.world_size:
@@ -39,39 +34,44 @@ def setting_of(result: CaseResult, environment: Environment) -> Setting:
 
 @functools.cache
 def measured_runs() -> list[RunReport]:
-    """One for each environment, with the current result of each case in it."""
+    """Return the stored runs: one for each environment, with the latest result of each case."""
     return read_report(str(MEASURED)).runs if MEASURED.exists() else []
 
 
-def trials(case: Case, setting: Setting) -> list[Trial]:
-    """The stored results in which some script of the case ran, oldest torch first."""
-    found = [
-        Trial(str(release_of(run.environment_of(result).torch)), result)
+def _stored_results(case: Case, setup: Setting) -> list[tuple[str, CaseResult]]:
+    """Return (torch version, result) for each stored run of the case on a hardware setup, oldest torch first."""
+    results = [
+        (str(release_of(run.environment_of(result).torch)), result)
         for run in measured_runs()
         for result in run.cases
         if result.id == case.id
         and any(script.start for script in result.scripts)
-        and setting_of(result, run.environment_of(result)) is setting
+        and _hardware_setup_of(result, run.environment_of(result)) is setup
     ]
-    return sorted(found, key=lambda trial: release_of(trial.torch))
+    return sorted(results, key=lambda pair: release_of(pair[0]))
 
 
-def describe_trials(case: Case, setting: Setting, brief: bool = False) -> str:
+def describe_trials(case: Case, setup: Setting, brief: bool = False) -> str:
+    """Say whether the case has been run on a hardware setup and, unless `brief`, on which torch versions."""
     versions: dict[str, dict[str, None]] = {}
-    for trial in trials(case, setting):
-        how = "failed" if trial.result.verdict.fails else "run" if trial.result.scripts[0].start else "fix only"
-        versions.setdefault(how, {})[trial.torch] = None
-    described = [how if brief else f"{how}, on torch {', '.join(torches)}" for how, torches in versions.items()]
-    return "; ".join(described) or "never run"
+    for torch, result in _stored_results(case, setup):
+        status = "run" if result.scripts[0].start else "fix only"
+        versions.setdefault("failed" if result.verdict.fails else status, {})[torch] = None
+    parts = [status if brief else f"{status}, on torch {', '.join(torches)}" for status, torches in versions.items()]
+    return "; ".join(parts) or "never run"
 
 
 def settings_for(case: Case) -> list[Setting]:
+    """Return the hardware setups on which the case can run."""
     return [Setting.CPU] if case.record.device == "cpu" else list(Setting)
 
 
-def caveat(case: Case, result: CaseResult, environment: Environment) -> str:
-    """A clause for a failing verdict in a setting that is new to the case. A user's own case has no history here."""
-    setting = setting_of(result, environment)
-    if result.verdict.fails and is_built_in(case) and not trials(case, setting):
-        return f"; this case has never been run on {setting.value} before, so the mistake may be the case's"
+def untested_setup_warning(case: Case, result: CaseResult, environment: Environment) -> str:
+    """Return a warning to append to a failing verdict if the case has never been run on this hardware setup.
+
+    Return an empty string otherwise, and for a user's own case, which has no stored runs.
+    """
+    setup = _hardware_setup_of(result, environment)
+    if result.verdict.fails and is_built_in(case) and not _stored_results(case, setup):
+        return f"; this case has never been run on {setup.value} before, so the case itself may be wrong"
     return ""

@@ -1,4 +1,4 @@
-"""The JSON reports. Keys may be added; none is removed or given another meaning."""
+"""The schema of the JSON reports of `run` and `matrix`. Keys may be added, but never removed or redefined."""
 
 from collections import Counter
 from enum import Enum
@@ -8,13 +8,15 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from ddprepro.text import counted
 
-MAX_SHARDS = 999_999
-AFFECTED = "affected"  # as requested_torch: each case chose its own
+_MAX_CI_SHARDS = 999_999
+AFFECTED = "affected"  # the value of --torch that selects a torch version for each case
 Outcome = Literal["failed_as_declared", "succeeded", "unexpected", "not_run", "error"]
-Behaviour = Literal["success", "error", "hang", "silent"]  # what a script did, whatever was expected of it
+Behaviour = Literal["success", "error", "hang", "silent"]  # what a script did, whether expected or not
 
 
 class Verdict(str, Enum):
+    """The overall result of a case. docs/verdicts.md explains each value."""
+
     REPRODUCED = "reproduced"
     UNAFFECTED = "unaffected"
     SKIPPED = "skipped"
@@ -29,12 +31,15 @@ class Verdict(str, Enum):
         return self not in (Verdict.REPRODUCED, Verdict.UNAFFECTED, Verdict.SKIPPED)
 
 
-class Stored(BaseModel):
-    # Keys from a later release survive a merge.
+class _ReportModel(BaseModel):
+    """The base class of all parts of a report. It keeps unknown keys, which a later release may have written."""
+
     model_config = ConfigDict(extra="allow", populate_by_name=True, defer_build=True)
 
 
-class ExceptionSeen(Stored):
+class ExceptionInfo(_ReportModel):
+    """The exception that a script failed with, and the process that raised it."""
+
     type: str
     message: str
     role: str
@@ -42,19 +47,28 @@ class ExceptionSeen(Stored):
     location: str | None
 
 
-class WaitSeen(Stored):
+class RankLocation(_ReportModel):
+    """Where one rank was when ddprepro killed a script. `call` is the distributed call that it was in, if any."""
+
     rank: int
     call: str | None
     location: str
     source: str
 
 
-class ScriptResult(Stored):
+class ScriptResult(_ReportModel):
+    """The result of one script of a case.
+
+    `does` is the script's description from case.toml. `expected` and `seen` describe, for people, what the script
+    should do and what it did. `warm_disagreement` is what it did after a warm start, if that gave another verdict than
+    the cold start.
+    """
+
     name: str
     does: str = ""
     outcome: Outcome
     behaviour: Behaviour | None = None
-    form: str | None = None  # finer than behaviour: it tells one error from another
+    form: str | None = None  # like `behaviour`, but different for different errors
     expected: str = ""
     seen: str
     seconds: float = 0.0
@@ -62,21 +76,23 @@ class ScriptResult(Stored):
     warm_disagreement: str | None = None
     returncode: int | None = None
     backend: str | None = None
-    exception: ExceptionSeen | None = None
-    waits: list[WaitSeen] = []
+    exception: ExceptionInfo | None = None
+    waits: list[RankLocation] = []
     measurements: dict[str, float | str] = {}  # "nan" and "inf" are strings, since JSON has no such numbers
     command: str = ""
     logs: list[str] = []
     stderr_tail: str = ""
 
 
-class CaseResult(Stored):
+class CaseResult(_ReportModel):
+    """The verdict of one case, with the results of its scripts. The broken script comes first."""
+
     id: str
     title: str = ""
     verdict: Verdict
     reason: str
-    fixed_upstream_in: str | None = None  # the release, if that is why it is unaffected
-    seconds: float  # the sum of its scripts', which may run side by side
+    fixed_upstream_in: str | None = None  # for "unaffected": the torch release that fixed the failure
+    seconds: float  # the sum over its scripts, which may run in parallel
     elapsed: float | None = None  # from the start of its first script to the end of its last
     torch: str = ""
     python: str = ""
@@ -91,7 +107,9 @@ class CaseResult(Stored):
         return self.verdict.fails or self.strict_failure is not None
 
 
-class Environment(Stored):
+class Environment(_ReportModel):
+    """The software and hardware that cases ran on."""
+
     python: str
     torch: str
     device: str
@@ -104,6 +122,7 @@ class Environment(Stored):
 
     @classmethod
     def unbuilt(cls, torch: str, world_size: int) -> "Environment":
+        """Return a placeholder for a torch version whose environment has not been built."""
         return cls(python="", torch=torch, device="", backend="", world_size=world_size)
 
     def describe(self) -> str:
@@ -111,36 +130,44 @@ class Environment(Stored):
             return f"torch {self.torch}"
         ranks = counted(self.world_size, "rank") + (f" across {self.nodes} nodes" if self.nodes > 1 else "")
         if not self.gpus:
-            where = f"on the CPU with gloo (GPU: {self.gpu_problem})"
+            devices = f"on the CPU with gloo (GPU: {self.gpu_problem})"
         else:
-            sharing = "sharing" if len(self.gpus) * self.nodes < self.world_size else "on"
-            where = f"{sharing} {len(self.gpus) * self.nodes} x {self.gpus[0]} with {self.backend}"
-        return f"torch {self.torch}, Python {self.python}, {ranks} {where}"
+            preposition = "sharing" if len(self.gpus) * self.nodes < self.world_size else "on"
+            devices = f"{preposition} {len(self.gpus) * self.nodes} x {self.gpus[0]} with {self.backend}"
+        return f"torch {self.torch}, Python {self.python}, {ranks} {devices}"
 
 
-class Shard(Stored):
+class CiShard(_ReportModel):
+    """Identifies the part of a run that a report holds, as chosen by --shard INDEX/COUNT."""
+
     index: int = Field(ge=1)
-    count: int = Field(ge=1, le=MAX_SHARDS)
-    cases: list[str]  # the whole selection, of which this report holds a part
+    count: int = Field(ge=1, le=_MAX_CI_SHARDS)
+    cases: list[str]  # the ids of the cases of all CI shards together
     versions: list[str] = []
 
 
-class Header(Stored):
+class ReportHeader(_ReportModel):
+    """The keys that the reports of `run`, `matrix` and `bisect` have in common."""
+
     format: Literal[1] = Field(default=1, alias="schema")
     ddprepro: str = ""
     command: str = ""
     interrupted: bool = False
 
 
-class Report(Header):
-    shard: Shard | None = None
+class ShardableReport(ReportHeader):
+    """A report that may hold only one CI shard."""
+
+    shard: CiShard | None = None
 
 
-class RunReport(Report):
+class RunReport(ShardableReport):
+    """The report of `run` or `run-all`, or of one torch version in a matrix."""
+
     requested_torch: str | None = None
-    error: str | None = None  # what ended the run early, or kept it from starting
+    error: str | None = None  # why the run stopped early or did not start
     environment: Environment
-    environments: list[Environment] = []  # under --torch affected, every one that was used
+    environments: list[Environment] = []  # with --torch affected: all environments that were used
     cases: list[CaseResult]
 
     @property
@@ -149,26 +176,32 @@ class RunReport(Report):
 
     @property
     def runs(self) -> list["RunReport"]:
+        """A list of only this report, so that callers can treat it like a MatrixReport."""
         return [self]
 
     def environment_of(self, case: CaseResult) -> Environment:
-        used = (one for one in self.environments if (one.torch, one.python) == (case.torch, case.python))
-        return next(used, self.environment)
+        matching = (env for env in self.environments if (env.torch, env.python) == (case.torch, case.python))
+        return next(matching, self.environment)
 
     def describe_environments(self) -> str:
         return "; ".join(environment.describe() for environment in self.environments or [self.environment])
 
     def summary(self) -> str:
+        """Return one line that counts the verdicts."""
         counts = Counter(case.verdict for case in self.cases)
         parts = [f"{counts[verdict]} {verdict.value}" for verdict in Verdict if counts[verdict]] or ["no results"]
-        if strict := sum(case.strict_failure is not None for case in self.cases):
-            parts.append(f"{strict} failed by --strict")
-        if disagreed := sum(s.warm_disagreement is not None for case in self.cases for s in case.scripts):
-            parts.append(f"{counted(disagreed, 'script')} differed between warm and cold")
-        return ", ".join(parts + (["interrupted"] if self.interrupted else []))
+        if strict_failures := sum(case.strict_failure is not None for case in self.cases):
+            parts.append(f"{strict_failures} failed by --strict")
+        if disagreements := sum(s.warm_disagreement is not None for case in self.cases for s in case.scripts):
+            parts.append(f"{counted(disagreements, 'script')} differed between a warm and a cold start")
+        if self.interrupted:
+            parts.append("interrupted")
+        return ", ".join(parts)
 
 
-class MatrixReport(Report):
+class MatrixReport(ShardableReport):
+    """The report of `matrix`, with one run for each torch version."""
+
     runs: list[RunReport]
 
     @property

@@ -1,4 +1,4 @@
-"""Opening a stored JSON report."""
+"""Reads and validates a JSON report of `run` or `matrix`."""
 
 import json
 import re
@@ -12,29 +12,27 @@ from ddprepro.report_files import MAX_REPORT_MEGABYTES
 from ddprepro.reproduce.results.model import AnyReport, MatrixReport, RunReport
 from ddprepro.text import one_line
 
-_DEEPEST = 50  # a report has 9 levels; one with hundreds could be read, but not written again
+_MAX_NESTING_LEVELS = 50  # a real report has 9; one with hundreds could be read, but not written again
 
 
 def _is_too_deep(data: object) -> bool:
     level = [data]
-    for _ in range(_DEEPEST):
-        containers = [
-            item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list)
-        ]
-        level = [item for container in containers for item in container]
+    for _ in range(_MAX_NESTING_LEVELS):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        level = [child for item in containers for child in (item.values() if isinstance(item, dict) else item)]
     return bool(level)
 
 
-def _migrate(report: AnyReport) -> None:
-    """A report with no `fixed_upstream_in` has that release only in its reason."""
+def _fill_fixed_upstream_in(report: AnyReport) -> None:
+    """Set `fixed_upstream_in` in a report of an older release, which has that version only in the text of `reason`."""
     for case in (case for run in report.runs for case in run.cases):
-        said = re.match(r"fixed upstream in ([\d.]+)", case.reason)
-        if said and "fixed_upstream_in" not in case.model_fields_set:
-            case.fixed_upstream_in = said[1]
+        match = re.match(r"fixed upstream in ([\d.]+)", case.reason)
+        if match and "fixed_upstream_in" not in case.model_fields_set:
+            case.fixed_upstream_in = match[1]
 
 
 def read_report(path: str) -> AnyReport:
-    too_deep = UsageError(f"{path} is not a ddprepro report: it is nested more than {_DEEPEST} levels deep")
+    too_deep = UsageError(f"{path} is not a ddprepro report: it has over {_MAX_NESTING_LEVELS} levels of nesting")
     try:
         data = json.loads(read_limited(Path(path), MAX_REPORT_MEGABYTES))
     except OSError as error:
@@ -55,7 +53,7 @@ def read_report(path: str) -> AnyReport:
         report = MatrixReport.model_validate(data) if "runs" in data else RunReport.model_validate(data)
     except ValidationError as error:
         problem = error.errors()[0]
-        where = ".".join(map(str, problem["loc"]))
-        raise UsageError(f"{path} is not a report of a run or a matrix ({where}: {problem['msg']})") from None
-    _migrate(report)
+        key = ".".join(map(str, problem["loc"]))
+        raise UsageError(f"{path} is not a report of a run or a matrix ({key}: {problem['msg']})") from None
+    _fill_fixed_upstream_in(report)
     return report

@@ -1,1 +1,1 @@
-"""Running many cases: order, parallelism, shards and versions."""
+"""Runs many cases: in which order, how many in parallel, in which CI shard and on which torch version."""

@@ -1,1 +1,1 @@
-"""Verdicts: pure functions of a case, an environment and evidence."""
+"""Computes verdicts, as pure functions of a case, an environment and the evidence from its scripts."""

@@ -1,4 +1,4 @@
-"""From evidence to one script's outcome, and from those to the case's verdict."""
+"""Computes the outcome of each script from its evidence, and the verdict of a case from those outcomes."""
 
 import math
 from dataclasses import dataclass, replace
@@ -17,27 +17,31 @@ from ddprepro.catalog.versions import (
     release_of,
 )
 from ddprepro.evidence.failure_order import failures
-from ddprepro.reproduce.launch.placement import Missing
+from ddprepro.reproduce.launch.placement import MissingRequirement
 from ddprepro.reproduce.launch.plan import Plan
-from ddprepro.reproduce.results.model import CaseResult, ExceptionSeen, Outcome, ScriptResult, Verdict, WaitSeen
+from ddprepro.reproduce.results.model import CaseResult, ExceptionInfo, Outcome, RankLocation, ScriptResult, Verdict
 from ddprepro.reproduce.script_evidence import ScriptEvidence
 from ddprepro.reproduce.verdicts import expectations
 
 
 @dataclass(frozen=True)
-class Judged:
-    """A script's result, and the verdict that it argues for."""
+class JudgedScript:
+    """The result of one script, and the verdict that this result implies for its case."""
 
     result: ScriptResult
-    verdict: Verdict | None  # None where it raises no objection and decides nothing
+    verdict: Verdict | None  # None if this script has no effect on the verdict
     reason: str = ""
-    missing: Missing | None = None
-    remark: str = ""  # follows whatever reason the case is given
+    missing: MissingRequirement | None = None
+    reason_suffix: str = ""  # appended to the reason of the case
     fixed_upstream_in: str | None = None
 
 
 def acceptable(plan: Plan) -> dict[str, Expectation | None]:
-    """What the script may do, by the torch that it would be behaving as: a boundary's pre-release has two."""
+    """Return the behaviours that are accepted from a script, by torch version. None stands for a success.
+
+    There is normally one. A pre-release of the version at which the case's behaviour changes may behave like that
+    version or like the one before it.
+    """
     torch, python, backend = plan.interpreter.torch, plan.interpreter.python, plan.placement.backend
     if not plan.script.is_broken:
         return {torch: None}
@@ -50,76 +54,83 @@ def acceptable(plan: Plan) -> dict[str, Expectation | None]:
     return {torch: expected}
 
 
-def _result(plan: Plan, outcome: Outcome, seen: str) -> ScriptResult:
-    return ScriptResult(
-        name=plan.script.name, does=plan.script.does, outcome=outcome, seen=seen, command=plan.by_hand()
-    )
+def _new_result(plan: Plan, outcome: Outcome, seen: str) -> ScriptResult:
+    script = plan.script
+    return ScriptResult(name=script.name, does=script.does, outcome=outcome, seen=seen, command=plan.by_hand())
 
 
-def not_run(plan: Plan, missing: Missing) -> Judged:
+def skipped_result(plan: Plan, missing: MissingRequirement) -> JudgedScript:
+    """Return the result of a script that is skipped because a requirement is missing."""
     verdict = Verdict.SKIPPED if plan.script.is_essential else None
-    return Judged(_result(plan, "not_run", missing.reason), verdict, missing.reason, missing)
+    return JudgedScript(_new_result(plan, "not_run", missing.reason), verdict, missing.reason, missing)
 
 
-def could_not_run(plan: Plan, problem: str) -> Judged:
-    return Judged(_result(plan, "error", problem), Verdict.ERROR, f"could not run {plan.script.name}: {problem}")
+def error_result(plan: Plan, problem: str) -> JudgedScript:
+    """Return the result of a script that ddprepro failed to run or to judge."""
+    reason = f"could not run {plan.script.name}: {problem}"
+    return JudgedScript(_new_result(plan, "error", problem), Verdict.ERROR, reason)
 
 
-def judge_script(plan: Plan, evidence: ScriptEvidence) -> Judged:
-    options = {torch: _judge_as(plan, torch, expected, evidence) for torch, expected in acceptable(plan).items()}
-    torch, judged = min(options.items(), key=lambda option: option[1].result.outcome == "unexpected")
-    if len(options) > 1 and judged.result.outcome != "unexpected":
-        return replace(judged, remark=f" (this pre-release behaves as torch {torch})")
+def judge_script(plan: Plan, evidence: ScriptEvidence) -> JudgedScript:
+    """Judge a script against each behaviour that is accepted from it, and prefer one that it matches."""
+    results = {torch: _judge_against(plan, torch, expected, evidence) for torch, expected in acceptable(plan).items()}
+    torch, judged = min(results.items(), key=lambda item: item[1].result.outcome == "unexpected")
+    if len(results) > 1 and judged.result.outcome != "unexpected":
+        return replace(judged, reason_suffix=f" (this pre-release behaves like torch {torch})")
     return judged
 
 
-def _judge_as(plan: Plan, torch: str, expected: Expectation | None, evidence: ScriptEvidence) -> Judged:
-    case, world_size = plan.case, plan.placement.world_size
-    shortfall = expectations.shortfall(case, world_size, evidence)
-    seen = shortfall or expectations.describe_success(case, world_size, evidence)
+def _judge_against(plan: Plan, torch: str, expected: Expectation | None, evidence: ScriptEvidence) -> JudgedScript:
+    """Judge a script against one expectation, which is that of the given torch version."""
+    case = plan.case
+    world_size = plan.placement.world_size
+    crashed = expectations.describe_crash(evidence) is not None
+    problem = expectations.describe_failure(case, world_size, evidence)
+    seen = problem or expectations.describe_success(case, world_size, evidence)
     outcome: Outcome = "unexpected"
     verdict: Verdict | None
-    fixed = None
+    fixed_in = None
     cause = next(iter(failures(evidence.processes)), None)
 
     if not plan.script.is_broken:
-        outcome, verdict = ("unexpected", Verdict.FIX_FAILED) if shortfall else ("succeeded", None)
+        outcome = "unexpected" if problem else "succeeded"
+        verdict = Verdict.FIX_FAILED if problem else None
         reason = f"{plan.script.name} did not succeed"
-    elif expected and expectations.shows(expected, case, world_size, evidence):
-        outcome, verdict, reason = "failed_as_declared", Verdict.REPRODUCED, "broken failed as declared"
+    elif expected and expectations.is_met(expected, case, world_size, evidence):
+        outcome = "failed_as_declared"
+        verdict, reason = Verdict.REPRODUCED, "the broken script failed as expected"
         if isinstance(expected, ExpectError | ExpectExit):
             cause = expectations.declared_failure(expected, evidence)
             seen = cause.describe() if cause and cause.raised else seen
-    elif expected and not expectations.crash(evidence) and not expectations.bad_measurement(case, evidence):
-        verdict, reason = Verdict.NOT_REPRODUCED, "broken did not fail"
-    elif not expected and not shortfall:
-        fixed = fixed_upstream_in(case.record, torch, plan.interpreter.python, plan.placement.backend)
-        outcome, verdict, reason = "succeeded", Verdict.UNAFFECTED, _why_unaffected(case, fixed)
-    elif not expected and any(expectations.shows(known, case, world_size, evidence) for known in case.record.expect):
-        verdict, reason = (
-            Verdict.REGRESSED,
-            f"broken failed in its known way, declared for {declared_ranges(case.record)}",
-        )
+    elif expected and not crashed and not expectations.describe_bad_measurement(case, evidence):
+        verdict, reason = Verdict.NOT_REPRODUCED, "the broken script did not fail"
+    elif not expected and not problem:
+        fixed_in = fixed_upstream_in(case.record, torch, plan.interpreter.python, plan.placement.backend)
+        outcome = "succeeded"
+        verdict, reason = Verdict.UNAFFECTED, _unaffected_reason(case, fixed_in)
+    elif not expected and any(expectations.is_met(other, case, world_size, evidence) for other in case.record.expect):
+        verdict = Verdict.REGRESSED
+        reason = f"the broken script showed a failure that is expected only on {declared_ranges(case.record)}"
     else:
-        verdict, reason = Verdict.WRONG_FAILURE, "broken failed, but not as declared"
+        verdict, reason = Verdict.WRONG_FAILURE, "the broken script failed in an unexpected way"
 
-    result = _result(plan, outcome, seen)
+    result = _new_result(plan, outcome, seen)
     result.expected = expectations.describe_expectation(expected)
-    result.behaviour = expectations.behaviour(case, world_size, evidence)
-    result.form = expectations.form(case, world_size, evidence)
+    result.behaviour = expectations.classify_behaviour(case, world_size, evidence)
+    result.form = expectations.behaviour_key(case, world_size, evidence)
     result.seconds = round(evidence.seconds, 3)
     result.start = "warm" if evidence.warm else "cold"
     result.returncode = evidence.returncode
     result.backend = next((process.backend for process in evidence.processes if process.backend), None)
     result.waits = [
-        WaitSeen(rank=wait.rank, call=wait.call, location=wait.frame.location, source=wait.frame.source)
-        for wait in evidence.waits
+        RankLocation(rank=state.rank, call=state.call, location=state.frame.location, source=state.frame.source)
+        for state in evidence.waits
     ]
     for measure in case.measures:
-        if (value := expectations.measurement(measure, evidence)) is not None:
+        if (value := expectations.decisive_measurement(measure, evidence)) is not None:
             result.measurements[measure.measure] = value if math.isfinite(value) else str(value)
     if cause and cause.raised:
-        result.exception = ExceptionSeen(
+        result.exception = ExceptionInfo(
             type=cause.raised.type,
             message=cause.raised.message,
             role=cause.process.role,
@@ -128,39 +139,40 @@ def _judge_as(plan: Plan, torch: str, expected: Expectation | None, evidence: Sc
         )
     if outcome == "unexpected":
         result.stderr_tail = evidence.output.stderr_tail
-    return Judged(result, verdict, reason, fixed_upstream_in=str(fixed) if fixed else None)
+    return JudgedScript(result, verdict, reason, fixed_upstream_in=str(fixed_in) if fixed_in else None)
 
 
-def _why_unaffected(case: Case, fixed: Version | None) -> str:
-    if not fixed:
-        return f"fails only on {declared_ranges(case.record)}"
-    return f"fixed upstream in {fixed}; see it fail: ddprepro run {reference(case)} --torch {release_before(fixed)}"
+def _unaffected_reason(case: Case, fixed_in: Version | None) -> str:
+    if not fixed_in:
+        return f"the failure occurs only on {declared_ranges(case.record)}"
+    command = f"ddprepro run {reference(case)} --torch {release_before(fixed_in)}"
+    return f"fixed upstream in {fixed_in}; to see the failure: {command}"
 
 
-def _side_by_side(broken: ScriptResult, fixed: ScriptResult) -> str:
-    def shown(value: float | str) -> str:
+def _compare_measurements(broken: ScriptResult, fixed: ScriptResult) -> str:
+    def rounded(value: float | str) -> str:
         return value if isinstance(value, str) else f"{value:.3g}"
 
     return "; ".join(
-        f"{name} {shown(value)}, fixed {shown(fixed.measurements[name])}"
+        f"{name} is {rounded(value)} in the broken script and {rounded(fixed.measurements[name])} in the fix"
         for name, value in broken.measurements.items()
         if name in fixed.measurements
     )
 
 
-def judge_case(plan: Plan, scripts: list[Judged], strict: bool) -> CaseResult:
-    """`plan` is that of the broken script."""
-    gravity = [Verdict.ERROR, Verdict.WRONG_FAILURE, Verdict.REGRESSED, Verdict.NOT_REPRODUCED, Verdict.FIX_FAILED]
-    gravity += [Verdict.SKIPPED, Verdict.UNAFFECTED, Verdict.REPRODUCED]
-    verdict, decider = min(((s.verdict, s) for s in scripts if s.verdict), key=lambda pair: gravity.index(pair[0]))
+def judge_case(plan: Plan, scripts: list[JudgedScript], strict: bool) -> CaseResult:
+    """Combine the results of a case's scripts, of which the most severe decides. `plan` is the broken script's."""
+    by_severity = [Verdict.ERROR, Verdict.WRONG_FAILURE, Verdict.REGRESSED, Verdict.NOT_REPRODUCED, Verdict.FIX_FAILED]
+    by_severity += [Verdict.SKIPPED, Verdict.UNAFFECTED, Verdict.REPRODUCED]
+    verdict, decisive = next((worst, script) for worst in by_severity for script in scripts if script.verdict is worst)
     results = [script.result for script in scripts]
-    measured = _side_by_side(results[0], results[1]) if verdict is Verdict.REPRODUCED else ""
+    measured = _compare_measurements(results[0], results[1]) if verdict is Verdict.REPRODUCED else ""
     return CaseResult(
         id=plan.case.id,
         title=plan.case.record.title,
         verdict=verdict,
-        reason=(measured or decider.reason) + decider.remark,
-        fixed_upstream_in=decider.fixed_upstream_in,
+        reason=(measured or decisive.reason) + decisive.reason_suffix,
+        fixed_upstream_in=decisive.fixed_upstream_in,
         seconds=round(sum(result.seconds for result in results), 3),
         torch=plan.interpreter.torch,
         python=plan.interpreter.python,
@@ -172,12 +184,14 @@ def judge_case(plan: Plan, scripts: list[Judged], strict: bool) -> CaseResult:
     )
 
 
-def _strict_failure(plan: Plan, scripts: list[Judged]) -> str | None:
+def _strict_failure(plan: Plan, scripts: list[JudgedScript]) -> str | None:
+    """Return the reason why --strict fails a case, or None if it does not."""
     for script in scripts:
         if script.verdict is Verdict.SKIPPED and script.missing and script.missing.fails_strict:
             return f"skipped because it {script.reason}"
     ran = any(script.result.outcome != "not_run" for script in scripts)
-    gpus, ranks = len(plan.interpreter.gpus) if plan.placement.gpus else 0, plan.placement.local_ranks
+    gpus = len(plan.interpreter.gpus) if plan.placement.gpus else 0
+    ranks = plan.placement.local_ranks
     if ran and plan.case.record.device == "any" and gpus < ranks and not plan.interpreter.gpus_hidden:
-        return f"ran with {gpus} of the {ranks} GPUs asked for"
+        return f"ran with {gpus} of the {ranks} requested GPUs"
     return None

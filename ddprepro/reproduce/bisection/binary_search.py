@@ -1,14 +1,15 @@
-"""Halving a list of releases, of which some cannot be tried."""
+"""Binary search over torch releases, some of which may have to be skipped."""
 
 from collections.abc import Callable, Hashable
 
 from ddprepro.errors import UsageError
 
 
-def search(releases: list[str], behaviour_on: Callable[[str, int], Hashable | None]) -> tuple[str, str] | None:
-    """Two neighbours, of which the older behaves as the oldest does and the newer does not; None if the ends are alike.
+def bisect_releases(releases: list[str], behaviour_on: Callable[[str, int], Hashable | None]) -> tuple[str, str] | None:
+    """Return the two releases between which the oldest release's behaviour ends, or None if both ends behave the same.
 
-    `behaviour_on` gets a release and the number of others still in question. It answers None if it cannot be tried.
+    `behaviour_on` takes a release and the number of other candidates that remain. It returns None if the release must
+    be skipped.
     """
     untried = list(releases)
     ends: list[tuple[str, Hashable]] = []
@@ -27,7 +28,9 @@ def search(releases: list[str], behaviour_on: Callable[[str, int], Hashable | No
         release = untried.pop(middle)
         behaviour = behaviour_on(release, len(untried))
         if behaviour == old:
-            before, untried = release, untried[middle:]
+            before = release
+            untried = untried[middle:]
         elif behaviour is not None:
-            after, untried = release, untried[:middle]
+            after = release
+            untried = untried[:middle]
     return before, after

@@ -1,10 +1,14 @@
-"""Rough run times, from the record alone, so that every machine orders and splits cases alike."""
+"""Estimates how long scripts take.
+
+The estimates depend only on case.toml, so that every machine orders the cases and splits them into CI shards in the
+same way.
+"""
 
 from ddprepro.catalog.case import Case, Script
 
 
 def script_cost(case: Case, script: Script, cold: bool) -> float:
-    """In units of one process importing torch."""
+    """Estimate the run time of a script, in units of the time that one process takes to import torch."""
     cells = script.cells or [""]
     if cold or case.record.cold or script.launcher == "torch.distributed.launch" or "{python}" in "".join(cells):
         return 1 + 2 * len(cells) if script.launcher == "notebook" else 3

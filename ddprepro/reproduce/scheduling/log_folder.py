@@ -1,4 +1,4 @@
-"""Where scripts' output is kept."""
+"""Manages the folder that holds the stdout and stderr of scripts."""
 
 import contextlib
 import secrets
@@ -13,10 +13,10 @@ from ddprepro.reproduce.output import log_files
 
 
 class LogFolder:
-    """One run's logs. Without --log-dir, only those that explain a surprise are kept."""
+    """The logs of one run. Without --log-dir, only the logs of unexpected results are kept."""
 
     def __init__(self, requested: Path | None, private: bool = False) -> None:
-        """The folder is `private` in any case if the user did not ask for it."""
+        """Create the folder. Only its owner can read it if `private` is set or no --log-dir was requested."""
         self.keeps_all = requested is not None
         name = f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(3)}"
         self.path = (requested or cache_folder() / "logs").resolve() / name
@@ -25,12 +25,12 @@ class LogFolder:
         except OSError as error:
             if requested:
                 raise UsageError(f"cannot write to --log-dir {requested}: {error.strerror}") from None
-            self.path = Path(tempfile.mkdtemp(prefix="ddprepro-logs-"))  # a home that is read-only
+            self.path = Path(tempfile.mkdtemp(prefix="ddprepro-logs-"))  # the home folder may be read-only
 
-    def settle(self, stem: Path, wanted: bool) -> list[str]:
-        """The files of one attempt that are kept."""
+    def keep_or_delete(self, stem: Path, keep: bool) -> list[str]:
+        """Delete the logs of one run of a script, unless they are to be kept. Return the paths that remain."""
         files = [file for file in log_files(stem) if file.exists()]
-        if wanted or self.keeps_all:
+        if keep or self.keeps_all:
             return [str(file) for file in files]
         for file in files:
             file.unlink()
@@ -41,5 +41,5 @@ class LogFolder:
 
     def __exit__(self, *_: object) -> None:
         for folder in [*sorted(self.path.glob("**/"), reverse=True), self.path]:
-            with contextlib.suppress(OSError):  # only the empty ones go
+            with contextlib.suppress(OSError):  # rmdir removes only empty folders
                 folder.rmdir()
