@@ -1,12 +1,14 @@
-"""diagnose, on Flight Recorder dumps and on py-spy's text."""
+"""Tests for `ddprepro diagnose` on Flight Recorder dumps and on py-spy output."""
 
 import json
 import os
 import pickle
+import re
 import subprocess
 
 import pytest
 from builders import FORKED, JOIN, assert_usage_error, job
+from rule_tools import numbers_after, ranks_in
 
 from ddprepro import api
 
@@ -14,7 +16,7 @@ C10D = "/venv/lib/python3.12/site-packages/torch/distributed/distributed_c10d.py
 
 
 def entry(number, line, operation="all_reduce", state="completed", backend="nccl", **changes):
-    """With the keys of FlightRecorderDetail.hpp, in torch's source."""
+    """Return one entry of a dump, with the keys that torch's FlightRecorderDetail.hpp writes."""
     return {
         "record_id": number + 5000,
         "pg_id": 0,
@@ -32,7 +34,7 @@ def entry(number, line, operation="all_reduce", state="completed", backend="nccl
     } | changes
 
 
-def dumps(folder, *by_rank, world_size=None):
+def write_dumps(folder, *by_rank, world_size=None):
     config = {"0": {"name": "0", "desc": "default_pg", "ranks": str(list(range(world_size or len(by_rank))))}}
     for rank, entries in enumerate(by_rank):
         data = {"version": "2.10", "pg_config": config, "entries": entries}
@@ -40,8 +42,9 @@ def dumps(folder, *by_rank, world_size=None):
     return folder
 
 
-def notes(diagnosis):
-    return "\n".join(note.text for note in diagnosis.notes)
+def has_note(diagnosis, kind, *terms):
+    """Return True if one note of this kind contains all the terms."""
+    return any(note.kind == kind and all(term in note.text for term in terms) for note in diagnosis.notes)
 
 
 def test_real_dumps_of_a_hang(ddprepro, tmp_path):
@@ -63,85 +66,84 @@ os._exit(0)
     result = ddprepro("diagnose", "dumps", "--json=report.json", cwd=tmp_path)
     report = json.loads((tmp_path / "report.json").read_text())
     assert (result.returncode, report["matches"][0]["case"]) == (0, "rank0_only_collective")
-    assert result.stdout.startswith("collective_skipped at job.py:10\n  the ranks part at call 2\n")
+    heading, message = result.stdout.splitlines()[:2]
+    assert (heading, numbers_after("collective", message)) == ("collective_skipped at job.py:10", {2})
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("last", "rule", "words"),
+    ("last", "rule", "pattern"),
     [
-        ([], "collective_skipped", "rank 2 had not made this call: it was skipped there, or not yet reached"),
-        (
-            [entry(8, 5, state="started", input_sizes=[[6]])],
-            "collectives_differ",
-            "[6] on rank 2, and [4] on ranks 0-1",
-        ),
-        ([entry(8, 5, state="started", input_dtypes=["Int"])], "collectives_differ", "int32 on rank 2"),
-        ([entry(8, 9, "all_reduce_barrier", "scheduled")], "collectives_differ", "barrier against all_reduce"),
+        ([], "collective_skipped", "skipped.*rank 2.*not yet"),
+        ([entry(8, 5, state="started", input_sizes=[[6]])], "collectives_differ", r"\[6].*rank 2.*\[4].*ranks 0-1"),
+        ([entry(8, 5, state="started", input_dtypes=["Int"])], "collectives_differ", "int32.*rank 2.*float32"),
+        ([entry(8, 9, "all_reduce_barrier", "scheduled")], "collectives_differ", "barrier.*all_reduce.*skipped"),
     ],
 )
-def test_the_odd_rank_in_dumps_of_nccl_s_form(tmp_path, last, rule, words):
+def test_one_rank_differs_in_nccl_dumps(tmp_path, last, rule, pattern):
     usual = [entry(7, 3), entry(8, 5, state="started")]
-    (finding,) = api.diagnose(dumps(tmp_path, usual, usual, [entry(7, 3), *last])).findings
-    assert finding.rule == rule
-    assert any(words in line for line in finding.evidence), finding.evidence
+    (finding,) = api.diagnose(write_dumps(tmp_path, usual, usual, [entry(7, 3), *last])).findings
+    assert (finding.rule, numbers_after("collective", finding)) == (rule, {8})
+    assert any(re.search(pattern, line) for line in finding.evidence), finding.evidence
 
 
 @pytest.mark.quick
-def test_dumps_of_a_sound_job_that_were_taken_at_different_times(tmp_path):
+def test_dumps_of_a_correct_job_taken_at_different_times_give_no_finding(tmp_path):
     sends = entry(8, 4, "send 0->1", is_p2p=True)
-    diagnosis = api.diagnose(dumps(tmp_path, [entry(7, 3), sends, entry(8, 3), entry(9, 3)], [entry(7, 3)]))
+    diagnosis = api.diagnose(write_dumps(tmp_path, [entry(7, 3), sends, entry(8, 3), entry(9, 3)], [entry(7, 3)]))
     assert (diagnosis.findings, diagnosis.matches) == ([], [])
-    assert "no call that cannot meet" in notes(diagnosis)
+    assert has_note(diagnosis, "snapshot", "no incompatible")
 
 
 @pytest.mark.quick
-def test_a_rank_without_a_dump_or_with_a_damaged_one_is_named(tmp_path):
-    dumps(tmp_path, *[[entry(8, 5, state="started")]] * 3, world_size=4)
+def test_missing_and_damaged_dumps_are_named(tmp_path):
+    write_dumps(tmp_path, *[[entry(8, 5, state="started")]] * 3, world_size=4)
     os.truncate(tmp_path / "nccl_trace_rank_2", 150)
-    said = notes(api.diagnose(tmp_path))
-    assert "On ranks 0-1, call 8 is not known to have completed: all_reduce float32[4] at a.py:5" in said
-    assert "nccl_trace_rank_2: it is cut short" in said
-    assert "ranks 2-3 of 4: no dump that can be read" in said
+    diagnosis = api.diagnose(tmp_path)
+    assert has_note(diagnosis, "snapshot", "ranks 0-1", "collective 8", "all_reduce float32[4] at a.py:5")
+    assert has_note(diagnosis, "not_checked", "nccl_trace_rank_2")
+    assert has_note(diagnosis, "not_checked", "2-3", "dump")
 
 
 @pytest.mark.quick
-def test_dumps_from_a_recorder_that_was_off_give_no_all_clear(tmp_path):
+def test_empty_dumps_are_a_usage_error(tmp_path):
     with pytest.raises(api.UsageError, match="TORCH_FR_BUFFER_SIZE"):
-        api.diagnose(dumps(tmp_path, [], []))
+        api.diagnose(write_dumps(tmp_path, [], []))
 
 
-class Program:
+class MakesFolderWhenLoaded:
+    """An object that leaves a folder behind if its pickle is ever run."""
+
     def __reduce__(self):
         return os.mkdir, ("ran",)
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("data", "words"),
+    ("data", "term"),
     [
-        ({"entries": [Program()]}, "only plain data is loaded"),
-        (Program(), "was not loaded"),
+        ({"entries": [MakesFolderWhenLoaded()]}, "plain data"),
+        (MakesFolderWhenLoaded(), "loaded"),
         ({"entries": [{"collective_seq_id": "one"}]}, "entries.0.collective_seq_id"),
-        ({"entries": [entry(1, 1, frames=[1])]}, "frames are damaged"),
+        ({"entries": [entry(1, 1, frames=[1])]}, "frames"),
         (["entries"], "damaged"),
     ],
 )
-def test_only_plain_dumps_are_loaded(ddprepro, tmp_path, data, words):
+def test_only_valid_dumps_of_plain_data_are_loaded(ddprepro, tmp_path, data, term):
     (tmp_path / "rank_0").write_bytes(pickle.dumps(data))
-    assert_usage_error(ddprepro("diagnose", ".", cwd=tmp_path), "rank_0", words)
+    assert_usage_error(ddprepro("diagnose", ".", cwd=tmp_path), "rank_0", term)
     assert os.listdir(tmp_path) == ["rank_0"]
 
 
 @pytest.mark.quick
-def test_a_log_is_still_read_beside_pickles(tmp_path):
+def test_log_is_diagnosed_in_a_folder_with_other_pickles(tmp_path):
     (tmp_path / "shard_0.pkl").write_bytes(pickle.dumps([1]))
     (tmp_path / "rank_0").write_bytes(pickle.dumps({"entries": 1}))
     (tmp_path / "train.log").write_text("ValueError: trying to initialize the default process group twice!\n")
     assert api.diagnose(tmp_path).matches[0].case.id == "double_init"
 
 
-def stack(pid, *frames):
+def py_spy_output(pid, *frames):
     lines = "".join(f"    {frame}\n" for frame in frames)
     heading = f"Process {pid}: python train.py\nPython v3.12.3 (/usr/bin/python)"
     return f'{heading}\n\nThread {pid} (idle): "MainThread"\n{lines}'
@@ -149,18 +151,21 @@ def stack(pid, *frames):
 
 @pytest.mark.quick
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
-def test_py_spy_s_text_takes_its_ranks_from_the_files_names(tmp_path, newline):
-    waits = stack(7, "barrier (torch/distributed/distributed_c10d.py:48)", "<module> (elsewhere.py:9)")
-    blocks = stack(5, "wait (threading.py:327)", "get (queue.py:171)", "<module> (elsewhere.py:6)")
-    for rank, text in enumerate([waits, blocks]):
+def test_ranks_of_py_spy_output_come_from_the_file_names(tmp_path, newline):
+    waiting = py_spy_output(7, "barrier (torch/distributed/distributed_c10d.py:48)", "<module> (elsewhere.py:9)")
+    straggler = py_spy_output(5, "wait (threading.py:327)", "get (queue.py:171)", "<module> (elsewhere.py:6)")
+    for rank, text in enumerate([waiting, straggler]):
         (tmp_path / f"rank{rank}.txt").write_text(text, newline=newline)
     diagnosis = api.diagnose(tmp_path)
-    assert [(one.rule, one.location) for one in diagnosis.findings] == [("stalled", "elsewhere.py:6")]
-    assert "the others wait for rank 1" in diagnosis.findings[0].evidence[-1]
-    assert "one look cannot show it" in notes(diagnosis)
+    assert [(finding.rule, finding.location) for finding in diagnosis.findings] == [("stalled", "elsewhere.py:6")]
+    assert ranks_in(diagnosis.findings[0].evidence[-1]) == {1}
+    assert has_note(diagnosis, "not_checked", "stuck", "ddprepro attach")
 
 
 @pytest.mark.quick
-def test_stacks_of_ranks_at_work_are_no_finding():
-    diagnosis = api.diagnose(text=stack(5, "<module> (elsewhere.py:6)") + stack(6, "<module> (elsewhere.py:7)"))
-    assert (diagnosis.findings, "No rank is in a distributed call" in notes(diagnosis)) == ([], True)
+def test_stacks_of_working_ranks_give_no_finding():
+    diagnosis = api.diagnose(
+        text=py_spy_output(5, "<module> (elsewhere.py:6)") + py_spy_output(6, "<module> (elsewhere.py:7)")
+    )
+    assert diagnosis.findings == []
+    assert has_note(diagnosis, "snapshot", "elsewhere.py:6", "elsewhere.py:7")

@@ -1,4 +1,4 @@
-"""Adding to a log's diagnosis what the rules find in Flight Recorder dumps and in py-spy's stacks."""
+"""Apply the rules to Flight Recorder dumps and py-spy output, and add the findings to the diagnosis of a log."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ddprepro.catalog.selection import CatalogItem
 from ddprepro.check.analysis import analyse
-from ddprepro.check.hangs.collective_matching import grouped
+from ddprepro.check.hangs.collective_matching import compared_ranks, group_by
 from ddprepro.check.hangs.collective_table import describe_arguments
 from ddprepro.check.record.flight_recorder import DumpReader
 from ddprepro.check.record.py_spy_text import read_stacks
@@ -22,65 +22,79 @@ from ddprepro.text import name_ranks
 _MAX_NOTES = 8
 
 
-def _node(snapshots: Snapshots, base: Path) -> Node:
+def _read_as_node(snapshots: Snapshots, base: Path) -> Node:
+    """Read the dumps and stacks into the form of a recorded node. Its remarks say what could not be checked.
+
+    A single snapshot cannot show that a job makes no progress. So it counts as a stall only if a rank is waiting.
+    """
     reader = DumpReader(base)
     for name in snapshots.dumps:
         reader.add(name)
-    calls, remarks = reader.table(), list(dict.fromkeys(reader.remarks))
-    waits, are_numbered = read_stacks(snapshots.stacks, base)
-    if calls.logs and not calls.sites and not (waits or snapshots.has_logs):
-        raise UsageError("the dumps list no call; set TORCH_FR_BUFFER_SIZE=2000 before the job starts")
-    if any(log.unfinished for log in calls.logs):
-        remarks.append("that the job is stuck: dumps show one moment, and a rank that is behind may only be slow")
-    elif waits and calls.logs:
-        calls, remarks = CollectiveTable(), [*remarks, "the dumps, which have no unfinished call to go with the stacks"]
-    if waits and calls.logs and not are_numbered:
-        waits, remarks = [], [*remarks, "py-spy's stacks: to go with dumps, each needs a file such as rank0.txt"]
-    elif len(waits) > 1 and not are_numbered:
-        remarks.append("the ranks' own numbers, which py-spy does not print: these go by file, then process id")
-    if not (calls.logs or waits or snapshots.has_logs or snapshots.stacks):
+    table, remarks = reader.table(), list(dict.fromkeys(reader.remarks))
+    states, has_rank_numbers = read_stacks(snapshots.stacks, base)
+    if table.logs and not table.sites and not (states or snapshots.has_logs):
+        raise UsageError("the dumps contain no collective; set TORCH_FR_BUFFER_SIZE=2000 before the job starts")
+    if any(log.unfinished for log in table.logs):
+        remarks.append("whether the job is stuck: dumps show one moment, and a rank that is behind may only be slow")
+    elif states and table.logs:
+        table = CollectiveTable()
+        remarks.append("the dumps: they contain no unfinished collective, so only the stacks were used")
+    if states and table.logs and not has_rank_numbers:
+        states = []
+        remarks.append("py-spy's stacks: to be used with dumps, each must be in a file with a name such as rank0.txt")
+    elif len(states) > 1 and not has_rank_numbers:
+        remarks.append("rank numbers: py-spy does not print them, so the ranks are numbered by file, then process id")
+    if not (table.logs or states or snapshots.has_logs or snapshots.stacks):
         raise UsageError(f"cannot read {remarks[0]}")
-    # One look cannot show that a job stands still, so there must at least be a rank that waits.
-    is_held_up = any(is_waiting(wait) or wait.inside or wait.progress.accelerated for wait in waits)
-    if is_held_up:
-        remarks.append("that the job is stuck: one look cannot show it, and ddprepro attach watches for longer")
-    stalls = [Stall(waits, 0.0, is_long=True)] * is_held_up
-    return Node("attached", calls=calls, waits=waits, stalls=stalls, remarks=remarks)
+    stalls = []
+    if any(is_waiting(state) or state.inside or state.progress.accelerated for state in states):
+        remarks.append("whether the job is stuck: stacks show one moment, so use ddprepro attach to watch for longer")
+        stalls.append(Stall(states, 0.0, is_long=True))
+    return Node("attached", calls=table, waits=states, stalls=stalls, remarks=remarks)
 
 
-def _unfinished(calls: CollectiveTable) -> Iterator[str]:
-    lasts = [(log.rank, CollectiveHistory(log, calls).call(log.unfinished)) for log in calls.logs if log.unfinished]
-    made = [(rank, call) for rank, call in lasts if call]
-    for same in grouped(made, lambda pair: (pair[1].number, pair[1].identity))[:_MAX_NOTES]:
-        call, ranks = same[0][1], name_ranks(rank for rank, _ in same)
-        at = f" at {call.site.frame.location}" if call.site.stack else ""
-        yield f"On {ranks}, call {call.number} is not known to have completed: {describe_arguments(call)}{at}."
+def _describe_unfinished(table: CollectiveTable) -> Iterator[str]:
+    """Yield a sentence for each collective that is the first unfinished one of some ranks."""
+    firsts = [(log.rank, CollectiveHistory(log, table).get(log.unfinished)) for log in table.logs if log.unfinished]
+    unfinished = [(rank, collective) for rank, collective in firsts if collective]
+    for alike in group_by(unfinished, lambda pair: (pair[1].number, pair[1].identity))[:_MAX_NOTES]:
+        collective, ranks = alike[0][1], name_ranks(rank for rank, _ in alike)
+        where = f" at {collective.site.frame.location}" if collective.site.stack else ""
+        description = describe_arguments(collective) + where
+        yield f"On {ranks}, collective {collective.number} is not known to have completed: {description}."
 
 
-def _without_a_finding(node: Node, checked: list[str]) -> Iterator[str]:
+def _describe_evidence(node: Node, is_compared: bool) -> Iterator[str]:
+    """Yield sentences that say what the dumps and stacks show, for use when no rule has a finding."""
     if node.calls.logs:
-        is_compared = any("calls" in what for what in checked)
-        yield "The dumps show no call that cannot meet." if is_compared else "One dump alone cannot be compared."
-        yield from _unfinished(node.calls)
+        yield "The dumps show no incompatible collectives." if is_compared else "A single dump cannot be compared."
+        yield from _describe_unfinished(node.calls)
     if node.waits:
         yield f"No rank is in a distributed call: {'; '.join(describe_rank_states(node.waits))}."
     elif not node.calls.logs and not node.remarks:
-        yield "py-spy's text holds no rank, only a launcher or workers; dump each rank, or run: ddprepro attach PID"
+        yield "The py-spy output has no rank, only a launcher or workers. Dump each rank, or run: ddprepro attach PID"
 
 
 def with_snapshots(diagnosis: Diagnosis, snapshots: Snapshots, catalog: Sequence[CatalogItem]) -> Diagnosis:
-    node = _node(snapshots, Path.cwd())
-    report, source = analyse(Recording([node]), catalog), [*snapshots.dumps, *snapshots.stacks][0]
-    cases = {known.id: known for known in catalog}
-    matches = [
-        Match(cases[one.case], "likely", [Quote(0, 0, 0, source, one.message)], one.location, None, [], 1)
-        for one in report.findings
-        if one.case in cases and not any(match.case.id == one.case for match in diagnosis.matches)
+    """Return the diagnosis with the findings, matches and notes from the dumps and stacks added.
+
+    The log of a hang can only list possible cases. A finding is better evidence, so it replaces those matches.
+    """
+    node = _read_as_node(snapshots, Path.cwd())
+    recording = Recording([node])
+    report = analyse(recording, catalog)
+    source = [*snapshots.dumps, *snapshots.stacks][0]
+    cases = {item.id: item for item in catalog}
+    new_matches = [
+        Match(cases[finding.case], "likely", [Quote(0, 0, 0, source, finding.message)], finding.location, None, [], 1)
+        for finding in report.findings
+        if finding.case in cases and not any(match.case.id == finding.case for match in diagnosis.matches)
     ]
-    notes = [Note("snapshot", text) for text in _without_a_finding(node, report.checked) if not report.findings]
-    notes += [Note("advice", f"Advice: {one.message}; {one.evidence[0]}") for one in report.advice]
+    matches, notes = diagnosis.matches, []
+    if report.findings:
+        matches = [match for match in matches if match.confidence != "possible"]
+    else:
+        notes = [Note("snapshot", text) for text in _describe_evidence(node, bool(compared_ranks(recording)))]
+    notes += [Note("advice", f"Advice: {advice.message} {advice.evidence[0]}") for advice in report.advice]
     notes += [Note("not_checked", f"Not checked: {text}") for text in report.not_checked[: _MAX_NOTES + 1]]
-    is_firm = [match for match in diagnosis.matches if match.confidence != "possible"]
-    # A hang's text can only list the cases that it might be, and the calls tell better.
-    kept = is_firm if report.findings else diagnosis.matches
-    return replace(diagnosis, matches=kept + matches, notes=diagnosis.notes + notes, findings=report.findings)
+    return replace(diagnosis, matches=matches + new_matches, notes=diagnosis.notes + notes, findings=report.findings)

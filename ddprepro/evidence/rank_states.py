@@ -1,4 +1,4 @@
-"""Where the ranks are, and whether they are all stuck."""
+"""Work out from stack snapshots where each rank is, and whether all ranks are blocked."""
 
 import time
 from collections import defaultdict
@@ -11,18 +11,18 @@ from ddprepro.probe.library_frames import is_library_file
 from ddprepro.probe.protocol import Frame, StackSnapshot, WorkerSnapshot
 from ddprepro.text import name_ranks
 
-# If the next sample is this late, the rank has died or its sampler cannot run, and the last one proves nothing.
-_SECONDS_LATE = 0.8
-_MAX_PLACES = 16
+# If the next snapshot is this late, the rank has died or its snapshot thread cannot run. The last one proves nothing.
+_MAX_SECONDS_LATE = 0.8
+_MAX_POSITIONS_SHOWN = 16
 _C10D = "torch/distributed/distributed_c10d.py"
 _DDP = "torch/nn/parallel/distributed.py"
-# These end by themselves, or wait for processes that may not have come yet.
+# A wait in these is no deadlock: they return by themselves, or wait for processes that may not have started yet.
 _NOT_A_DEADLOCK = {"init_process_group", "monitored_barrier", "destroy_process_group"}
-LOADER = "DataLoader"  # a rank is inside it while it waits for a worker
+LOADER = "DataLoader"  # the value of RankState.inside while the rank waits for a DataLoader worker
 
 
-def blocking_call(frames: list[Frame]) -> str | None:
-    """Return the distributed call that a stack ends in. A stack that ends in the user's code is in none."""
+def _blocking_call(frames: list[Frame]) -> str | None:
+    """Return the distributed call in which a stack ends, or None if it ends elsewhere, such as in the user's code."""
     innermost = frames[-1].file
     if not is_library_file(innermost):
         return None
@@ -41,7 +41,8 @@ def blocking_call(frames: list[Frame]) -> str | None:
     return None if call in _NOT_A_DEADLOCK else call
 
 
-def _inside(frames: list[Frame]) -> str | None:
+def _non_deadlock_wait(frames: list[Frame]) -> str | None:
+    """Return the name of the wait in which a stack ends, if it is one that does not count towards a deadlock."""
     for frame in reversed(frames):
         if not is_library_file(frame.file):
             break
@@ -53,85 +54,101 @@ def _inside(frames: list[Frame]) -> str | None:
 
 
 def without_parent_frames(frames: list[Frame]) -> list[Frame]:
-    """A forked process still has its parent's frames, above those of multiprocessing."""
-    births = [index for index, frame in enumerate(frames) if frame.file.endswith("multiprocessing/process.py")]
-    return frames[max(births, default=0) :]
+    """Drop the frames that a forked process has inherited from its parent, above those of multiprocessing."""
+    starts = [index for index, frame in enumerate(frames) if frame.file.endswith("multiprocessing/process.py")]
+    return frames[max(starts, default=0) :]
 
 
 def user_frames(frames: list[Frame]) -> list[Frame]:
+    """Return the frames of this process that are in the user's code, and not in a library."""
     return [frame for frame in without_parent_frames(frames) if not is_library_file(frame.file)]
 
 
 def rank_state_from_stack(frames: list[Frame], rank: int, world_size: int, pid: int) -> RankState:
-    """From a whole stack, outermost frame first."""
-    own, inside = user_frames(frames), _inside(frames)
-    call = None if inside else blocking_call(frames)
-    return RankState(rank, call, (own or frames)[-1], 0.0, world_size=world_size, pid=pid, stack=own, inside=inside)
+    """Build a rank's state from its complete stack, which has the outermost frame first."""
+    stack, inside = user_frames(frames), _non_deadlock_wait(frames)
+    call = None if inside else _blocking_call(frames)
+    return RankState(rank, call, (stack or frames)[-1], 0.0, world_size=world_size, pid=pid, stack=stack, inside=inside)
 
 
-def _as_wait(sample: StackSnapshot) -> RankState:
-    wait = rank_state_from_stack(sample.frames, sample.rank, sample.world_size, sample.pid)
-    return replace(
-        wait,
-        call=wait.call or ("wait" if sample.in_work_wait and not wait.inside else None),
-        still_for=sample.still_for,
-        here_for=sample.here_for,
-        alone_for=sample.alone_for,
-        progress=sample.progress,
-        threads=sample.threads,
-    )
+def _rank_state_from_snapshot(snapshot: StackSnapshot) -> RankState:
+    state = rank_state_from_stack(snapshot.frames, snapshot.rank, snapshot.world_size, snapshot.pid)
+    if snapshot.in_work_wait and not (state.call or state.inside):
+        state = replace(state, call="wait")
+    state = replace(state, still_for=snapshot.still_for, here_for=snapshot.here_for, alone_for=snapshot.alone_for)
+    return replace(state, progress=snapshot.progress, threads=snapshot.threads)
 
 
 def read_rank_states(folder: Path, base: Path) -> list[RankState]:
+    """Return the state of each rank that has written a recent stack snapshot to the folder.
+
+    A snapshot has no frames while the probe records an uncaught exception, or stops at exit. It is then ignored.
+    """
     published = (read_published(path, base) for path in folder.glob("*.stack"))
-    samples = [typed(StackSnapshot, data) for data in published if data]
-    # While the probe records an uncaught exception, or stops at exit, the program has no frame left.
-    fresh = [sample for sample in samples if sample.frames and time.monotonic() - sample.next_due < _SECONDS_LATE]
-    return sorted((_as_wait(sample) for sample in fresh), key=lambda wait: wait.rank)
+    snapshots = [typed(StackSnapshot, data) for data in published if data]
+    recent = [each for each in snapshots if each.frames and time.monotonic() - each.next_due < _MAX_SECONDS_LATE]
+    return sorted(map(_rank_state_from_snapshot, recent), key=lambda state: state.rank)
 
 
 def read_workers(folder: Path, base: Path) -> dict[int, list[list[Frame]]]:
-    """The stacks of the DataLoader workers that are fetching, by their rank's process."""
+    """Return the stacks of the DataLoader workers that are fetching a batch, keyed by the process id of their rank."""
     stacks: dict[int, list[list[Frame]]] = defaultdict(list)
     for path in sorted(folder.glob("*.worker")):
         if (data := read_published(path, base)) and Path("/proc", path.stem).exists():
-            sample = typed(WorkerSnapshot, data)
-            stacks[sample.rank_pid] += [sample.frames] if sample.frames else []
+            snapshot = typed(WorkerSnapshot, data)
+            stacks[snapshot.rank_pid] += [snapshot.frames] if snapshot.frames else []
     return stacks
 
 
-def is_waiting(wait: RankState) -> bool:
-    """For other ranks, as far as its own sample shows."""
-    return bool(wait.call or wait.progress.unfinished or wait.inside not in (None, LOADER))
+def is_waiting(state: RankState) -> bool:
+    """Return True if the rank's own stack snapshot shows that it is waiting for other ranks."""
+    return bool(state.call or state.progress.unfinished or state.inside not in (None, LOADER))
 
 
-def has_every_rank(waits: list[RankState]) -> bool:
-    return bool(waits) and sorted(wait.rank for wait in waits) == list(range(waits[0].world_size))
+def is_in_training_step(state: RankState) -> bool:
+    """Return True if the rank is in a backward pass, or in the forward pass of DDP or FSDP."""
+    return state.call in ("backward", "DDP.forward", "FSDP.forward")
 
 
-def all_ranks_blocked(waits: list[RankState], seconds: float) -> bool:
-    """Every rank has been motionless inside a distributed call."""
-    return has_every_rank(waits) and all(wait.call and wait.still_for >= seconds for wait in waits)
+def is_point_to_point(state: RankState) -> bool:
+    return state.call in ("send", "recv", "send_object_list", "recv_object_list")
 
 
-def is_deadlock(waits: list[RankState], seconds: float) -> bool:
-    """No rank, and no thread of one, is left to release the others."""
-    return all_ranks_blocked(waits, seconds) and all(wait.alone_for >= seconds for wait in waits)
+def is_past(state: RankState, other: RankState) -> bool:
+    """Return True if the first rank is at a later line than the other, in the function where their stacks split."""
+    for frame, other_frame in zip(state.stack, other.stack, strict=False):
+        if frame.line != other_frame.line or frame.function != other_frame.function:
+            return frame.function == other_frame.function and frame.line > other_frame.line
+    return False
+
+
+def has_every_rank(states: list[RankState]) -> bool:
+    """Return True if there is exactly one state for each rank of the job."""
+    return bool(states) and sorted(state.rank for state in states) == list(range(states[0].world_size))
+
+
+def all_ranks_blocked(states: list[RankState], seconds: float) -> bool:
+    """Return True if every rank has been in a distributed call for this long, without using the CPU."""
+    return has_every_rank(states) and all(state.call and state.still_for >= seconds for state in states)
+
+
+def is_deadlock(states: list[RankState], seconds: float) -> bool:
+    """Return True if every rank is blocked, and no rank has another thread that could release them."""
+    return all_ranks_blocked(states, seconds) and all(state.alone_for >= seconds for state in states)
 
 
 def describe_frame(frame: Frame) -> str:
     return f"{frame.location}: {frame.source}" if frame.source else frame.location
 
 
-def _describe(wait: RankState) -> str:
-    call = wait.call or wait.inside
-    return f"{f'in {call} ' if call else ''}at {describe_frame(wait.frame)}"
-
-
-def describe_rank_states(waits: list[RankState]) -> list[str]:
-    """One line for each place, with the ranks that are there."""
-    places: dict[str, list[int]] = {}
-    for wait in waits:
-        places.setdefault(_describe(wait), []).append(wait.rank)
-    lines = [f"{name_ranks(ranks)} {place}" for place, ranks in places.items()]
-    return lines[:_MAX_PLACES] + [f"and {len(lines) - _MAX_PLACES} more places"] * (len(lines) > _MAX_PLACES)
+def describe_rank_states(states: list[RankState]) -> list[str]:
+    """Return one line for each position and the ranks that are there, such as "ranks 0-1 in recv at train.py:13"."""
+    ranks_at: dict[str, list[int]] = defaultdict(list)
+    for state in states:
+        position = f"at {describe_frame(state.frame)}"
+        call = state.call or state.inside
+        ranks_at[f"in {call} {position}" if call else position].append(state.rank)
+    lines = [f"{name_ranks(ranks)} {position}" for position, ranks in ranks_at.items()]
+    if len(lines) > _MAX_POSITIONS_SHOWN:
+        lines[_MAX_POSITIONS_SHOWN:] = [f"and {len(lines) - _MAX_POSITIONS_SHOWN} more positions"]
+    return lines

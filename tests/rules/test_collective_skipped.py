@@ -1,3 +1,5 @@
+"""Tests for the collective_skipped rule."""
+
 import pytest
 from builders import JOIN
 from rule_tools import (
@@ -8,6 +10,8 @@ from rule_tools import (
     calls,
     deadlocked,
     findings,
+    numbers_after,
+    ranks_in,
     recording,
     rules_and_cases,
     run_and_get_finding,
@@ -19,39 +23,38 @@ from ddprepro.probe.protocol import Progress
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("ours", "theirs", "found"),
+    ("conditions_0", "conditions_1", "expected"),
     [
         (["a:1"], [], ("collective_skipped", "rank0_only_collective")),
         (["a:1", "a:2"], ["a:1"], ("collective_skipped", "rank0_only_collective")),
-        (["a:1"], ["a:1"], ("deadlock", None)),  # the two branches of one test
+        (["a:1"], ["a:1"], ("deadlock", None)),  # the two branches of one condition
         (["a:1"], ["a:7"], ("deadlock", None)),
     ],
 )
-def test_a_test_of_the_rank_that_the_others_are_outside(ours, theirs, found):
-    assert rules_and_cases(
-        deadlocked(wait(0, "all_reduce", 3, rank_tests=ours), wait(1, "barrier", 8, rank_tests=theirs))
-    ) == [found]
+def test_rank_dependent_condition_around_only_one_call(conditions_0, conditions_1, expected):
+    states = wait(0, "all_reduce", 3, rank_tests=conditions_0), wait(1, "barrier", 8, rank_tests=conditions_1)
+    assert rules_and_cases(deadlocked(*states)) == [expected]
 
 
 @pytest.mark.quick
-def test_a_forward_in_eval_mode():
-    waits = wait(0, "DDP.forward", 3, Progress(evaluating=True)), wait(1, "barrier", 8)
-    assert rules_and_cases(deadlocked(*waits)) == [("collective_skipped", "rank0_validation")]
+def test_ddp_forward_in_eval_mode_on_one_rank():
+    states = wait(0, "DDP.forward", 3, Progress(evaluating=True)), wait(1, "barrier", 8)
+    assert rules_and_cases(deadlocked(*states)) == [("collective_skipped", "rank0_validation")]
 
 
 @pytest.mark.quick
-def test_ranks_that_all_validate_are_not_rank_0_alone():
-    waits = wait(0, "DDP.forward", 3, Progress(evaluating=True)), wait(1, "barrier", 8, Progress(evaluating=True))
-    assert rules_and_cases(deadlocked(*waits)) == [("collective_skipped", None)]
+def test_no_case_is_named_if_every_rank_is_validating():
+    states = wait(0, "DDP.forward", 3, Progress(evaluating=True)), wait(1, "barrier", 8, Progress(evaluating=True))
+    assert rules_and_cases(deadlocked(*states)) == [("collective_skipped", None)]
 
 
 @pytest.mark.quick
-def test_the_loaders_counts_outweigh_the_source():
-    waits = wait(0, "barrier", 9, Progress(3, True), rank_tests=["a:8"]), wait(1, "backward", 4, Progress(4))
-    assert rules_and_cases(deadlocked(*waits)) == [("loop_left_early", "uneven_inputs")]
+def test_dataloader_counts_take_priority_over_a_rank_dependent_condition():
+    states = wait(0, "barrier", 9, Progress(3, True), rank_tests=["a:8"]), wait(1, "backward", 4, Progress(4))
+    assert rules_and_cases(deadlocked(*states)) == [("loop_left_early", "uneven_inputs")]
 
 
-def test_a_real_barrier_on_rank_0_is_not_taken_for_an_early_stop(tmp_path):
+def test_real_barrier_on_rank_0_is_not_reported_as_an_early_stop(tmp_path):
     loop = """\
 for epoch in range(3):
     step(data)
@@ -61,33 +64,32 @@ for epoch in range(3):
         break
 """
     finding = run_and_get_finding(tmp_path, PRELUDE + loop)
-    assert (finding.case, finding.location) == ("rank0_only_collective", "train.py:16")
+    assert (finding.rule, finding.case, finding.location) == (
+        "collective_skipped",
+        "rank0_only_collective",
+        "train.py:16",
+    )
+    assert (ranks_in(finding), numbers_after("collective", finding)) == ({0, 1}, {5})
     assert_matches_example(finding)
 
 
-def test_a_real_validation_on_rank_0(tmp_path):
-    assert run_and_get_finding(tmp_path, broken("rank0_validation")).case == "rank0_validation"
-
-
-def test_a_real_new_group_by_its_members_only(tmp_path):
-    assert run_and_get_finding(tmp_path, broken("new_group_members_only")).case == "new_group_members_only"
+@pytest.mark.parametrize("case", ["rank0_validation", "new_group_members_only"])
+def test_real_cases(tmp_path, case):
+    finding = run_and_get_finding(tmp_path, broken(case))
+    assert (finding.rule, finding.case) == ("collective_skipped", case)
 
 
 @pytest.mark.quick
-def test_a_surplus_call_that_met_another_of_its_size_is_found_before_the_place_where_the_ranks_stick():
+def test_extra_collective_is_found_before_the_collective_at_which_the_job_hangs():
     loss, extra, end = call(5), call(7), call(9, "barrier")
-    (finding,) = findings(
-        recording(calls=calls([loss, extra, loss, loss], [loss, loss, loss, end]), ending="timeout", returncode=None)
-    )
-    assert (finding.rule, finding.location, finding.message) == (
-        "collective_skipped",
-        "train.py:7",
-        "the ranks part at call 2",
-    )
+    table = calls([loss, extra, loss, loss], [loss, loss, loss, end])
+    (finding,) = findings(recording(calls=table, ending="timeout", returncode=None))
+    assert (finding.rule, finding.location) == ("collective_skipped", "train.py:7")
+    assert numbers_after("collective", finding) == {2}
 
 
-def test_a_job_that_waits_as_nccl_does(tmp_path):
-    """A stand-in, on gloo: the call returns at once, the rank spins in an ordinary line, and a watchdog aborts it."""
+def test_real_job_that_waits_like_nccl(tmp_path):
+    """Imitate NCCL on gloo: the collective returns at once, the rank spins at a later line, and a timer aborts it."""
     source = """\
 import threading
 def item(tensor, work):
@@ -107,5 +109,6 @@ print(item(loss, work))
     finding = run_and_get_finding(tmp_path, JOIN + source)
     assert (finding.rule, finding.location) == ("collective_skipped", "train.py:15")
     assert finding.evidence[1].startswith("rank 1 in barrier at train.py:18")
-    assert any(line.startswith("in the end, rank") for line in finding.evidence)
+    assert numbers_after("collective", finding) == {2}
+    assert any("Last seen" in line and ranks_in(line) for line in finding.evidence)
     assert any("line 15 (unfinished)" in line for line in finding.evidence)

@@ -1,60 +1,83 @@
+"""Tests for the collectives_differ rule."""
+
+import re
+
 import pytest
 from builders import JOIN
-from rule_tools import advice, assert_matches_example, broken, call, calls, findings, recording, run_and_get_finding
+from rule_tools import (
+    advice,
+    assert_matches_example,
+    broken,
+    call,
+    calls,
+    findings,
+    numbers_after,
+    ranks_in,
+    recording,
+    run_and_get_finding,
+)
+
+
+def has_in_order(text, *terms):
+    return bool(re.search(".*".join(map(re.escape, terms)), text))
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("ours", "theirs", "words", "case"),
+    ("arguments_0", "arguments_1", "terms", "case"),
     [
-        ({"reduce": "SUM"}, {"reduce": "MAX"}, "reduce operation is SUM on rank 0, and MAX on rank 1", None),
-        ({"dtype": "int32"}, {}, "dtype is int32 on rank 0, and float32 on rank 1", "collective_dtype"),
-        ({"shape": "[2]", "size": 8}, {}, "size is [2] on rank 0, and [1] on rank 1", "collective_mismatch"),
-        ({"root": 0}, {"root": 1}, "root is 0 on rank 0, and 1 on rank 1", None),
+        ({"reduce": "SUM"}, {"reduce": "MAX"}, ["reduce", "SUM", "MAX"], None),
+        ({"dtype": "int32"}, {}, ["dtype", "int32", "float32"], "collective_dtype"),
+        ({"shape": "[2]", "size": 8}, {}, ["size", "[2]", "[1]"], "collective_mismatch"),
+        ({"root": 7}, {"root": 8}, ["root", "7", "8"], None),
     ],
 )
-def test_one_call_with_other_arguments(ours, theirs, words, case):
-    (finding,) = findings(recording(calls=calls([call(3), call(5, **ours)], [call(3), call(5, **theirs)])))
+def test_one_collective_with_different_arguments(arguments_0, arguments_1, terms, case):
+    table = calls([call(3), call(5, **arguments_0)], [call(3), call(5, **arguments_1)])
+    (finding,) = findings(recording(calls=table))
     assert (finding.rule, finding.case, finding.location) == ("collectives_differ", case, "train.py:5")
-    assert any(words in line for line in finding.evidence)
+    assert numbers_after("collective", finding) == {2}
+    argument, value_0, value_1 = terms
+    assert any(has_in_order(line, argument, value_0, "rank 0", value_1, "rank 1") for line in finding.evidence)
 
 
 @pytest.mark.quick
-def test_the_odd_rank_is_named_and_the_others_are_folded():
+def test_the_rank_that_differs_is_named_and_the_others_share_a_column():
     ranks = [[call(5, reduce="MAX" if rank == 2 else "SUM")] for rank in range(5)]
     (finding,) = findings(recording(calls=calls(*ranks)))
-    assert finding.evidence[0] == "the reduce operation is MAX on rank 2, and SUM on ranks 0-1, 3-4"
-    assert finding.evidence[1].split() == ["|", "call", "ranks", "0-1,", "3-4", "rank", "2"]
+    reason, table_header = finding.evidence[:2]
+    assert has_in_order(reason, "MAX", "rank 2", "SUM", "ranks 0-1, 3-4")
+    assert table_header.split()[2:] == ["ranks", "0-1,", "3-4", "rank", "2"]
 
 
 @pytest.mark.quick
-def test_equal_calls_on_swapped_lines_are_advice():
+def test_equal_collectives_on_swapped_lines_are_advice():
     swapped = recording(calls=calls([call(3), call(4)], [call(4), call(3)]))
-    assert (findings(swapped), [one.rule for one in advice(swapped)]) == ([], ["collectives_differ"])
+    assert (findings(swapped), [item.rule for item in advice(swapped)]) == ([], ["collectives_differ"])
 
 
 @pytest.mark.quick
-def test_two_different_calls_are_both_shown_with_the_doubt():
+def test_two_different_collectives_are_both_shown_with_both_possible_causes():
     (finding,) = findings(recording(calls=calls([call(3)], [call(4, "barrier")]), ending="timeout", returncode=None))
     assert (finding.rule, finding.case) == ("collectives_differ", None)
-    assert "all_reduce float32[1] against barrier: the evidence does not tell whether" in finding.evidence[2]
+    assert has_in_order(finding.evidence[2], "all_reduce float32[1]", "barrier", "skipped", "order")
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("ours", "theirs"),
+    ("collective_0", "collective_1"),
     [
         (call(3, "broadcast", root=0), call(5, "broadcast", root=0)),  # written once for the root, once for the rest
         (call(3, "all_to_all", shape="[2]", size=0), call(3, "all_to_all", shape="[7]", size=0)),
         (call(3, "barrier"), call(9, "barrier")),
     ],
 )
-def test_sound_calls_that_are_not_alike(ours, theirs):
-    sound = recording(calls=calls([ours, call(10)], [theirs, call(10)]))
-    assert findings(sound) + advice(sound) == []
+def test_correct_collectives_that_differ_are_not_reported(collective_0, collective_1):
+    correct = recording(calls=calls([collective_0, call(10)], [collective_1, call(10)]))
+    assert findings(correct) + advice(correct) == []
 
 
-def test_a_real_reduce_operation_is_found_after_many_later_calls(tmp_path):
+def test_real_reduce_operation_mismatch_is_found_after_many_later_collectives(tmp_path):
     source = """\
 loss = torch.ones(1)
 dist.all_reduce(loss, dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM)
@@ -62,11 +85,12 @@ for _ in range(1500):
     dist.barrier()
 """
     finding = run_and_get_finding(tmp_path, JOIN + source)
-    assert finding.location == "train.py:7"
+    assert (finding.rule, finding.location) == ("collectives_differ", "train.py:7")
+    assert (ranks_in(finding), numbers_after("collective", finding)) == ({0, 1}, {1})
     assert_matches_example(finding)
 
 
 @pytest.mark.parametrize("case", ["collective_order", "collective_dtype", "collective_mismatch"])
-def test_the_cases(tmp_path, case):
+def test_real_cases(tmp_path, case):
     finding = run_and_get_finding(tmp_path, broken(case))
     assert (finding.rule, finding.case) == ("collectives_differ", case)

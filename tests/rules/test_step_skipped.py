@@ -1,3 +1,5 @@
+"""Tests for the step_skipped rule."""
+
 import pytest
 from rule_tools import (
     PRELUDE,
@@ -6,6 +8,8 @@ from rule_tools import (
     call,
     calls,
     findings,
+    numbers_after,
+    ranks_in,
     recording,
     rules_and_cases,
     run_and_get_finding,
@@ -14,38 +18,37 @@ from rule_tools import (
 LOOP = {"loops": ["train.py:2"], "skips": ["train.py:4"]}
 
 
-def one_step_short(miss, ways=LOOP):
-    step = call(5, via="backward", ways=ways)
-    return recording(
-        calls=calls([step, step], [step, call(9, "barrier", tally=miss)]), ending="timeout", returncode=None
-    )
+def one_step_behind(counters, flow=LOOP):
+    """Return a recording in which rank 1 calls a barrier, with these counters, while rank 0 runs another step."""
+    step = call(5, via="backward", ways=flow)
+    table = calls([step, step], [step, call(9, "barrier", tally=counters)])
+    return recording(calls=table, ending="timeout", returncode=None)
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("miss", "words", "line", "case"),
+    ("counter", "term", "line", "case"),
     [
-        ("dropped_batches", "took a batch", 4, "skipped_batch"),
-        ("dropped_forwards", "no backward after it", 4, "skipped_batch"),
-        ("raised", "caught an exception", 4, None),
-        ("cut_off", "cut off from the model", 5, None),
+        ("dropped_batches", "fetched", 4, "skipped_batch"),
+        ("dropped_forwards", "forward pass with", 4, "skipped_batch"),
+        ("raised", "exception", 4, None),
+        ("cut_off", "detached", 5, None),
         ("unsynchronised", "no_sync()", 5, None),
     ],
 )
-def test_the_counts_say_why(miss, words, line, case):
-    (finding,) = findings(one_step_short({miss: 1}))
+def test_the_step_counters_give_the_reason(counter, term, line, case):
+    (finding,) = findings(one_step_behind({counter: 1}))
     assert (finding.rule, finding.case, finding.location) == ("step_skipped", case, f"train.py:{line}")
-    assert any(words in text for text in finding.evidence)
+    assert any(term in text and ranks_in(text) == {1} for text in finding.evidence)
 
 
 @pytest.mark.quick
-def test_a_forward_with_no_way_round_its_backward_may_have_been_an_evaluation():
-    assert "step_skipped" not in dict(
-        rules_and_cases(one_step_short({"dropped_forwards": 1}, {"loops": ["train.py:2"]}))
-    )
+def test_forward_pass_whose_backward_cannot_be_skipped_may_be_an_evaluation():
+    recorded = one_step_behind({"dropped_forwards": 1}, {"loops": ["train.py:2"]})
+    assert "step_skipped" not in dict(rules_and_cases(recorded))
 
 
-def test_a_real_skipped_batch(tmp_path):
+def test_real_skipped_batch(tmp_path):
     loop = """\
 for index, inputs in enumerate(DataLoader(data[rank::2], 8)):
     if index == 2 and inputs[0, 0] == data[33, 0]:
@@ -54,11 +57,14 @@ for index, inputs in enumerate(DataLoader(data[rank::2], 8)):
 dist.all_gather_object([None, None], rank)
 """
     finding = run_and_get_finding(tmp_path, PRELUDE + loop)
-    assert (finding.case, finding.location) == ("skipped_batch", "train.py:15")
+    assert (finding.rule, finding.case, finding.location) == ("step_skipped", "skipped_batch", "train.py:15")
+    assert numbers_after("collective", finding.message) == {9}
+    reason = finding.evidence[2]
+    assert (ranks_in(reason), numbers_after("step", reason), numbers_after("collective", reason)) == ({1}, {2}, {8})
     assert_matches_example(finding)
 
 
-def test_a_real_swallowed_exception(tmp_path):
+def test_real_caught_exception(tmp_path):
     loop = """\
 for index in range(4):
     try:
@@ -70,8 +76,8 @@ dist.all_gather_object([None, None], rank)
 """
     finding = run_and_get_finding(tmp_path, PRELUDE + loop)
     assert (finding.rule, finding.location) == ("step_skipped", "train.py:16")
-    assert any("rank 1 caught an exception" in line for line in finding.evidence)
+    assert any("exception" in line and ranks_in(line) == {1} for line in finding.evidence)
 
 
-def test_the_case(tmp_path):
+def test_real_case(tmp_path):
     assert run_and_get_finding(tmp_path, broken("skipped_batch")).case == "skipped_batch"

@@ -1,8 +1,11 @@
-"""Lining up the ranks' calls in each group by their numbers, to find where they part. It is linear in the ranks."""
+"""Compare the ranks' collectives in each process group, number by number, to find the first mismatch.
+
+The time that this takes is linear in the number of ranks.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from ddprepro.evidence.collectives import Collective, CollectiveHistory, CollectiveLog, CollectiveTable, packed
@@ -12,19 +15,19 @@ from ddprepro.probe.protocol import NEW_GROUP
 from ddprepro.text import name_ranks
 
 T = TypeVar("T")
-LOOK_AHEAD = 4  # calls, in which a rank may catch up with another
-_LOOK_BACK = 3
-_MAX_ODDITIES = 50  # kinds of difference that are looked into, in one group
+_LogAndTable = tuple[CollectiveLog, CollectiveTable]
+MAX_COLLECTIVES_AHEAD = 4  # how far ahead we look to see whether a rank catches up with another
+_MAX_SILENT_MISMATCHES = 50  # in one process group
 
 
 @dataclass(frozen=True)
-class RanksAtCall:
-    """Ranks that do the same at a parting. All but `ranks` is of the first of them."""
+class MismatchSide:
+    """A set of ranks that all do the same thing at a mismatch. The other fields describe the first of these ranks."""
 
     ranks: list[int]
     history: CollectiveHistory
-    call: Collective | None  # None if they never made one of this number
-    tally: StepCounters
+    collective: Collective | None  # None if these ranks never called a collective with this number
+    counters: StepCounters
 
     @property
     def name(self) -> str:
@@ -33,182 +36,199 @@ class RanksAtCall:
 
 @dataclass(frozen=True)
 class Mismatch:
+    """A collective number at which the ranks of one process group do different things."""
+
     number: int
-    sides: list[RanksAtCall]  # the fewest ranks first
-    surplus: RanksAtCall | None = None  # its later calls show that it made one more here
+    sides: list[MismatchSide]  # the side with the fewest ranks comes first
+    extra_side: MismatchSide | None = None  # the side whose later collectives show that this one is an extra one
 
     @property
-    def log(self) -> CollectiveLog:
-        return self.sides[0].history.log
-
-    @property
-    def is_of_new_groups(self) -> bool:
-        return self.log.name == NEW_GROUP
+    def is_in_new_group_calls(self) -> bool:
+        """Return True if the ranks differ in their calls to `new_group`, which have a log of their own."""
+        return self.sides[0].history.log.name == NEW_GROUP
 
     @property
     def name(self) -> str:
-        """As in 'the ranks part at ...'."""
-        if self.is_of_new_groups:
-            return f"call {self.number} of new_group"
-        if self.log.members:
-            return f"call {self.number} of the group of {name_ranks(self.log.members)}"
-        return f"call {self.number}" + (" of a second group of every rank" if self.log.name != "1" else "")
-
-    @property
-    def shown(self) -> range:
-        return range(max(1, self.number - _LOOK_BACK), self.number + 1)
+        """Return the words that locate the mismatch in a message, such as "collective 16"."""
+        log = self.sides[0].history.log
+        if self.is_in_new_group_calls:
+            return f"new_group call {self.number}"
+        if log.members:
+            return f"collective {self.number} in the process group of {name_ranks(log.members)}"
+        if log.name != "1":
+            return f"collective {self.number} in a non-default process group of all ranks"
+        return f"collective {self.number}"
 
 
 @dataclass(frozen=True)
 class CollectiveMatch:
-    """One group's."""
+    """The result of comparing the ranks' collectives in one process group.
 
-    clash: Mismatch | None = None  # calls that cannot meet, or the surplus call that led to them
-    shortfall: Mismatch | None = None  # some ranks' calls stop short of the others'
-    oddities: list[Mismatch] = field(default_factory=list)  # calls before those that met, and yet differ
-    forgotten: Mismatch | None = None  # calls differed that are no longer kept; this is the first to be kept since
+    Attributes:
+        conflict: The first collectives that are incompatible, or the extra collective that led to them.
+        missing: The first collective that some ranks called and others did not. It is None if there is a conflict.
+        silent: Earlier collectives that are compatible, and so raise no error, but still differ between the ranks.
+        after_evicted: The first collective in the logs that follows a mismatch which the logs no longer hold.
+    """
+
+    conflict: Mismatch | None = None
+    missing: Mismatch | None = None
+    silent: list[Mismatch] = field(default_factory=list)
+    after_evicted: Mismatch | None = None
 
 
-def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    """Return a list of items for each distinct key, in the order in which the keys first appear."""
     groups: dict[Hashable, list[T]] = defaultdict(list)
     for item in items:
         groups[key(item)].append(item)
     return list(groups.values())
 
 
-def parting_at(number: int, histories: list[CollectiveHistory]) -> Mismatch:
-    """Without the ranks whose call of this number is no longer kept."""
-    sides = []
+def _behaviour(side: MismatchSide) -> Hashable:
+    """Return a key that is equal for ranks that call the same collective and have skipped the same amount of work."""
+    counts = side.counters
+    skips = counts.dropped_batches, counts.dropped_forwards, counts.cut_off, counts.unsynchronised, counts.raised
+    return side.collective and (side.collective.site.key, side.collective.arguments), skips
+
+
+def mismatch_at(number: int, histories: list[CollectiveHistory]) -> Mismatch:
+    """Group the ranks by what they do at this collective. A rank whose log no longer holds it is left out."""
+    per_rank = []
     for history in histories:
-        call = history.call(number)
-        if call or history.count < number:
-            sides.append(RanksAtCall([history.rank], history, call, call.tally if call else history.last_tally))
-
-    def doing(side: RanksAtCall) -> Hashable:
-        tally = side.tally
-        misses = tally.dropped_batches, tally.dropped_forwards, tally.cut_off, tally.unsynchronised, tally.raised
-        return side.call and (side.call.site.place, side.call.arguments), misses
-
-    folded = [RanksAtCall([side.ranks[0] for side in same], *_rest(same[0])) for same in grouped(sides, doing)]
-    return Mismatch(number, sorted(folded, key=lambda side: (len(side.ranks), side.ranks)))
+        if collective := history.get(number):
+            per_rank.append(MismatchSide([history.rank], history, collective, collective.counters))
+        elif history.count < number:
+            per_rank.append(MismatchSide([history.rank], history, None, history.last_counters))
+    sides = [replace(alike[0], ranks=[side.ranks[0] for side in alike]) for alike in group_by(per_rank, _behaviour)]
+    return Mismatch(number, sorted(sides, key=lambda side: (len(side.ranks), side.ranks)))
 
 
-def _rest(side: RanksAtCall) -> tuple[CollectiveHistory, Collective | None, StepCounters]:
-    return side.history, side.call, side.tally
-
-
-def _differing(histories: list[CollectiveHistory]) -> tuple[int | None, dict[Hashable, int]]:
-    """The first call whose signatures differ; and the first of each other way in which two ranks' calls differ."""
-    first: dict[int, tuple[object, ...]] = {}
-    clash, ways = None, dict[Hashable, int]()
+def _find_differences(histories: list[CollectiveHistory]) -> tuple[int | None, set[int]]:
+    """Return the number of the first incompatible collective, and the first number of each other difference."""
+    reference: dict[int, tuple[object, ...]] = {}  # by collective number, from the first rank that has it
+    first_numbers: dict[Hashable, int] = {}
+    conflict = None
     for history in histories:
-        table, described = history.table, {}
+        descriptions = {}
         for site, index in set(zip(history.sites, history.arguments, strict=True)):
-            one = table.arguments[index]
-            described[site, index] = one.signature, table.sites[site].place, one.dtype, one.shape, one.reduce, one.key
-        for number, pair in zip(history.numbers, zip(history.sites, history.arguments, strict=True), strict=True):
-            ours = described[pair]
-            theirs = first.setdefault(number, ours)
-            if ours[0] != theirs[0]:
-                clash = min(clash or number, number)
-            elif ours != theirs:
-                ways[theirs, ours] = min(ways.get((theirs, ours), number), number)
-    return clash, ways
+            args, site_key = history.table.arguments[index], history.table.sites[site].key
+            descriptions[site, index] = args.signature, site_key, args.dtype, args.shape, args.reduce, args.key
+        for number, site, index in zip(history.numbers, history.sites, history.arguments, strict=True):
+            actual = descriptions[site, index]
+            expected = reference.setdefault(number, actual)
+            if actual[0] != expected[0]:
+                conflict = min(conflict or number, number)
+            elif actual != expected:
+                first_numbers[expected, actual] = min(first_numbers.get((expected, actual), number), number)
+    return conflict, set(first_numbers.values())
 
 
-def makes_later(history: CollectiveHistory, call: Collective, within: int = LOOK_AHEAD) -> bool:
-    """Whether a rank comes to another's call, soon after the other did."""
-    return any(later.identity == call.identity for later in history.calls(call.number + 1, call.number + within))
+def calls_later(history: CollectiveHistory, collective: Collective, within: int = MAX_COLLECTIVES_AHEAD) -> bool:
+    """Return True if the rank with this history calls another rank's collective soon after that rank did."""
+    following = history.between(collective.number + 1, collective.number + within)
+    return any(later.identity == collective.identity for later in following)
 
 
-def _is_surplus(ours: CollectiveHistory, theirs: CollectiveHistory, number: int, stop: int) -> bool:
-    """Sound ranks also meet from different lines. But then neither goes on to the other's."""
-    mine, other = ours.call(number), theirs.call(number)
-    if not (mine and other) or mine.identity == other.identity:
+def _is_extra(history: CollectiveHistory, peer: CollectiveHistory, number: int, stop: int) -> bool:
+    """Return True if this rank's collective `number` is an extra one, which the peer does not call.
+
+    Correct code may also call one collective from two different lines. But then neither rank goes on to the line of
+    the other.
+    """
+    ours, theirs = history.get(number), peer.get(number)
+    if not (ours and theirs) or ours.identity == theirs.identity:
         return False
-    if not makes_later(ours, other) or makes_later(theirs, mine):
+    if not calls_later(history, theirs) or calls_later(peer, ours):
         return False
-    places = {theirs.table.sites[site].place for site in set(theirs.sites)}
-    if mine.site.place not in places:
+    if ours.site.key not in {peer.table.sites[site].key for site in set(peer.sites)}:
         return True
-    since = zip(ours.calls(number, stop - 1), theirs.calls(number, stop - 1), strict=False)
-    return all(one.identity != another.identity for one, another in since)
+    pairs = zip(history.between(number, stop - 1), peer.between(number, stop - 1), strict=False)
+    return all(left.identity != right.identity for left, right in pairs)
 
 
-def _traced_back(parting: Mismatch, histories: list[CollectiveHistory], earlier: list[int]) -> Mismatch:
-    """A surplus call may meet another of its size, and the ranks then stick some way further on."""
-    odd, usual = parting.sides[0].history, parting.sides[-1].history
-    for number in [*earlier, parting.number]:
-        for ours, theirs in (odd, usual), (usual, odd):
-            if _is_surplus(ours, theirs, number, parting.number):
-                sides = parting_at(number, histories).sides
-                return Mismatch(number, sides, next(side for side in sides if ours.rank in side.ranks))
-    return parting
+def _trace_back(mismatch: Mismatch, histories: list[CollectiveHistory], earlier: list[int]) -> Mismatch:
+    """Return the extra collective that caused a mismatch, if there is one, or else the mismatch itself.
+
+    An extra collective completes if the other ranks call one of the same size, so the job may hang only later.
+    """
+    minority, majority = mismatch.sides[0].history, mismatch.sides[-1].history
+    for number in [*earlier, mismatch.number]:
+        for history, peer in (minority, majority), (majority, minority):
+            if _is_extra(history, peer, number, mismatch.number):
+                sides = mismatch_at(number, histories).sides
+                return Mismatch(number, sides, next(side for side in sides if history.rank in side.ranks))
+    return mismatch
 
 
-def _forgotten(histories: list[CollectiveHistory], before: int) -> Mismatch | None:
-    first: dict[int, int] = {}
+def _first_digest_mismatch(histories: list[CollectiveHistory], stop: int) -> Mismatch | None:
+    """Return the first collective before `stop` at which the ranks' running checksums of their collectives differ."""
+    reference: dict[int, int] = {}
     numbers = set()
     for history in histories:
         pairs = zip(history.numbers, history.digests, strict=True)
-        numbers.add(next((number for number, digest in pairs if first.setdefault(number, digest) != digest), before))
-    return parting_at(min(numbers), histories) if min(numbers) < before else None
+        numbers.add(next((number for number, digest in pairs if reference.setdefault(number, digest) != digest), stop))
+    return mismatch_at(min(numbers), histories) if min(numbers) < stop else None
 
 
 def match_collectives(histories: list[CollectiveHistory]) -> CollectiveMatch:
+    """Compare the collectives of the ranks of one process group."""
     counts = [history.count for history in histories]
-    clash, ways = _differing(histories)
-    stop = clash or min(counts) + 1
-    earlier = sorted({number for number in ways.values() if number < stop})[:_MAX_ODDITIES]
-    end = None
-    if clash or min(counts) < max(counts):
-        end = _traced_back(parting_at(stop, histories), histories, earlier)
-        stop = end.number
-    is_short = bool(end and not clash and not end.surplus)
+    conflict_number, differences = _find_differences(histories)
+    stop = conflict_number or min(counts) + 1
+    earlier = sorted(number for number in differences if number < stop)[:_MAX_SILENT_MISMATCHES]
+    mismatch = None
+    if conflict_number or min(counts) < max(counts):
+        mismatch = _trace_back(mismatch_at(stop, histories), histories, earlier)
+        stop = mismatch.number
+    is_conflict = bool(conflict_number or (mismatch and mismatch.extra_side))
     return CollectiveMatch(
-        clash=None if is_short else end,
-        shortfall=end if is_short else None,
-        oddities=[parting_at(number, histories) for number in earlier if number < stop],
-        forgotten=_forgotten(histories, stop),
+        conflict=mismatch if is_conflict else None,
+        missing=None if is_conflict else mismatch,
+        silent=[mismatch_at(number, histories) for number in earlier if number < stop],
+        after_evicted=_first_digest_mismatch(histories, stop),
     )
 
 
-def _with_the_silent(
-    logs: list[tuple[CollectiveLog, CollectiveTable]], job: dict[int, CollectiveLog]
-) -> Iterator[CollectiveHistory]:
-    """A member that has made no call in a group has no log of it."""
-    first, by_rank = logs[0][0], {log.rank: (log, table) for log, table in logs}
-    for rank in sorted(first.members or job):
+def _member_histories(group_logs: list[_LogAndTable], job: dict[int, CollectiveLog]) -> Iterator[CollectiveHistory]:
+    """Yield the history of each member of a process group. It is empty for a member that called no collective in it."""
+    group = group_logs[0][0]
+    by_rank = {log.rank: (log, table) for log, table in group_logs}
+    for rank in sorted(group.members or job):
         if rank in by_rank:
             yield CollectiveHistory(*by_rank[rank])
         elif rank in job:
-            own = job[rank]
-            log = CollectiveLog(
-                own.pid, own.job, rank, own.world_size, first.name, first.members, packed([]), 0, own.tally
-            )
-            yield CollectiveHistory(log, CollectiveTable())
+            empty_log = replace(job[rank], name=group.name, members=group.members, rows=packed([]), unfinished=0)
+            yield CollectiveHistory(empty_log, CollectiveTable())
 
 
-def _jobs(recording: Recording) -> list[list[tuple[CollectiveLog, CollectiveTable]]]:
+def _logs_by_job(recording: Recording) -> list[list[_LogAndTable]]:
+    """Group the logs by job. Logs in which two processes share a rank mix up two jobs, and are left out."""
     logs = [(log, node.calls) for node in recording.nodes for log in node.calls.logs]
-    jobs = grouped(logs, lambda pair: (pair[0].job, pair[0].world_size))
-    # Two processes with one rank are of two jobs that nothing tells apart.
+    jobs = group_by(logs, lambda pair: (pair[0].job, pair[0].world_size))
     return [job for job in jobs if len({(log.rank, log.pid) for log, _ in job}) == len({log.rank for log, _ in job})]
 
 
 @cached_per_recording
 def compared_ranks(recording: Recording) -> set[int]:
-    by_job = [{log.rank for log, _ in job} for job in _jobs(recording)]
-    return set().union(*(ranks for ranks in by_job if len(ranks) > 1))
+    """Return the ranks whose collectives can be compared with those of another rank."""
+    ranks_by_job = [{log.rank for log, _ in job} for job in _logs_by_job(recording)]
+    return set().union(*(ranks for ranks in ranks_by_job if len(ranks) > 1))
 
 
 @cached_per_recording
 def collective_matches(recording: Recording) -> list[CollectiveMatch]:
-    found = []
-    for job in _jobs(recording):
-        ranks = {log.rank: log for log, _ in job}
-        for logs in grouped(job, lambda pair: (pair[0].name, *pair[0].members)):
-            histories = list(_with_the_silent(logs, ranks))
+    """Compare the collectives in every process group that has two or more recorded ranks."""
+    matches = []
+    for job in _logs_by_job(recording):
+        log_of_rank = {log.rank: log for log, _ in job}
+        for group_logs in group_by(job, lambda pair: (pair[0].name, *pair[0].members)):
+            histories = list(_member_histories(group_logs, log_of_rank))
             if len(histories) > 1:
-                found.append(match_collectives(histories))
-    return found
+                matches.append(match_collectives(histories))
+    return matches
+
+
+def blocking_mismatches(recording: Recording) -> list[Mismatch]:
+    """Return the first incompatible or missing collective of each process group that has one."""
+    return [mismatch for match in collective_matches(recording) if (mismatch := match.conflict or match.missing)]

@@ -1,47 +1,49 @@
-"""The ranks' last calls before a parting, side by side."""
+"""Format the collectives around a mismatch as a table, with one column for each set of ranks that agree."""
 
-from ddprepro.check.hangs.collective_matching import Mismatch, RanksAtCall
-from ddprepro.evidence.collectives import Collective
-from ddprepro.probe.protocol import Frame
+from ddprepro.check.hangs.collective_matching import Mismatch, MismatchSide
+from ddprepro.evidence.collectives import Collective, file_name
 from ddprepro.text import one_line
 
-MARK = "| "  # a line of evidence that begins so keeps its spaces
+MARK = "| "  # a line of evidence that starts with this is a table row, and its spaces are printed unchanged
 _MAX_COLUMNS = 3
-_MAX_FURTHER = 1
+_MAX_ROWS_BEFORE = 3
+_MAX_ROWS_AFTER = 1
 
 
-def describe_arguments(call: Collective) -> str:
-    one = call.arguments
-    words = [one.operation, one.dtype + one.shape.replace(" ", "")]
-    words += [one.reduce] * (one.reduce not in ("", "SUM")) + [f"root={one.root}"] * (one.root >= 0)
-    return " ".join(filter(None, [*words, repr(one.key) if one.key else ""]))
+def describe_arguments(collective: Collective) -> str:
+    """Return the operation and its arguments, such as "broadcast int32[3] root=0"."""
+    args = collective.arguments
+    reduce = "" if args.reduce == "SUM" else args.reduce
+    root = f"root={args.root}" if args.root >= 0 else ""
+    key = repr(args.key) if args.key else ""
+    return " ".join(filter(None, [args.operation, args.dtype + args.shape.replace(" ", ""), reduce, root, key]))
 
 
-def _file_name(frame: Frame) -> str:
-    return frame.file.rpartition("/")[2]
-
-
-def _cell(side: RanksAtCall, number: int, names_files: bool) -> str:
-    call = side.history.call(number)
-    if not call:
+def _format_cell(side: MismatchSide, number: int, show_file: bool) -> str:
+    """Describe one collective. "-" means that it was never called, and "?" that the log no longer holds it."""
+    collective = side.history.get(number)
+    if not collective:
         return "-" if number > side.history.count else "?"
-    frame = call.site.frame
-    place = f"{one_line(_file_name(frame), 40)}:{frame.line}" if names_files else f"line {frame.line}"
-    words = one_line(describe_arguments(call), 60), place * bool(call.site.stack), "(unfinished)" * call.is_unfinished
-    return " ".join(filter(None, words))
+    text, site = one_line(describe_arguments(collective), 60), collective.site
+    if site.stack:
+        text += f" {one_line(file_name(site.frame), 40)}:{site.frame.line}" if show_file else f" line {site.frame.line}"
+    return f"{text} (unfinished)" if collective.is_unfinished else text
 
 
-def side_by_side(parting: Mismatch) -> list[str]:
-    sides = sorted([*parting.sides[: _MAX_COLUMNS - 1], *parting.sides[_MAX_COLUMNS - 1 :][-1:]], key=lambda s: s.ranks)
-    last = min(parting.number + _MAX_FURTHER, max(side.history.count for side in sides))
-    numbers = range(parting.shown.start, max(last, parting.number) + 1)
-    shown = (call for side in sides for call in side.history.calls(numbers[0], numbers[-1]) if call.site.stack)
-    names_files = len({_file_name(call.site.frame) for call in shown}) > 1
-    rows = [["call", *(one_line(side.name, 30) for side in sides)]]
-    for number in numbers:
-        cells = (_cell(side, number, names_files) for side in sides)
-        rows.append([f"{'> ' * (number == parting.number)}{number}", *cells])
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = [MARK + "  ".join([row[0].rjust(first), *map(str.ljust, row[1:], widths)]).rstrip() for row in rows]
-    others = len(parting.sides) - len(sides)
-    return lines + [f"{others} more sets of ranks differ from these"] * bool(others)
+def format_mismatch_table(mismatch: Mismatch) -> list[str]:
+    """Return the lines of the table. The row of the mismatch is marked with ">"."""
+    *smaller, largest = mismatch.sides
+    sides = sorted([*smaller[: _MAX_COLUMNS - 1], largest], key=lambda side: side.ranks)
+    first = max(1, mismatch.number - _MAX_ROWS_BEFORE)
+    last = min(mismatch.number + _MAX_ROWS_AFTER, max(mismatch.number, *(side.history.count for side in sides)))
+    sites = (collective.site for side in sides for collective in side.history.between(first, last))
+    show_file = len({file_name(site.frame) for site in sites if site.stack}) > 1
+    rows = [["#", *(one_line(side.name, 30) for side in sides)]]
+    for number in range(first, last + 1):
+        label = f"> {number}" if number == mismatch.number else str(number)
+        rows.append([label, *(_format_cell(side, number, show_file) for side in sides)])
+    label_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    lines = [MARK + "  ".join([row[0].rjust(label_width), *map(str.ljust, row[1:], widths)]).rstrip() for row in rows]
+    if omitted := len(mismatch.sides) - len(sides):
+        lines.append(f"Other sets of ranks that differ from these and are not shown: {omitted}")
+    return lines

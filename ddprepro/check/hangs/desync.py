@@ -1,237 +1,239 @@
-"""Ranks that cannot meet: from the first call at which they part, or failing that from where they stick."""
+"""Find the point at which the ranks went out of sync. The rules for hangs then look for the reason.
+
+That point is the first collective mismatch. If the recorded collectives show none, it is where the ranks' stacks are.
+"""
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ddprepro.check.first_failure import first_failure, probe_error
-from ddprepro.check.hangs.collective_matching import Mismatch, RanksAtCall, collective_matches, compared_ranks
-from ddprepro.check.hangs.collective_table import side_by_side
-from ddprepro.check.hangs.final_stall import find_final_stall, finished_ranks, own_failure
+from ddprepro.check.hangs.collective_matching import (
+    Mismatch,
+    MismatchSide,
+    collective_matches,
+    compared_ranks,
+    group_by,
+)
+from ddprepro.check.hangs.collective_table import format_mismatch_table
+from ddprepro.check.hangs.final_stall import find_final_stall, finished_ranks, independent_failure
 from ddprepro.check.rule_result import RuleResult
-from ddprepro.evidence.collectives import NOWHERE
+from ddprepro.evidence.collectives import UNKNOWN_FRAME
 from ddprepro.evidence.model import RankState
-from ddprepro.evidence.rank_states import describe_rank_states, has_every_rank
+from ddprepro.evidence.rank_states import describe_rank_states, has_every_rank, is_in_training_step, is_point_to_point
 from ddprepro.evidence.recording import Recording, cached_per_recording
-from ddprepro.probe.collective_ring_buffer import StepCounters
 from ddprepro.probe.protocol import Progress, StepLimitReached
 from ddprepro.text import name_ranks
 
-# The rules that see only what a standoff leads to.
+# These rules report only the symptom of a desync, so a rule that finds its cause supersedes them.
 GENERIC_HANG_RULES = ("deadlock", "stalled", "time_limit_passed", "rank_left_early", "job_failed")
-_ON_THE_WAY_OUT = ("KeyboardInterrupt", "SystemExit")
+_EXIT_EXCEPTIONS = ("KeyboardInterrupt", "SystemExit")
 
 
 @dataclass(frozen=True)
-class WaitingRanks:
-    """Ranks that do the same. Its `wait` is their call at the parting, if they made one."""
+class RankSet:
+    """Ranks that all do the same thing in a desync.
+
+    If they called a collective at the mismatch, `state` describes that collective, and not where they ended up.
+    """
 
     ranks: list[int]
-    wait: RankState
-    side: RanksAtCall | None = None
+    state: RankState
+    side: MismatchSide | None = None  # None if the desync was found from stacks
 
     @property
     def name(self) -> str:
         return name_ranks(self.ranks)
 
-    @property
-    def tally(self) -> StepCounters:
-        return self.side.tally if self.side else StepCounters()
-
-    def verb(self, word: str) -> str:
-        """The party as the subject of a regular verb."""
-        return f"{self.name} {word}{'s' * (len(self.ranks) == 1)}"
-
 
 @dataclass(frozen=True)
 class Desync:
+    """The point at which the ranks stopped calling the same collectives, and what each of them did there.
+
+    Attributes:
+        positions: Lines of evidence that say where each rank was at that point.
+        mismatch: The first collective mismatch, or None if the desync was found from stacks.
+        subject: Set if the job also has an unrelated failure, so that the finding does not supersede that failure.
+        details: Lines of evidence that follow the rule's reason.
+        unlocated_ranks: The ranks that are behind the others, if nothing shows where they are.
+    """
+
     message: str
-    parties: list[WaitingRanks]
-    places: list[str]  # evidence: where the ranks part, and where they stick
-    parting: Mismatch | None = None
-    subject: str | None = None  # given if the job has a failure of its own, which must not be superseded
-    more: list[str] = field(default_factory=list)
-    unseen: str = ""  # the ranks that are behind, if nothing shows where they are
+    rank_sets: list[RankSet]
+    positions: list[str]
+    mismatch: Mismatch | None = None
+    subject: str | None = None
+    details: list[str] = field(default_factory=list)
+    unlocated_ranks: list[int] = field(default_factory=list)
 
     @property
-    def waits(self) -> list[RankState]:
-        return [party.wait for party in self.parties]
+    def states(self) -> list[RankState]:
+        return [rank_set.state for rank_set in self.rank_sets]
 
     @cached_property
-    def short_of_data(self) -> tuple[WaitingRanks, WaitingRanks] | None:
-        """One that ran out of it, and one that had more."""
-        spent = [party for party in self.parties if party.wait.progress.exhausted]
-        leaver = min(spent, key=lambda party: party.wait.progress.batches or 0, default=None)
-        stayers = (party for party in self.parties if leaver and _had_less_data(leaver.wait, party.wait))
-        return next(((leaver, stayer) for stayer in stayers if leaver), None)
+    def uneven_data(self) -> tuple[RankSet, RankSet] | None:
+        """Return ranks that ran out of data and ranks that had more, if there are both."""
+        exhausted = [rank_set for rank_set in self.rank_sets if rank_set.state.progress.exhausted]
+        if not exhausted:
+            return None
+        shortest = min(exhausted, key=lambda rank_set: rank_set.state.progress.batches or 0)
+        return next(
+            ((shortest, other) for other in self.rank_sets if _has_more_data(other.state, shortest.state)), None
+        )
 
-    def own_rank_tests(self, wait: RankState) -> list[str]:
-        """Those that some other rank is in neither branch of."""
-        return [test for test in wait.surroundings.rank_tests if test not in self._shared_conditions]
+    def unshared_rank_conditions(self, state: RankState) -> list[str]:
+        """Return the rank-dependent conditions around this rank's call that some other rank is in neither branch of."""
+        return [location for location in state.surroundings.rank_tests if location not in self._shared_conditions]
 
-    def own_conditions(self, wait: RankState) -> list[str]:
-        return [test for test in wait.surroundings.conditions if test not in self._shared_conditions]
+    def unshared_conditions(self, state: RankState) -> list[str]:
+        """Return all the conditions around this rank's call that some other rank is in neither branch of."""
+        return [location for location in state.surroundings.conditions if location not in self._shared_conditions]
 
     @cached_property
     def _shared_conditions(self) -> set[str]:
-        return set.intersection(
-            *({*wait.surroundings.conditions, *wait.surroundings.rank_tests} for wait in self.waits)
-        )
+        flows = [state.surroundings for state in self.states]
+        return set.intersection(*({*flow.conditions, *flow.rank_tests} for flow in flows))
 
-    def fault(self, location: str, why: str, case: str | None = None) -> RuleResult:
-        known = None if location == NOWHERE.location else location
-        return RuleResult(self.message, known, [*self.places, why, *self.more], case, self.subject)
-
-
-def is_in_a_step(wait: RankState) -> bool:
-    return wait.call in ("backward", "DDP.forward", "FSDP.forward")
+    def to_result(self, location: str, reason: str, case: str | None = None) -> RuleResult:
+        """Return a rule's result for this desync, given the line and the reason that the rule has found."""
+        known_location = None if location == UNKNOWN_FRAME.location else location
+        return RuleResult(self.message, known_location, [*self.positions, reason, *self.details], case, self.subject)
 
 
-def is_point_to_point(wait: RankState) -> bool:
-    return wait.call in ("send", "recv", "send_object_list", "recv_object_list")
+def _has_more_data(state: RankState, exhausted: RankState) -> bool:
+    """Return True if a rank is still training, and its DataLoader has given more batches than the exhausted rank's."""
+    progress, limit = state.progress, exhausted.progress.batches or 0
+    is_training = is_in_training_step(state) or (not progress.exhausted and (progress.batches or 0) > limit)
+    return is_training and max(progress.batches or 0, progress.whole_pass or 0) > limit
 
 
-def _had_less_data(leaver: RankState, stayer: RankState) -> bool:
-    """By their DataLoaders' own counts."""
-    ours, theirs = leaver.progress, stayer.progress
-    most_seen = max(theirs.batches or 0, theirs.whole_pass or 0)
-    is_training = is_in_a_step(stayer) or (not theirs.exhausted and (theirs.batches or 0) > (ours.batches or 0))
-    return ours.exhausted and is_training and most_seen > (ours.batches or 0)
+def _to_rank_set(side: MismatchSide, ranks: list[int] | None = None, state: RankState | None = None) -> RankSet:
+    """Describe one side of a mismatch, or some of its ranks, in the form that the rules also use for stacks."""
+    counts, log = side.counters, side.history.log
+    progress = Progress(counts.pass_batches or None, bool(counts.exhausted), whole_pass=counts.whole_pass or None)
+    state = state or RankState(log.rank, None, UNKNOWN_FRAME, 0.0, pid=log.pid, progress=progress)
+    if side.collective:
+        site = side.collective.site
+        state = replace(state, call=side.collective.name, frame=site.frame, stack=site.stack)
+        state = replace(state, surroundings=site.surroundings, progress=replace(progress, evaluating=site.evaluating))
+    return RankSet(ranks or side.ranks, state, side)
 
 
-def has_passed(ours: RankState, theirs: RankState) -> bool:
-    """Whether one place comes after another in the source of the function that leads to both."""
-    for here, there in zip(ours.stack, theirs.stack, strict=False):
-        if here.line != there.line or here.function != there.function:
-            return here.function == there.function and here.line > there.line
-    return False
+def _stuck_states(recording: Recording) -> list[RankState]:
+    """Return where the ranks were in the deadlock or the final stall. The list is empty if there was neither."""
+    stall = find_final_stall(recording)
+    return recording.deadlock or (stall.states if stall else [])
 
 
-def _party(side: RanksAtCall, ranks: list[int] | None = None, stuck: RankState | None = None) -> WaitingRanks:
-    tally, log = side.tally, side.history.log
-    progress = Progress(tally.pass_batches or None, bool(tally.exhausted), whole_pass=tally.whole_pass or None)
-    wait = stuck or RankState(log.rank, None, NOWHERE, 0.0, pid=log.pid, progress=progress)
-    if side.call:
-        site = side.call.site
-        wait = replace(wait, call=side.call.name, frame=site.frame, stack=site.stack, surroundings=site.surroundings)
-        wait = replace(wait, progress=replace(progress, evaluating=site.evaluating))
-    return WaitingRanks(ranks or side.ranks, wait, side)
-
-
-def _stuck(recording: Recording) -> list[RankState]:
-    found = find_final_stall(recording)
-    return recording.deadlock or (found.waits if found else [])
-
-
-def _is_an_after_effect(parting: Mismatch, recording: Recording) -> bool:
-    """A rank that is failing or being stopped may still call a barrier on its way out."""
+def _is_during_cleanup(mismatch: Mismatch, recording: Recording) -> bool:
+    """Return True if a rank called the collective while it was failing or being stopped, as a `finally` block may."""
     failed = {process.rank for process in recording.processes if process.raised and not process.replaced}
-    handling = {side.call.arguments.handling: side for side in parting.sides if side.call}
+    sides_by_exception = {side.collective.arguments.handling: side for side in mismatch.sides if side.collective}
     return any(
-        name and (name in _ON_THE_WAY_OUT or (own_failure(recording) and failed.intersection(side.ranks)))
-        for name, side in handling.items()
+        name and (name in _EXIT_EXCEPTIONS or (independent_failure(recording) and failed.intersection(side.ranks)))
+        for name, side in sides_by_exception.items()
     )
 
 
-def _sticks_in_new_group(recording: Recording) -> bool:
+def _is_stuck_in_new_group(recording: Recording) -> bool:
     failure = first_failure(recording)
     frames = failure.raised.frames if failure and failure.raised else []
-    return any(wait.call == "new_group" for wait in _stuck(recording)) or any(f.function == "new_group" for f in frames)
+    return "new_group" in [state.call for state in _stuck_states(recording)] + [frame.function for frame in frames]
 
 
-def _describe(recording: Recording, parting: Mismatch, parties: list[WaitingRanks], more: list[str]) -> Desync:
-    at_the_parting = [replace(party.wait, rank=rank) for party in parties if party.wait.call for rank in party.ranks]
-    places = describe_rank_states(sorted(at_the_parting, key=lambda wait: wait.rank))
-    where_they_part = {(wait.rank, wait.frame.location) for wait in at_the_parting}
-    moved_on = [wait for wait in _stuck(recording) if (wait.rank, wait.frame.location) not in where_they_part]
-    more = more + [f"in the end, {line}" for line in describe_rank_states(moved_on)]
-    ended = ", and the job was ended" if recording.deciding_node.ending == "deadlock" else ""
-    message = f"the ranks part at {parting.name}{ended}"
-    subject = "the calls" if own_failure(recording) else None
-    return Desync(message, parties, places, parting, subject, [*more, *side_by_side(parting)])
+def _describe_ending(recording: Recording) -> str:
+    return " ddprepro killed the job." if recording.deciding_node.ending == "deadlock" else ""
 
 
-def _from_a_clash(recording: Recording, parting: Mismatch) -> Desync:
-    return _describe(recording, parting, [_party(side) for side in parting.sides if side.call], [])
+def _from_mismatch(recording: Recording, mismatch: Mismatch, behind: list[RankSet], notes: list[str]) -> Desync:
+    """Build a desync from the ranks that called a collective at the mismatch, and those that are `behind` them."""
+    rank_sets = [_to_rank_set(side) for side in mismatch.sides if side.collective] + behind
+    callers = [replace(each.state, rank=rank) for each in rank_sets if each.state.call for rank in each.ranks]
+    positions = describe_rank_states(sorted(callers, key=lambda state: state.rank))
+    call_locations = {(state.rank, state.frame.location) for state in callers}
+    moved_on = [state for state in _stuck_states(recording) if (state.rank, state.frame.location) not in call_locations]
+    notes = notes + [f"Last seen: {line}" for line in describe_rank_states(moved_on)]
+    message = f"Collective mismatch at {mismatch.name}.{_describe_ending(recording)}"
+    subject = "collective mismatch" if independent_failure(recording) else None
+    return Desync(message, rank_sets, positions, mismatch, subject, notes + format_mismatch_table(mismatch))
 
 
-def _from_a_shortfall(recording: Recording, parting: Mismatch, others: list[Mismatch]) -> Desync | None:
-    """Only if the ranks that are behind will never catch up: each has finished, or waits in another call."""
-    stuck = {wait.rank: wait for wait in _stuck(recording)}
-    elsewhere = {rank: side for other in others for side in other.sides if side.call for rank in side.ranks}
-    finished = finished_ranks(recording) | {r for r, wait in stuck.items() if wait.inside == "destroy_process_group"}
-    ahead = [_party(side) for side in parting.sides if side.call]
-    parties, more, unseen = [], [], []
-    for side in (side for side in parting.sides if not side.call):
+def _from_missing_collective(recording: Recording, mismatch: Mismatch, other_groups: list[Mismatch]) -> Desync | None:
+    """Return a desync only if the ranks that are behind cannot catch up, because they finished or wait elsewhere."""
+    stuck = {state.rank: state for state in _stuck_states(recording)}
+    elsewhere = {rank: side for other in other_groups for side in other.sides if side.collective for rank in side.ranks}
+    finished = finished_ranks(recording) | {rank for rank in stuck if stuck[rank].inside == "destroy_process_group"}
+    behind, notes, unlocated = [], [], []
+    for side in (side for side in mismatch.sides if not side.collective):
         if done := [rank for rank in side.ranks if rank in finished]:
-            parties.append(_party(side, done))
-            more.append(f"{name_ranks(done)} finished without this call")
+            behind.append(_to_rank_set(side, done))
+            notes.append(f"{name_ranks(done).capitalize()} finished without calling this collective.")
         elif other := next((elsewhere[rank] for rank in side.ranks if rank in elsewhere), None):
-            parties.append(_party(other, [rank for rank in side.ranks if rank in other.ranks]))
-            more.append(f"the call of {parties[-1].name} is in another group")
-        elif parting.is_of_new_groups and (wait := stuck.get(side.ranks[0])):
-            parties.append(_party(side, stuck=wait))
-        elif recording.is_attached and not stuck:  # dumps, which do not show where a rank is
-            parties.append(_party(side))
-            unseen += side.ranks
-    if not parties:
-        return None
-    return replace(_describe(recording, parting, ahead + parties, more), unseen=name_ranks(unseen) if unseen else "")
+            behind.append(_to_rank_set(other, [rank for rank in side.ranks if rank in other.ranks]))
+            notes.append(f"{behind[-1].name.capitalize()} called a collective in a different process group.")
+        elif mismatch.is_in_new_group_calls and (state := stuck.get(side.ranks[0])):
+            behind.append(_to_rank_set(side, state=state))
+        elif recording.is_attached and not stuck:  # Flight Recorder dumps do not show where a rank is.
+            behind.append(_to_rank_set(side))
+            unlocated += side.ranks
+    return replace(_from_mismatch(recording, mismatch, behind, notes), unlocated_ranks=unlocated) if behind else None
 
 
-def _is_held_up(recording: Recording, parting: Mismatch) -> bool:
-    """Whether the ranks that are ahead came to harm, and not because a peer had failed or was stopped."""
-    if recording.is_attached and not _stuck(recording):
-        return any(side.call and side.call.is_unfinished for side in parting.sides)
-    if recording.of(StepLimitReached) or probe_error(recording) or own_failure(recording):
+def _has_blocked_callers(recording: Recording, mismatch: Mismatch) -> bool:
+    """Return True if the ranks that called the collective hung or failed, and not because a peer failed or stopped."""
+    if recording.is_attached and not _stuck_states(recording):
+        return any(side.collective and side.collective.is_unfinished for side in mismatch.sides)
+    if recording.of(StepLimitReached) or probe_error(recording) or independent_failure(recording):
         return False
-    return bool(_stuck(recording) or first_failure(recording))
+    return bool(_stuck_states(recording) or first_failure(recording))
 
 
-def _earliest_first(recording: Recording, partings: list[Mismatch | None]) -> list[Mismatch]:
-    causes = [parting for parting in partings if parting and not _is_an_after_effect(parting, recording)]
-    return sorted(causes, key=lambda parting: min(side.tally.backwards for side in parting.sides))
+def _possible_causes(recording: Recording, mismatches: list[Mismatch | None]) -> list[Mismatch]:
+    """Return the mismatches that may have caused a hang, with the earliest in training first."""
+    causes = [mismatch for mismatch in mismatches if mismatch and not _is_during_cleanup(mismatch, recording)]
+    return sorted(causes, key=lambda mismatch: min(side.counters.backwards for side in mismatch.sides))
 
 
-def _from_calls(recording: Recording) -> Desync | None:
-    found = collective_matches(recording)
-    clashes = _earliest_first(recording, [lineup.clash for lineup in found])
-    shortfalls = _earliest_first(recording, [lineup.shortfall for lineup in found])
-    # Ranks that disagree about their groups may get away with it, so that comes last unless they stick there.
-    for about_groups in (True, False) if _sticks_in_new_group(recording) else (False,):
-        for clash in clashes:
-            if clash.is_of_new_groups == about_groups:
-                return _from_a_clash(recording, clash)
-        for parting in shortfalls:
-            if parting.is_of_new_groups == about_groups and _is_held_up(recording, parting):
-                others = [other for other in shortfalls if other is not parting and not other.is_of_new_groups]
-                if standoff := _from_a_shortfall(recording, parting, others):
-                    return standoff
-    found_halt = find_final_stall(recording)
-    if recording.deadlock or (found_halt and found_halt.is_long and not found_halt.holders):
-        return next((_from_a_clash(recording, clash) for clash in clashes), None)
+def _from_collectives(recording: Recording) -> Desync | None:
+    """Find a desync in the recorded collectives.
+
+    A job can survive a mismatch in its `new_group` calls. So that comes last, unless a rank is stuck in `new_group`.
+    """
+    conflicts = _possible_causes(recording, [match.conflict for match in collective_matches(recording)])
+    missing = _possible_causes(recording, [match.missing for match in collective_matches(recording)])
+    for in_new_group_calls in (True, False) if _is_stuck_in_new_group(recording) else (False,):
+        for mismatch in conflicts:
+            if mismatch.is_in_new_group_calls == in_new_group_calls:
+                return _from_mismatch(recording, mismatch, [], [])
+        for mismatch in missing:
+            if mismatch.is_in_new_group_calls == in_new_group_calls and _has_blocked_callers(recording, mismatch):
+                other_groups = [other for other in missing if other is not mismatch and not other.is_in_new_group_calls]
+                if desync := _from_missing_collective(recording, mismatch, other_groups):
+                    return desync
+    stall = find_final_stall(recording)
+    if conflicts and (recording.deadlock or (stall and stall.is_long and not stall.stragglers)):
+        return _from_mismatch(recording, conflicts[0], [], [])
     return None
 
 
 def _from_stacks(recording: Recording) -> Desync | None:
-    waits, found = recording.deadlock, find_final_stall(recording)
-    ended = ", so the job was ended" if recording.deciding_node.ending == "deadlock" else ""
-    message = f"every rank waits for another{ended}"
-    if not waits and found and found.is_long and has_every_rank(found.waits) and all(wait.call for wait in found.waits):
-        # Calls that agree would show that these ranks are only slow, but sends and receives are not compared.
-        is_open = any(map(is_point_to_point, found.waits)) or not compared_ranks(recording)
-        is_one_call = len({(wait.call, wait.frame) for wait in found.waits}) == 1
-        if is_open and not (is_one_call and not is_point_to_point(found.waits[0])):
-            waits = found.waits
-            message = "every rank waits for another" + ", and none makes progress" * bool(found.seconds)
-    if not waits:
+    """Find a desync in a deadlock, or in a long stall in which every rank is in a distributed call."""
+    states, stall = recording.deadlock, find_final_stall(recording)
+    ending = _describe_ending(recording)
+    if not states and stall and stall.is_long and has_every_rank(stall.states) and all(s.call for s in stall.states):
+        # Collectives that match would show that these ranks are only slow. But sends and receives are not compared.
+        is_uncompared = any(map(is_point_to_point, stall.states)) or not compared_ranks(recording)
+        is_same_call = len({(state.call, state.frame) for state in stall.states}) == 1
+        if is_uncompared and (not is_same_call or is_point_to_point(stall.states[0])):
+            states = stall.states
+            ending = " No rank makes progress." if stall.seconds else ""
+    if not states:
         return None
-    alike: dict[object, list[RankState]] = {}
-    for wait in waits:
-        alike.setdefault((wait.call, *wait.stack, wait.frame, repr(replace(wait.progress, moves=0))), []).append(wait)
-    parties = [WaitingRanks([wait.rank for wait in same], same[0]) for same in alike.values()]
-    return Desync(message, parties, describe_rank_states(waits))
+    groups = group_by(states, lambda s: (s.call, *s.stack, s.frame, repr(replace(s.progress, moves=0))))
+    rank_sets = [RankSet([state.rank for state in alike], alike[0]) for alike in groups]
+    return Desync(f"Every rank is waiting for another rank.{ending}", rank_sets, describe_rank_states(states))
 
 
 @cached_per_recording
 def find_desync(recording: Recording) -> Desync | None:
-    return _from_calls(recording) or _from_stacks(recording)
+    """Return the point at which the ranks went out of sync, or None if the recording shows none."""
+    return _from_collectives(recording) or _from_stacks(recording)

@@ -1,144 +1,142 @@
+"""The rule for a collective that some ranks call and the other ranks skip."""
+
 import re
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.collective_matching import Mismatch, RanksAtCall, collective_matches, makes_later
-from ddprepro.check.hangs.collective_table import side_by_side
-from ddprepro.check.hangs.desync import (
-    GENERIC_HANG_RULES,
-    Desync,
-    WaitingRanks,
-    find_desync,
-    is_in_a_step,
-    is_point_to_point,
-)
+from ddprepro.check.hangs.collective_matching import Mismatch, blocking_mismatches, calls_later
+from ddprepro.check.hangs.collective_table import format_mismatch_table
+from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, RankSet, find_desync
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
+from ddprepro.evidence.rank_states import is_in_training_step, is_point_to_point
 from ddprepro.evidence.recording import Recording
+from ddprepro.text import name_ranks
 
 
-def _makes_only_its_own(side: RanksAtCall) -> bool:
-    members = re.findall(r"\d+", side.call.arguments.shape) if side.call else []
-    return set(side.ranks) <= set(map(int, members))
+def _explain_new_group(mismatch: Mismatch) -> tuple[str, str, str | None]:
+    """Return the location, the reason and the case for a mismatch in the calls to `new_group`."""
+    side = mismatch.extra_side or next(side for side in mismatch.sides if side.collective)
+    assert side.collective
+    members = side.collective.arguments.shape
+    reason = f"Only {side.name} called new_group for {members} here. Every rank must call it, even a non-member."
+    only_members_call = set(side.ranks) <= set(map(int, re.findall(r"\d+", members)))
+    return side.collective.site.frame.location, reason, "new_group_members_only" if only_members_call else None
 
 
-def _about_groups(parting: Mismatch) -> tuple[str, str, str | None]:
-    """The location, the reason and the case."""
-    side = parting.surplus or next(side for side in parting.sides if side.call)
-    assert side.call
-    why = f"only {side.name} asked for the group {side.call.arguments.shape} here; new_group needs every rank"
-    return side.call.site.frame.location, why, "new_group_members_only" if _makes_only_its_own(side) else None
-
-
-def _in_evaluation(found: Desync) -> RuleResult | None:
-    evaluating = [wait for wait in found.waits if wait.call == "DDP.forward" and wait.progress.evaluating]
-    if not 0 < len(evaluating) < len(found.waits):
+def _explain_evaluation(desync: Desync) -> RuleResult | None:
+    """Explain a desync in which only some ranks run a DDP forward pass in eval mode."""
+    evaluating = [state for state in desync.states if state.call == "DDP.forward" and state.progress.evaluating]
+    if not 0 < len(evaluating) < len(desync.states):
         return None
-    why = "a forward in eval mode still broadcasts the buffers, and needs every rank"
-    # Otherwise every rank may be validating, on shards of different lengths.
-    is_alone = found.own_rank_tests(evaluating[0]) or not all(wait.progress.evaluating for wait in found.waits)
-    return found.fault(evaluating[0].frame.location, why, "rank0_validation" if is_alone else None)
+    reason = "DDP's forward pass broadcasts the buffers even in eval mode, so every rank must run it."
+    # If every rank is validating, the cause may be data shards of different lengths, which is not this case.
+    all_evaluate = all(state.progress.evaluating for state in desync.states)
+    case = "rank0_validation" if desync.unshared_rank_conditions(evaluating[0]) or not all_evaluate else None
+    return desync.to_result(evaluating[0].frame.location, reason, case)
 
 
-def _under_a_rank_test(found: Desync) -> RuleResult | None:
-    guarded = {tests[0]: wait for wait in found.waits if wait.call and (tests := found.own_rank_tests(wait))}
-    if len(guarded) != 1:  # two may be a pair that was meant to meet
+def _explain_rank_condition(desync: Desync) -> RuleResult | None:
+    """Explain a desync in which one call is guarded by a rank-dependent condition. Two such calls may be a pair."""
+    callers = [state for state in desync.states if state.call]
+    guarded = {conditions[0]: state for state in callers if (conditions := desync.unshared_rank_conditions(state))}
+    if len(guarded) != 1:
         return None
-    ((test, wait),) = guarded.items()
-    why = f"the {wait.call} is under the test of the rank at {test}, and needs every rank"
-    return found.fault(wait.frame.location, why, "rank0_only_collective")
+    ((condition, state),) = guarded.items()
+    reason = f"A rank-dependent condition at {condition} guards the call to {state.call}. Every rank must call it."
+    return desync.to_result(state.frame.location, reason, "rank0_only_collective")
 
 
-def _is_repeated(party: WaitingRanks, others: list[WaitingRanks]) -> bool:
-    """It goes round a loop again, which the others have been in and have left."""
-    loops, call = party.wait.surroundings.loops, party.side and party.side.call
-    if not (loops and call) or any(loops[-1] in other.wait.surroundings.loops for other in others):
+def _is_extra_iteration(callers: RankSet, others: list[RankSet]) -> bool:
+    """Return True if the callers run another iteration of a loop that the other ranks have been in and have left."""
+    loops, collective = callers.state.surroundings.loops, callers.side and callers.side.collective
+    if not (loops and collective) or any(loops[-1] in other.state.surroundings.loops for other in others):
         return False
-    before = [other.side.history.calls(call.number - 16, call.number - 1) for other in others if other.side]
-    return all(any(one.site.place == call.site.place for one in calls) for calls in before)
+    number = collective.number
+    recent = [other.side.history.between(number - 16, number - 1) for other in others if other.side]
+    return all(any(earlier.site.key == collective.site.key for earlier in collectives) for collectives in recent)
 
 
-def _why_alone(party: WaitingRanks, found: Desync, parting: Mismatch) -> str | None:
-    """Why this party's call, which is none of DDP's own, is one that the others do not make."""
-    wait, side = party.wait, party.side
-    others = [other for other in found.parties if other.wait.stack != wait.stack]
-    if not (side and side.call and others) or (is_in_a_step(wait) and side is not parting.surplus):
+def _reason_others_skip(callers: RankSet, desync: Desync, mismatch: Mismatch) -> str | None:
+    """Say why the other ranks do not call this collective. One of DDP's own counts only if it is an extra one."""
+    state, side = callers.state, callers.side
+    others = [other for other in desync.rank_sets if other.state.stack != state.stack]
+    if not (side and side.collective and others) or (is_in_training_step(state) and side is not mismatch.extra_side):
         return None
-    if any(other.side and makes_later(other.side.history, side.call) for other in others):
+    if any(other.side and calls_later(other.side.history, side.collective) for other in others):
         return None
-    conditions = found.own_conditions(wait)
-    if conditions and not any(found.own_conditions(other.wait) for other in others if not is_in_a_step(other.wait)):
-        if handled := side.call.arguments.handling:
-            return f"{party.verb('make')} this call after catching {handled}, and the others do not make it"
-        return f"the {wait.call} is under the condition at {conditions[-1]}, which held on {party.name} only"
-    if side is parting.surplus:
-        return f"the others never make the {wait.call} of {party.name}, whose later calls are theirs"
-    if _is_repeated(party, others):
-        return f"the loop at {wait.surroundings.loops[-1]} makes more rounds on {party.name} than on the others"
-    if not any(other.wait.call for other in others):
-        return f"only {party.name} made this call"
+    conditions = desync.unshared_conditions(state)
+    outside_step = [other.state for other in others if not is_in_training_step(other.state)]
+    if conditions and not any(map(desync.unshared_conditions, outside_step)):
+        if exception := side.collective.arguments.handling:
+            return f"Only {callers.name} called {state.call}, while handling {exception}."
+        return f"Only {callers.name} took the branch at {conditions[-1]} that calls {state.call}."
+    if side is mismatch.extra_side:
+        return f"{callers.name.capitalize()} made an extra call to {state.call}, so the later collectives are offset."
+    if _is_extra_iteration(callers, others):
+        return f"The loop at {state.surroundings.loops[-1]} runs more times on {callers.name} than on the other ranks."
+    if not any(other.state.call for other in others):
+        return f"Only {callers.name} called this collective."
     return None
 
 
-def _explain(found: Desync) -> RuleResult | None:
-    if found.parting and found.parting.is_of_new_groups:
-        return found.fault(*_about_groups(found.parting))
-    if any(map(is_point_to_point, found.waits)) or found.short_of_data:
+def _explain(desync: Desync) -> RuleResult | None:
+    if desync.mismatch and desync.mismatch.is_in_new_group_calls:
+        return desync.to_result(*_explain_new_group(desync.mismatch))
+    if any(map(is_point_to_point, desync.states)) or desync.uneven_data:
         return None
-    if fault := _in_evaluation(found) or _under_a_rank_test(found):
-        return fault
-    if found.unseen:
-        doubt = f"{found.unseen} had not made this call: it was skipped there, or not yet reached"
-        return found.fault(found.parties[0].wait.frame.location, doubt)
-    for party in found.parties[:8]:
-        if found.parting and (why := _why_alone(party, found, found.parting)):
-            return found.fault(party.wait.frame.location, why)
+    if result := _explain_evaluation(desync) or _explain_rank_condition(desync):
+        return result
+    if desync.unlocated_ranks:
+        reason = f"This collective was skipped on {name_ranks(desync.unlocated_ranks)}, or not yet reached there."
+        return desync.to_result(desync.states[0].frame.location, reason)
+    for callers in desync.rank_sets[:8]:
+        if desync.mismatch and (skip_reason := _reason_others_skip(callers, desync, desync.mismatch)):
+            return desync.to_result(callers.state.frame.location, skip_reason)
     return None
-
-
-def _without_harm(recording: Recording) -> Iterator[RuleResult]:
-    """In a job that finished."""
-    for parting in filter(None, (lineup.clash or lineup.shortfall for lineup in collective_matches(recording))):
-        if parting.is_of_new_groups:
-            location, why, case = _about_groups(parting)
-            message = f"the ranks part at {parting.name}, which did not stop the job this time"
-            yield RuleResult(message, location, [why, *side_by_side(parting)], case, is_advice=True)
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    if found := find_desync(recording):
-        yield from filter(None, [_explain(found)])
+    """Yield the cause of a desync, or advice if the job succeeded although its calls to `new_group` differ."""
+    if desync := find_desync(recording):
+        yield from filter(None, [_explain(desync)])
     elif all(node.ending == "exit" and node.returncode == 0 for node in recording.nodes):
-        yield from _without_harm(recording)
+        for mismatch in blocking_mismatches(recording):
+            if mismatch.is_in_new_group_calls:
+                location, reason, case = _explain_new_group(mismatch)
+                message = f"Collective mismatch at {mismatch.name}. It did not stop the job this time."
+                yield RuleResult(message, location, [reason, *format_mismatch_table(mismatch)], case, is_advice=True)
 
 
 RULE = Rule(
     id="collective_skipped",
     kind="hang",
-    title="Some ranks make a collective call that the others never make",
+    title="Some ranks call a collective that the other ranks skip",
     explanation="""\
-Where the ranks part, some make a call that the others pass by: it is under a condition or in an exception's handler
-that the others are outside, in a loop that they have left, or their later calls show that they never make it. The call
-may be hidden, as in a forward through DDP in eval mode, which broadcasts the buffers.
+At the first collective mismatch, some ranks call a collective that the others do not. The call is inside an `if` or an
+`except` block that the others did not enter, or in a loop that they have left, or their later collectives show that
+they never call it. The collective may be hidden: a DDP forward pass broadcasts the buffers, even in eval mode.
 
-`new_group` counts as a call, which every rank must make, members or not. If the job finishes in spite of a difference
-there, that is advice.""",
-    fix="Make the call as often on every rank, or evaluate through `model.module`, which makes none.",
-    checks="collective calls",
+`new_group` counts as a collective. Every rank must call it, even a rank that is not a member of the new process group.
+If the ranks' `new_group` calls differ but the job finishes, this rule only gives advice.""",
+    fix="""\
+Every rank must call each collective the same number of times. To evaluate on only some ranks, call `model.module`,
+which bypasses DDP's collectives.""",
+    checks="collective mismatches",
     needs=required_evidence.CALLS,
     supersedes=(*GENERIC_HANG_RULES, "collectives_differ", "loop_left_early"),
     cases=("rank0_only_collective", "rank0_validation", "new_group_members_only"),
     example="""\
 collective_skipped at train.py:16
-  the ranks part at call 5, and the job was ended
+  Collective mismatch at collective 5. ddprepro killed the job.
   rank 0 in barrier at train.py:16: dist.barrier()
   rank 1 in DDP.forward at train.py:11: model(inputs).pow(2).mean().backward()
-  the barrier is under the test of the rank at train.py:15, and needs every rank
-  | call  rank 0                         rank 1
+  A rank-dependent condition at train.py:15 guards the call to barrier. Every rank must call it.
+  |   #  rank 0                         rank 1
   ...
-  |    4  all_reduce float32[5] line 11  all_reduce float32[5] line 11
-  |  > 5  barrier line 16 (unfinished)   broadcast int32[3] root=0 line 11 (unfinished)
+  |   4  all_reduce float32[5] line 11  all_reduce float32[5] line 11
+  | > 5  barrier line 16 (unfinished)   broadcast int32[3] root=0 line 11 (unfinished)
   Case: rank0_only_collective
-  Fix: Compute on every rank, and guard only the output. ...""",
+  Fix: ...""",
     find=find,
 )

@@ -1,177 +1,206 @@
+"""The rule for collectives that the ranks call with different arguments, or in different orders."""
+
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.collective_matching import LOOK_AHEAD, Mismatch, RanksAtCall, collective_matches, makes_later
-from ddprepro.check.hangs.collective_table import describe_arguments, side_by_side
-from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, find_desync, is_in_a_step
+from ddprepro.check.hangs.collective_matching import (
+    MAX_COLLECTIVES_AHEAD,
+    Mismatch,
+    MismatchSide,
+    calls_later,
+    collective_matches,
+)
+from ddprepro.check.hangs.collective_table import describe_arguments, format_mismatch_table
+from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, find_desync
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.collectives import Collective
+from ddprepro.evidence.rank_states import is_in_training_step
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.library_frames import WRAPPERS_CALLS
 
-_MAX_KEYS = 64  # in one loop
-_MAX_FAULTS = 5
-_Pair = tuple[tuple[RanksAtCall, Collective], tuple[RanksAtCall, Collective]]
+_MAX_LOOP_KEYS = 64
+_MAX_SILENT_RESULTS = 5
 
 
-def _pairs(parting: Mismatch) -> list[_Pair]:
-    """Each side against the largest."""
-    made = [(side, side.call) for side in parting.sides if side.call]
-    return [(one, made[-1]) for one in made[:-1][:8]]
+@dataclass(frozen=True)
+class _CollectivePair:
+    """The collective that one side of a mismatch called, and the one that the largest side called."""
+
+    ours: Collective
+    theirs: Collective
+    our_side: MismatchSide
+    their_side: MismatchSide
+
+    def contrast(self, label: str, our_value: object, their_value: object) -> str:
+        return f"The {label} is {our_value} on {self.our_side.name}, but {their_value} on {self.their_side.name}."
+
+    def contrast_keys(self) -> str | None:
+        """Describe the difference if both collectives come from one line, but for different keys of a loop."""
+        if self.ours.site.key != self.theirs.site.key or self.ours.arguments.key == self.theirs.arguments.key:
+            return None
+        return self.contrast("loop key", repr(self.ours.arguments.key), repr(self.theirs.arguments.key))
+
+    def is_swapped(self, within: int = MAX_COLLECTIVES_AHEAD) -> bool:
+        """Return True if each side calls the other side's collective soon afterwards."""
+        we_follow = calls_later(self.our_side.history, self.theirs, within)
+        return we_follow and calls_later(self.their_side.history, self.ours, within)
 
 
-def _against(pair: _Pair, what: str, ours: object, theirs: object) -> str:
-    return f"the {what} is {ours} on {pair[0][0].name}, and {theirs} on {pair[1][0].name}"
+def _pairs(mismatch: Mismatch) -> list[_CollectivePair]:
+    """Pair each side of the mismatch that called a collective with the largest such side."""
+    callers = [(side.collective, side) for side in mismatch.sides if side.collective]
+    return [_CollectivePair(ours, callers[-1][0], side, callers[-1][1]) for ours, side in callers[:-1][:8]]
 
 
-def _keys_are_swapped(pair: _Pair) -> bool:
-    (one, ours), (other, theirs) = pair
-    is_one_loop = ours.site.place == theirs.site.place and ours.arguments.key != theirs.arguments.key
-    return is_one_loop and makes_later(one.history, theirs, _MAX_KEYS) and makes_later(other.history, ours, _MAX_KEYS)
+def _source_lines(collective: Collective) -> list[str]:
+    return [frame.source.partition("#")[0].strip() for frame in collective.site.stack]
 
 
-def _text(call: Collective) -> list[str]:
-    return [frame.source.partition("#")[0].strip() for frame in call.site.stack]
+def _runs_same_source_later(side: MismatchSide, collective: Collective) -> bool:
+    """Return True if this side soon calls a compatible collective from lines that have the same text."""
+    following = side.history.between(collective.number + 1, collective.number + MAX_COLLECTIVES_AHEAD)
+    wanted = _source_lines(collective), collective.arguments.signature
+    return any((_source_lines(later), later.arguments.signature) == wanted for later in following)
 
 
-def _lines_are_swapped(pair: _Pair) -> bool:
-    """By their text, since the two orders may be written out in the two branches of an `if`."""
-    (one, ours), (other, theirs) = pair
+def _explain_order(pair: _CollectivePair) -> tuple[str, str | None] | None:
+    """Return the reason and the case if the two sides call the same collectives in different orders.
 
-    def comes_to(side: RanksAtCall, call: Collective) -> bool:
-        later = side.history.calls(call.number + 1, call.number + LOOK_AHEAD)
-        return any((_text(it), it.arguments.signature) == (_text(call), call.arguments.signature) for it in later)
-
-    is_known = all(_text(ours)) and all(_text(theirs)) and _text(ours) != _text(theirs)
-    return is_known and comes_to(one, theirs) and comes_to(other, ours)
-
-
-def _unequal_calls_are_swapped(pair: _Pair) -> bool:
-    (one, ours), (other, theirs) = pair
-    differ = ours.identity != theirs.identity and ours.arguments.signature != theirs.arguments.signature
-    return differ and makes_later(one.history, theirs) and makes_later(other.history, ours)
-
-
-def _in_another_order(pair: _Pair) -> tuple[str, str | None] | None:
-    (_, ours), (_, theirs) = pair
-    if _keys_are_swapped(pair):
-        keys = _against(pair, "key", repr(ours.arguments.key), repr(theirs.arguments.key))
-        return f"the ranks go through the same keys in different orders: {keys}", "collective_order"
-    if _lines_are_swapped(pair) or _unequal_calls_are_swapped(pair):
-        return "the ranks make the same calls in different orders", None
+    Lines are also compared by their text, because the two orders may be written out in the two branches of an `if`.
+    """
+    ours, theirs = pair.ours, pair.theirs
+    if (keys := pair.contrast_keys()) and pair.is_swapped(_MAX_LOOP_KEYS):
+        return f"The ranks iterate over the same keys in different orders. {keys}", "collective_order"
+    reason = "The ranks call the same collectives in different orders."
+    our_lines, their_lines = _source_lines(ours), _source_lines(theirs)
+    lines_differ = all(our_lines) and all(their_lines) and our_lines != their_lines
+    if (
+        lines_differ
+        and _runs_same_source_later(pair.our_side, theirs)
+        and _runs_same_source_later(pair.their_side, ours)
+    ):
+        return reason, None
+    if (
+        ours.identity != theirs.identity
+        and ours.arguments.signature != theirs.arguments.signature
+        and pair.is_swapped()
+    ):
+        return reason, None
     return None
 
 
-def _with_other_arguments(pair: _Pair) -> tuple[str, str | None] | None:
-    ours, theirs = pair[0][1].arguments, pair[1][1].arguments
+def _explain_arguments(pair: _CollectivePair) -> tuple[str, str | None] | None:
+    """Return the reason and the case if the two collectives have different arguments."""
+    ours, theirs = pair.ours.arguments, pair.theirs.arguments
     if ours.root != theirs.root:
-        return _against(pair, "root", ours.root, theirs.root), None
+        return pair.contrast("root", ours.root, theirs.root), None
     if ours.dtype and theirs.dtype and ours.dtype != theirs.dtype:
-        return _against(pair, "dtype", ours.dtype, theirs.dtype), "collective_dtype"
+        return pair.contrast("dtype", ours.dtype, theirs.dtype), "collective_dtype"
     if ours.reduce and theirs.reduce and ours.reduce != theirs.reduce:
-        return _against(pair, "reduce operation", ours.reduce, theirs.reduce), None
+        return pair.contrast("reduce operation", ours.reduce, theirs.reduce), None
     if ours.size != theirs.size:
         sizes = (ours.shape, theirs.shape) if ours.shape != theirs.shape else (f"{ours.size} bytes", theirs.size)
-        is_the_users = pair[0][1].site.via not in WRAPPERS_CALLS
-        return _against(pair, "size", *sizes), "collective_mismatch" if is_the_users else None
+        return pair.contrast("size", *sizes), None if pair.ours.site.via in WRAPPERS_CALLS else "collective_mismatch"
     return None
 
 
-def _were_meant_to_meet(pair: _Pair) -> bool:
-    """They are one call in the source, or two under tests of the rank."""
-    (_, ours), (_, theirs) = pair
-    is_by_rank = ours.site.surroundings.rank_tests and theirs.site.surroundings.rank_tests
-    return ours.name == theirs.name and (
-        ours.identity == theirs.identity or bool(is_by_rank and not ours.arguments.key)
-    )
+def _are_meant_to_match(ours: Collective, theirs: Collective) -> bool:
+    """Return True if these are one call in the source, or two calls that are each under a rank-dependent condition."""
+    is_split_by_rank = ours.site.surroundings.rank_tests and theirs.site.surroundings.rank_tests
+    is_same_call = ours.identity == theirs.identity or bool(is_split_by_rank and not ours.arguments.key)
+    return ours.name == theirs.name and is_same_call
 
 
-def _that_cannot_meet(found: Desync, parting: Mismatch) -> RuleResult:
-    for pair in _pairs(parting):
-        if reason := _in_another_order(pair) or (_with_other_arguments(pair) if _were_meant_to_meet(pair) else None):
-            return found.fault(pair[0][1].site.frame.location, *reason)
-        (_, ours), (_, theirs) = pair
-        if ours.site.place == theirs.site.place and ours.arguments.key != theirs.arguments.key:
-            keys = _against(pair, "key", repr(ours.arguments.key), repr(theirs.arguments.key))
-            return found.fault(ours.site.frame.location, f"{keys}: the ranks have different keys, or another order")
-    odd = min(found.parties, key=lambda party: (not party.wait.call, is_in_a_step(party.wait), len(party.ranks)))
-    calls = [party.side.call for party in found.parties if party.side and party.side.call]
-    both = " against ".join(list(dict.fromkeys(map(describe_arguments, calls)))[:3])
-    why = f"{both}: the evidence does not tell whether a call was skipped, or the ranks make them in different orders"
-    return found.fault(odd.wait.frame.location, why)
+def _explain_desync(desync: Desync, mismatch: Mismatch) -> RuleResult:
+    for pair in _pairs(mismatch):
+        location = pair.ours.site.frame.location
+        if explanation := _explain_order(pair):
+            return desync.to_result(location, *explanation)
+        if _are_meant_to_match(pair.ours, pair.theirs) and (explanation := _explain_arguments(pair)):
+            return desync.to_result(location, *explanation)
+        if keys := pair.contrast_keys():
+            return desync.to_result(location, f"{keys} The ranks have different keys, or a different order of keys.")
+    suspect = min(desync.rank_sets, key=lambda s: (not s.state.call, is_in_training_step(s.state), len(s.ranks)))
+    collectives = [each.side.collective for each in desync.rank_sets if each.side and each.side.collective]
+    called = " versus ".join(list(dict.fromkeys(map(describe_arguments, collectives)))[:3])
+    reason = f"The ranks called {called}. The evidence does not show whether one was skipped, or their order differs."
+    return desync.to_result(suspect.state.frame.location, reason)
 
 
-def _that_met(parting: Mismatch, pair: _Pair) -> RuleResult | None:
-    (_, ours), (_, theirs) = pair
-    operation, dtypes = ours.arguments.operation, {ours.arguments.dtype, theirs.arguments.dtype}
+def _explain_silent_mismatch(mismatch: Mismatch, pair: _CollectivePair) -> RuleResult | None:
+    """Explain two collectives that differ but raise no error. It is only advice if correct code can look the same."""
+    ours, theirs = pair.ours.arguments, pair.theirs.arguments
+    operation, dtypes = ours.operation, {ours.dtype, theirs.dtype}
     if operation in ("barrier", "new_group", "all_to_all") and len(dtypes) == 1:
         return None
-    if reason := _in_another_order(pair):
-        # Ranks that take turns to supply a tensor look the same, unless a key picks the tensor out.
-        is_advice = not (reason[1] and ours.arguments.selects)
-    elif reason := _with_other_arguments(pair):
-        is_advice = "uint8" in dtypes and len(dtypes) > 1 and "reduce" not in operation  # it is sent as its bytes
-    elif "reduce" in operation and ours.arguments.shape != theirs.arguments.shape and ours.identity == theirs.identity:
-        shapes = ours.arguments.shape, theirs.arguments.shape
-        reason, is_advice = (_against(pair, "shape", *shapes), None), True
+    if explanation := _explain_order(pair):
+        # Ranks that take turns to supply a tensor look the same, unless the loop key selects the tensor.
+        is_advice = not (explanation[1] and ours.selects)
+    elif explanation := _explain_arguments(pair):
+        is_advice = "uint8" in dtypes and len(dtypes) > 1 and "reduce" not in operation  # a tensor sent as raw bytes
+    elif "reduce" in operation and ours.shape != theirs.shape and pair.ours.identity == pair.theirs.identity:
+        explanation = pair.contrast("shape", ours.shape, theirs.shape), None
+        is_advice = True
     else:
         return None
-    why, case = reason
-    message = f"the ranks differ at {parting.name}, and torch says nothing"
-    fault = RuleResult(message, ours.site.frame.location, [why, *side_by_side(parting)], None if is_advice else case)
-    return replace(fault, subject=fault.location, is_advice=is_advice)
+    reason, case = explanation
+    message = f"Collective mismatch at {mismatch.name}. torch raised no error."
+    location, evidence = pair.ours.site.frame.location, [reason, *format_mismatch_table(mismatch)]
+    return RuleResult(message, location, evidence, None if is_advice else case, subject=location, is_advice=is_advice)
 
 
-def _silent(recording: Recording) -> Iterator[RuleResult]:
-    for lineup in collective_matches(recording):
-        faults = [fault for one in lineup.oddities for pair in _pairs(one) if (fault := _that_met(one, pair))]
-        yield from faults
-        if lineup.forgotten and not faults and not lineup.forgotten.is_of_new_groups:
-            message = f"the ranks differed in a dtype, a size or a reduce operation before {lineup.forgotten.name}"
-            yield RuleResult(
-                message, None, ["that call is no longer kept; --steps makes a shorter run"], is_advice=True
-            )
+def _find_silent_mismatches(recording: Recording) -> Iterator[RuleResult]:
+    for match in collective_matches(recording):
+        explained = (_explain_silent_mismatch(mismatch, pair) for mismatch in match.silent for pair in _pairs(mismatch))
+        results = list(filter(None, explained))
+        yield from results
+        if match.after_evicted and not results and not match.after_evicted.is_in_new_group_calls:
+            message = f"The ranks used different dtypes, sizes or reduce operations before {match.after_evicted.name}."
+            reason = "The collective that differed is too old to be in the log. Use --steps to record a shorter run."
+            yield RuleResult(message, None, [reason], is_advice=True)
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    found = find_desync(recording)
-    if found and found.parting:
-        yield _that_cannot_meet(found, found.parting)
-    by_line: dict[str | None, RuleResult] = {}
-    for fault in _silent(recording):
-        is_other_half = fault.evidence[0] in (one.evidence[0] for one in by_line.values())
-        if not is_other_half and len(by_line) < _MAX_FAULTS:
-            by_line.setdefault(fault.location, fault)
-    yield from by_line.values()
+    """Yield the cause of a desync, then the silent mismatches. A swap has the same reason twice, but is given once."""
+    desync = find_desync(recording)
+    if desync and desync.mismatch:
+        yield _explain_desync(desync, desync.mismatch)
+    by_location: dict[str | None, RuleResult] = {}
+    for result in _find_silent_mismatches(recording):
+        is_repeat = any(result.evidence[0] == earlier.evidence[0] for earlier in by_location.values())
+        if not is_repeat and len(by_location) < _MAX_SILENT_RESULTS:
+            by_location.setdefault(result.location, result)
+    yield from by_location.values()
 
 
 RULE = Rule(
     id="collectives_differ",
     kind="hang",
-    title="The ranks make a call with different arguments, or their calls in different orders",
+    title="The ranks call collectives with different arguments, or in different orders",
     explanation="""\
-Calls of the same number in one group differ in size, dtype, reduce operation or root, or later calls show that their
-order does. Where the ranks stick at two different calls and nothing tells a skipped call from a swapped one, this shows
-both and says so.
+Collectives with the same number in one process group differ in size, dtype, reduce operation or root, or later
+collectives show that the order differs. If the ranks hang in two different collectives, and the evidence does not show
+whether one was skipped or two were swapped, the finding shows both and says so.
 
-Calls of equal size meet without an error, and give wrong values. Their order is told by the text of their lines, or by
-the variable of a loop around them if it is a string. It is advice where sound code can look the same: swapped lines, a
-key that picks no tensor out, another shape of the same size, or a tensor that is sent as its bytes.""",
-    fix="Every rank must make the same calls in the same order, with the same size, dtype, reduce operation and root.",
-    checks="collective calls",
+Mismatched collectives of equal size complete without an error, and give wrong values. ddprepro detects their order from
+the text of their source lines, or from the loop key: the variable of a loop around the call, if it is a string. This
+rule only gives advice where correct code can look the same: swapped lines, a loop key that does not select the tensor,
+a different shape of the same size, or a tensor that is sent as raw bytes.""",
+    fix="Call the same collectives in the same order on all ranks, with equal size, dtype, reduce operation and root.",
+    checks="collective mismatches",
     needs=required_evidence.CALLS,
     supersedes=GENERIC_HANG_RULES,
     cases=("collective_mismatch", "collective_dtype", "collective_order"),
     example="""\
 collectives_differ at train.py:7
-  the ranks differ at call 1, and torch says nothing
-  the reduce operation is SUM on rank 0, and MAX on rank 1
-  | call  rank 0                        rank 1
-  |  > 1  all_reduce float32[1] line 7  all_reduce float32[1] MAX line 7
-  |    2  barrier line 9                barrier line 9
-  Fix: Every rank must make the same calls in the same order, with the same size, dtype, reduce
+  Collective mismatch at collective 1. torch raised no error.
+  The reduce operation is SUM on rank 0, but MAX on rank 1.
+  |   #  rank 0                        rank 1
+  | > 1  all_reduce float32[1] line 7  all_reduce float32[1] MAX line 7
+  |   2  barrier line 9                barrier line 9
+  Fix: Call the same collectives in the same order on all ranks, with equal size, dtype, reduce
   operation and root.""",
     find=find,
 )

@@ -1,49 +1,53 @@
+"""The rule for a hang in which every rank waits for another rank, but no collective mismatch was recorded."""
+
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.desync import WaitingRanks, find_desync, is_in_a_step, is_point_to_point
+from ddprepro.check.hangs.desync import Desync, find_desync
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.model import RankState
+from ddprepro.evidence.rank_states import is_in_training_step, is_point_to_point
 from ddprepro.evidence.recording import Recording
 
 
-def _place_and_remark(parties: list[WaitingRanks]) -> tuple[RankState, str]:
-    waits = [party.wait for party in parties]
-    if unanswered := list(filter(is_point_to_point, waits)):
-        return unanswered[0], "a send or a recv returns only once its peer makes the opposite call"
-    if len({(wait.call, wait.frame) for wait in waits}) == 1:
-        remark = "the ranks are on one line, but their calls do not match: look at the group, the source and the count"
-        return waits[0], remark
-    if all(map(is_in_a_step, waits)):
-        return waits[0], "the ranks are in different parts of their training steps"
-    odd = min(parties, key=lambda party: (is_in_a_step(party.wait), len(party.ranks)))
-    return odd.wait, "the ranks are in different collectives: some skipped one, or they make them in another order"
+def _explain(desync: Desync) -> tuple[RankState, str]:
+    """Return the state of the rank whose line the user should look at, and the reason."""
+    states = desync.states
+    if transfers := list(filter(is_point_to_point, states)):
+        return transfers[0], "A send or recv returns only when the peer rank calls the matching recv or send."
+    if len({(state.call, state.frame) for state in states}) == 1:
+        advice = "Compare the process group, the source rank and the number of calls."
+        return states[0], f"The ranks are on the same line, but their calls do not match. {advice}"
+    if all(map(is_in_training_step, states)):
+        return states[0], "The ranks are in different parts of their training steps."
+    suspect = min(desync.rank_sets, key=lambda rank_set: (is_in_training_step(rank_set.state), len(rank_set.ranks)))
+    return suspect.state, "The ranks are in different collectives. Some ranks skipped one, or their order differs."
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    found = find_desync(recording)
-    if found and not found.parting:
-        wait, remark = _place_and_remark(found.parties)
-        yield found.fault(wait.frame.location, remark)
+    desync = find_desync(recording)
+    if desync and not desync.mismatch:
+        state, reason = _explain(desync)
+        yield desync.to_result(state.frame.location, reason)
 
 
 RULE = Rule(
     id="deadlock",
     kind="hang",
-    title="Every rank waits for another",
+    title="Every rank is waiting for another rank",
     explanation="""\
-Every rank is motionless in a distributed call: either nothing can release any of them, or the job has stalled so. This
-gives each one's call and line, where the collectives that they made do not tell why, as with `send` and `recv`, or
-under `attach`. Under `check`, `wait()` on the handle of an async call counts as a call. `attach` cannot tell it from
-any other native `wait()`.""",
+Every rank is blocked in a distributed call. Either ddprepro has proved that nothing can release them, or the job has
+stalled in this state. The finding gives each rank's call and line. This rule applies when the recorded collectives do
+not show the cause, as with `send` and `recv`, or under `attach`. Under `check`, `wait()` on the handle of an
+asynchronous call counts as a distributed call. `attach` cannot tell it from any other native `wait()`.""",
     checks="deadlock",
     needs=required_evidence.PROOF,
     supersedes=("stalled", "time_limit_passed"),
     example="""\
 deadlock at train.py:13
-  every rank waits for another, so the job was ended
+  Every rank is waiting for another rank. ddprepro killed the job.
   ranks 0-1 in recv at train.py:13: dist.recv(torch.ones(1), 1 - rank)
-  a send or a recv returns only once its peer makes the opposite call""",
+  A send or recv returns only when the peer rank calls the matching recv or send.""",
     find=find,
 )

@@ -1,104 +1,106 @@
+"""The rule for a rank that leaves the training loop while other ranks are still in it."""
+
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.desync import (
-    GENERIC_HANG_RULES,
-    Desync,
-    WaitingRanks,
-    find_desync,
-    has_passed,
-    is_in_a_step,
-    is_point_to_point,
-)
+from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, RankSet, find_desync
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.model import RankState
+from ddprepro.evidence.rank_states import is_in_training_step, is_past, is_point_to_point
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import OptimizerStepped
 from ddprepro.text import some_of
 
 
-def _is_past_the_loop(leaver: WaitingRanks, stayer: RankState, recording: Recording) -> bool:
-    """And not before it, or inside it, or in a call that the other had a way round."""
-    here, there = leaver.wait.surroundings, stayer.surroundings
+def _has_left_loop(state: RankState, waiting: RankState, recording: Recording) -> bool:
+    """Return True if this rank has left the training loop that the waiting rank is still in.
+
+    It has not if it is before the loop, or inside it, or under a condition that the waiting rank is outside of.
+    """
+    flow, waiting_flow = state.surroundings, waiting.surroundings
     if recording.is_attached:
-        has_trained = has_passed(leaver.wait, stayer)
+        has_trained = is_past(state, waiting)
     else:
-        has_trained = any(seen.pid == leaver.wait.pid for seen in recording.seen(OptimizerStepped))
-    is_outside = bool(there.loops) and there.loops[-1] not in here.loops
-    return has_trained and is_outside and set(here.conditions) <= set(there.conditions)
+        has_trained = any(logged.pid == state.pid for logged in recording.seen(OptimizerStepped))
+    is_outside = bool(waiting_flow.loops) and waiting_flow.loops[-1] not in flow.loops
+    return has_trained and is_outside and set(flow.conditions) <= set(waiting_flow.conditions)
 
 
-def _why(leaver: WaitingRanks, stayer: RankState, found: Desync) -> RuleResult:
-    ways, left = stayer.surroundings, f"{leaver.name} left the training loop first"
-    ours, theirs = leaver.wait.progress, stayer.progress
-    may_lack_data = ours.batches is None and not set(ways.loops) <= set(ways.counted)
-    # A rank that drew on a DataLoader is known to have dropped no more of its batches than the others.
-    may_skip = bool(ways.skips) and not (leaver.side and ours.batches)
-    possible = {
+def _explain(finished: RankSet, waiting: RankState, desync: Desync) -> RuleResult:
+    """Work out why the finished ranks left the loop. A case is named only if the evidence points to one reason."""
+    flow = waiting.surroundings
+    ours, theirs = finished.state.progress, waiting.progress
+    summary = f"{finished.name.capitalize()} left the training loop first."
+    has_fixed_length = set(flow.loops) <= set(flow.counted)
+    may_lack_data = ours.batches is None and not has_fixed_length
+    # If the rank read from a DataLoader, its counters show that it skipped no more batches than the other ranks.
+    may_skip = bool(flow.skips) and not (finished.side and ours.batches)
+    candidates = {
         "had less data": may_lack_data,
-        f"stopped at {some_of(ways.exits)}": bool(ways.exits),
-        f"skipped a step at {some_of(ways.skips)}": may_skip,
-        f"began further on at {some_of(ways.resumable)}": bool(ways.resumable),
+        f"stopped at {some_of(flow.exits)}": bool(flow.exits),
+        f"skipped a step at {some_of(flow.skips)}": may_skip,
+        f"started the loop at {some_of(flow.resumable)} from a later index": bool(flow.resumable),
     }
-    reasons = [reason for reason, is_possible in possible.items() if is_possible]
-    if ways.rank_exits and not may_skip:
-        why = f"{left}; the way out at {some_of(ways.rank_exits)} depends on the rank"
-        return found.fault(ways.rank_exits[0], why, "early_stop_one_rank")
-    has_gone_further = theirs.exhausted or (theirs.batches or 0) > (ours.batches or 0)
-    is_in_a_later_pass = bool(leaver.side and ours.exhausted and theirs.whole_pass == ours.whole_pass)
-    is_counted = set(ways.loops) <= set(ways.counted)
-    if len(reasons) == 1 and ways.exits and (has_gone_further or is_in_a_later_pass or is_counted):
-        why = f"{left}, and not for want of data; it can be left at {some_of(ways.exits)}"
-        return found.fault(ways.exits[0], why, "early_stop_one_rank")
-    # One that has left several loops may have made fewer rounds of an outer one.
-    left_loops = set(ways.loops) - set(leaver.wait.surroundings.loops) - set(ways.counted)
-    if len(reasons) == 1 and may_lack_data and len(left_loops) == 1:
-        return found.fault(stayer.frame.location, f"{left}, and it can be left only for want of data", "uneven_inputs")
-    guesses = ", or ".join([*reasons, "is out of step with the others"])
-    return found.fault(stayer.frame.location, f"{left}: it {guesses}")
+    causes = [cause for cause, is_possible in candidates.items() if is_possible]
+    if flow.rank_exits and not may_skip:
+        reason = f"{summary} A rank-dependent condition guards the loop's exit at {some_of(flow.rank_exits)}."
+        return desync.to_result(flow.rank_exits[0], reason, "early_stop_one_rank")
+    peer_is_further = theirs.exhausted or (theirs.batches or 0) > (ours.batches or 0)
+    peer_is_in_later_epoch = bool(finished.side and ours.exhausted and theirs.whole_pass == ours.whole_pass)
+    if len(causes) == 1 and flow.exits and (peer_is_further or peer_is_in_later_epoch or has_fixed_length):
+        reason = f"{summary} A lack of data was not the cause. The loop can exit early at {some_of(flow.exits)}."
+        return desync.to_result(flow.exits[0], reason, "early_stop_one_rank")
+    # A rank that has left several nested loops may instead have run fewer iterations of an outer one.
+    loops_left = set(flow.loops) - set(finished.state.surroundings.loops) - set(flow.counted)
+    if len(causes) == 1 and may_lack_data and len(loops_left) == 1:
+        reason = f"{summary} The loop ends only when its data runs out."
+        return desync.to_result(waiting.frame.location, reason, "uneven_inputs")
+    guesses = ", or ".join([*causes, "gone out of sync with the other ranks earlier"])
+    return desync.to_result(waiting.frame.location, f"{summary} It may have {guesses}.")
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    found = find_desync(recording)
-    if not found or any(map(is_point_to_point, found.waits)):
+    desync = find_desync(recording)
+    if not desync or any(map(is_point_to_point, desync.states)):
         return
-    if short := found.short_of_data:
-        leaver, stayer = short
-        why = f"{leaver.name} ran out of data after {leaver.wait.progress.batches} batches"
-        yield found.fault(stayer.wait.frame.location, why, "uneven_inputs")
+    if desync.uneven_data:
+        shorter, longer = desync.uneven_data
+        reason = f"{shorter.name.capitalize()} ran out of data after {shorter.state.progress.batches} batches."
+        yield desync.to_result(longer.state.frame.location, reason, "uneven_inputs")
         return
-    stayers = list(filter(is_in_a_step, found.waits))
-    leavers = [party for party in found.parties if not is_in_a_step(party.wait)]
-    if stayers and leavers and _is_past_the_loop(leavers[0], stayers[0], recording):
-        yield _why(leavers[0], stayers[0], found)
+    waiting = list(filter(is_in_training_step, desync.states))
+    finished = [rank_set for rank_set in desync.rank_sets if not is_in_training_step(rank_set.state)]
+    if waiting and finished and _has_left_loop(finished[0].state, waiting[0], recording):
+        yield _explain(finished[0], waiting[0], desync)
 
 
 RULE = Rule(
     id="loop_left_early",
     kind="hang",
-    title="A rank left the training loop before the others",
+    title="A rank left the training loop before the other ranks",
     explanation="""\
-Where the ranks part, some are in a training step and another has gone past the loop. Why it left is read from its
-DataLoader's count of batches, and from the ways out of the loop, and round the step, in your source. Where several
-are open, all are listed and no case is named.""",
+At the first collective mismatch, some ranks are in a training step, and another rank is already past the training loop.
+To find out why it left, ddprepro counts the batches from its DataLoader, and reads your source for statements that can
+exit the loop or skip the step. If several reasons are possible, the finding lists them all and names no case.""",
     fix="""\
-Every rank must take the same number of steps: give each as many batches, and share any decision to skip or to stop.""",
-    checks="collective calls",
+Every rank must take the same number of steps. Give each rank the same number of batches, and make all ranks agree on
+any decision to skip a step or to stop.""",
+    checks="collective mismatches",
     needs=required_evidence.CALLS,
     supersedes=(*GENERIC_HANG_RULES, "collectives_differ"),
     cases=("uneven_inputs", "early_stop_one_rank"),
     example="""\
 loop_left_early at train.py:11
-  the ranks part at call 9, and the job was ended
+  Collective mismatch at collective 9. ddprepro killed the job.
   rank 0 in barrier at train.py:15: dist.barrier()
   rank 1 in backward at train.py:11: model(inputs).pow(2).mean().backward()
-  rank 0 ran out of data after 3 batches
-  | call  rank 0                         rank 1
+  Rank 0 ran out of data after 3 batches.
+  |   #  rank 0                         rank 1
   ...
-  |    8  all_reduce float32[5] line 11  all_reduce float32[5] line 11
-  |  > 9  barrier line 15 (unfinished)   all_reduce float32[5] line 11 (unfinished)
+  |   8  all_reduce float32[5] line 11  all_reduce float32[5] line 11
+  | > 9  barrier line 15 (unfinished)   all_reduce float32[5] line 11 (unfinished)
   Case: uneven_inputs
-  Fix: Train inside `model.join()`. ...""",
+  Fix: ...""",
     find=find,
 )

@@ -1,8 +1,10 @@
+"""The rule for a period in which no rank makes progress. It names the stragglers that the other ranks wait for."""
+
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.collective_matching import collective_matches, compared_ranks
-from ddprepro.check.hangs.final_stall import FinalStall, find_final_stall, own_failure
+from ddprepro.check.hangs.collective_matching import blocking_mismatches, collective_matches, compared_ranks
+from ddprepro.check.hangs.final_stall import FinalStall, find_final_stall, independent_failure
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.model import RankState
@@ -10,103 +12,100 @@ from ddprepro.evidence.rank_states import LOADER, describe_frame, describe_rank_
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import name_ranks
 
-_MAX_WORKERS = 3
+_MAX_WORKER_STACKS = 3
 
 
-def _named(waits: list[RankState]) -> str:
-    return name_ranks(wait.rank for wait in waits)
+def _explain_stragglers(stragglers: list[RankState], others_wait: bool) -> tuple[str, list[str]]:
+    """Return the line to look at, and the evidence. If a straggler waits for its DataLoader, the line is a worker's."""
+    straggler = min(stragglers, key=lambda state: not state.workers)
+    evidence = ["No rank's stack shows a collective."]
+    if others_wait:
+        names = name_ranks(state.rank for state in stragglers)
+        verb = "is" if len(stragglers) == 1 else "are"
+        evidence = [f"The other ranks are waiting for {names}, which {verb} not in any collective."]
+    if straggler.inside != LOADER or not straggler.workers:
+        return straggler.frame.location, evidence
+    stacks = list(dict.fromkeys(map(tuple, straggler.workers)))[:_MAX_WORKER_STACKS]
+    for stack in stacks:
+        callers = "".join(f"; called from {frame.location}" for frame in reversed(stack[-4:-1]))
+        evidence.append(f"DataLoader worker of rank {straggler.rank} at {describe_frame(stack[-1])}{callers}")
+    return stacks[0][-1].location, evidence
 
 
-def _held_up_by(holders: list[RankState], has_waiters: bool) -> tuple[str, list[str]]:
-    """The line to look at, and the evidence."""
-    first = min(holders, key=lambda wait: not wait.workers)
-    why = (
-        f"the others wait for {_named(holders)}, outside any collective"
-        if has_waiters
-        else "no stack ends in a collective"
-    )
-    if first.inside != LOADER or not first.workers:
-        return first.frame.location, [why]
-    stacks = list(dict.fromkeys(tuple(stack) for stack in first.workers))[:_MAX_WORKERS]
-    workers = [
-        f"a DataLoader worker of rank {first.rank} is at {describe_frame(stack[-1])}"
-        + "".join(f"; called from {frame.location}" for frame in reversed(stack[-4:-1]))
-        for stack in stacks
-    ]
-    return stacks[0][-1].location, [why, *workers]
-
-
-def _calls_awaited(recording: Recording, found: FinalStall) -> list[str]:
-    """For ranks that have gone past the call that they wait for, as under NCCL."""
-    beyond = {wait.rank for wait in found.waiting if not wait.call}
-    partings = [lineup.shortfall for lineup in collective_matches(recording) if lineup.shortfall]
+def _describe_pending_collectives(recording: Recording, stall: FinalStall) -> list[str]:
+    """Describe the collectives that ranks are waiting for although their stacks are past the call, as under NCCL."""
+    ranks_past_call = {state.rank for state in stall.waiting if not state.call}
+    mismatches = [match.missing for match in collective_matches(recording) if match.missing]
     return [
-        f"{side.name} made {side.call.name} at {describe_frame(side.call.site.frame)}, which cannot complete"
-        for parting in partings[:3]
-        for side in parting.sides[-2:]
-        if side.call and beyond.intersection(side.ranks) and not parting.is_of_new_groups
+        f"The {side.collective.name} of {side.name} cannot complete: {describe_frame(side.collective.site.frame)}"
+        for mismatch in mismatches[:3]
+        for side in mismatch.sides[-2:]
+        if side.collective and ranks_past_call.intersection(side.ranks) and not mismatch.is_in_new_group_calls
     ]
 
 
-def _explain(recording: Recording, found: FinalStall) -> tuple[str, list[str]]:
-    missing = [f"not seen: {name_ranks(found.missing)}"] if found.missing else []
-    if found.holders:
-        location, evidence = _held_up_by(found.holders, bool(found.waiting))
-        is_by_stacks_alone = recording.is_attached and not compared_ranks(recording)
-        if is_by_stacks_alone and any(wait.progress.accelerated for wait in found.holders):
-            evidence[0] = "on a GPU, a rank waits for a collective in a later line, so the stacks do not show the call"
-            evidence.append("its Flight Recorder dump does, as does a run under ddprepro check")
-        elif recording.is_attached and any(".wait(" in wait.frame.source for wait in found.holders):
-            evidence[0] = "a native wait() has no frame, so the stacks do not show whether it waits for a collective"
-            evidence.append("a run under ddprepro check does show that")
-        return location, [*_calls_awaited(recording, found), *evidence, *missing]
-    location = found.waits[0].frame.location
-    if any(wait.inside == "init_process_group" for wait in found.waits):
-        if found.missing:
-            return location, [
-                f"{name_ranks(found.missing)} did not reach init_process_group here, and may be elsewhere"
-            ]
-        return location, [
-            "every rank has come, and yet they do not meet: compare their addresses, ports and interfaces"
-        ]
-    if found.missing:
-        return location, [f"every rank that was seen is waiting; {missing[0]}, so look there"]
-    if compared_ranks(recording) and not any(
-        lineup.clash or lineup.shortfall for lineup in collective_matches(recording)
-    ):
-        return location, [
-            "every rank has made the same calls, so it is the transfer or the device that does not finish"
-        ]
-    return location, ["every rank that was seen is waiting, and the stacks do not tell for what"]
-
-
-def _that_lasted(recording: Recording, found: FinalStall) -> Iterator[RuleResult]:
-    failure, node = own_failure(recording), recording.deciding_node
-    # A short stall counts only if something ended the job for it, and a rank can be named.
-    is_cut_short = bool(found.holders and found.waiting) and not failure and node.ending != "cut_off"
-    if found.is_long or is_cut_short:
-        location, evidence = _explain(recording, found)
-        message = f"no progress for {found.seconds:.0f} s" if found.seconds else "the stacks show where the ranks are"
-        yield RuleResult(
-            message, location, [*describe_rank_states(found.waits), *evidence], subject="the stall" if failure else None
+def _explain_all_waiting(recording: Recording, stall: FinalStall) -> str:
+    """Return the reason for a stall in which every rank that was seen is waiting for other ranks."""
+    unseen = name_ranks(stall.unseen_ranks)
+    if any(state.inside == "init_process_group" for state in stall.states):
+        if stall.unseen_ranks:
+            return f"{unseen.capitalize()} did not reach init_process_group here, and may be on another node."
+        return (
+            "All ranks reached init_process_group, but the rendezvous did not finish. "
+            "Compare their addresses, ports and network interfaces."
         )
+    if stall.unseen_ranks:
+        return f"Every rank that ddprepro could see is waiting. It could not see {unseen}, so look there."
+    if compared_ranks(recording) and not blocking_mismatches(recording):
+        return "Every rank has called the same collectives, so the data transfer or the device is not finishing."
+    return "Every rank that ddprepro could see is waiting, but the stacks do not show for what."
 
 
-def _that_ended(recording: Recording) -> Iterator[RuleResult]:
-    stalls = [stall for node in recording.nodes for stall in node.stalls if stall.is_long]
-    for stall in stalls if not find_final_stall(recording) else [stall for stall in stalls if stall.is_over]:
-        holders = [wait for wait in stall.waits if not is_waiting(wait)]
-        location, evidence = stall.waits[0].frame.location, list[str]()
-        if holders:
-            location, evidence = _held_up_by(holders, len(holders) < len(stall.waits))
-        message = f"no progress for {stall.seconds:.0f} s, and then the job went on"
-        yield RuleResult(message, location, [*describe_rank_states(stall.waits), *evidence], is_advice=True)
+def _explain_final_stall(recording: Recording, stall: FinalStall) -> tuple[str, list[str]]:
+    """Return the line to look at, and the evidence."""
+    if not stall.stragglers:
+        return stall.states[0].frame.location, [_explain_all_waiting(recording, stall)]
+    location, evidence = _explain_stragglers(stall.stragglers, bool(stall.waiting))
+    has_only_stacks = recording.is_attached and not compared_ranks(recording)
+    if has_only_stacks and any(state.progress.accelerated for state in stall.stragglers):
+        evidence[0] = "On a GPU, a rank waits for a collective at a later line, so its stack does not show the call."
+        evidence.append("To see the collective, use Flight Recorder dumps, or run the job under ddprepro check.")
+    elif recording.is_attached and any(".wait(" in state.frame.source for state in stall.stragglers):
+        evidence[0] = "A native wait() has no Python frame, so the stack does not show if it waits for a collective."
+        evidence.append("To find out, run the job under ddprepro check.")
+    if stall.unseen_ranks:
+        evidence.append(f"ddprepro could not see {name_ranks(stall.unseen_ranks)}.")
+    return location, _describe_pending_collectives(recording, stall) + evidence
+
+
+def _find_in_final_stall(recording: Recording, stall: FinalStall) -> Iterator[RuleResult]:
+    """Yield a result for a long stall. A short one counts only if the job was stopped in it and it has a straggler."""
+    failure = independent_failure(recording)
+    was_stopped = not failure and recording.deciding_node.ending != "cut_off"
+    if stall.is_long or (was_stopped and stall.stragglers and stall.waiting):
+        location, evidence = _explain_final_stall(recording, stall)
+        message = "The stacks show where each rank was at one moment."
+        if stall.seconds:
+            message = f"No rank made progress for {stall.seconds:.0f} s."
+        subject = "stall" if failure else None  # so that the result does not supersede that failure
+        yield RuleResult(message, location, describe_rank_states(stall.states) + evidence, subject=subject)
+
+
+def _advise_on_past_stalls(recording: Recording) -> Iterator[RuleResult]:
+    """Yield advice for each long stall from which the job recovered."""
+    for stall in (stall for node in recording.nodes for stall in node.stalls):
+        if stall.is_long and (stall.is_over or not find_final_stall(recording)):
+            location, evidence = stall.waits[0].frame.location, list[str]()
+            if stragglers := [state for state in stall.waits if not is_waiting(state)]:
+                location, evidence = _explain_stragglers(stragglers, len(stragglers) < len(stall.waits))
+            message = f"No rank made progress for {stall.seconds:.0f} s. The job then continued."
+            yield RuleResult(message, location, describe_rank_states(stall.waits) + evidence, is_advice=True)
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    if found := find_final_stall(recording):
-        yield from _that_lasted(recording, found)
-    yield from list({fault.location: fault for fault in _that_ended(recording)}.values())[:3]
+    if stall := find_final_stall(recording):
+        yield from _find_in_final_stall(recording, stall)
+    yield from list({result.location: result for result in _advise_on_past_stalls(recording)}.values())[:3]
 
 
 RULE = Rule(
@@ -114,21 +113,22 @@ RULE = Rule(
     kind="hang",
     title="No rank makes progress",
     explanation="""\
-For `--stall` seconds, no rank made a collective call, a transfer, a backward pass or a step, or took a batch. This
-names the ranks outside any collective, for which the others wait. For one that waits for its DataLoader, the line is
-the worker's.
+For `--stall` seconds, no rank called a collective, sent or received data, ran a backward pass, took a step or fetched a
+batch. The finding names the stragglers: the ranks that are not in a collective, and that the other ranks are waiting
+for. If a straggler is waiting for its DataLoader, the finding points to the line that the worker is running.
 
-A stall that ends by itself, such as a long save, is advice. One of 5 s or more is a finding if a watchdog, a time limit
-or a signal ends the job while one rank holds up the rest; that rank may only have been slow.""",
+If the job recovers from the stall, as after a slow checkpoint save, this rule only gives advice. A shorter stall, of at
+least 5 s, is a finding if a watchdog, a time limit or a signal stops the job while the ranks wait for a straggler. That
+straggler may only have been slow.""",
     checks="stalls",
     needs=required_evidence.PLACES,
     supersedes=("time_limit_passed", "job_failed"),
     example="""\
 stalled at train.py:15
-  no progress for 8 s
+  No rank made progress for 8 s.
   rank 0 in backward at train.py:11: model(inputs).pow(2).mean().backward()
   rank 1 in DataLoader at train.py:17: for inputs in DataLoader(Samples(data), 8, num_workers=1, ...
-  the others wait for rank 1, outside any collective
-  a DataLoader worker of rank 1 is at train.py:15: time.sleep(600 * (rank == 1 and index == 20))""",
+  The other ranks are waiting for rank 1, which is not in any collective.
+  DataLoader worker of rank 1 at train.py:15: time.sleep(600 * (rank == 1 and index == 20))""",
     find=find,
 )

@@ -1,134 +1,142 @@
+"""The rule for a rank that skips a gradient reduction which the other ranks run."""
+
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.collective_matching import parting_at
-from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, WaitingRanks, find_desync, has_passed, is_in_a_step
+from ddprepro.check.hangs.collective_matching import MismatchSide, mismatch_at
+from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, RankSet, find_desync
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
-from ddprepro.evidence.model import ControlFlow, RankState
+from ddprepro.evidence.model import RankState
+from ddprepro.evidence.rank_states import is_in_training_step, is_past
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import some_of
 
-# The counts in a rank's tally that show a missing reduction, the most telling first.
-_MISSES = {
-    "raised": "caught an exception from a forward or a backward pass, and went on",
-    "cut_off": "ran a backward pass that did not reach DDP's parameters: its loss is cut off from the model",
-    "unsynchronised": "ran a backward pass under no_sync() that the others synchronised",
-    "dropped_forwards": "ran a forward pass with no backward after it",
-    "dropped_batches": "took a batch, and ran no backward pass on it",
+# The fields of StepCounters that show a skipped gradient reduction, with the most specific first.
+_SKIP_COUNTERS = {
+    "raised": "caught an exception from a forward or backward pass, and continued.",
+    "cut_off": "ran a backward pass that did not reach DDP's parameters. The loss is detached from the model.",
+    "unsynchronised": "ran a backward pass under no_sync(), while the other ranks synchronised their gradients.",
+    "dropped_forwards": "ran a forward pass with no backward pass after it.",
+    "dropped_batches": "fetched a batch, but ran no backward pass on it.",
 }
 
 
-def _backward(stayer: WaitingRanks) -> RankState | None:
-    """The stayer's latest, which shows the ways round it."""
-    if stayer.wait.call == "backward":
-        return stayer.wait
-    side = stayer.side
-    calls = side.history.calls(side.call.number - 64, side.call.number) if side and side.call else []
-    site = next((call.site for call in reversed(calls) if call.site.via == "backward"), None)
-    return RankState(stayer.wait.rank, "backward", site.frame, 0.0, surroundings=site.surroundings) if site else None
+def _latest_backward(state: RankState, side: MismatchSide) -> RankState | None:
+    """Return the waiting rank's state at its latest backward pass, whose control flow shows how that can be skipped."""
+    if state.call == "backward":
+        return state
+    recent = side.history.between(side.collective.number - 64, side.collective.number) if side.collective else []
+    site = next((collective.site for collective in reversed(recent) if collective.site.via == "backward"), None)
+    return RankState(state.rank, "backward", site.frame, 0.0, surroundings=site.surroundings) if site else None
 
 
-def _first_miss(found: Desync, skipper: WaitingRanks, stayer: WaitingRanks, miss: str) -> list[str]:
-    """Equal calls of different batches meet, so the ranks may have parted long before they stick."""
-    assert found.parting and skipper.side and stayer.side
-    ours, theirs, number = skipper.side.history, stayer.side.history, found.parting.number
-    while (mine := ours.call(number - 1)) and (other := theirs.call(number - 1)):
-        if getattr(mine.tally, miss) <= getattr(other.tally, miss):
+def _describe_skip_time(mismatch_number: int, skipping: MismatchSide, waiting: MismatchSide, counter: str) -> str:
+    """Say at which step the rank fell behind.
+
+    Collectives from different batches still match each other, so the skip may be long before the mismatch.
+    """
+    number = mismatch_number
+    while (ours := skipping.history.get(number - 1)) and (theirs := waiting.history.get(number - 1)):
+        if getattr(ours.counters, counter) <= getattr(theirs.counters, counter):
             break
         number -= 1
-    first = parting_at(number, [ours, theirs]).sides
-    steps = {side.history.rank: side.tally.steps for side in first}[ours.rank]
-    is_kept = number == 1 or bool(ours.call(number - 1) and theirs.call(number - 1))
-    since = f", and from call {number} on, its calls met those of another batch" * (number < found.parting.number)
-    return [f"that was {'after' if is_kept else 'no later than'} its step {steps}{since}"]
+    step = mismatch_at(number, [skipping.history]).sides[0].counters.steps
+    is_exact = number == 1 or (skipping.history.get(number - 1) and waiting.history.get(number - 1))
+    text = f"This happened {'after' if is_exact else 'no later than'} step {step}."
+    if number < mismatch_number:
+        text += f" From collective {number} on, the ranks' collectives belong to different batches."
+    return text
 
 
-def _place(ways: ControlFlow, backward: RankState, miss: str) -> tuple[str, str]:
-    """The line to look at, and the words for it."""
-    skips = (miss == "raised" and ways.handlers) or ways.skips
-    if miss in ("cut_off", "unsynchronised") or not skips:
+def _locate_skip(backward: RankState, counter: str = "") -> tuple[str, str]:
+    """Return the line to look at, and a sentence that lists the lines that can skip the backward pass, if any can."""
+    flow = backward.surroundings
+    skips = flow.handlers if counter == "raised" and flow.handlers else flow.skips
+    if counter in ("cut_off", "unsynchronised") or not skips:
         return backward.frame.location, ""
-    where = f"; the backward can be passed over at {some_of(skips)}"
-    return (skips[0] if len(skips) == 1 else backward.frame.location), where
+    location = skips[0] if len(skips) == 1 else backward.frame.location
+    return location, f" The code at {some_of(skips)} can skip the backward pass."
 
 
-def _counted(found: Desync, skipper: WaitingRanks, stayer: WaitingRanks) -> RuleResult | None:
-    miss = next((name for name in _MISSES if getattr(skipper.tally, name) > getattr(stayer.tally, name)), None)
-    backward = _backward(stayer)
-    is_behind = is_in_a_step(stayer.wait) or skipper.tally.dropped_batches > stayer.tally.dropped_batches
-    if not (miss and backward and is_behind):
+def _explain_from_counters(desync: Desync, skipping: RankSet, waiting: RankSet) -> RuleResult | None:
+    """Explain a desync in which the step counters show that one rank skipped more than the other."""
+    if not (desync.mismatch and skipping.side and waiting.side):
         return None
-    if miss == "dropped_forwards" and not backward.surroundings.skips and not skipper.tally.dropped_batches:
-        return None  # it may have been evaluating, with gradients on
-    location, where = _place(backward.surroundings, backward, miss)
-    case = "skipped_batch" if miss.startswith("dropped") else None
-    return found.fault(
-        location,
-        "; ".join([f"{skipper.name} {_MISSES[miss]}{where}", *_first_miss(found, skipper, stayer, miss)]),
-        case,
-    )
-
-
-def _from_the_source(found: Desync, skipper: WaitingRanks, stayer: WaitingRanks) -> RuleResult | None:
-    """For a rank that has only just passed the backward, or that has no DataLoader to count its batches."""
-    here, there = skipper.wait.surroundings, stayer.wait.surroundings
-    if stayer.wait.call != "backward" or not there.skips or found.own_conditions(skipper.wait):
+    ours, theirs = skipping.side.counters, waiting.side.counters
+    counter = next((name for name in _SKIP_COUNTERS if getattr(ours, name) > getattr(theirs, name)), None)
+    backward = _latest_backward(waiting.state, waiting.side)
+    peer_is_behind = is_in_training_step(waiting.state) or ours.dropped_batches > theirs.dropped_batches
+    if not (counter and backward and peer_is_behind):
         return None
-    is_in_the_step = bool(there.loops) and there.loops[-1] in here.loops
-    if is_in_the_step:
-        has_skipped = has_passed(skipper.wait, stayer.wait) or skipper.wait.call == "DDP.forward"
+    if counter == "dropped_forwards" and not backward.surroundings.skips and not ours.dropped_batches:
+        return None  # The rank may have been evaluating with gradients enabled.
+    location, where = _locate_skip(backward, counter)
+    when = _describe_skip_time(desync.mismatch.number, skipping.side, waiting.side, counter)
+    reason = f"{skipping.name.capitalize()} {_SKIP_COUNTERS[counter]} {when}{where}"
+    return desync.to_result(location, reason, "skipped_batch" if counter.startswith("dropped") else None)
+
+
+def _explain_from_source(desync: Desync, skipping: RankSet, waiting: RankSet) -> RuleResult | None:
+    """Explain a skip that no counter shows, because it has only just happened or the rank uses no DataLoader."""
+    state, flow = skipping.state, waiting.state.surroundings
+    if waiting.state.call != "backward" or not flow.skips or desync.unshared_conditions(state):
+        return None
+    if flow.loops and flow.loops[-1] in state.surroundings.loops:
+        has_skipped = is_past(state, waiting.state) or state.call == "DDP.forward"
     else:
-        is_after = has_passed(skipper.wait, stayer.wait) or (found.parting and not skipper.wait.call)
-        has_skipped = bool(is_after and set(there.loops) <= set(there.counted) and not there.exits)
+        is_after_loop = is_past(state, waiting.state) or (desync.mismatch and not state.call)
+        has_skipped = bool(is_after_loop and set(flow.loops) <= set(flow.counted) and not flow.exits)
     if not has_skipped:
         return None
-    location, where = _place(there, stayer.wait, "")
-    return found.fault(location, f"{skipper.name} went on without this backward pass{where}", "skipped_batch")
+    location, where = _locate_skip(waiting.state)
+    return desync.to_result(location, f"{skipping.name.capitalize()} skipped a backward pass.{where}", "skipped_batch")
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    found = find_desync(recording)
-    if not found or found.unseen or (found.parting and found.parting.is_of_new_groups):
+    desync = find_desync(recording)
+    if not desync or desync.unlocated_ranks or (desync.mismatch and desync.mismatch.is_in_new_group_calls):
         return
-    parties = found.parties[:7] + found.parties[7:][-1:]
-    pairs = [(one, other) for one in parties for other in parties if one is not other]
-    pairs = [(one, other) for one, other in pairs if not found.own_rank_tests(one.wait)]
-    faults = [_counted(found, *pair) for pair in pairs if found.parting]
-    faults += [_from_the_source(found, *pair) for pair in pairs if not found.short_of_data]
-    yield from list(filter(None, faults))[:1]
+    rank_sets = desync.rank_sets[:7] + desync.rank_sets[7:][-1:]  # at most 8, including the last
+    suspects = [rank_set for rank_set in rank_sets if not desync.unshared_rank_conditions(rank_set.state)]
+    pairs = [(skipping, waiting) for skipping in suspects for waiting in rank_sets if skipping is not waiting]
+    results = [_explain_from_counters(desync, *pair) for pair in pairs]
+    results += [_explain_from_source(desync, *pair) for pair in pairs if not desync.uneven_data]
+    yield from list(filter(None, results))[:1]
 
 
 RULE = Rule(
     id="step_skipped",
     kind="hang",
-    title="A rank went on without a gradient reduction that the others made",
+    title="A rank skipped a gradient reduction that the other ranks ran",
     explanation="""\
-Where the ranks part, one has fewer reductions behind it. Its counts say why: a batch or a forward pass that no backward
-followed, an exception that was caught, a loss that is cut off from the model, or `no_sync()` on one rank alone. Its
-later steps meet the others' earlier ones, so the job sticks only at the end of the epoch, or of the run.
+At the first collective mismatch, one rank has run fewer gradient reductions than the others. Its counters show why: it
+fetched a batch or ran a forward pass with no backward pass after it, it caught an exception, its loss was detached from
+the model, or only this rank used `no_sync()`. Its later reductions are then matched with earlier ones of the other
+ranks, so the job hangs only at the end of the epoch, or of the run.
 
-The line is the `continue`, the `if` or the `except` by which the backward can be passed over. Where there are several,
-it is the backward's, and all are listed.""",
+The finding points to the `continue`, `if` or `except` that can skip the backward pass. If there are several, it points
+to the backward pass and lists them all.""",
     fix="""\
-Every rank must reduce the gradients in the same steps. Share the decision to skip, or go on with a loss that depends on
-the model and is zero, such as `output.sum() * 0`.""",
-    checks="collective calls",
+Every rank must reduce its gradients in the same steps. Make all ranks agree on the decision to skip, or run the step
+with a loss that is zero but depends on the model, such as `output.sum() * 0`.""",
+    checks="collective mismatches",
     needs=required_evidence.CALLS,
     supersedes=(*GENERIC_HANG_RULES, "collectives_differ", "loop_left_early", "collective_skipped"),
     cases=("skipped_batch",),
     example="""\
 step_skipped at train.py:15
-  the ranks part at call 9, and the job was ended
+  Collective mismatch at collective 9. ddprepro killed the job.
   rank 0 in backward at train.py:11: model(inputs).pow(2).mean().backward()
   rank 1 in all_gather_object at train.py:17: dist.all_gather_object([None, None], rank)
-  rank 1 took a batch, and ran no backward pass on it; the backward can be passed over at
-  train.py:15; that was after its step 2, and from call 8 on, its calls met those of another batch
-  | call  rank 0                                      rank 1
+  Rank 1 fetched a batch, but ran no backward pass on it. This happened after step 2. From
+  collective 8 on, the ranks' collectives belong to different batches. The code at train.py:15 can
+  skip the backward pass.
+  |   #  rank 0                                      rank 1
   ...
-  |    8  all_reduce float32[5] line 11               all_reduce float32[5] line 11
-  |  > 9  all_reduce float32[5] line 11 (unfinished)  all_gather int64[1] line 17 (unfinished)
+  |   8  all_reduce float32[5] line 11               all_reduce float32[5] line 11
+  | > 9  all_reduce float32[5] line 11 (unfinished)  all_gather int64[1] line 17 (unfinished)
   Case: skipped_batch
-  Fix: Share the decision with an `all_reduce`, so that every rank skips or none does. ...""",
+  Fix: ...""",
     find=find,
 )

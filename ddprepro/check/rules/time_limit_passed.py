@@ -1,3 +1,5 @@
+"""The rule for a job that was still running when --timeout expired."""
+
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
@@ -8,27 +10,26 @@ from ddprepro.evidence.recording import Recording
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    node, waits = recording.deciding_node, recording.waits
+    node, states = recording.deciding_node, recording.waits
     if node.ending == "timeout" and not recording.deadlock:
-        doubts = node.doubts if all(wait.call for wait in waits) else []
-        location = waits[0].frame.location if waits else None
-        yield RuleResult(
-            "the time limit passed, with no deadlock proved", location, describe_rank_states(waits) + doubts
-        )
+        message = "The job was still running when --timeout expired. No deadlock was proved."
+        reasons_unproved = node.doubts if all(state.call for state in states) else []
+        location = states[0].frame.location if states else None
+        yield RuleResult(message, location, describe_rank_states(states) + reasons_unproved)
 
 
 RULE = Rule(
     id="time_limit_passed",
     kind="hang",
-    title="The job was still running at --timeout",
+    title="The job was still running when --timeout expired",
     explanation="""\
-This gives where each rank was, and, if all were waiting, what kept that from being a proof. The job may only have
-been slow.""",
+The finding shows where each rank was. If all ranks were waiting, it also says why ddprepro could not prove a deadlock.
+The job may only have been slow.""",
     checks="",
     needs=required_evidence.PROBE,
     example="""\
 time_limit_passed at train.py:3
-  the time limit passed, with no deadlock proved
+  The job was still running when --timeout expired. No deadlock was proved.
   rank 0 at train.py:3: time.sleep(600)""",
     find=find,
 )

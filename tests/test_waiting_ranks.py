@@ -1,4 +1,4 @@
-"""What is read from waiting ranks and their source, and what proves a deadlock."""
+"""Tests for reading the stacks and the source of waiting ranks, and for the deadlock detector."""
 
 import json
 import time
@@ -37,20 +37,20 @@ def train():
 """
 
 
-def read(folder, source, *lines):
-    """The line numbers of each kind that there are any of."""
+def control_flow_at(folder, source, *lines):
+    """Return the line numbers in each non-empty field of the ControlFlow of a stack that has these lines."""
     (folder / "a.py").write_text(source)
-    found = surroundings(tuple(Frame("a.py", line, "", "") for line in lines), folder)
-    return {kind: [int(place[5:]) for place in places] for kind, places in vars(found).items() if places}
+    flow = surroundings(tuple(Frame("a.py", line, "", "") for line in lines), folder)
+    return {name: [int(location[5:]) for location in locations] for name, locations in vars(flow).items() if locations}
 
 
 @pytest.mark.parametrize(("line", "exits"), [(8, [10, 15, 19]), (5, None), (17, None), (12, [13, 15, 19])])
-def test_only_what_leaves_a_loop_around_the_line_is_an_exit(tmp_path, line, exits):
-    assert read(tmp_path, SOURCE, line).get("exits") == exits
+def test_only_statements_that_leave_an_enclosing_loop_are_exits(tmp_path, line, exits):
+    assert control_flow_at(tmp_path, SOURCE, line).get("exits") == exits
 
 
 @pytest.mark.parametrize(
-    ("source", "lines", "found"),
+    ("source", "lines", "expected"),
     [
         ("for x in d:\n if bad: continue\n step()\n if last: continue", [3], {"loops": [1], "skips": [2]}),
         ("for x in d:\n try:\n  step()\n except E: pass", [3], {"loops": [1], "skips": [4], "handlers": [4]}),
@@ -66,61 +66,61 @@ def test_only_what_leaves_a_loop_around_the_line_is_an_exit(tmp_path, line, exit
         ("if __name__ == '__main__':\n call()", [2], {}),
     ],
 )
-def test_the_way_to_a_call(tmp_path, source, lines, found):
-    assert read(tmp_path, source, *lines) == found
+def test_control_flow_around_a_call(tmp_path, source, lines, expected):
+    assert control_flow_at(tmp_path, source, *lines) == expected
 
 
-def test_source_that_cannot_be_read_says_nothing(tmp_path):
-    assert read(tmp_path, "for in", 1) == {}
+def test_unreadable_source_gives_empty_control_flow(tmp_path):
+    assert control_flow_at(tmp_path, "for in", 1) == {}
     assert surroundings((Frame("<cell>", 1, "", ""),), tmp_path) == ControlFlow()
 
 
 @pytest.mark.parametrize(("in_work_wait", "call"), [(True, "wait"), (False, None)])
-def test_only_the_probe_can_show_a_wait_on_a_distributed_handle(tmp_path, in_work_wait, call):
+def test_wait_is_a_distributed_call_only_if_the_probe_says_so(tmp_path, in_work_wait, call):
     (tmp_path / "a.py").write_text("handle = dist.barrier(async_op=True)\nhandle.wait()\n")
     frames = [Frame("a.py", 2, "main", "handle.wait()")]
-    sample = StackSnapshot(1, 0, 2, frames, Progress(), [], 0, 0, 0, time.monotonic() + 60, in_work_wait)
-    (tmp_path / "0.stack").write_text(json.dumps(sample, default=vars))
-    assert [wait.call for wait in read_rank_states(tmp_path, tmp_path)] == [call]
+    snapshot = StackSnapshot(1, 0, 2, frames, Progress(), [], 0, 0, 0, time.monotonic() + 60, in_work_wait)
+    (tmp_path / "0.stack").write_text(json.dumps(snapshot, default=vars))
+    assert [state.call for state in read_rank_states(tmp_path, tmp_path)] == [call]
 
 
-def test_a_wait_has_only_the_rank_s_own_frames_and_needs_one(tmp_path):
+def test_rank_state_drops_the_parent_frames_and_an_empty_stack_is_ignored(tmp_path):
     files = ["parent.py", "/lib/python3.11/multiprocessing/process.py", "a.py"]
     for rank, frames in enumerate([[], [Frame(file, 1, "main", "") for file in files]]):
-        sample = StackSnapshot(1, rank, 2, frames, Progress(), [], 0, 0, 0, next_due=time.monotonic() + 60)
-        (tmp_path / f"{rank}.stack").write_text(json.dumps(sample, default=vars))
-    assert [(wait.rank, wait.stack) for wait in read_rank_states(tmp_path, tmp_path)] == [(1, frames[-1:])]
+        snapshot = StackSnapshot(1, rank, 2, frames, Progress(), [], 0, 0, 0, next_due=time.monotonic() + 60)
+        (tmp_path / f"{rank}.stack").write_text(json.dumps(snapshot, default=vars))
+    assert [(state.rank, state.stack) for state in read_rank_states(tmp_path, tmp_path)] == [(1, frames[-1:])]
 
 
 @pytest.mark.parametrize(
-    ("progress", "facts", "doubt"),
+    ("progress", "fields", "term"),
     [
         ({}, {}, None),
-        ({"accelerated": 1}, {}, "uses a GPU"),
-        ({"other_backend": 1}, {}, "uses a backend"),
-        ({}, {"threads": ["Thread-1"], "alone_for": 0.0}, "another thread"),
-        ({}, {"call": "backward"}, "no collective is known to be unfinished"),
+        ({"accelerated": 1}, {}, "GPU"),
+        ({"other_backend": 1}, {}, "backend"),
+        ({}, {"threads": ["Thread-1"], "alone_for": 0.0}, "Thread-1"),
+        ({}, {"call": "backward"}, "unfinished"),
         ({"unfinished": 1}, {"call": "backward"}, None),
-        ({}, {"pid": 2**30}, "cannot be read"),
+        ({}, {"pid": 2**30}, "connections"),
     ],
 )
-def test_motionless_ranks_are_no_proof_while_something_could_release_them(progress, facts, doubt):
+def test_blocked_ranks_are_not_a_deadlock_if_something_could_release_them(progress, fields, term):
     with started(["sleep", "600"]) as rank:
-        facts = {
+        fields = {
             "world_size": 1,
             "call": "barrier",
             "pid": rank.pid,
             "alone_for": 60.0,
             "progress": Progress(**{"accelerated": False} | progress),
-        } | facts
-        proof = DeadlockDetector(new_groups_differ=lambda: False, ranks_with_unmatched_calls=set)
+        } | fields
+        detector = DeadlockDetector(new_groups_differ=lambda: False, ranks_with_unmatched_calls=set)
         for _ in range(20):
-            proof.update([RankState(0, frame=Frame("a.py", 1, "main", ""), still_for=60.0, **facts)])
-    assert proof.is_complete == (doubt is None)
-    assert [doubt in found for found in proof.doubts] == ([True] if doubt else [])
+            detector.update([RankState(0, frame=Frame("a.py", 1, "main", ""), still_for=60.0, **fields)])
+    assert detector.is_complete == (term is None)
+    assert [term in reason for reason in detector.doubts] == ([True] if term else [])
 
 
 @pytest.mark.parametrize(("restarts_left", "spared"), [(0, False), (1, True)])
-def test_a_deadlock_is_left_to_a_torchrun_that_would_restart_the_job(restarts_left, spared):
-    wait = RankState(0, "barrier", Frame("a.py", 1, "main", ""), 60.0, progress=Progress(restarts_left=restarts_left))
-    assert bool(reprieve([wait])) == spared
+def test_deadlocked_job_is_not_killed_if_torchrun_would_restart_it(restarts_left, spared):
+    state = RankState(0, "barrier", Frame("a.py", 1, "main", ""), 60.0, progress=Progress(restarts_left=restarts_left))
+    assert bool(reprieve([state])) == spared
