@@ -101,7 +101,7 @@ def test_missing_and_damaged_dumps_are_named(tmp_path):
     os.truncate(tmp_path / "nccl_trace_rank_2", 150)
     diagnosis = api.diagnose(tmp_path)
     assert has_note(diagnosis, "snapshot", "ranks 0-1", "collective 8", "all_reduce float32[4] at a.py:5")
-    assert has_note(diagnosis, "not_checked", "nccl_trace_rank_2")
+    assert has_note(diagnosis, "not_checked", "nccl_trace_rank_2", "damaged")
     assert has_note(diagnosis, "not_checked", "2-3", "dump")
 
 

@@ -35,20 +35,20 @@ def _read_as_node(snapshots: Snapshots, base: Path) -> Node:
     if table.logs and not table.sites and not (states or snapshots.has_logs):
         raise UsageError("the dumps contain no collective; set TORCH_FR_BUFFER_SIZE=2000 before the job starts")
     if any(log.unfinished for log in table.logs):
-        remarks.append("whether the job is stuck: dumps show one moment, and a rank that is behind may only be slow")
+        remarks.append("Dumps cannot show that the job is stuck, because a rank that is behind may only be slow.")
     elif states and table.logs:
         table = CollectiveTable()
-        remarks.append("the dumps: they contain no unfinished collective, so only the stacks were used")
+        remarks.append("The dumps contain no unfinished collective, so only the stacks were used.")
     if states and table.logs and not has_rank_numbers:
         states = []
-        remarks.append("py-spy's stacks: to be used with dumps, each must be in a file with a name such as rank0.txt")
+        remarks.append("The stacks were ignored. To use them with dumps, give each a file name such as rank0.txt.")
     elif len(states) > 1 and not has_rank_numbers:
-        remarks.append("rank numbers: py-spy does not print them, so the ranks are numbered by file, then process id")
+        remarks.append("py-spy does not print ranks, so they were numbered in the order of files and process ids.")
     if not (table.logs or states or snapshots.has_logs or snapshots.stacks):
-        raise UsageError(f"cannot read {remarks[0]}")
+        raise UsageError(f"found no usable dump. {remarks[0]}")
     stalls = []
     if any(is_waiting(state) or state.inside or state.progress.accelerated for state in states):
-        remarks.append("whether the job is stuck: stacks show one moment, so use ddprepro attach to watch for longer")
+        remarks.append("One stack snapshot cannot show that the job is stuck. Use ddprepro attach to watch for longer.")
         stalls.append(Stall(states, 0.0, is_long=True))
     return Node("attached", calls=table, waits=states, stalls=stalls, remarks=remarks)
 

@@ -9,7 +9,7 @@ from rule_tools import assert_matches_example, findings, ranks_in, recording, ru
 def test_reasons_for_no_deadlock_proof_are_shown_only_if_every_rank_was_waiting(call, shown):
     states = [wait(0, "barrier", 3), wait(1, call, 5)]
     (finding,) = findings(recording(ending="timeout", returncode=None, waits=states, doubts=["a reason"]))
-    assert (finding.rule, "a reason" in finding.evidence) == ("time_limit_passed", shown)
+    assert (finding.rule, "a reason" in finding.evidence[-1]) == ("time_limit_passed", shown)
 
 
 def test_real_job_that_sleeps(tmp_path):

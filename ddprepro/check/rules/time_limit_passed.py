@@ -13,9 +13,11 @@ def find(recording: Recording) -> Iterator[RuleResult]:
     node, states = recording.deciding_node, recording.waits
     if node.ending == "timeout" and not recording.deadlock:
         message = "The job was still running when --timeout expired. No deadlock was proved."
-        reasons_unproved = node.doubts if all(state.call for state in states) else []
+        evidence = describe_rank_states(states)
+        if all(state.call for state in states):
+            evidence += [f"This may not be a deadlock: {doubt}." for doubt in node.doubts]
         location = states[0].frame.location if states else None
-        yield RuleResult(message, location, describe_rank_states(states) + reasons_unproved)
+        yield RuleResult(message, location, evidence)
 
 
 RULE = Rule(
