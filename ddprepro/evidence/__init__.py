@@ -1,1 +1,1 @@
-"""What a job left behind, as plain data: events, processes, waits, and the Recording that holds them."""
+"""The data that is collected from a job: logged events, processes, rank states, and the Recording that holds them."""

@@ -1,12 +1,14 @@
-"""What a rule has found, as a report gives it."""
+"""The Finding class, which the reports of both `check` and `diagnose` use."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A problem that a rule detected in a job, with its location, the evidence, and how to fix it."""
+
     rule: str
-    case: str | None  # the case that has this very cause, if there is one
+    case: str | None  # the id of the case that has the same root cause, if there is one
     message: str
     location: str | None
     evidence: list[str]

@@ -1,4 +1,4 @@
-"""Making one recording of those from a job's nodes. Their clocks play no part."""
+"""Merging the recordings of a job's nodes into one recording. The nodes' clocks do not need to agree."""
 
 from dataclasses import dataclass, replace
 
@@ -9,54 +9,52 @@ from ddprepro.text import name_ranks
 
 
 @dataclass(frozen=True)
-class _Share:
-    """One node's part of a job, at the job's start. A restart may deal the ranks out anew."""
+class _NodeRecording:
+    """One node's recording, with the ranks that the node had when the job started. A restart may reassign them."""
 
     name: str
     recording: Recording
     ranks: set[int]
     world_size: int
-    job: str | None
+    job_id: str | None = None
 
 
-def _share(name: str, recording: Recording) -> _Share:
-    if recording.is_attached and (waits := recording.waits):
-        return _Share(name, recording, {wait.rank for wait in waits}, waits[0].world_size, None)
-    if joined := recording.of(ProcessGroupInitialized):
-        ranks = {one.rank for one in joined if one.job == joined[0].job}
-        return _Share(name, recording, ranks, joined[0].world_size, joined[0].job)
-    launched = [start for start in recording.of(ProcessStarted) if not start.restarts and start.launched_world_size]
-    if ranks := {start.launched_rank for start in launched if start.launched_rank is not None}:
-        return _Share(name, recording, ranks, launched[-1].launched_world_size or 0, None)
-    raise UsageError(f"{name} holds no rank, so nothing ties it to the other recordings; analyse it alone")
+def _identify_node(name: str, recording: Recording) -> _NodeRecording:
+    if recording.is_attached and (states := recording.waits):
+        return _NodeRecording(name, recording, {state.rank for state in states}, states[0].world_size)
+    if inits := recording.of(ProcessGroupInitialized):
+        ranks = {init.rank for init in inits if init.job == inits[0].job}
+        return _NodeRecording(name, recording, ranks, inits[0].world_size, inits[0].job)
+    starts = [start for start in recording.of(ProcessStarted) if not start.restarts and start.launched_world_size]
+    if ranks := {start.launched_rank for start in starts if start.launched_rank is not None}:
+        return _NodeRecording(name, recording, ranks, starts[-1].launched_world_size or 0)
+    raise UsageError(f"{name} contains no rank, so it cannot be matched with the other recordings; analyse it alone")
 
 
-def _difference(one: _Share, other: _Share) -> str | None:
-    if one.recording.is_attached != other.recording.is_attached:
-        return "attach made one, and check the other"
-    if one.world_size != other.world_size:
-        return f"their world sizes are {one.world_size} and {other.world_size}"
-    if both := one.ranks & other.ranks:
-        return f"each holds {name_ranks(both)}"
-    if one.job and other.job and one.job != other.job:
-        return "their ranks were not in the same run"
+def _why_not_same_job(first: _NodeRecording, second: _NodeRecording) -> str | None:
+    if first.recording.is_attached != second.recording.is_attached:
+        return "one was recorded by attach and the other by check"
+    if first.world_size != second.world_size:
+        return f"their world sizes are {first.world_size} and {second.world_size}"
+    if common_ranks := first.ranks & second.ranks:
+        return f"both contain {name_ranks(common_ranks)}"
+    if first.job_id and second.job_id and first.job_id != second.job_id:
+        return "they were recorded in different runs"
     return None
 
 
 def join(recordings: list[tuple[str, Recording]]) -> Recording:
-    """Each is of one node, and comes with the name to call it by."""
+    """Merge recordings of one node each. Raise UsageError, with their names, if they are not from the same job."""
     if not recordings:
-        raise UsageError("no recording was named")
+        raise UsageError("no recording was given; name at least one folder that check --record wrote")
     if len(recordings) == 1:
         return recordings[0][1]
-    shares = sorted((_share(name, recording) for name, recording in recordings), key=lambda share: min(share.ranks))
-    named = next((share for share in shares if share.job), shares[0])
-    holders: dict[int, _Share] = {}
-    for other in shares:
-        for one in (*(holders.setdefault(rank, other) for rank in other.ranks), shares[0], named):
-            if one is not other and (difference := _difference(one, other)):
-                raise UsageError(f"{one.name} and {other.name} are not two nodes of one job: {difference}")
-    return Recording(
-        [share.recording.nodes[0] for share in shares],
-        [replace(seen, node=number) for number, share in enumerate(shares) for seen in share.recording.events],
-    )
+    nodes = sorted((_identify_node(*named) for named in recordings), key=lambda node: min(node.ranks))
+    node_with_job_id = next((node for node in nodes if node.job_id), nodes[0])
+    node_by_rank: dict[int, _NodeRecording] = {}
+    for node in nodes:
+        for other in (*(node_by_rank.setdefault(rank, node) for rank in node.ranks), nodes[0], node_with_job_id):
+            if other is not node and (reason := _why_not_same_job(other, node)):
+                raise UsageError(f"{other.name} and {node.name} are not two nodes of the same job: {reason}")
+    events = [replace(logged, node=index) for index, node in enumerate(nodes) for logged in node.recording.events]
+    return Recording([node.recording.nodes[0] for node in nodes], events)

@@ -1,4 +1,4 @@
-"""Who each process was, and what became of it."""
+"""Working out from the logged events what role each process had in the job, and how it exited."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -6,100 +6,103 @@ from dataclasses import dataclass, field
 
 from ddprepro.evidence.events import LoggedEvent
 from ddprepro.evidence.model import Process, RaisedException
-from ddprepro.probe.protocol import (
-    ChildExited,
-    ChildLaunched,
-    ChildStarted,
-    DdpCreated,
-    Event,
-    ProcessGroupInitialized,
-    ProcessStarted,
-    UncaughtException,
-)
+from ddprepro.probe import protocol
+from ddprepro.probe.protocol import ChildExited, ChildLaunched, ChildStarted, ProcessGroupInitialized, ProcessStarted
 
-_MAX_EXCEPTIONS_EACH = 20
+_MAX_EXCEPTIONS_PER_PROCESS = 20
 
 
 @dataclass
-class _History:
-    """The first of each kind of event about one process."""
+class _ProcessHistory:
+    """A process, with the first event of each type that is about it."""
 
     process: Process = field(default_factory=Process)
     started: ProcessStarted | None = None
     started_at: float = 0.0
     launched_by: int | None = None
-    as_child: ChildStarted | None = None
-    joined: ProcessGroupInitialized | None = None
+    child_started: ChildStarted | None = None
+    group_init: ProcessGroupInitialized | None = None
 
 
-def _histories(events: Iterable[LoggedEvent[Event]]) -> dict[int, _History]:
-    histories: dict[int, _History] = defaultdict(_History)
-    for seen in events:
-        event = seen.event
-        history = histories[event.child if isinstance(event, ChildLaunched | ChildExited) else seen.pid]
+def _histories_by_pid(events: Iterable[LoggedEvent[protocol.Event]]) -> dict[int, _ProcessHistory]:
+    histories: dict[int, _ProcessHistory] = defaultdict(_ProcessHistory)
+    for logged in events:
+        event = logged.event
+        history = histories[event.child if isinstance(event, ChildLaunched | ChildExited) else logged.pid]
         process = history.process
         match event:
             case ProcessStarted() if not history.started:
-                history.started, history.started_at = event, seen.time
-                process.node, process.pid = seen.origin
+                history.started, history.started_at = event, logged.time
+                process.node, process.pid = logged.origin
             case ChildLaunched():
-                history.launched_by = history.launched_by or seen.pid
+                history.launched_by = history.launched_by or logged.pid
             case ChildStarted():
-                history.as_child = history.as_child or event
+                history.child_started = history.child_started or event
             case ProcessGroupInitialized():
-                history.joined = history.joined or event
-            case DdpCreated():
+                history.group_init = history.group_init or event
+            case protocol.DdpCreated():
                 process.built_ddp = True
             case ChildExited() if process.returncode is None:
-                process.returncode, process.ended_at = event.returncode, seen.time
-            case UncaughtException():
+                process.returncode, process.ended_at = event.returncode, logged.time
+            case protocol.UncaughtException():
                 raised = process.raised_in_threads if event.in_thread else process.raised
-                if len(raised) < _MAX_EXCEPTIONS_EACH:
-                    raised.append(RaisedException(event.type, event.message, event.frames, seen.time))
+                if len(raised) < _MAX_EXCEPTIONS_PER_PROCESS:
+                    raised.append(RaisedException(event.type, event.message, event.frames, logged.time))
             case _:
                 pass
     return histories
 
 
-def processes_in(events: Iterable[LoggedEvent[Event]], returncode: int | None, ended_at: float) -> list[Process]:
-    """From one host's events. `returncode` is that of the command itself, which no probed process reaps."""
-    histories = sorted(_histories(events).values(), key=lambda history: history.started_at)
+def processes_in(
+    events: Iterable[LoggedEvent[protocol.Event]], returncode: int | None, ended_at: float
+) -> list[Process]:
+    """Return the processes that one node's events describe, in the order in which they started.
+
+    `returncode` and `ended_at` belong to the command itself. No event gives them, because its parent has no probe.
+    """
+    histories = sorted(_histories_by_pid(events).values(), key=lambda history: history.started_at)
     processes: dict[int, Process] = {}
     for history in histories:
         if history.started:
-            process, is_first = history.process, not processes
-            # A fork server's children are launched by one process and born of another.
+            process = history.process
+            # The parent of a fork server's child is the server, and not the process that launched the child.
             parent = processes.get(history.launched_by or history.started.parent)
-            _assign_role(history, history.started.launched_rank, parent, is_first)
-            if is_first and process.returncode is None:
+            _assign_role(history, history.started.launched_rank, parent, is_first=not processes)
+            if not processes and process.returncode is None:
                 process.returncode, process.ended_at = returncode, ended_at
             processes[process.pid] = process
-    _mark_replaced(histories, launchers=set(processes))
+    _mark_restarted_ranks(histories, probed_pids=set(processes))
     return list(processes.values())
 
 
-def _mark_replaced(histories: list[_History], launchers: set[int]) -> None:
-    """torchrun counts its restarts, except those for a change of nodes; then it is the parent of both attempts."""
+def _mark_restarted_ranks(histories: list[_ProcessHistory], probed_pids: set[int]) -> None:
+    """Set `replaced` on each rank that torchrun restarted.
+
+    torchrun counts its restarts, but not those that follow a change of nodes. Such a restart is recognised when the
+    same parent starts another rank after this one has failed.
+    """
     attempts = [
         (history, history.started.parent, history.started.restarts)
         for history in histories
         if history.process.role == "rank" and history.started and history.started.restarts is not None
     ]
-    most_restarts = max((restarts for _, _, restarts in attempts), default=0)
-    last_start = {parent: history.started_at for history, parent, _ in attempts if parent in launchers}
+    max_restarts = max((restarts for _, _, restarts in attempts), default=0)
+    last_start = {parent: history.started_at for history, parent, _ in attempts if parent in probed_pids}
     for history, parent, restarts in attempts:
         process = history.process
         has_successor = bool(process.returncode) and process.ended_at < last_start.get(parent, 0)
-        process.replaced = restarts < most_restarts or has_successor
+        process.replaced = restarts < max_restarts or has_successor
 
 
-def _assign_role(history: _History, launched_rank: int | None, parent: Process | None, is_first: bool) -> None:
-    process, child, joined = history.process, history.as_child, history.joined
+def _assign_role(history: _ProcessHistory, launched_rank: int | None, parent: Process | None, is_first: bool) -> None:
+    """Decide whether a process is a rank, a DataLoader worker or a launcher. Any other process stays a helper."""
+    process = history.process
+    child = history.child_started
     under_rank = parent is not None and parent.role in ("rank", "worker")
     under_launcher = parent is not None and not under_rank
-    if joined:
-        process.role, process.rank = "rank", joined.rank
-        process.world_size, process.backend = joined.world_size, joined.backend
+    if init := history.group_init:
+        process.role, process.rank = "rank", init.rank
+        process.world_size, process.backend = init.world_size, init.backend
     elif child.loader_worker if child else (history.launched_by and under_rank):
         process.role = "worker"
     elif child and child.spawn_index is not None:
@@ -107,7 +110,7 @@ def _assign_role(history: _History, launched_rank: int | None, parent: Process |
     elif launched_rank is not None and (is_first or under_launcher):
         process.role, process.rank = "rank", launched_rank
     elif history.launched_by and not under_rank:
-        process.role = "rank"  # it died while importing or unpickling, before it learnt its number
+        process.role = "rank"  # It died while importing or unpickling, before it was told its rank.
     elif is_first:
         process.role = "launcher"
     if process.role == "rank" and parent and parent.role == "helper":

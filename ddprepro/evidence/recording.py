@@ -1,4 +1,4 @@
-"""All that the analysis of a job needs, as plain data."""
+"""The Recording class, which holds all the data that the rules need to analyse a job."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -12,110 +12,119 @@ from ddprepro.evidence.model import Process, RankState, Stall
 from ddprepro.evidence.processes import processes_in
 from ddprepro.probe.protocol import Event
 
-# Of several nodes' endings, the first here is the job's.
+# How a job ended. If its nodes ended in different ways, the value that comes first here counts for the job.
 Ending = Literal["deadlock", "timeout", "cut_off", "interrupted", "steps", "exit", "attached"]
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class LeftoverProcess:
+    """A process that was still running after the user's command exited."""
+
     pid: int
     command: str
 
 
 @dataclass(frozen=True)
 class Node:
-    """What one `check` saw from outside the job's processes. It is stored, so the protocol's rule holds here too."""
+    """What ddprepro observed on one node, from outside the job's processes.
 
-    ending: Ending  # cut_off until the job has ended; attached if the job ran without the probe
+    Recordings store this class. A field may be added with a default, but none may be renamed or removed.
+    """
+
+    ending: Ending  # "cut_off" until the job has ended; "attached" if the job ran without the probe
     host: str = ""
     command: list[str] = field(default_factory=list)
-    returncode: int | None = None  # None if ddprepro ended the job
+    returncode: int | None = None  # None if ddprepro killed the job
     ended_at: float = 0.0
     interrupted_at: float | None = None
     stderr: str = ""
-    waits: list[RankState] = field(default_factory=list)  # at the last look
-    deadlock: list[RankState] = field(default_factory=list)  # when one was proved
-    doubts: list[str] = field(default_factory=list)  # why none was proved at the last look
-    obstacles: list[str] = field(default_factory=list)  # what stood in the way of a proof at any time
+    waits: list[RankState] = field(default_factory=list)  # the states of the ranks at the last poll
+    deadlock: list[RankState] = field(default_factory=list)  # their states when a deadlock was proved
+    doubts: list[str] = field(default_factory=list)  # the reasons why no deadlock was proved at the last poll
+    obstacles: list[str] = field(default_factory=list)  # what would have prevented a proof, at any time in the job
     left_running: list[LeftoverProcess] = field(default_factory=list)
-    evidence_lost: str | None = None  # and why
-    watch_fault: str | None = None  # an error in looking at the ranks
-    calls: CollectiveTable = field(default_factory=CollectiveTable)
+    evidence_lost: str | None = None  # why the probe could not write all of its data
+    watch_fault: str | None = None  # an exception that ddprepro itself raised while it polled the ranks
+    calls: CollectiveTable = field(default_factory=CollectiveTable)  # the ranks' collectives
     stalls: list[Stall] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)  # what could not be seen of a job that ran without the probe
-    left_open: list[str] = field(default_factory=list)  # files that were open for writing when --steps ended the job
+    remarks: list[str] = field(default_factory=list)  # what could not be checked in a job that ran without the probe
+    left_open: list[str] = field(default_factory=list)  # files that were open for writing when --steps killed the job
 
     @property
     def has_not_failed(self) -> bool:
-        """Return True if the command exited with status 0, or was still training when --steps ended it."""
+        """Return True if the command exited with status 0, or was still training when --steps stopped it."""
         return self.returncode == 0 or (self.ending == "steps" and self.returncode is None)
 
 
 @dataclass(frozen=True)
 class Recording:
+    """The events that the probe logged in one job, and what ddprepro observed on each of the job's nodes."""
+
     nodes: list[Node]
     events: list[LoggedEvent[Event]] = field(default_factory=list)  # in the order of logging, one node after another
 
     @cached_property
-    def _derived(self) -> dict[object, Any]:
+    def _cache(self) -> dict[object, Any]:
         return {}
 
     @cached_property
-    def _by_kind(self) -> dict[type, list[LoggedEvent[Event]]]:
+    def _events_by_class(self) -> dict[type, list[LoggedEvent[Event]]]:
         events = defaultdict(list)
-        for seen in self.events:
-            events[type(seen.event)].append(seen)
+        for logged in self.events:
+            events[type(logged.event)].append(logged)
         return events
 
-    def seen(self, kind: type[E]) -> list[LoggedEvent[E]]:
-        if kind not in self._derived:
-            is_final = not kind.__subclasses__()
-            among = self._by_kind.get(kind, []) if is_final else self.events
-            self._derived[kind] = [seen for seen in among if isinstance(seen.event, kind)]
-        return list(self._derived[kind])
+    def seen(self, event_class: type[E]) -> list[LoggedEvent[E]]:
+        """Return the events of a class and of its subclasses, each with the process that logged it."""
+        if event_class not in self._cache:
+            candidates = self.events if event_class.__subclasses__() else self._events_by_class.get(event_class, [])
+            self._cache[event_class] = [logged for logged in candidates if isinstance(logged.event, event_class)]
+        return list(self._cache[event_class])
 
-    def of(self, kind: type[E]) -> list[E]:
-        return [seen.event for seen in self.seen(kind)]
+    def of(self, event_class: type[E]) -> list[E]:
+        """Return the events of a class and of its subclasses."""
+        return [logged.event for logged in self.seen(event_class)]
 
     @cached_property
     def processes(self) -> list[Process]:
-        events = defaultdict(list)
-        for seen in self.events:
-            events[seen.node].append(seen)
-        found = []
-        for number, node in enumerate(self.nodes):
-            found += processes_in(events[number], node.returncode, node.ended_at)
-        return found
+        events_by_node = defaultdict(list)
+        for logged in self.events:
+            events_by_node[logged.node].append(logged)
+        processes = []
+        for index, node in enumerate(self.nodes):
+            processes += processes_in(events_by_node[index], node.returncode, node.ended_at)
+        return processes
 
     @cached_property
     def is_attached(self) -> bool:
+        """Return True if the job ran without the probe, so that the data comes from `attach` or from dumps."""
         return all(node.ending == "attached" for node in self.nodes)
 
     @cached_property
     def deciding_node(self) -> Node:
-        """The one whose end says most about the job's."""
-        order = get_args(Ending)
-        return min(self.nodes, key=lambda node: (order.index(node.ending), not node.returncode))
+        """The node whose ending and exit status are reported for the whole job."""
+        return min(self.nodes, key=lambda node: (get_args(Ending).index(node.ending), not node.returncode))
 
     @property
     def waits(self) -> list[RankState]:
-        return sorted((wait for node in self.nodes for wait in node.waits), key=lambda wait: wait.rank)
+        """The last known state of each rank, from all nodes, ordered by rank."""
+        return sorted((state for node in self.nodes for state in node.waits), key=lambda state: state.rank)
 
     @property
     def deadlock(self) -> list[RankState]:
-        """Only a node that has every rank can prove one."""
+        """The states of the ranks in a proved deadlock, if any. Only a node that has every rank can prove one."""
         return next((node.deadlock for node in self.nodes if node.deadlock), [])
 
 
-def cached_per_recording(derive: Callable[[Recording], T]) -> Callable[[Recording], T]:
-    """For what several rules work out from a recording."""
+def cached_per_recording(compute: Callable[[Recording], T]) -> Callable[[Recording], T]:
+    """Decorate a function of a recording so that it runs once, however many rules need its result."""
 
-    @wraps(derive)
-    def remembered(recording: Recording) -> T:
-        if derive not in recording._derived:
-            recording._derived[derive] = derive(recording)
-        result: T = recording._derived[derive]
+    @wraps(compute)
+    def cached(recording: Recording) -> T:
+        if compute not in recording._cache:
+            recording._cache[compute] = compute(recording)
+        result: T = recording._cache[compute]
         return result
 
-    return remembered
+    return cached

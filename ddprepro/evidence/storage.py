@@ -1,7 +1,7 @@
-"""A recording in a folder. Both files are JSON, so reading one runs nothing from it.
+"""Writing a recording to a folder, and reading it back. Both of its files are JSON, so reading them runs no code.
 
-Events are appended to one file, and then the other is replaced, with their count. So a recording is whole at any
-moment, and a list of events that is too short was damaged afterwards.
+A save first appends the new events to the log. It then replaces the summary, which holds the number of events. So a
+recording is valid at every moment, and a log with too few events must have been damaged later.
 """
 
 import json
@@ -14,125 +14,137 @@ from pydantic import ValidationError
 
 from ddprepro import __version__, files
 from ddprepro.errors import UsageError
-from ddprepro.evidence.events import LoggedEvent, parse_json, read_event, read_stored_line, typed
+from ddprepro.evidence.events import (
+    LoggedEvent,
+    describe_validation_error,
+    parse_json,
+    read_event,
+    read_stored_line,
+    typed,
+)
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.probe.protocol import FORMAT, Event, ProcessGroupInitialized, as_line
 from ddprepro.text import one_line
 
 SUMMARY = "recording.json"
 LOG = "events.jsonl"
-_MAX_BYTES = 64_000_000  # of either file; the probe's own limits allow half of that
-_MAX_RANKS = 2**20
+_MAX_FILE_BYTES = 64_000_000  # The probe's own limits allow about half of this.
+_MAX_WORLD_SIZE = 2**20
+_FOLDER_IN_USE = "--record {} is not empty; use a new or empty folder for each run and each node"
 
 
 @dataclass(frozen=True)
-class _Summary:
-    recording: int  # the format
-    ddprepro: str
-    id: str  # also the log's first line, so that another recording's log cannot pass for it
+class _RecordingSummary:
+    """The contents of recording.json."""
+
+    recording: int  # the version of the format
+    ddprepro: str  # the version of ddprepro
+    id: str  # also in the first line of the log, so that the log of another recording is detected
     node: Node
-    logged: int
-    latest: list[dict[str, object]]  # events that later ones will replace
+    logged: int  # the number of events in the log
+    latest: list[dict[str, object]]  # events that are not in the log, because later ones will replace them
 
 
-def _lines(events: Sequence[LoggedEvent[Event]]) -> list[dict[str, object]]:
-    return [as_line(seen.event, seen.pid, seen.time) for seen in events]
-
-
-def _in_use(folder: Path) -> UsageError:
-    return UsageError(f"--record {folder} is not empty; give each run, and each node, a folder of its own")
+def _as_lines(events: Sequence[LoggedEvent[Event]]) -> list[dict[str, object]]:
+    return [as_line(logged.event, logged.pid, logged.time) for logged in events]
 
 
 def require_unused(folder: Path) -> None:
+    """Raise UsageError unless the folder is empty or does not exist."""
     try:
-        real = folder.resolve()  # `absent/../used` does not exist, but creating it would reach `used`
-        if real.exists() and (not real.is_dir() or any(real.iterdir())):
-            raise _in_use(folder)
+        resolved = folder.resolve()  # `absent/../used` does not exist, but creating it would write in `used`.
+        if resolved.exists() and (not resolved.is_dir() or any(resolved.iterdir())):
+            raise UsageError(_FOLDER_IN_USE.format(folder))
     except OSError as error:
         raise UsageError(f"cannot write --record {folder}: {error.strerror}") from None
 
 
 class RecordingWriter:
+    """A writer that creates the folder of a recording and keeps it up to date."""
+
     def __init__(self, folder: Path) -> None:
-        self._folder, self._logged = folder.absolute(), 0
+        self._folder = folder.absolute()
+        self._saved_count = 0
         self._id = secrets.token_hex(8)
         require_unused(folder)
         try:
             folder.mkdir(files.PRIVATE_FOLDER, parents=True, exist_ok=True)
             with open(folder / LOG, "x", opener=files.open_private) as log:
                 log.write(json.dumps({"id": self._id}) + "\n")
-        except FileExistsError:  # another node has just taken it
-            raise _in_use(folder) from None
+        except FileExistsError:  # Another node has just started to write here.
+            raise UsageError(_FOLDER_IN_USE.format(folder)) from None
         except OSError as error:
             raise UsageError(f"cannot write --record {folder}: {error.strerror}") from None
 
     def save(self, node: Node, logged: Sequence[LoggedEvent[Event]], latest: Sequence[LoggedEvent[Event]]) -> None:
-        """`logged` is all the events so far. After a UsageError, the folder holds what the last save left."""
+        """Update the recording. `logged` holds all events so far. After a UsageError, the last save is still valid."""
         try:
             with open(self._folder / LOG, "a", opener=files.open_private) as log:
-                log.writelines(json.dumps(line, default=vars) + "\n" for line in _lines(logged[self._logged :]))
-            self._logged = len(logged)
-            summary = _Summary(FORMAT, __version__, self._id, node, self._logged, _lines(latest))
+                log.writelines(json.dumps(line, default=vars) + "\n" for line in _as_lines(logged[self._saved_count :]))
+            self._saved_count = len(logged)
+            summary = _RecordingSummary(FORMAT, __version__, self._id, node, len(logged), _as_lines(latest))
             files.replace_file(self._folder / SUMMARY, json.dumps(summary, default=vars) + "\n", private=True)
         except OSError as error:
             raise UsageError(f"cannot write in {self._folder}: {error.strerror}") from None
 
 
-def _bytes_of(path: Path) -> bytes:
+def _read_file(path: Path) -> bytes:
     if not path.is_file():
-        raise ValueError("it is missing")
-    if path.stat().st_size > _MAX_BYTES:
-        raise ValueError(f"it is over the limit of {_MAX_BYTES // 10**6} MB")
+        raise ValueError("the file is missing")
+    if path.stat().st_size > _MAX_FILE_BYTES:
+        raise ValueError(f"the file is over the limit of {_MAX_FILE_BYTES // 10**6} MB")
     return path.read_bytes()
 
 
-def _read_summary(folder: Path) -> _Summary:
-    data = parse_json(_bytes_of(folder / SUMMARY))
+def _read_summary(folder: Path) -> _RecordingSummary:
+    data = parse_json(_read_file(folder / SUMMARY))
     if isinstance(data, dict) and data.get("recording", FORMAT) != FORMAT:
-        theirs = one_line(repr(data["recording"]), 40)
-        raise UsageError(f"{folder} is a recording of format {theirs}, and this ddprepro reads format {FORMAT}")
-    return typed(_Summary, data)
+        version = one_line(repr(data["recording"]), 40)
+        raise UsageError(f"{folder} is a recording of format {version}, but this ddprepro reads only format {FORMAT}")
+    return typed(_RecordingSummary, data)
 
 
-def _describe(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     if isinstance(error, ValidationError):
-        problem = error.errors()[0]
-        return one_line(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}".removeprefix(": "))
+        return describe_validation_error(error)
     return "it is not JSON" if isinstance(error, json.JSONDecodeError | UnicodeError | RecursionError) else str(error)
 
 
-def _require_a_likely_size(node: Node, events: list[LoggedEvent[Event]]) -> None:
-    """Missing ranks are listed."""
-    waits = [*node.waits, *node.deadlock, *(wait for stall in node.stalls for wait in stall.waits)]
-    sizes = [wait.world_size for wait in waits] + [log.world_size for log in node.calls.logs]
-    sizes += [seen.event.world_size for seen in events if isinstance(seen.event, ProcessGroupInitialized)]
-    if max(sizes, default=0) > _MAX_RANKS:
-        raise ValueError(f"a world size is over the limit of {_MAX_RANKS:,}")
+def _require_plausible_world_size(node: Node, events: list[LoggedEvent[Event]]) -> None:
+    """Reject a huge world size, because the analysis builds a list of the ranks that are missing."""
+    states = [*node.waits, *node.deadlock, *(state for stall in node.stalls for state in stall.waits)]
+    sizes = [state.world_size for state in states] + [log.world_size for log in node.calls.logs]
+    sizes += [logged.event.world_size for logged in events if isinstance(logged.event, ProcessGroupInitialized)]
+    if max(sizes, default=0) > _MAX_WORLD_SIZE:
+        raise ValueError(f"a world size is over the limit of {_MAX_WORLD_SIZE:,}")
 
 
 def read_recording(folder: Path) -> Recording:
-    place = SUMMARY
+    """Read one node's recording. If it is damaged, raise a UsageError that says where."""
+    location = SUMMARY
     try:
         if not any((folder / name).exists() for name in (SUMMARY, LOG)):
-            why = f"it has no {SUMMARY}" if folder.is_dir() else "it is not a folder"
-            raise UsageError(f"{folder} is not a recording: {why}; give the folder that check --record wrote")
+            reason = f"it has no {SUMMARY}" if folder.is_dir() else "it is not a folder"
+            raise UsageError(f"{folder} is not a recording: {reason}; give the folder that check --record wrote")
         summary = _read_summary(folder)
         summary.node.calls.require_whole()
         latest = list(map(read_event, summary.latest))
-        place, logged = LOG, []
-        first, *lines = _bytes_of(folder / LOG).splitlines() or [b""]
-        if parse_json(first) != {"id": summary.id}:
-            raise ValueError("it belongs to another recording")
-        for number, line in enumerate(lines[: max(0, summary.logged)], 2):
-            place = f"{LOG}, line {number}"
+        location = LOG
+        header, *lines = _read_file(folder / LOG).splitlines() or [b""]
+        if parse_json(header) != {"id": summary.id}:
+            raise ValueError("the file belongs to another recording")
+        logged = []
+        for line_number, line in enumerate(lines[: max(0, summary.logged)], 2):
+            location = f"{LOG}, line {line_number}"
             logged.append(read_stored_line(line))
         if len(logged) != summary.logged:
-            place = LOG
-            raise ValueError(f"it has {len(logged)} of its {summary.logged} events")
-        place, events = f"{SUMMARY} or {LOG}", [seen for seen in logged + latest if seen]
-        _require_a_likely_size(summary.node, events)
+            location = LOG
+            raise ValueError(f"the file has {len(logged)} of its {summary.logged} events")
+        location = f"{SUMMARY} or {LOG}"
+        events = [event for event in logged + latest if event]
+        _require_plausible_world_size(summary.node, events)
     except OSError as error:
-        raise UsageError(f"cannot read {folder / place}: {error.strerror}") from None
+        raise UsageError(f"cannot read {folder / location}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
-        raise UsageError(f"the recording {folder} is damaged ({place}: {_describe(error)})") from None
+        raise UsageError(f"the recording {folder} is damaged ({location}: {_describe_error(error)})") from None
     return Recording([summary.node], events)

@@ -1,1 +1,1 @@
-"""This machine, and the processes started on it."""
+"""Starting processes on this machine: their environment, their signals, and the machine's limits."""

@@ -1,4 +1,4 @@
-"""Where ddprepro keeps logs and environments."""
+"""The location of the cache folder, in which ddprepro keeps logs and torch environments."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""The harness's end of a keeper: a job whose processes all end when it does."""
+"""Running a command under a case supervisor, which makes sure that none of its processes outlives it.
+
+The other end of the socket is in probe/programs/case_supervisor.py.
+"""
 
 import contextlib
 import json
@@ -13,13 +16,17 @@ from typing import Any
 
 from ddprepro.process.variables import PROBE_FOLDER
 
-_START_KEEPER = (
+_START_CODE = (
     "import sys; sys.path.append(sys.argv[2]); from ddprepro_probe.programs.case_supervisor import main; main()"
 )
 
 
 class Job:
-    """A context manager. On leaving it, no process of the job is left."""
+    """A context manager that runs a command. When the block exits, every process that the command started is gone.
+
+    If the harness dies, the supervisor removes the `scratch` folder. For a warm start, `warm_keeper` is the socket of
+    a supervisor that the warm server has forked, and `warm_start_options` are sent to it.
+    """
 
     def __init__(
         self,
@@ -31,36 +38,28 @@ class Job:
         *,
         scratch: Path | None = None,
         warm_keeper: socket.socket | None = None,
-        **for_warm_start: Any,
+        **warm_start_options: Any,
     ) -> None:
-        """`scratch` is removed if the harness dies."""
         self.returncode: int | None = None
-        self._keeper: subprocess.Popen[bytes] | None = None
-        self._control = warm_keeper or self._start_keeper()
-        order = {
-            "command": list(command),
-            "env": dict(variables),
-            "cwd": cwd,
-            "streams": [os.devnull, stdout, stderr],
-            "scratch": scratch,
-        }
-        self._control.sendall(json.dumps(order | for_warm_start, default=str).encode() + b"\n")
+        self._supervisor: subprocess.Popen[bytes] | None = None
+        self._control = warm_keeper or self._start_supervisor()
+        streams = [os.devnull, stdout, stderr]
+        spec = {"command": list(command), "env": dict(variables), "cwd": cwd, "streams": streams, "scratch": scratch}
+        self._control.sendall(json.dumps(spec | warm_start_options, default=str).encode() + b"\n")
 
-    def _start_keeper(self) -> socket.socket:
-        ours, theirs = socket.socketpair()
-        with theirs:
-            self._keeper = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", _START_KEEPER, str(theirs.fileno()), str(PROBE_FOLDER)],
-                pass_fds=[theirs.fileno()],
-                stderr=subprocess.DEVNULL,
-            )
-        return ours
+    def _start_supervisor(self) -> socket.socket:
+        harness_end, supervisor_end = socket.socketpair()
+        with supervisor_end:
+            command = [sys.executable, "-I", "-S", "-c", _START_CODE, str(supervisor_end.fileno()), str(PROBE_FOLDER)]
+            self._supervisor = subprocess.Popen(command, pass_fds=[supervisor_end.fileno()], stderr=subprocess.DEVNULL)
+        return harness_end
 
     def has_exited(self, within: float) -> bool:
+        """Wait up to `within` seconds for the command to exit, and return True if it has."""
         if self.returncode is None and select.select([self._control], [], [], within)[0]:
             self.returncode = json.loads(self._control.recv(64) or b"null")
             if self.returncode is None:
-                raise OSError("the process that supervises the job was ended from outside")
+                raise OSError("the process that supervises the job was killed from outside ddprepro")
         return self.returncode is not None
 
     def __enter__(self) -> "Job":
@@ -69,7 +68,7 @@ class Job:
     def __exit__(self, *_: object) -> None:
         with self._control, contextlib.suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
-            while self._control.recv(64):  # the keeper closes its end once the last process is gone
+            while self._control.recv(64):  # The supervisor closes its end when the last process is gone.
                 pass
-        if self._keeper:
-            self._keeper.wait()
+        if self._supervisor:
+            self._supervisor.wait()

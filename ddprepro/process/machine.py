@@ -1,4 +1,4 @@
-"""What this machine can bear."""
+"""This machine's CPU cores and memory, the number of ranks and jobs that they allow, and a private /dev/shm."""
 
 import contextlib
 import functools
@@ -14,46 +14,53 @@ from ddprepro.errors import UsageError
 from ddprepro.text import counted
 
 _MAX_RANKS = 64
-_BYTES_PER_PROCESS = 400 * 2**20  # what a process holds privately once it has imported torch
+_BYTES_PER_PROCESS = 400 * 2**20  # the private memory of a process that has imported torch
 _MAX_JOBS = 16
 
 
 def _cgroup_limit(name: str) -> list[int]:
-    with contextlib.suppress(OSError, ValueError):  # no cgroup v2, or no limit ("max")
+    """Return the numbers in a cgroup v2 file, or an empty list if the file is missing or says "max" (no limit)."""
+    with contextlib.suppress(OSError, ValueError):
         return [int(word) for word in Path("/sys/fs/cgroup", name).read_text().split()]
     return []
 
 
-def cores() -> int:
+def _usable_cores() -> int:
     quota = _cgroup_limit("cpu.max")
     allowed = len(os.sched_getaffinity(0))
     return min(allowed, math.ceil(quota[0] / quota[1])) if quota else allowed
 
 
-def _memory() -> int:
+def _memory_bytes() -> int:
     return min([psutil.virtual_memory().total, *_cgroup_limit("memory.max")])
 
 
 def check_ranks(ranks: int) -> None:
-    limit = max(2, min(_MAX_RANKS, _memory() // _BYTES_PER_PROCESS))
+    """Raise UsageError if this machine cannot run a job with this many ranks."""
+    limit = max(2, min(_MAX_RANKS, _memory_bytes() // _BYTES_PER_PROCESS))
     if not 1 <= ranks <= limit:
-        why = "" if limit == _MAX_RANKS else " (what this machine's memory holds)"
-        raise UsageError(f"--gpus must be from 1 to {limit}{why}, not {ranks}")
+        reason = "" if limit == _MAX_RANKS else " (the most ranks that fit in this machine's memory)"
+        raise UsageError(f"--gpus must be from 1 to {limit}{reason}, not {ranks}")
 
 
 def default_jobs(ranks: int) -> int:
-    # A script's ranks spend about half of their time waiting for their launcher or for each other.
-    by_cores = 2 * cores() // max(ranks, 2)
-    by_memory = min(psutil.virtual_memory().available, _memory()) // ((ranks + 2) * _BYTES_PER_PROCESS)
+    """Return how many jobs with this many ranks to run at the same time.
+
+    A core is counted twice, because ranks spend about half of their time waiting for their launcher or for each other.
+    """
+    by_cores = 2 * _usable_cores() // max(ranks, 2)
+    by_memory = min(psutil.virtual_memory().available, _memory_bytes()) // ((ranks + 2) * _BYTES_PER_PROCESS)
     return max(1, min(by_cores, by_memory, _MAX_JOBS))
 
 
 def hardware() -> str:
-    return f"{platform.system()} {platform.machine()}, {counted(cores(), 'core')}, {_memory() / 2**30:.0f} GiB"
+    """Describe this machine in one line, such as "Linux x86_64, 2 cores, 8 GiB"."""
+    cores = counted(_usable_cores(), "core")
+    return f"{platform.system()} {platform.machine()}, {cores}, {_memory_bytes() / 2**30:.0f} GiB"
 
 
 def private_shm_prefix(size: str) -> list[str]:
-    """The start of a command line that runs the rest with a /dev/shm of its own."""
+    """Return the words to put before a command so that it runs with a private /dev/shm of the given size."""
     return ["unshare", "-rm", "sh", "-c", f'mount -t tmpfs -o size={size} tmpfs /dev/shm && exec "$@"', "sh"]
 
 

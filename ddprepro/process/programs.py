@@ -1,4 +1,4 @@
-"""Starting one of the probe's long-running programs on the interpreter under test."""
+"""Starting a long-running program from probe/programs on the Python interpreter under test."""
 
 import subprocess
 from typing import Any
@@ -7,7 +7,10 @@ from ddprepro.process.variables import PROBE_FOLDER, case_variables
 
 
 def start_program(python: str, name: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
-    """It sees no GPU and no terminal's Ctrl-C. `options` are Popen's; a stream that they do not name is discarded."""
+    """Start the named program. It sees no GPU, and Ctrl-C at the terminal does not reach it.
+
+    `options` are passed to Popen. A standard stream that they do not set is connected to /dev/null.
+    """
     defaults: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     return subprocess.Popen(
         [python, "-m", f"ddprepro_probe.programs.{name}", *map(str, arguments)],

@@ -1,4 +1,4 @@
-"""What Ctrl-C and SIGTERM do."""
+"""How ddprepro itself handles Ctrl-C, SIGTERM and SIGHUP."""
 
 import contextlib
 import os
@@ -7,50 +7,58 @@ from collections.abc import Callable
 
 from ddprepro.errors import Interrupted
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, *([signal.SIGHUP] if hasattr(signal, "SIGHUP") else []))
-# For a command that is to inherit them, as under nohup. Python has already ignored these two by itself.
+_INTERRUPT_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+# The user's command must inherit the ignored signals, as under nohup. Python itself ignores SIGPIPE and SIGXFSZ.
 IGNORED_AT_START = [
-    number.value
-    for number in signal.Signals
-    if signal.getsignal(number) == signal.SIG_IGN and number.name not in ("SIGPIPE", "SIGXFSZ")
+    signum.value
+    for signum in signal.Signals
+    if signal.getsignal(signum) == signal.SIG_IGN and signum.name not in ("SIGPIPE", "SIGXFSZ")
 ]
 
 
 def ignore_interrupts() -> None:
-    """For the clean-up and the reports, which a second Ctrl-C must not cut short."""
-    for number in _SIGNALS:
-        signal.signal(number, lambda *_: None)
+    """Ignore further interrupts, so that a second Ctrl-C cannot stop the clean-up or the writing of reports."""
+    for signum in _INTERRUPT_SIGNALS:
+        signal.signal(signum, lambda *_: None)
 
 
-def _on_interrupt(handler: Callable[[int, object], None]) -> None:
-    for number in _SIGNALS:
+def _set_interrupt_handler(handler: Callable[[int, object], None]) -> None:
+    for signum in _INTERRUPT_SIGNALS:
         # Under nohup, SIGHUP is ignored on purpose.
-        if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, handler)
+        if signum.name != "SIGHUP" or signal.getsignal(signum) != signal.SIG_IGN:
+            signal.signal(signum, handler)
 
 
 def exit_on_interrupt() -> None:
-    """While there is nothing to clean up. An exception raised in an import may be swallowed, or become another."""
+    """Make an interrupt exit the process at once. Use this only while there is nothing to clean up.
 
-    def leave(*_: object) -> None:
+    It raises no exception, because an import that is in progress could swallow it or turn it into another one.
+    """
+
+    def exit_now(*_: object) -> None:
         with contextlib.suppress(OSError):
             os.write(2, b"ddprepro: interrupted\n")
         os._exit(130)
 
-    _on_interrupt(leave)
+    _set_interrupt_handler(exit_now)
 
 
 def raise_on_interrupt() -> None:
-    def interrupt(number: int, _: object) -> None:
-        ignore_interrupts()
-        raise Interrupted(number)
+    """Make the first interrupt raise Interrupted, and ignore later ones."""
 
-    _on_interrupt(interrupt)
+    def raise_interrupted(signum: int, _: object) -> None:
+        ignore_interrupts()
+        raise Interrupted(signum)
+
+    _set_interrupt_handler(raise_interrupted)
 
 
 def stop_the_calling_shell() -> None:
-    """After Ctrl-C, a shell leaves its loop or script only if its child died of SIGINT. It shows that as status 130."""
-    if os.getsid(0) != os.getpid():  # or else no shell shares this terminal
+    """Kill this process with SIGINT, so that a shell's loop or script around it stops too.
+
+    After Ctrl-C, a shell stops only if its child was killed by SIGINT. The shell shows that as exit status 130.
+    """
+    if os.getsid(0) != os.getpid():  # If this process leads the session, no shell shares its terminal.
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         signal.raise_signal(signal.SIGINT)

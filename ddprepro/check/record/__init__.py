@@ -1,1 +1,1 @@
-"""Making a Recording: running the command under the probe, and watching it."""
+"""Making a Recording: by running a command under the probe, by attaching to a running job, or by reading dumps."""

@@ -1,4 +1,4 @@
-"""Making a Recording of a job that is already running, from outside it. Nothing is stopped, signalled or written."""
+"""Making a Recording of a job that is already running. The job is only read: it is never paused or signalled."""
 
 import contextlib
 import os
@@ -10,11 +10,11 @@ from pathlib import Path
 
 import psutil
 
-from ddprepro.check.record import py_spy
+from ddprepro.check.record import progress_detector, py_spy
 from ddprepro.check.record.control_flow import surroundings
-from ddprepro.check.record.progress_detector import Counts, Motion, motion, read_counts, uses_a_gpu, usual_stack
-from ddprepro.check.record.rank_discovery import Ranks, find_ranks
-from ddprepro.check.record.tcp_connections import Connection, read_connections
+from ddprepro.check.record.progress_detector import Activity, KernelCounters, classify_activity, read_counters
+from ddprepro.check.record.rank_discovery import LocalRanks, find_ranks
+from ddprepro.check.record.tcp_connections import TcpConnection, read_connections
 from ddprepro.errors import UsageError
 from ddprepro.evidence.model import RankState, Stall
 from ddprepro.evidence.rank_states import LOADER, is_waiting, rank_state_from_stack
@@ -23,143 +23,159 @@ from ddprepro.masking import Masker
 from ddprepro.probe.protocol import Frame, Progress
 from ddprepro.text import name_ranks, one_line
 
-_SECONDS = 5.0
+_WATCH_SECONDS = 5.0
 _SECONDS_BETWEEN_ROUNDS = 0.1
-_SECONDS_OF_ROUNDING = 2.0  # in the time at which a process started
+_START_TIME_TOLERANCE_SECONDS = 2.0  # The start time of a process is rounded.
 _MIN_ROUNDS = 2
-_MAX_WORKERS = 16  # that are read, of all the ranks together
+_MAX_WORKER_STACKS = 16  # for all ranks together
 
 
 @dataclass
-class _Watched:
+class _WatchedRank:
+    """The process of one rank, with the stack snapshots that have been taken of it."""
+
     rank: int
     process: psutil.Process
     base: Path
-    before: Counts
+    counters_at_start: KernelCounters
     stacks: list[list[Frame]] = field(default_factory=list)
-    problem: str = ""
+    read_error: str = ""
 
-    def look(self) -> None:
+    def take_snapshot(self) -> None:
         try:
-            self.stacks.append(py_spy.main_stack(self.process.pid, self.base))
-        except py_spy.NotPermitted:
+            self.stacks.append(py_spy.main_thread_stack(self.process.pid, self.base))
+        except py_spy.PtraceDenied:
             raise
-        except py_spy.NoStack as error:
-            self.problem = str(error)
+        except py_spy.StackUnavailable as error:
+            self.read_error = str(error).rstrip(".")
 
-    def counts_if_alive(self) -> Counts | None:
+    def counters_if_alive(self) -> KernelCounters | None:
         with contextlib.suppress(psutil.NoSuchProcess):
             if self.process.status() != psutil.STATUS_ZOMBIE:
-                return read_counts(self.process)
+                return read_counters(self.process)
         return None
 
-    def wait(self, world_size: int, seconds: float) -> RankState:
-        wait = rank_state_from_stack(usual_stack(self.stacks), self.rank, world_size, self.process.pid)
-        progress = Progress(accelerated=uses_a_gpu(self.process.pid))
-        return replace(wait, still_for=seconds, progress=progress, surroundings=surroundings(wait.stack, self.base))
+    def usual_state(self, world_size: int, seconds: float) -> RankState:
+        """Return the state that the rank's most common stack shows."""
+        stack = progress_detector.most_common_stack(self.stacks)
+        state = rank_state_from_stack(stack, self.rank, world_size, self.process.pid)
+        progress = Progress(accelerated=progress_detector.uses_gpu(self.process.pid))
+        return replace(state, still_for=seconds, progress=progress, surroundings=surroundings(state.stack, self.base))
+
+    def remarks(self, file: str) -> Iterator[str]:
+        """Yield a remark if the rank is suspended, and another if the source file that it is in has changed."""
+        with contextlib.suppress(OSError, psutil.Error):
+            if self.process.status() == psutil.STATUS_STOPPED:
+                yield f"Rank {self.rank} is suspended. To resume it, run `kill -CONT {self.process.pid}`."
+            if (self.base / file).stat().st_mtime > self.process.create_time() + _START_TIME_TOLERANCE_SECONDS:
+                yield f"The file {file} has changed since the job started, so the source lines shown may be wrong."
 
 
-def _no_rights(pid: int) -> UsageError:
-    as_root = "" if os.geteuid() == 0 else f'run: sudo env "PATH=$PATH" ddprepro attach {pid}; '
+def _permission_error(pid: int) -> UsageError:
+    sudo_hint = "" if os.geteuid() == 0 else f'run: sudo env "PATH=$PATH" ddprepro attach {pid}; '
     return UsageError(
-        f"reading process {pid} needs the right to ptrace it: {as_root}in a container, add the SYS_PTRACE capability "
-        "(docker run --cap-add SYS_PTRACE). Or start the job under ddprepro check, which needs no rights"
+        f"attach needs ptrace permission to read process {pid}; {sudo_hint}in a container, add the capability with "
+        "docker run --cap-add SYS_PTRACE; or start the job under ddprepro check, which needs no permission"
     )
 
 
-def _process(pid: int) -> psutil.Process:
+def _open_process(pid: int) -> psutil.Process:
     if pid <= 0 or pid >= 2**31:
         raise UsageError(f"{pid} is not a process id")
     process = psutil.Process(pid)
     if process.status() == psutil.STATUS_ZOMBIE:
         raise psutil.NoSuchProcess(pid)
-    process.environ()  # the kernel allows this only to one who may read the process
     return process
 
 
-def _connections(ranks: Ranks) -> frozenset[Connection]:
+def _connections(ranks: LocalRanks) -> frozenset[TcpConnection]:
     with contextlib.suppress(OSError, psutil.Error):
         return frozenset(read_connections({rank: process.pid for rank, process in ranks.processes.items()}))
     return frozenset()
 
 
-def _sample(ranks: Ranks) -> tuple[list[_Watched], float, bool]:
-    """With how long it took, and whether bytes kept moving between the ranks."""
-    watched, queues = [], list[frozenset[Connection]]()
+def _watch_ranks(ranks: LocalRanks) -> tuple[list[_WatchedRank], float, bool]:
+    """Take stack snapshots. Return the ranks, the seconds taken, and whether data kept moving between the ranks."""
+    watched_ranks = []
     for rank, process in sorted(ranks.processes.items()):
         with contextlib.suppress(psutil.NoSuchProcess):
-            watched.append(_Watched(rank, process, Path(process.cwd()), read_counts(process)))
-    started = time.monotonic()
+            watched_ranks.append(_WatchedRank(rank, process, Path(process.cwd()), read_counters(process)))
+    tcp_snapshots: list[frozenset[TcpConnection]] = []
+    started_at = time.monotonic()
 
     def has_time() -> bool:
-        return len(queues) < _MIN_ROUNDS or time.monotonic() - started < _SECONDS
+        return len(tcp_snapshots) < _MIN_ROUNDS or time.monotonic() - started_at < _WATCH_SECONDS
 
     while has_time():
-        for one in watched:
+        for watched in watched_ranks:
             if has_time():
-                one.look()
-        queues.append(_connections(ranks))
+                watched.take_snapshot()
+        tcp_snapshots.append(_connections(ranks))
         time.sleep(_SECONDS_BETWEEN_ROUNDS)
-    return watched, time.monotonic() - started, len(set(queues)) > _MIN_ROUNDS
+    return watched_ranks, time.monotonic() - started_at, len(set(tcp_snapshots)) > _MIN_ROUNDS
 
 
-def _with_workers(waits: list[RankState], watched: list[_Watched]) -> list[RankState]:
-    bases = {one.rank: one.base for one in watched}
-    loading = [wait.rank for wait in waits if wait.inside == LOADER][:2]
-    return [
-        replace(wait, workers=py_spy.worker_stacks(wait.pid, bases[wait.rank], _MAX_WORKERS // len(loading)))
-        if wait.rank in loading
-        else wait
-        for wait in waits
-    ]
+def _with_worker_stacks(states: list[RankState], watched_ranks: list[_WatchedRank]) -> list[RankState]:
+    """Add the stacks of the DataLoader workers to the first two ranks that are waiting for a batch."""
+    bases = {watched.rank: watched.base for watched in watched_ranks}
+    loading = [state for state in states if state.inside == LOADER][:2]
+    stacks = {}
+    for state in loading:
+        stacks[state.rank] = py_spy.worker_stacks(state.pid, bases[state.rank], _MAX_WORKER_STACKS // len(loading))
+    return [replace(state, workers=stacks.get(state.rank, [])) for state in states]
 
 
-def _remarks_on(one: _Watched, wait: RankState) -> Iterator[str]:
-    with contextlib.suppress(OSError, psutil.Error):
-        if one.process.status() == psutil.STATUS_STOPPED:
-            yield f"why rank {one.rank} is suspended; to resume it: kill -CONT {one.process.pid}"
-        if (one.base / wait.frame.file).stat().st_mtime > one.process.create_time() + _SECONDS_OF_ROUNDING:
-            yield f"the source that is shown: {wait.frame.file} has changed since the job started"
-
-
-def _look(given: psutil.Process, masker: Masker) -> Node:
-    ranks, command = find_ranks(given), [one_line(word) for word in masker.command(given.cmdline())]
-    watched, seconds, bytes_move = _sample(ranks)
-    waits, motions, remarks = [], {}, []
-    for one in watched:
-        if not (after := one.counts_if_alive()):
-            remarks.append(f"rank {one.rank}, which ended while it was watched")
-        elif not one.stacks:
-            remarks.append(f"rank {one.rank}, whose stack cannot be read: {one.problem}")
+def _observe_job(process: psutil.Process, masker: Masker) -> Node:
+    """Watch the ranks of the job that a process belongs to. The result has a stall if no rank made progress."""
+    ranks = find_ranks(process)
+    command = [one_line(word) for word in masker.command(process.cmdline())]
+    node = Node("attached", socket.gethostname(), command)
+    watched_ranks, seconds, is_transferring = _watch_ranks(ranks)
+    activities = {}
+    for watched in watched_ranks:
+        if not (counters := watched.counters_if_alive()):
+            node.remarks.append(f"Rank {watched.rank} exited while ddprepro was watching it.")
+        elif not watched.stacks:
+            node.remarks.append(f"The stack of rank {watched.rank} could not be read: {watched.read_error}.")
         else:
-            waits.append(one.wait(ranks.world_size, seconds))
-            motions[one.rank] = motion(waits[-1], one.stacks, one.before, after, one.base)
-            remarks += _remarks_on(one, waits[-1])
-    if not waits:
-        raise UsageError(f"no rank of process {given.pid} could be read: {'; '.join(remarks[:1]) or 'it has ended'}")
+            state = watched.usual_state(ranks.world_size, seconds)
+            node.waits.append(state)
+            increase = counters.since(watched.counters_at_start)
+            activities[watched.rank] = classify_activity(state, watched.stacks, increase, watched.base)
+            node.remarks.extend(watched.remarks(state.frame.file))
+    if not node.waits:
+        reason = node.remarks[0] if node.remarks else "The job has exited."
+        raise UsageError(f"no rank of process {process.pid} could be read. {reason}")
     if not ranks.are_numbered:
-        pids = ", ".join(str(wait.pid) for wait in waits)
-        remarks.append(f"the ranks' own numbers, and any on other hosts: these are in the order of starting ({pids})")
-    node = Node("attached", socket.gethostname(), command, waits=waits, remarks=remarks)
-    held = [wait.rank for wait in waits if is_waiting(wait) and motions[wait.rank] is Motion.NONE]
-    moving = [rank for rank, how in motions.items() if how is Motion.WORKS or (how is Motion.STIRS and not held)]
-    if bytes_move or (moving and not held):
-        return node
-    if moving:
-        remark = f"whether the work of {name_ranks(moving)} ends: {name_ranks(held)} waited all the time"
-        return replace(node, remarks=[*remarks, remark])
-    remark = f"what takes longer than {seconds:.0f} s, such as a slow save, looks the same: attach again to tell"
-    return replace(
-        node, stalls=[Stall(_with_workers(waits, watched), seconds, is_long=True)], remarks=[*remarks, remark]
-    )
+        pids = ", ".join(str(state.pid) for state in node.waits)
+        node.remarks.append(
+            "The real rank numbers are unknown, and ranks on other nodes were not checked. "
+            f"The ranks shown are numbered in the order in which they started (processes {pids})."
+        )
+    blocked = [state.rank for state in node.waits if is_waiting(state) and activities[state.rank] is Activity.IDLE]
+    counts_as_progress = {Activity.WORKING} if blocked else {Activity.WORKING, Activity.WAKING}
+    active = [rank for rank, activity in activities.items() if activity in counts_as_progress]
+    if active and blocked and not is_transferring:
+        node.remarks.append(
+            f"While {name_ranks(active)} kept working, {name_ranks(blocked)} waited the whole time. "
+            "ddprepro cannot tell whether that work will finish."
+        )
+    elif not active and not is_transferring:
+        node.stalls.append(Stall(_with_worker_stacks(node.waits, watched_ranks), seconds, is_long=True))
+        node.remarks.append(
+            f"The job was watched for only {seconds:.0f} s, so a slow operation, such as saving a checkpoint, "
+            "also looks like a hang. Run attach again to see whether the job has continued."
+        )
+    return node
 
 
 def attach(pid: int) -> Recording:
+    """Record a running job, given the process id of its launcher or of any rank."""
     try:
-        process = _process(pid)
-        masker = Masker(process.cmdline(), process.environ())
-        return Recording([masker.fields(_look(process, masker))])
+        process = _open_process(pid)
+        masker = Masker(process.cmdline(), process.environ())  # environ() fails early if the process may not be read.
+        return Recording([masker.fields(_observe_job(process, masker))])
     except psutil.NoSuchProcess:
-        raise UsageError(f"there is no process {pid}: it has ended, or is on another host or in a container") from None
-    except (psutil.AccessDenied, PermissionError, py_spy.NotPermitted):
-        raise _no_rights(pid) from None
+        raise UsageError(f"there is no process {pid}; it has exited, or is on another node or in a container") from None
+    except (psutil.AccessDenied, PermissionError, py_spy.PtraceDenied):
+        raise _permission_error(pid) from None

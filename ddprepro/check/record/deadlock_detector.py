@@ -1,92 +1,109 @@
-"""Proving that no rank can be released by a call. That they are motionless is not enough."""
+"""Proving a deadlock: every rank is blocked in a distributed call, and nothing is left that could unblock one.
+
+A "doubt" is a reason why blocked ranks may still continue. An "obstacle" is a lasting doubt, such as the use of a GPU.
+Both are lower-case clauses, which messages put after "because".
+"""
 
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 
 import psutil
 
-from ddprepro.check.record.tcp_connections import Connection, leaving_the_job, read_connections
+from ddprepro.check.record.tcp_connections import TcpConnection, external_connections, read_connections
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import all_ranks_blocked, has_every_rank, is_deadlock
 from ddprepro.text import name_ranks, one_line
 
-SECONDS_TO_PROVE = 9.0  # from the first sample of a rank at rest, which may come a second after it stopped
-_SECONDS_BEFORE_A_CLOSE_LOOK = 2.0
-_QUIET_LOOKS = 8
-_RUN_NATIVE_CODE = ("backward", "DDP.forward")
-_SECONDS_BETWEEN_ROUTINE_LOOKS = 10.0
+SECONDS_TO_PROVE = 9.0  # counted from a rank's first idle stack snapshot, which may come a second after it blocked
+_MIN_BLOCKED_SECONDS = 2.0  # After this time, the connections are read at every poll.
+_MIN_POLLS_WITHOUT_DOUBT = 8
+_CALLS_WITH_NATIVE_CODE = ("backward", "DDP.forward")
+_SECONDS_BETWEEN_ROUTINE_READS = 10.0
 
 
-def _obstacles_in(wait: RankState) -> Iterator[tuple[str, str]]:
-    """What could release this rank, or hide its progress: a kind, and its description."""
-    rank, progress = f"rank {wait.rank}", wait.progress
-    if progress.accelerated:
-        yield "device", f"{rank} uses a GPU, whose work and transfers cannot be seen"
-    if progress.other_backend:
-        yield "backend", f"{rank} uses a backend whose transfers cannot be seen"
-    if wait.threads:
-        yield "thread", f"{rank} has another thread that could make a call: {one_line(', '.join(wait.threads))}"
+def _obstacles_of(state: RankState) -> Iterator[tuple[str, str]]:
+    """Yield a category and a description for each thing that could unblock this rank or hide its progress."""
+    if state.progress.accelerated:
+        yield "device", f"rank {state.rank} uses a GPU, whose work and transfers ddprepro cannot observe"
+    if state.progress.other_backend:
+        yield "backend", f"rank {state.rank} uses a backend whose transfers ddprepro cannot observe"
+    if state.threads:
+        threads = one_line(", ".join(state.threads))
+        yield "thread", f"rank {state.rank} has another thread that could make a distributed call ({threads})"
 
 
-def reprieve(waits: list[RankState]) -> str | None:
-    """Why a job in a deadlock may yet finish: torch ends a wait with an error in the end, and some jobs expect that."""
-    if any(wait.progress.short_timeout for wait in waits):
-        return "the job has set a time-out of its own, and may survive it"
-    if any(wait.progress.restarts_left > 0 for wait in waits):
-        return "torchrun will restart the job after the process group's time-out"
+def reprieve(states: list[RankState]) -> str | None:
+    """Return the reason not to kill a deadlocked job, if there is one.
+
+    torch raises an error when a collective times out, and some jobs expect that error and recover from it.
+    """
+    if any(state.progress.short_timeout for state in states):
+        return "the job has set its own timeout, and may recover when it expires"
+    if any(state.progress.restarts_left > 0 for state in states):
+        return "torchrun will restart the job after the process group times out"
     return None
 
 
+@dataclass
 class DeadlockDetector:
-    """Give it the ranks' places about twice a second."""
+    """A detector that proves deadlocks. Call `update` with the states of the ranks about twice a second."""
 
-    def __init__(
-        self, new_groups_differ: Callable[[], bool], ranks_with_unmatched_calls: Callable[[], set[int]]
-    ) -> None:
-        self.is_complete = self.bytes_move = False
-        self._new_groups_differ = new_groups_differ
-        self._ranks_with_unmatched_calls = ranks_with_unmatched_calls
-        self.doubts: list[str] = []  # about the present wait
-        self.obstacles: dict[str, str] = {}  # by kind, from the whole run
-        self._quiet_looks = 0
-        self._connections: set[Connection] = set()
-        self._looked_at = 0.0
+    new_groups_differ: Callable[[], bool]
+    ranks_with_unmatched_calls: Callable[[], set[int]]
+    is_complete: bool = False  # True while a deadlock is proved
+    is_transferring: bool = False  # True if data moved between the ranks since the connections were last read
+    doubts: list[str] = field(default_factory=list)  # at the latest poll
+    obstacles: dict[str, str] = field(default_factory=dict)  # the first of each category in the whole job
+    _polls_without_doubt: int = 0
+    _connections: set[TcpConnection] = field(default_factory=set)
+    _connections_read_at: float = 0.0
 
-    def update(self, waits: list[RankState]) -> None:
-        self.is_complete = self.bytes_move = False
-        obstacles = dict(found for wait in reversed(waits) for found in _obstacles_in(wait))
+    def update(self, states: list[RankState]) -> None:
+        """Decide from the latest states whether a deadlock is proved.
+
+        The connections are also read now and then while the job makes progress. That only serves the summary, which
+        must not claim that a deadlock would have been detected in a job with a peer outside it.
+        """
+        self.is_complete = self.is_transferring = False
+        obstacles = dict(obstacle for state in reversed(states) for obstacle in _obstacles_of(state))
         self.obstacles = obstacles | self.obstacles
         self.doubts = list(obstacles.values())
-        waiting = all_ranks_blocked(waits, _SECONDS_BEFORE_A_CLOSE_LOOK)
-        # A routine look only serves the summary, which must not say that a deadlock would have been proved.
-        is_due = not self.obstacles and time.monotonic() - self._looked_at > _SECONDS_BETWEEN_ROUTINE_LOOKS
-        if not obstacles and (waiting or (is_due and has_every_rank(waits))):
-            self.doubts += self._look_at_connections(waits)
-        if waiting and any(wait.call == "new_group" for wait in waits) and not self._new_groups_differ():
-            self.doubts.append("a group is being made, through a store that may be slow")
-        if waiting:
-            self.doubts += self._look_for_unfinished_calls(waits)
-        self._quiet_looks = self._quiet_looks + 1 if waiting and not self.doubts else 0
-        self.is_complete = self._quiet_looks >= _QUIET_LOOKS and is_deadlock(waits, SECONDS_TO_PROVE)
+        all_blocked = all_ranks_blocked(states, _MIN_BLOCKED_SECONDS)
+        is_due = not self.obstacles and time.monotonic() - self._connections_read_at > _SECONDS_BETWEEN_ROUTINE_READS
+        if not obstacles and (all_blocked or (is_due and has_every_rank(states))):
+            self.doubts += self._doubts_from_connections(states)
+        if all_blocked:
+            self.doubts += self._doubts_from_calls(states)
+        self._polls_without_doubt = self._polls_without_doubt + 1 if all_blocked and not self.doubts else 0
+        if self._polls_without_doubt >= _MIN_POLLS_WITHOUT_DOUBT:
+            self.is_complete = is_deadlock(states, SECONDS_TO_PROVE)
 
-    def _look_for_unfinished_calls(self, waits: list[RankState]) -> Iterator[str]:
-        """A backward pass or a forward pass runs native code, which may be waiting for anything."""
-        unproved = {wait.rank for wait in waits if wait.call in _RUN_NATIVE_CODE and not wait.progress.unfinished}
-        if unproved and (ranks := unproved - self._ranks_with_unmatched_calls()):
-            yield f"no collective is known to be unfinished on {name_ranks(ranks)}, so native code may be at work there"
+    def _doubts_from_calls(self, states: list[RankState]) -> Iterator[str]:
+        """Yield a doubt for calls that may be waiting for something other than a rank.
 
-    def _look_at_connections(self, waits: list[RankState]) -> Iterator[str]:
-        earlier, self._looked_at = self._connections, time.monotonic()
+        `new_group` waits for the store. A forward or backward pass runs native code, which may wait for anything.
+        """
+        if any(state.call == "new_group" for state in states) and not self.new_groups_differ():
+            yield "new_group is creating a process group, and the store that it uses may be slow"
+        in_native_code = [state for state in states if state.call in _CALLS_WITH_NATIVE_CODE]
+        ranks = {state.rank for state in in_native_code if not state.progress.unfinished}
+        if ranks and (ranks := ranks - self.ranks_with_unmatched_calls()):
+            yield f"no collective is known to be unfinished on {name_ranks(ranks)}, where native code may be running"
+
+    def _doubts_from_connections(self, states: list[RankState]) -> Iterator[str]:
+        previous = self._connections
+        self._connections_read_at = time.monotonic()
         try:
-            self._connections = read_connections({wait.rank: wait.pid for wait in waits})
+            self._connections = read_connections({state.rank: state.pid for state in states})
         except (OSError, psutil.Error):
-            yield "the ranks' connections cannot be read"
+            yield "the ranks' TCP connections cannot be read"
             return
-        if outside := leaving_the_job(self._connections):
-            doubt = f"rank {min(outside)[0]} is connected to a process that is not one of the ranks"
-            if outside & leaving_the_job(earlier):  # and so it is not just being opened or closed
+        if external := external_connections(self._connections):
+            doubt = f"rank {min(external)[0]} is connected to a process that is not one of the ranks"
+            if external & external_connections(previous):  # It was seen twice, so it is not just opening or closing.
                 self.obstacles.setdefault("peer", doubt)
             yield doubt
-        if self._connections != earlier or any(connection.unsent for connection in self._connections):
-            self.bytes_move = self._connections != earlier and bool(earlier)
-            yield "bytes are moving between the ranks"
+        if self._connections != previous or any(connection.unsent_bytes for connection in self._connections):
+            self.is_transferring = self._connections != previous and bool(previous)
+            yield "data is still being transferred between the ranks"

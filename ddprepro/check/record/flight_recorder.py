@@ -1,4 +1,7 @@
-"""The ranks' Flight Recorder dumps, as a table of calls. They lack the reduce operation, the root and the tally."""
+"""Converting the ranks' Flight Recorder dumps to a table of collectives.
+
+Unlike the probe's data, dumps do not have the reduce operation, the root rank or the step counters.
+"""
 
 import math
 import re
@@ -8,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from ddprepro.check.record.control_flow import surroundings
-from ddprepro.check.record.flight_recorder_file import BadDump, Dump, DumpFrame, Entry, read_dump
-from ddprepro.check.record.py_spy import frame_at
+from ddprepro.check.record.flight_recorder_file import BadDump, Dump, DumpEntry, DumpFrame, read_dump
+from ddprepro.check.record.py_spy import frame_with_source
 from ddprepro.evidence.collectives import (
     CollectiveArguments,
     CollectiveLog,
@@ -24,8 +27,10 @@ from ddprepro.probe.library_frames import enclosing_torch_call
 from ddprepro.text import one_line
 
 _MAX_FRAMES = 200
-_EVERYONE = "1"
-# c10's names, with Python's and their bytes.
+_DEFAULT_GROUP_NAME = "1"  # as the probe names it
+_UNNAMED_GROUPS = "Only the default process group was checked, because this torch's gloo dumps do not name the others."
+_EMPTY_DUMP = "A dump lists no collective. Either its rank made none, or TORCH_FR_BUFFER_SIZE was 0."
+# For each of c10's dtypes, its name in Python and its size in bytes.
 _DTYPES = {
     "Byte": ("uint8", 1),
     "Char": ("int8", 1),
@@ -42,126 +47,144 @@ _DTYPES = {
 }
 
 
-def rank_in_name(path: str) -> int | None:
+def rank_in_file_name(path: str) -> int | None:
+    """Return the number after "rank" in a file's name, or else the last number in the name."""
     name = Path(path).name
     numbers = re.findall(r"(?i)rank\D?(\d{1,6})(?!\d)", name) or re.findall(r"(?<!\d)\d{1,6}(?!\d)", name)
     return int(numbers[-1]) if numbers else None
 
 
-def _operation(entry: Entry) -> str | None:
+def _collective_name(entry: DumpEntry) -> str | None:
     return None if entry.is_p2p else operation_named(entry.profiling_name.partition(":")[2])
 
 
-def _arguments(entry: Entry) -> CollectiveArguments:
-    operation = _operation(entry) or ""
-    inputs, outputs = (entry.input_sizes, entry.input_dtypes), (entry.output_sizes, entry.output_dtypes)
-    shapes, dtypes = outputs if operation == "scatter" or not entry.input_sizes else inputs
+def _collective_arguments(entry: DumpEntry) -> CollectiveArguments:
+    operation = _collective_name(entry) or ""
+    shapes, dtypes = entry.input_sizes, entry.input_dtypes
+    if operation == "scatter" or not shapes:
+        shapes, dtypes = entry.output_sizes, entry.output_dtypes
     if operation == "barrier" or not shapes:
         return CollectiveArguments(operation)
-    dtype, width = _DTYPES.get(dtypes[0], (one_line(dtypes[0], 24), 1)) if dtypes else ("", 1)
-    sized = [] if operation == "all_to_all" else (outputs if operation in SIZED_BY_OUTPUTS else inputs)[0]
-    return CollectiveArguments(
-        operation, dtype, str(shapes[0][:8]), width * sum(math.prod(shape[:64]) for shape in sized)
-    )
+    dtype, item_bytes = _DTYPES.get(dtypes[0], (one_line(dtypes[0], 24), 1)) if dtypes else ("", 1)
+    compared_shapes = entry.output_sizes if operation in SIZED_BY_OUTPUTS else entry.input_sizes
+    numel = 0 if operation == "all_to_all" else sum(math.prod(shape[:64]) for shape in compared_shapes)
+    return CollectiveArguments(operation, dtype, str(shapes[0][:8]), item_bytes * numel)
 
 
-def _members(dump: Dump, name: str) -> list[int]:
-    ranks = dump.pg_config[name].ranks if name in dump.pg_config else ""
+def _group_ranks(dump: Dump, group_name: str) -> list[int]:
+    ranks = dump.pg_config[group_name].ranks if group_name in dump.pg_config else ""
     return [int(rank) for rank in re.findall(r"\d+", str(ranks)) if len(rank) <= 6]
 
 
-def _first_unfinished(entries: dict[int, Entry], says_completed: bool) -> int:
-    """An older gloo calls no entry completed, and retires one that timed out too. So its last may be either."""
+def _first_unfinished(entries: dict[int, DumpEntry], is_old_gloo: bool) -> int:
+    """Return the number of the first collective that may not have completed, or 0 if all have.
+
+    An older gloo never marks an entry as completed. It retires an entry that finished, but also one that timed out,
+    so its last entry may be either.
+    """
     for number, entry in entries.items():
-        if entry.state != "completed" and (says_completed or not entry.retired or number == max(entries)):
+        if entry.state != "completed" and (not is_old_gloo or not entry.retired or number == max(entries)):
             return number
     return 0
 
 
+def _collectives_by_number(entries: list[DumpEntry], has_first_entry: bool, is_old_gloo: bool) -> dict[int, DumpEntry]:
+    """Return the collectives of one process group, by numbers that can be compared between ranks.
+
+    An older gloo counts sends and receives in its sequence numbers, and those differ between healthy ranks. Its
+    collectives are counted again from the start, which is possible only if the dump still has its first entry.
+    """
+    collectives: dict[int, DumpEntry] = {}
+    for entry in filter(_collective_name, entries):
+        collectives.setdefault(entry.collective_seq_id, entry)
+    if is_old_gloo and has_first_entry:
+        return dict(enumerate(collectives.values(), 1))
+    if is_old_gloo and collectives and max(collectives) - min(collectives) >= len(collectives):
+        raise BadDump("its sequence numbers also count sends and receives, and its first entries were overwritten")
+    return dict(sorted(collectives.items()))
+
+
 class DumpReader:
+    """A builder of a CollectiveTable. Call `add` for each rank's dump, and then `table`."""
+
     def __init__(self, base: Path) -> None:
-        self.remarks: list[str] = []
+        self.remarks: list[str] = []  # sentences about what could not be checked
         self._base = base
-        self._sites: dict[tuple[Any, ...], int] = {}
         self._table = CollectiveTable()
-        self._arguments: dict[CollectiveArguments, int] = {}
-        self._names: dict[int, str] = {}  # by rank
+        self._site_indices: dict[tuple[Any, ...], int] = {}
+        self._argument_indices: dict[CollectiveArguments, int] = {}
+        self._paths_by_rank: dict[int, str] = {}
         self._world_size = 0
 
-    def add(self, name: str) -> None:
+    def add(self, path: str) -> None:
+        """Read one rank's dump. If it cannot be used, add a remark that says why."""
         try:
-            rank = rank_in_name(name)
-            dump = read_dump(Path(name))
+            rank = rank_in_file_name(path)
+            dump = read_dump(Path(path))
             if rank is None:
-                raise BadDump("its name must end in its rank, as torch's do")
-            if rank in self._names:
-                raise BadDump(f"{self._names[rank]} is rank {rank}'s too; give one run's dumps")
-            everyone = _members(dump, "0")
-            if everyone and rank not in everyone:
-                raise BadDump(f"its name says rank {rank}, in a job of {len(everyone)}")
-            self._table.logs.extend(self._logs(rank, dump))
+                raise BadDump("its file name must end in its rank, as in nccl_trace_rank_0")
+            if rank in self._paths_by_rank:
+                raise BadDump(f"{self._paths_by_rank[rank]} is also from rank {rank}; give the dumps of only one job")
+            all_ranks = _group_ranks(dump, "0")
+            if all_ranks and rank not in all_ranks:
+                raise BadDump(f"its file name says rank {rank}, but its world size is {len(all_ranks)}")
+            self._table.logs.extend(self._logs_of(rank, dump))
         except BadDump as error:
-            self.remarks.append(f"the dump {one_line(name)}: {error}")
+            self.remarks.append(f"ddprepro could not use the dump {one_line(path)}: {error}.")
             return
-        self._names[rank] = one_line(name)
+        self._paths_by_rank[rank] = one_line(path)
         if not dump.entries:
-            self.remarks.append("a dump lists no call: its rank made none, or TORCH_FR_BUFFER_SIZE was 0")
-        highest = max([rank, *(member for group in dump.pg_config for member in _members(dump, group))])
-        self._world_size = max(self._world_size, highest + 1)
+            self.remarks.append(_EMPTY_DUMP)
+        highest_rank = max([rank, *(member for group in dump.pg_config for member in _group_ranks(dump, group))])
+        self._world_size = max(self._world_size, highest_rank + 1)
 
     def table(self) -> CollectiveTable:
-        logs = [
-            replace(log, world_size=self._world_size, members=log.members * (len(log.members) < self._world_size))
-            for log in self._table.logs
-        ]
-        return CollectiveTable(self._table.sites, list(self._arguments), logs)
+        """Return the collectives of all dumps. As in the probe's data, a group of all ranks lists no members."""
+        logs = []
+        for log in self._table.logs:
+            members = log.members if len(log.members) < self._world_size else []
+            logs.append(replace(log, world_size=self._world_size, members=members))
+        return CollectiveTable(self._table.sites, list(self._argument_indices), logs)
 
-    def _logs(self, rank: int, dump: Dump) -> list[CollectiveLog]:
+    def _logs_of(self, rank: int, dump: Dump) -> list[CollectiveLog]:
+        """Return one log for each process group in a rank's dump."""
         if not dump.entries and any(status.last_enqueued_collective > 0 for status in dump.pg_status.values()):
-            raise BadDump("it lists none of the rank's calls; dump with includeCollectives, and without onlyActive")
-        groups: dict[str, list[Entry]] = defaultdict(list, {"": []})
+            raise BadDump("it lists none of the rank's collectives; dump with includeCollectives, and not onlyActive")
+        entries_by_group: dict[str, list[DumpEntry]] = defaultdict(list, {"": []})  # "" is the default group.
         for entry in dump.entries:
             name, description = entry.process_group
             if description == "default_pg" or name == "0" or (not name and not entry.pg_id):
-                groups[""].append(entry)
+                entries_by_group[""].append(entry)
             elif name:
-                groups[name].append(entry)
+                entries_by_group[name].append(entry)
             else:
-                self.remarks.append("groups other than the default one, which this torch's dumps of gloo do not name")
-        says_completed = any(entry.state == "completed" or "gloo" not in entry.profiling_name for entry in dump.entries)
-        is_whole = bool(dump.entries) and dump.entries[0].record_id == 0
+                self.remarks.append(_UNNAMED_GROUPS)
+        is_old_gloo = all("gloo" in entry.profiling_name and entry.state != "completed" for entry in dump.entries)
+        has_first_entry = bool(dump.entries) and dump.entries[0].record_id == 0
         logs = []
-        for name, entries in groups.items():
-            calls = self._numbered(entries, is_whole, says_completed)
-            rows = [CollectiveRow(number, 0, self._site(entry), self._index(entry)) for number, entry in calls.items()]
-            whose = (f"torch's {one_line(name, 64)}", _members(dump, name)) if name else (_EVERYONE, [])
-            logs.append(CollectiveLog(0, "", rank, 0, *whose, packed(rows), _first_unfinished(calls, says_completed)))
+        for name, entries in entries_by_group.items():
+            collectives = _collectives_by_number(entries, has_first_entry, is_old_gloo)
+            rows = packed(self._row(number, entry) for number, entry in collectives.items())
+            group = (f"torch's {one_line(name, 64)}", _group_ranks(dump, name)) if name else (_DEFAULT_GROUP_NAME, [])
+            logs.append(CollectiveLog(0, "", rank, 0, *group, rows, _first_unfinished(collectives, is_old_gloo)))
         return logs
 
-    def _numbered(self, entries: list[Entry], is_whole: bool, says_completed: bool) -> dict[int, Entry]:
-        calls: dict[int, Entry] = {}
-        for entry in filter(_operation, entries):
-            calls.setdefault(entry.collective_seq_id, entry)
-        if says_completed or not calls or (max(calls) - min(calls) < len(calls) and not is_whole):
-            return dict(sorted(calls.items()))
-        # An older gloo's numbers count sends and receives too, which differ between sound ranks.
-        if not is_whole:
-            raise BadDump("its calls are numbered together with its sends, and it no longer has the first of them")
-        return dict(enumerate(calls.values(), 1))
+    def _row(self, number: int, entry: DumpEntry) -> CollectiveRow:
+        site_index = self._site_index(entry)
+        argument_index = self._argument_indices.setdefault(_collective_arguments(entry), len(self._argument_indices))
+        return CollectiveRow(number, 0, site_index, argument_index)
 
-    def _index(self, entry: Entry) -> int:
-        return self._arguments.setdefault(_arguments(entry), len(self._arguments))
-
-    def _site(self, entry: Entry) -> int:
+    def _site_index(self, entry: DumpEntry) -> int:
+        """Return the index of the entry's call site in the table, and add the site if it is new."""
         try:
             key = tuple((frame["filename"], frame["line"], frame["name"]) for frame in entry.frames[:_MAX_FRAMES])
-            if key in self._sites:
-                return self._sites[key]
-            given = [DumpFrame(filename=file, line=line, name=name) for file, line, name in reversed(key)]
+            if key in self._site_indices:
+                return self._site_indices[key]
+            frames = [DumpFrame(filename=file, line=line, name=name) for file, line, name in reversed(key)]
         except (TypeError, LookupError, ValueError):
-            raise BadDump("an entry's frames are damaged") from None
-        stack = [frame_at(frame.filename, frame.line, frame.name, self._base) for frame in given]
-        own, via = user_frames(stack), enclosing_torch_call([(frame.file, frame.function) for frame in stack])
-        self._sites[key] = len(self._table.sites)
-        self._table.sites.append(CollectiveSite(own, via, surroundings=surroundings(own, self._base)))
-        return self._sites[key]
+            raise BadDump("an entry's stack frames are damaged") from None
+        stack = [frame_with_source(frame.filename, frame.line, frame.name, self._base) for frame in frames]
+        user_stack = user_frames(stack)
+        via = enclosing_torch_call([(frame.file, frame.function) for frame in stack])
+        self._table.sites.append(CollectiveSite(user_stack, via, surroundings=surroundings(user_stack, self._base)))
+        return self._site_indices.setdefault(key, len(self._table.sites) - 1)

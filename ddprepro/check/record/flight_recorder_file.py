@@ -1,4 +1,4 @@
-"""One file from torch's Flight Recorder. It is a pickle, which is read as plain data, and so runs nothing."""
+"""Reading one dump file of torch's Flight Recorder. It is a pickle, but only plain data is loaded, so no code runs."""
 
 import pickle
 from pathlib import Path
@@ -6,17 +6,20 @@ from typing import Any, NoReturn
 
 from pydantic import BaseModel, Field, ValidationError
 
+from ddprepro.evidence.events import describe_validation_error
 from ddprepro.text import one_line
 
-_MAX_BYTES = 128_000_000
-_MAX_ENTRIES = 20_000  # the latest
+_MAX_FILE_BYTES = 128_000_000
+_MAX_ENTRIES = 20_000  # Only the latest entries are read.
 
 
 class BadDump(Exception):
-    pass
+    """A dump cannot be used. The message is a clause that says why."""
 
 
-class Entry(BaseModel):
+class DumpEntry(BaseModel):
+    """One collective, send or receive in a dump. The fields have torch's names."""
+
     record_id: int = -1
     pg_id: int = 0
     process_group: tuple[str, str] = ("", "")  # its name and its description
@@ -29,49 +32,59 @@ class Entry(BaseModel):
     state: str = ""
     retired: bool = False
     is_p2p: bool = False
-    frames: Any = ()  # innermost first; checked once for each place, since they are most of a dump
+    frames: Any = ()  # innermost first; they are most of a dump, so each distinct stack is validated only once
 
 
 class DumpFrame(BaseModel):
+    """One frame of the stack of a DumpEntry."""
+
     filename: str
     line: int
     name: str
 
 
-class Group(BaseModel):
+class DumpGroupConfig(BaseModel):
+    """The members of one process group in a dump."""
+
     ranks: str | list[int] = "[]"
 
 
-class Status(BaseModel):
+class DumpGroupStatus(BaseModel):
+    """The progress of one process group in a dump."""
+
     last_enqueued_collective: int = -1
 
 
 class Dump(BaseModel):
-    entries: list[Entry] = []
-    pg_config: dict[str, Group] = {}
-    pg_status: dict[str | int, Status] = {}
+    """The parts of one rank's Flight Recorder dump that ddprepro uses."""
+
+    entries: list[DumpEntry] = []
+    pg_config: dict[str, DumpGroupConfig] = {}
+    pg_status: dict[str | int, DumpGroupStatus] = {}
 
 
-class _PlainData(pickle.Unpickler):
+class _PlainDataUnpickler(pickle.Unpickler):
+    """An unpickler that refuses to load any class or function."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
-        raise BadDump(f"it asks for {one_line(f'{module}.{name}', 80)}, and only plain data is loaded")
+        raise BadDump(f"it refers to {one_line(f'{module}.{name}', 80)}, but for safety only plain data is loaded")
 
 
 def read_dump(path: Path) -> Dump:
+    """Read and validate a dump. Raise BadDump for any problem."""
     try:
-        if path.stat().st_size > _MAX_BYTES:
-            raise BadDump(f"it is over the limit of {_MAX_BYTES // 10**6} MB")
+        if path.stat().st_size > _MAX_FILE_BYTES:
+            raise BadDump(f"it is over the limit of {_MAX_FILE_BYTES // 10**6} MB")
         with path.open("rb") as file:
-            data = _PlainData(file).load()
+            data = _PlainDataUnpickler(file).load()
         if not {"entries", "pg_config"} & data.keys():
-            raise BadDump("it is no Flight Recorder dump")
+            raise BadDump("it is not a Flight Recorder dump")
         return Dump.model_validate(data | {"entries": data.get("entries", [])[-_MAX_ENTRIES:]})
     except BadDump:
         raise
     except ValidationError as error:
-        problem = error.errors()[0]
-        raise BadDump(one_line(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}")) from None
+        raise BadDump(describe_validation_error(error)) from None
     except OSError as error:
         raise BadDump(error.strerror) from None
-    except Exception:  # pickle documents no end to what damaged data may raise
-        raise BadDump("it is cut short, or damaged") from None
+    except Exception:  # pickle's documentation says that damaged data can raise any exception.
+        raise BadDump("it is cut short or damaged") from None

@@ -13,13 +13,13 @@ from pathlib import Path
 
 import psutil
 
-from ddprepro.check.record import scratch_folder
-from ddprepro.check.record.job_monitor import Watch
-from ddprepro.check.record.open_files import wait_for_saves
+from ddprepro.check.record.job_monitor import JobMonitor
 from ddprepro.check.record.options import Request
+from ddprepro.check.record.pending_writes import wait_for_saves
 from ddprepro.check.record.recorder import Recorder
-from ddprepro.check.record.step_limit import end_at_step_limit
-from ddprepro.check.record.supervised_command import Command, Outcome
+from ddprepro.check.record.scratch_folder import has_reached_step_limit, scratch_folder, why_evidence_was_lost
+from ddprepro.check.record.step_limit import kill_at_step_limit
+from ddprepro.check.record.supervised_command import SupervisedCommand
 from ddprepro.errors import UsageError
 from ddprepro.evidence.recording import LeftoverProcess, Node, Recording
 from ddprepro.masking import Masker
@@ -29,88 +29,101 @@ from ddprepro.text import one_line, printable
 
 
 @dataclass(frozen=True)
-class Launched:
+class LaunchResult:
+    """The recording of a job, with the facts that only the `check` that ran the job knows."""
+
     recording: Recording
-    job_status: int  # as a shell would give it, whoever ended the job
+    job_status: int  # the exit status as a shell would report it, even if ddprepro killed the job
     died_of_ctrl_c: bool
-    recording_problem: str | None
+    recording_problem: str | None  # why the --record folder could not be written to the end
 
 
-def _require_runnable(request: Request) -> None:
-    name = request.command[0]
-    path = os.path.join(request.cwd, name) if request.cwd and "/" in name else name
-    if not shutil.which(path, path=request.variables.get("PATH")):
+def _require_runnable(options: Request) -> None:
+    name = options.command[0]
+    path = os.path.join(options.cwd, name) if options.cwd and "/" in name else name
+    if not shutil.which(path, path=options.variables.get("PATH")):
         hint = "; to run a script, write: ddprepro check -- python FILE" if name.endswith(".py") else ""
-        raise UsageError(f"'{name}' is not a command that can be run{hint}")
+        raise UsageError(f"the command '{name}' was not found or is not executable{hint}")
 
 
-def _variables(request: Request, folder: Path) -> dict[str, str]:
-    return with_probe(request.variables) | {
-        protocol.FOLDER_VARIABLE: str(folder),
+def _job_environment(options: Request, scratch: Path) -> dict[str, str]:
+    return with_probe(options.variables) | {
+        protocol.FOLDER_VARIABLE: str(scratch),
         protocol.CHECK_VARIABLE: "1",
-        protocol.STEPS_VARIABLE: str(request.steps or ""),
-        protocol.RECORDING_VARIABLE: "1" if request.keep_in else "",
-        "DDPREPRO_NO_PYTHONPATH": "" if request.variables.get("PYTHONPATH") else "1",
+        protocol.STEPS_VARIABLE: str(options.steps or ""),
+        protocol.RECORDING_VARIABLE: "1" if options.keep_in else "",
+        "DDPREPRO_NO_PYTHONPATH": "" if options.variables.get("PYTHONPATH") else "1",
     }
 
 
-def _leftovers(outcome: Outcome, masker: Masker) -> list[LeftoverProcess]:
+def _leftover_processes(pids: list[int], masker: Masker) -> list[LeftoverProcess]:
     leftovers = []
-    for pid in outcome.left_running:
+    for pid in pids:
         with contextlib.suppress(psutil.Error):
-            leftovers.append(
-                LeftoverProcess(pid, one_line(" ".join(masker.command(psutil.Process(pid).cmdline())), 120))
-            )
+            command = " ".join(masker.command(psutil.Process(pid).cmdline()))
+            leftovers.append(LeftoverProcess(pid, one_line(command, 120)))
     return leftovers
 
 
-def _after_its_own_end(node: Node, command: Command, watch: Watch, folder: Path) -> Node:
-    returncode = command.outcome.returncode
-    # A job may take these two as a cue to save a checkpoint, and carry on.
-    if_it_failed = (signal.SIGHUP, signal.SIGQUIT) if returncode else ()
-    interrupted_at = command.last_signalled(signal.SIGINT, signal.SIGTERM, *if_it_failed)
-    return replace(
-        node,
-        ending="interrupted" if interrupted_at else "steps" if scratch_folder.has_reached_its_steps(folder) else "exit",
-        returncode=returncode,
-        interrupted_at=interrupted_at,
-        waits=watch.waits_before_interruption,
-        deadlock=node.deadlock if returncode or interrupted_at else [],
-    )
+def _with_exit_status(node: Node, command: SupervisedCommand, monitor: JobMonitor, scratch: Path) -> Node:
+    """Complete the node of a command that exited by itself.
+
+    SIGHUP and SIGQUIT count as an interruption only if the command failed, because a job may handle them by saving a
+    checkpoint and then continue.
+    """
+    returncode = command.result.returncode
+    fatal_signals = (signal.SIGHUP, signal.SIGQUIT) if returncode else ()
+    interrupted_at = command.last_signal_time(signal.SIGINT, signal.SIGTERM, *fatal_signals)
+    node = replace(node, returncode=returncode, interrupted_at=interrupted_at, waits=monitor.states_before_interruption)
+    if interrupted_at:
+        return replace(node, ending="interrupted")
+    deadlock = node.deadlock if returncode else []
+    return replace(node, ending="steps" if has_reached_step_limit(scratch) else "exit", deadlock=deadlock)
 
 
-def launch(request: Request, notify: Callable[[str], None], likely_cause: Callable[[Recording], list[str]]) -> Launched:
-    _require_runnable(request)
-    # Unlike cwd(), the link has an answer for a folder that was removed.
-    base = request.cwd.resolve() if request.cwd else Path("/proc/self/cwd").readlink()
-    masker = Masker(request.command, request.variables)
-    unfinished = Node("cut_off", socket.gethostname(), list(map(printable, masker.command(request.command))))
+def launch(
+    options: Request, notify: Callable[[str], None], likely_cause: Callable[[Recording], list[str]]
+) -> LaunchResult:
+    """Run the command and record it. `notify` prints a notice, and `likely_cause` explains a hang in that notice."""
+    _require_runnable(options)
+    # Unlike Path.cwd(), this link can still be read after the working directory was removed.
+    base = options.cwd.resolve() if options.cwd else Path("/proc/self/cwd").readlink()
+    masker = Masker(options.command, options.variables)
+    running = Node("cut_off", socket.gethostname(), list(map(printable, masker.command(options.command))))
 
     def notify_masked(notice: str) -> None:
         notify(masker.text(notice))
 
-    with scratch_folder.scratch_folder() as folder:
-        watch = Watch(request, folder, base, notify_masked)
-        recorder = Recorder(folder, base, request.keep_in, watch.rings, masker, notify)
-        watch.likely_cause = lambda: likely_cause(recorder.so_far(watch.describe(unfinished)))
-        recorder.keep_up(unfinished)
-        with Command(request, _variables(request, folder), folder) as command:
-            forced = watch.wait_for(command, after_each_look=lambda: recorder.keep_up(watch.describe(unfinished)))
-            node = replace(watch.describe(unfinished), ended_at=time.time())
-            node = replace(node, ending=forced) if forced else _after_its_own_end(node, command, watch, folder)
-            if forced == "steps":
-                is_interrupted = functools.partial(watch.is_interrupted, command)
-                node = replace(node, left_open=end_at_step_limit(command.pid, folder, notify_masked, is_interrupted))
-            recorder.stop_reading(node)  # before SIGTERM is sent, which causes failures of its own
-            if forced in ("deadlock", "timeout"):
-                notify(f"ddprepro: ending the job ({forced}); any error that it prints now is an after-effect")
-                wait_for_saves(command.pid, folder)
-                command.end()
-            outcome = command.outcome
-        node = replace(node, stderr=printable(outcome.stderr), left_running=_leftovers(outcome, masker))
-        return Launched(
-            recorder.finish(replace(node, evidence_lost=scratch_folder.why_evidence_was_lost(folder))),
-            job_status=outcome.returncode if outcome.returncode >= 0 else 128 - outcome.returncode,
-            died_of_ctrl_c=command.had_ctrl_c and node.returncode == -signal.SIGINT,
-            recording_problem=recorder.problem,
-        )
+    with scratch_folder() as scratch:
+        monitor = JobMonitor(options, scratch, base, notify_masked)
+        recorder = Recorder(scratch, base, options.keep_in, monitor.rings, masker, notify)
+        monitor.likely_cause = lambda: likely_cause(recorder.read_all(monitor.with_observations(running)))
+        recorder.save_if_due(running)
+        with SupervisedCommand(options, _job_environment(options, scratch), scratch) as command:
+            stop_reason = monitor.wait_for(command, lambda: recorder.save_if_due(monitor.with_observations(running)))
+            node = replace(monitor.with_observations(running), ended_at=time.time())
+            if stop_reason:
+                node = replace(node, ending=stop_reason)
+            else:
+                node = _with_exit_status(node, command, monitor, scratch)
+            if stop_reason == "steps":
+                is_interrupted = functools.partial(monitor.is_interrupted, command)
+                left_open = kill_at_step_limit(command.supervisor_pid, scratch, notify_masked, is_interrupted)
+                node = replace(node, left_open=left_open)
+            recorder.read_all(node)  # This is the last read, because SIGTERM causes errors of its own.
+            recorder.save(node)
+            if stop_reason in ("deadlock", "timeout"):
+                cause = "The job is deadlocked" if stop_reason == "deadlock" else "The job has reached --timeout"
+                notify(f"ddprepro: {cause}, so it is being stopped. Any error that it prints now is a secondary error.")
+                wait_for_saves(command.supervisor_pid, scratch)
+                command.stop()
+            result = command.result
+        node = replace(node, stderr=printable(result.stderr), evidence_lost=why_evidence_was_lost(scratch))
+        node = replace(node, left_running=_leftover_processes(result.left_running, masker))
+        recorder.save(node)
+    return LaunchResult(
+        recorder.recording(node),
+        job_status=result.returncode if result.returncode >= 0 else 128 - result.returncode,
+        died_of_ctrl_c=command.received_ctrl_c and node.returncode == -signal.SIGINT,
+        recording_problem=recorder.write_error,
+    )

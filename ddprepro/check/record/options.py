@@ -1,4 +1,4 @@
-"""What is asked of a recording."""
+"""The options with which `check` runs and records a command."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,32 +6,34 @@ from typing import Literal, get_args
 
 from ddprepro.errors import UsageError, check_seconds
 
-Output = Literal["hidden", "shown", "on_stderr"]
+OutputMode = Literal["hidden", "shown", "on_stderr"]
 
 
 @dataclass(frozen=True)
 class Request:
+    """A command to run under the probe, with the options of `api.check`. Invalid options raise UsageError."""
+
     command: list[str]
-    variables: dict[str, str]
+    variables: dict[str, str]  # the command's environment
     cwd: Path | None
     steps: int | None
     timeout: float | None
     stall: float
     on_deadlock: Literal["end", "report"]
-    keep_in: Path | None
-    output: Output
-    foreground: bool
+    keep_in: Path | None  # the folder of --record
+    output: OutputMode
+    foreground: bool  # True if the command gets this process's standard input, file descriptors and signals
 
     def __post_init__(self) -> None:
         if self.steps is not None and self.steps < 1:
-            raise UsageError(f"--steps must be a whole number from 1 up, not {self.steps}")
+            raise UsageError(f"--steps must be at least 1, not {self.steps}")
         check_seconds("--timeout", self.timeout)
         check_seconds("--stall", self.stall)
         if self.on_deadlock not in ("end", "report"):
-            raise UsageError(f"--on-deadlock is end or report, not '{self.on_deadlock}'")
-        if self.output not in get_args(Output):
-            raise UsageError(f"output is one of {', '.join(get_args(Output))}, not '{self.output}'")
+            raise UsageError(f"--on-deadlock must be end or report, not '{self.on_deadlock}'")
+        if self.output not in get_args(OutputMode):
+            raise UsageError(f"output must be one of {', '.join(get_args(OutputMode))}, not '{self.output}'")
         if any("=" in name for name in self.variables):
             raise UsageError("the name of an environment variable cannot contain '='")
         if self.cwd and not self.cwd.is_dir():
-            raise UsageError(f"{self.cwd} is not a folder to run in")
+            raise UsageError(f"the working directory {self.cwd} is not a folder")

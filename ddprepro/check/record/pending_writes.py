@@ -1,106 +1,131 @@
-"""Waiting until a job whose ranks are blocked at the limit of --steps has finished what it was saving."""
+"""Waiting for a job to finish the files that it is writing, before ddprepro kills it.
 
-import contextlib
+A "helper" in this module is another thread of a rank, or a child process of a rank that is not a DataLoader worker.
+"""
+
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
 
-from ddprepro.check.record.open_files import POLL_SECONDS, OpenFile, open_files, processes_under
+from ddprepro.check.record.job_processes import descendants, is_resource_tracker
+from ddprepro.check.record.open_files import OpenFile, open_files
 from ddprepro.check.record.scratch_folder import marked_processes
 from ddprepro.probe.protocol import BLOCKED_MARK, IDLE_MARK, LOADER_WORKER_MARK
 from ddprepro.text import printable, some_of
 
-# The wait ends when the job's open files and its processes have not changed for one of these times.
+POLL_SECONDS = 0.1
+# The job is quiet when its open files and its processes have not changed for one of these times.
 _QUIET_SECONDS = 1.0
-_QUIET_SECONDS_WITH_HELPERS = 10.0  # a thread or a child of a rank may be between two files of a checkpoint
-_QUIET_SECONDS_WITH_DATA = 20.0  # a data file is open, and its disk may be slow
-# A helper may log or start programs for as long as the job lives. After this time, only data files count.
+_QUIET_SECONDS_WITH_HELPERS = 10.0  # A helper may be between two files of a checkpoint.
+_QUIET_SECONDS_WITH_DATA = 20.0  # A data file is open, and its disk may be slow.
+_QUIET_SECONDS_WHILE_RUNNING = 5.0  # The ranks are not blocked at the step limit.
+# A helper may write logs or start programs for as long as the job runs. After this time, only data files count.
 _MAX_SECONDS_FOR_HELPERS = 30.0
-_MAX_SECONDS = 600.0
-_MAX_SECONDS_WHEN_INTERRUPTED = 30.0
-_MAX_OPENINGS = 2  # a file that is written more often than this is a status file, and its writer never finishes
-_SECONDS_BEFORE_A_NOTICE = 2.0
+_MAX_SECONDS_AT_STEP_LIMIT = 600.0
+_MAX_SECONDS_WHEN_URGENT = 30.0  # after a deadlock, --timeout or a signal
+_MAX_OPENS_PER_FILE = 2  # A file that is opened more often is a status file, whose writer never finishes.
+_SECONDS_BEFORE_NOTICE = 2.0
 
 
-def is_resource_tracker(process: psutil.Process) -> bool:
-    with contextlib.suppress(psutil.Error):
-        return any("multiprocessing.resource_tracker" in word for word in process.cmdline())
-    return False
+def wait_until(condition: Callable[[], bool], max_seconds: float, poll_seconds: float = POLL_SECONDS) -> None:
+    """Poll until the condition is true or the time is up."""
+    deadline = time.monotonic() + max_seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(poll_seconds)
 
 
-class Writers:
-    def __init__(
-        self, escort: int, scratch: Path, notify: Callable[[str], None], is_interrupted: Callable[[], bool]
-    ) -> None:
-        self._escort, self._scratch, self._notify, self._is_interrupted = escort, scratch, notify, is_interrupted
-        self._started = self._changed_at = time.monotonic()
-        self._deadline = self._started + _MAX_SECONDS
-        self._files: set[OpenFile] = set()
-        self._openings: Counter[str] = Counter()
-        self._activity: object = None
-        self._has_notified = False
+def _seconds_since_data_was_written(files: set[OpenFile]) -> float:
+    return time.time() - max((file.modified_ns for file in files if file.is_data), default=0) / 1e9
 
-    @property
+
+def wait_for_saves(supervisor_pid: int, scratch: Path) -> None:
+    """Wait, after a deadlock or --timeout, until no process of the job is in the middle of writing a data file."""
+
+    def is_quiet() -> bool:
+        files = open_files(descendants(supervisor_pid), scratch)
+        return _seconds_since_data_was_written(files) > _QUIET_SECONDS_WHILE_RUNNING
+
+    wait_until(is_quiet, _MAX_SECONDS_WHEN_URGENT)
+
+
+@dataclass
+class PendingWrites:
+    """A tracker of what a job is still writing while its ranks are blocked at the limit of --steps."""
+
+    supervisor_pid: int
+    scratch: Path
+    notify: Callable[[str], None]
+    is_interrupted: Callable[[], bool]
+    _started_at: float = field(default_factory=time.monotonic)
+    _changed_at: float = field(default_factory=time.monotonic)
+    _deadline: float = field(default_factory=lambda: time.monotonic() + _MAX_SECONDS_AT_STEP_LIMIT)
+    _files: set[OpenFile] = field(default_factory=set)
+    _open_counts: Counter[str] = field(default_factory=Counter)
+    _activity: object = None  # the files and processes at the last poll
+    _has_notified: bool = False
+
     def is_out_of_time(self) -> bool:
-        if self._is_interrupted():
-            self._deadline = min(self._deadline, time.monotonic() + _MAX_SECONDS_WHEN_INTERRUPTED)
+        if self.is_interrupted():
+            self._deadline = min(self._deadline, time.monotonic() + _MAX_SECONDS_WHEN_URGENT)
         return time.monotonic() > self._deadline
 
-    @property
     def _waits_for_helpers(self) -> bool:
-        return time.monotonic() - self._started < _MAX_SECONDS_FOR_HELPERS and not self._is_interrupted()
+        return time.monotonic() - self._started_at < _MAX_SECONDS_FOR_HELPERS and not self.is_interrupted()
 
-    def _read_files(self, processes: list[psutil.Process]) -> set[OpenFile]:
+    def _files_in_progress(self, processes: list[psutil.Process]) -> set[OpenFile]:
         """Return the open files that a thread or a process may still be writing."""
-        idle = marked_processes(self._scratch, IDLE_MARK)
-        files = open_files([process for process in processes if process.pid not in idle], self._scratch)
-        return {file for file in files if file.is_data or self._waits_for_helpers}
+        idle_pids = marked_processes(self.scratch, IDLE_MARK)
+        files = open_files([process for process in processes if process.pid not in idle_pids], self.scratch)
+        return {file for file in files if file.is_data or self._waits_for_helpers()}
 
-    def has_opened_a_file(self, processes: list[psutil.Process]) -> bool:
+    def has_opened_new_file(self, processes: list[psutil.Process]) -> bool:
         """Return True if a file is open that was not open when `wait` returned."""
         known = {(file.pid, file.path) for file in self._files}
-        return any((file.pid, file.path) not in known for file in self._read_files(processes))
+        return any((file.pid, file.path) not in known for file in self._files_in_progress(processes))
 
     def _has_helpers(self) -> bool:
-        blocked, workers = (marked_processes(self._scratch, mark) for mark in (BLOCKED_MARK, LOADER_WORKER_MARK))
-        if blocked - marked_processes(self._scratch, IDLE_MARK):
+        blocked, workers = (marked_processes(self.scratch, mark) for mark in (BLOCKED_MARK, LOADER_WORKER_MARK))
+        if blocked - marked_processes(self.scratch, IDLE_MARK):
             return True
-        children = (child for pid in blocked for child in processes_under(pid))
+        children = (child for pid in blocked for child in descendants(pid))
         return any(child.pid not in workers and not is_resource_tracker(child) for child in children)
 
-    def _look(self) -> None:
-        processes, earlier = processes_under(self._escort), {file.path for file in self._files}
-        self._files = self._read_files(processes)
-        self._openings.update({file.path for file in self._files} - earlier)
-        files = {file for file in self._files if self._openings[file.path] <= _MAX_OPENINGS}
-        activity = files, set(processes) if self._waits_for_helpers else None
+    def _poll(self) -> None:
+        processes = descendants(self.supervisor_pid)
+        previous_paths = {file.path for file in self._files}
+        self._files = self._files_in_progress(processes)
+        self._open_counts.update({file.path for file in self._files} - previous_paths)
+        files = {file for file in self._files if self._open_counts[file.path] <= _MAX_OPENS_PER_FILE}
+        activity = (files, set(processes) if self._waits_for_helpers() else None)
         if activity != self._activity:
             self._activity, self._changed_at = activity, time.monotonic()
 
     def _is_quiet(self) -> bool:
-        data = [file for file in self._files if file.is_data]
-        if data:
-            # The time of a change also counts, since a file that is written again and again is no activity.
-            unchanged_for = time.time() - max(file.modified_ns for file in data) / 1e9
-            is_periodic = any(self._openings[file.path] > _MAX_OPENINGS for file in data)
-            if is_periodic and unchanged_for < _QUIET_SECONDS_WITH_DATA:
-                return False
-            needed = _QUIET_SECONDS_WITH_DATA
-        else:
-            needed = _QUIET_SECONDS_WITH_HELPERS if self._waits_for_helpers and self._has_helpers() else _QUIET_SECONDS
-        return time.monotonic() - self._changed_at >= needed
+        """Return True if nothing has changed for long enough.
+
+        A status file does not count as activity. While one is open, its modification time is checked instead.
+        """
+        quiet_seconds = time.monotonic() - self._changed_at
+        if data_files := {file for file in self._files if file.is_data}:
+            if any(self._open_counts[file.path] > _MAX_OPENS_PER_FILE for file in data_files):
+                quiet_seconds = min(quiet_seconds, _seconds_since_data_was_written(data_files))
+            return quiet_seconds >= _QUIET_SECONDS_WITH_DATA
+        has_helpers = self._waits_for_helpers() and self._has_helpers()
+        return quiet_seconds >= (_QUIET_SECONDS_WITH_HELPERS if has_helpers else _QUIET_SECONDS)
 
     def wait(self) -> None:
-        while not self.is_out_of_time:
-            self._look()
+        """Wait until the job is quiet or the time is up. Tell the user if that takes a while."""
+        while not self.is_out_of_time():
+            self._poll()
             if self._is_quiet():
                 return
-            if not self._has_notified and time.monotonic() - self._started > _SECONDS_BEFORE_A_NOTICE:
+            if not self._has_notified and time.monotonic() - self._started_at > _SECONDS_BEFORE_NOTICE:
                 self._has_notified = True
                 paths = sorted({printable(file.path) for file in self._files})
-                what = f"writing {some_of(paths, 3)}" if paths else "what its threads or subprocesses may be saving"
-                self._notify(f"ddprepro: --steps is reached; waiting for the job to finish {what}")
+                files = some_of(paths, 3) if paths else "any files that its threads or subprocesses are saving"
+                self.notify(f"ddprepro: The job has reached --steps. ddprepro waits until it has written {files}.")
             time.sleep(POLL_SECONDS)

@@ -1,99 +1,102 @@
-"""Whether a rank is getting anywhere, from a few seconds of its stacks and of the kernel's counts."""
+"""Deciding for `attach` whether a rank makes progress, from a few seconds of stack snapshots and kernel counters."""
 
 import contextlib
 import re
 from collections import Counter
-from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
-from ddprepro.check.record.control_flow import is_in_a_while_loop, is_polling
+from ddprepro.check.record.control_flow import enclosing_while_loop, is_polling
 from ddprepro.check.record.rank_discovery import backend_threads
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import LOADER, is_waiting, user_frames
 from ddprepro.probe.library_frames import is_library_file
 from ddprepro.probe.protocol import Frame
 
-_SHARE_OF_A_CORE = 0.03  # a thread that only polls takes less, and a rank on a crowded host gets more
-_SHARE_OF_HELPERS = 0.1
-_MIN_WAKES = 3
-_MAX_STACKS_OF_A_WAIT = 3
+_MIN_MAIN_CPU_FRACTION = 0.03  # A thread that only polls uses less of a core, and a rank on a busy node gets more.
+_MIN_HELPER_CPU_FRACTION = 0.1
+_MIN_WAKEUPS = 3
+_MAX_DISTINCT_STACKS_WHILE_WAITING = 3
 
 
-class Motion(Enum):
-    NONE = "none"
-    STIRS = "stirs"  # with next to no work, as a loop of retries does, or a slow loop of steps
-    WORKS = "works"
+class Activity(Enum):
+    """What a rank did while it was watched."""
+
+    IDLE = "idle"
+    WAKING = "waking"  # It woke up but did almost no work, as in a retry loop or a slow training loop.
+    WORKING = "working"
 
 
-@dataclass(frozen=True)
-class Counts:
-    cpu_seconds: float  # these two are of the main thread
-    wakes: int
-    gloo_wakes: int  # of the threads that run gloo's collectives, which sleep until one is issued or is answered
-    helpers_cpu_seconds: float  # of its other threads, and its children
+class KernelCounters(NamedTuple):
+    """The CPU time and the wakeups of a rank's threads, as the kernel counts them."""
+
+    main_cpu_seconds: float
+    main_wakeups: float
+    gloo_wakeups: float  # gloo's threads sleep until a collective is issued, or a peer responds
+    helper_cpu_seconds: float  # of the other threads and the child processes
+
+    def since(self, earlier: "KernelCounters") -> "KernelCounters":
+        """Return the increase of each counter."""
+        return KernelCounters(*(now - before for now, before in zip(self, earlier, strict=True)))
 
 
-def _wakes(thread: Path) -> int:
+def _count_wakeups(thread: Path) -> int:
     with contextlib.suppress(OSError):
         return int(re.findall(r"(?m)^voluntary_ctxt_switches:\s*(\d+)", (thread / "status").read_text())[0])
     return 0
 
 
-def read_counts(process: psutil.Process) -> Counts:
-    main = next(thread for thread in process.threads() if thread.id == process.pid)
-    own = main.user_time + main.system_time
-    gloo_wakes, helpers = 0, sum(process.cpu_times()[:4]) - own
-    for thread in backend_threads(process.pid):
-        with contextlib.suppress(OSError):
-            gloo_wakes += _wakes(thread) if "runloop" in (thread / "comm").read_text() else 0
+def read_counters(process: psutil.Process) -> KernelCounters:
+    main_thread = next(thread for thread in process.threads() if thread.id == process.pid)
+    main_seconds = main_thread.user_time + main_thread.system_time
+    helper_seconds = sum(process.cpu_times()[:4]) - main_seconds
     for child in process.children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            helpers += sum(child.cpu_times()[:4])
-    wakes = _wakes(Path(f"/proc/{process.pid}/task/{process.pid}"))
-    return Counts(own, wakes, gloo_wakes, helpers)
+            helper_seconds += sum(child.cpu_times()[:4])
+    gloo_wakeups = sum(_count_wakeups(path) for path, name in backend_threads(process.pid).items() if "runloop" in name)
+    main_wakeups = _count_wakeups(Path(f"/proc/{process.pid}/task/{process.pid}"))
+    return KernelCounters(main_seconds, main_wakeups, gloo_wakeups, helper_seconds)
 
 
-def uses_a_gpu(pid: int) -> bool:
+def uses_gpu(pid: int) -> bool:
     with contextlib.suppress(OSError):
         maps = Path(f"/proc/{pid}/maps").read_text(errors="replace")
         return bool(re.search(r"/dev/(nvidia-uvm|nvidia\d|kfd)", maps))
     return False
 
 
-def usual_stack(stacks: list[list[Frame]]) -> list[Frame]:
+def most_common_stack(stacks: list[list[Frame]]) -> list[Frame]:
     return list(Counter(map(tuple, stacks)).most_common(1)[0][0])
 
 
-def _polls(stack: list[Frame], base: Path) -> bool:
-    return any(is_polling(frame, base) for frame in user_frames(stack))
+def _may_poll_in_library(stack: list[Frame], base: Path) -> bool:
+    """Return True if library code that the user's code called is in a `while` loop."""
+    last_user_index = max((index for index, frame in enumerate(stack) if not is_library_file(frame.file)), default=0)
+    return any(enclosing_while_loop(frame, base) for frame in stack[last_user_index + 1 :])
 
 
-def _may_poll_in_a_library(stack: list[Frame], base: Path) -> bool:
-    last_own = max((index for index, frame in enumerate(stack) if not is_library_file(frame.file)), default=0)
-    return any(is_in_a_while_loop(frame, base) for frame in stack[last_own + 1 :])
-
-
-def motion(wait: RankState, stacks: list[list[Frame]], before: Counts, after: Counts, base: Path) -> Motion:
-    """`wait` is its usual place."""
-    if after.gloo_wakes - before.gloo_wakes >= _MIN_WAKES:
-        return Motion.WORKS
-    distinct = [list(stack) for stack in set(map(tuple, stacks))]
-    if all(_polls(stack, base) for stack in distinct):
-        return Motion.NONE
-    changes_lines = len({tuple(user_frames(stack)) for stack in distinct}) > 1
-    own_share = (after.cpu_seconds - before.cpu_seconds) / wait.still_for
-    helpers_share = (after.helpers_cpu_seconds - before.helpers_cpu_seconds) / wait.still_for
-    if wait.progress.accelerated:  # a wait for the device spins, or polls, and so do the backend's threads
-        is_loading = wait.inside == LOADER and helpers_share > _SHARE_OF_HELPERS
-        return Motion.WORKS if changes_lines or is_loading or len(distinct) > _MAX_STACKS_OF_A_WAIT else Motion.NONE
-    if not is_waiting(wait) and helpers_share > _SHARE_OF_HELPERS:
-        return Motion.WORKS
-    if wait.inside or wait.call == "new_group":  # these poll a store, or a queue
-        return Motion.WORKS if changes_lines else Motion.NONE
-    if own_share > _SHARE_OF_A_CORE:
-        return Motion.WORKS
-    wakes = after.wakes - before.wakes >= _MIN_WAKES and not _may_poll_in_a_library(usual_stack(stacks), base)
-    return Motion.STIRS if wakes or changes_lines else Motion.NONE
+def classify_activity(state: RankState, stacks: list[list[Frame]], increase: KernelCounters, base: Path) -> Activity:
+    """Classify a rank. `state` is from its most common stack, and `increase` is over `state.still_for` seconds."""
+    if increase.gloo_wakeups >= _MIN_WAKEUPS:
+        return Activity.WORKING
+    distinct_stacks = set(map(tuple, stacks))
+    user_stacks = {tuple(user_frames(list(stack))) for stack in distinct_stacks}
+    if all(any(is_polling(frame, base) for frame in stack) for stack in user_stacks):
+        return Activity.IDLE
+    changes_lines = len(user_stacks) > 1
+    helpers_are_busy = increase.helper_cpu_seconds / state.still_for > _MIN_HELPER_CPU_FRACTION
+    if state.progress.accelerated:  # A wait for the GPU uses the CPU, and so do the backend's threads.
+        is_loading = state.inside == LOADER and helpers_are_busy
+        has_many_stacks = len(distinct_stacks) > _MAX_DISTINCT_STACKS_WHILE_WAITING
+        return Activity.WORKING if changes_lines or is_loading or has_many_stacks else Activity.IDLE
+    if not is_waiting(state) and helpers_are_busy:
+        return Activity.WORKING
+    if state.inside or state.call == "new_group":  # These calls poll a store or a queue while they wait.
+        return Activity.WORKING if changes_lines else Activity.IDLE
+    if increase.main_cpu_seconds / state.still_for > _MIN_MAIN_CPU_FRACTION:
+        return Activity.WORKING
+    wakes_up = increase.main_wakeups >= _MIN_WAKEUPS and not _may_poll_in_library(most_common_stack(stacks), base)
+    return Activity.WAKING if wakes_up or changes_lines else Activity.IDLE

@@ -1,4 +1,4 @@
-"""Reading what `py-spy dump` printed, for one process or for many."""
+"""Parsing the text that `py-spy dump` printed, for one process or for many, into the states of the ranks."""
 
 import re
 import sys
@@ -7,29 +7,33 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ddprepro.check.record.control_flow import surroundings
-from ddprepro.check.record.flight_recorder import rank_in_name
-from ddprepro.check.record.py_spy import fetching_frames, frame_at
+from ddprepro.check.record.flight_recorder import rank_in_file_name
+from ddprepro.check.record.py_spy import fetching_frames, frame_with_source
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import LOADER, rank_state_from_stack, without_parent_frames
 from ddprepro.probe.protocol import Frame, Progress
 
-_COLOUR = re.compile(r"\x1b\[[\d;]*m")
-_PROCESS = re.compile(r"(Parent )?Process (\d{1,9}):")
-_THREAD = re.compile(r"Thread \w+ \((idle|active)")
-_FRAME = re.compile(r"(\S+) \((.{1,500}):(\d{1,7})\)")
-_WAITS_FOR_A_DEVICE = re.compile(r"\.(item|cpu|tolist|cuda|to|synchronize)\(")
-_NO_RANK = re.compile(r"torch/distributed/(run|launch)\.py|resource_tracker\.py|compile_worker")
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
+_PROCESS_LINE = re.compile(r"(Parent )?Process (\d{1,9}):")
+_THREAD_LINE = re.compile(r"Thread \w+ \((idle|active)")
+_FRAME_LINE = re.compile(r"(\S+) \((.{1,500}):(\d{1,7})\)")
+_GPU_SYNC_CALL = re.compile(r"\.(item|cpu|tolist|cuda|to|synchronize)\(")
+_NON_RANK_FILE = re.compile(r"torch/distributed/(run|launch)\.py|resource_tracker\.py|compile_worker")
+_SPAWNER_FILES = ("torch/multiprocessing/spawn.py", "multiprocessing/forkserver.py")
 
 
 @dataclass
-class _Dumped:
-    source: str
+class _DumpedProcess:
+    """One process in the output of py-spy."""
+
+    source: str  # the name of the file that the output is in
     pid: int = 0
-    parent: int = 0
-    threads: list[tuple[bool, list[Frame]]] = field(default_factory=list)  # whether each is the main one
+    parent_pid: int = 0
+    threads: list[tuple[bool, list[Frame]]] = field(default_factory=list)  # (is the main thread, innermost frame first)
 
     @property
     def stack(self) -> list[Frame]:
+        """The stack of the main thread, outermost frame first. If no thread is named MainThread, it is a guess."""
         threads = [(not is_main, "threading.py" in stack[-1].file, stack) for is_main, stack in self.threads if stack]
         return min(threads, key=lambda thread: thread[:2])[2][::-1] if threads else []
 
@@ -39,65 +43,68 @@ class _Dumped:
 
     @property
     def is_rank(self) -> bool:
+        """Return True unless the process is a DataLoader worker, a launcher, or a helper such as a fork server."""
         stack = self.stack
-        if not stack or self.is_worker or (stack[-1].function == "select" and self._only_waits_for_children):
+        is_spawner = any(frame.file.endswith(_SPAWNER_FILES) for frame in stack[-3:]) and stack[-1].function == "select"
+        if not stack or self.is_worker or is_spawner:
             return False
-        return not any(_NO_RANK.search(frame.file) for frame in without_parent_frames(stack))
-
-    @property
-    def _only_waits_for_children(self) -> bool:
-        return any(
-            frame.file.endswith(("torch/multiprocessing/spawn.py", "multiprocessing/forkserver.py"))
-            for frame in self.stack[-3:]
-        )
+        return not any(_NON_RANK_FILE.search(frame.file) for frame in without_parent_frames(stack))
 
 
-def _frame(function: str, file: str, line: str, base: Path) -> Frame:
-    """py-spy cuts a library's path down to its package."""
-    is_standard = file.partition("/")[0].removesuffix(".py") in sys.stdlib_module_names
-    return frame_at(f"/lib/python3/{file}" if is_standard else file, int(line), function, base)
+def _parse_frame(function: str, file: str, line: str, base: Path) -> Frame:
+    """Make a Frame. py-spy shortens paths, so a standard-library file gets a prefix that marks it as library code."""
+    is_stdlib = file.partition("/")[0].removesuffix(".py") in sys.stdlib_module_names
+    return frame_with_source(f"/lib/python3/{file}" if is_stdlib else file, int(line), function, base)
 
 
-def _processes(source: str, text: str, base: Path) -> Iterator[_Dumped]:
-    one = _Dumped(source)
-    for line in map(str.strip, _COLOUR.sub("", text).splitlines()):
-        if (found := _PROCESS.match(line)) and found[1]:
-            one.parent = int(found[2])
-        elif found:
-            yield one
-            one = _Dumped(source, int(found[2]))
-        elif _THREAD.match(line):
+def _parse_processes(source: str, text: str, base: Path) -> Iterator[_DumpedProcess]:
+    process = _DumpedProcess(source)
+    for line in map(str.strip, _COLOUR_CODE.sub("", text).splitlines()):
+        if (match := _PROCESS_LINE.match(line)) and match[1]:
+            process.parent_pid = int(match[2])
+        elif match:
+            yield process
+            process = _DumpedProcess(source, int(match[2]))
+        elif _THREAD_LINE.match(line):
             is_main = line.endswith('"MainThread"')
-            if is_main and any(main for main, _ in one.threads):  # a paste without the processes' headings
-                yield one
-                one = _Dumped(source)
-            one.threads.append((is_main, []))
-        elif one.threads and (found := _FRAME.fullmatch(line)) and found[2].endswith((".py", ">")):
-            one.threads[-1][1].append(_frame(found[1], found[2], found[3], base))
-    yield one
+            if is_main and any(main for main, _ in process.threads):  # The text was pasted without its Process lines.
+                yield process
+                process = _DumpedProcess(source)
+            process.threads.append((is_main, []))
+        elif process.threads and (match := _FRAME_LINE.fullmatch(line)) and match[2].endswith((".py", ">")):
+            process.threads[-1][1].append(_parse_frame(match[1], match[2], match[3], base))
+    yield process
 
 
-def _numbers(ranks: list[_Dumped]) -> list[int] | None:
-    """From the files' names, if each holds one rank."""
-    numbers = [rank_in_name(one.source) for one in ranks]
-    is_said = all("rank" in Path(one.source).name.lower() for one in ranks) or set(numbers) == set(range(len(ranks)))
-    known = [number for number in numbers if number is not None]
-    return known if is_said and len(set(known)) == len(ranks) else None
+def _ranks_from_file_names(processes: list[_DumpedProcess]) -> list[int] | None:
+    """Return the rank of each process, or None unless each is alone in a file whose name gives its rank."""
+    numbers = [rank_in_file_name(process.source) for process in processes]
+    names_say_rank = all("rank" in Path(process.source).name.lower() for process in processes)
+    are_ranks = names_say_rank or set(numbers) == set(range(len(processes)))
+    ranks = [number for number in numbers if number is not None]
+    return ranks if are_ranks and len(set(ranks)) == len(processes) else None
 
 
 def read_stacks(texts: dict[str, str], base: Path) -> tuple[list[RankState], bool]:
-    """With whether the ranks' numbers are their own, and not only the order of their process ids."""
-    dumped = [one for source, text in texts.items() for one in _processes(source, text, base)]
-    latest = {(one.source, one.pid or -index): one for index, one in enumerate(dumped)}.values()
-    ranks = sorted((one for one in latest if one.is_rank), key=lambda one: (one.source, one.pid))
-    workers = [one for one in latest if one.is_worker]
-    numbers, waits = _numbers(ranks), []
-    world_size = max([len(ranks), *(number + 1 for number in numbers or ())])
-    for number, one in zip(numbers or range(len(ranks)), ranks, strict=True):
-        wait = rank_state_from_stack(one.stack, number, world_size, one.pid)
-        own = [fetching_frames(worker.stack) for worker in workers if worker.parent == one.pid]
-        busy = list(filter(None, own)) if wait.inside == LOADER else []
-        is_on_a_gpu = "torch/cuda/" in one.stack[-1].file or _WAITS_FOR_A_DEVICE.search(one.stack[-1].source)
-        wait = replace(wait, progress=Progress(accelerated=bool(is_on_a_gpu)))
-        waits.append(replace(wait, surroundings=surroundings(wait.stack, base), workers=busy))
-    return sorted(waits, key=lambda wait: wait.rank), numbers is not None
+    """Parse py-spy's output, given by file name. Return the states of the ranks, and whether their numbers are known.
+
+    If the numbers are not known, the ranks are numbered in the order of their files and process ids.
+    """
+    dumped = [process for source, text in texts.items() for process in _parse_processes(source, text, base)]
+    latest = {(process.source, process.pid or -index): process for index, process in enumerate(dumped)}.values()
+    rank_processes = [process for process in latest if process.is_rank]
+    rank_processes.sort(key=lambda process: (process.source, process.pid))
+    workers = [process for process in latest if process.is_worker]
+    known_ranks = _ranks_from_file_names(rank_processes)
+    ranks = known_ranks or range(len(rank_processes))
+    states = []
+    for rank, process in zip(ranks, rank_processes, strict=True):
+        state = rank_state_from_stack(process.stack, rank, max(ranks) + 1, process.pid)
+        if state.inside == LOADER:
+            stacks = [fetching_frames(worker.stack) for worker in workers if worker.parent_pid == process.pid]
+            state.workers.extend(filter(None, stacks))
+        innermost = process.stack[-1]
+        waits_for_gpu = "torch/cuda/" in innermost.file or bool(_GPU_SYNC_CALL.search(innermost.source))
+        progress = Progress(accelerated=waits_for_gpu)
+        states.append(replace(state, progress=progress, surroundings=surroundings(state.stack, base)))
+    return sorted(states, key=lambda state: state.rank), known_ranks is not None

@@ -1,4 +1,4 @@
-"""Finding the ranks of a job that is running on this host, from any of its processes."""
+"""Finding the ranks of a job that is running on this node, starting from any of its processes."""
 
 import contextlib
 import os
@@ -9,140 +9,144 @@ from pathlib import Path
 
 import psutil
 
+from ddprepro.check.record.job_processes import descendants
 from ddprepro.check.record.tcp_connections import read_connections
 from ddprepro.errors import UsageError
 
-# Each launcher's variables for the rank and the world size: torchrun's, Open MPI's, MPICH's and Slurm's.
-_VARIABLES = (
+# The variables for the rank and the world size that torchrun, Open MPI, MPICH and Slurm set.
+_RANK_VARIABLES = (
     ("RANK", "WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_NTASKS"),
 )
-_NAMING_A_JOB = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")
-_BACKEND_THREAD = re.compile(r"gloo|nccl", re.IGNORECASE)
-_PYTHON = re.compile(r"/(lib)?python[\d.]*\w?(\.so[\d.]*)?( \(deleted\))?$", re.MULTILINE)
-_CHORES = ("resource_tracker", "compile_worker")
+_JOB_ID_NAMES = ("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE")
+_BACKEND_THREAD_NAME = re.compile(r"gloo|nccl", re.IGNORECASE)
+_PYTHON_BINARY = re.compile(r"/(lib)?python[\d.]*\w?(\.so[\d.]*)?( \(deleted\))?$", re.MULTILINE)
+_HELPER_PROGRAMS = ("resource_tracker", "compile_worker")
 
 
 @dataclass(frozen=True)
-class Ranks:
-    processes: dict[int, psutil.Process]
+class LocalRanks:
+    """The ranks of a job that run on this node."""
+
+    processes: dict[int, psutil.Process]  # by rank
     world_size: int
-    are_numbered: bool  # or else their numbers are only the order in which they started
+    are_numbered: bool  # False if the real ranks are unknown, and the keys are only the order of starting
 
 
-def is_python(process: psutil.Process) -> bool:
-    """Raises PermissionError for another user's process."""
-    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-        return bool(_PYTHON.search(Path(f"/proc/{process.pid}/maps").read_text(errors="replace")))
-    return False
-
-
-def backend_threads(pid: int) -> list[Path]:
-    threads = []
-    for name in Path(f"/proc/{pid}/task").glob("*/comm"):
+def backend_threads(pid: int) -> dict[Path, str]:
+    """Return the /proc folder and the name of each gloo or NCCL thread. A process has some once it joins a group."""
+    names = {}
+    for path in Path(f"/proc/{pid}/task").glob("*/comm"):
         with contextlib.suppress(OSError):
-            threads += [name.parent] * bool(_BACKEND_THREAD.search(name.read_text(errors="replace")))
-    return threads
+            names[path.parent] = path.read_text(errors="replace")
+    return {folder: name for folder, name in names.items() if _BACKEND_THREAD_NAME.search(name)}
 
 
-def _numbers(process: psutil.Process) -> tuple[int, int] | None:
-    """Its rank and the world size, as it was started: what it has set since then cannot be seen."""
+def _rank_and_world_size(process: psutil.Process) -> tuple[int, int] | None:
+    """Read the rank and the world size from the environment that the process started with, not its current one."""
     variables = process.environ()
-    for rank, world_size in _VARIABLES:
+    for rank, world_size in _RANK_VARIABLES:
         if variables.get(rank, "").isdecimal() and variables.get(world_size, "").isdecimal():
             return int(variables[rank]), int(variables[world_size])
     return None
 
 
-def _job_of(process: psutil.Process) -> tuple[object, ...]:
-    variables = process.environ()
-    numbers, network = _numbers(process), os.readlink(f"/proc/{process.pid}/ns/net")
-    return numbers and numbers[1], network, *map(variables.get, _NAMING_A_JOB)
+def _job_key(process: psutil.Process) -> tuple[object, ...]:
+    """Return what the ranks of one job have in common: the world size, the network namespace and the job's ids."""
+    _, world_size = _rank_and_world_size(process) or (None, None)
+    return world_size, os.readlink(f"/proc/{process.pid}/ns/net"), *map(process.environ().get, _JOB_ID_NAMES)
 
 
-def _pythons(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
-    """Oldest first."""
-    found = []
+def _python_processes(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+    """Return the Python processes, oldest first, without ddprepro, known helpers, and those of other users."""
+    start_times = {}
     for process in processes:
-        with contextlib.suppress(psutil.Error, PermissionError):
-            if process.pid != os.getpid() and is_python(process):
-                is_a_chore = any(chore in word for word in process.cmdline() for chore in _CHORES)
-                found += [] if is_a_chore else [(process.create_time(), process.pid, process)]
-    return [process for *_, process in sorted(found)]
+        with contextlib.suppress(psutil.Error, PermissionError, FileNotFoundError, ProcessLookupError):
+            is_python = _PYTHON_BINARY.search(Path(f"/proc/{process.pid}/maps").read_text(errors="replace"))
+            is_helper = any(program in word for word in process.cmdline() for program in _HELPER_PROGRAMS)
+            if is_python and not is_helper and process.pid != os.getpid():
+                start_times[process] = process.create_time()
+    return sorted(start_times, key=lambda process: (start_times[process], process.pid))
 
 
-def _by_number(processes: list[psutil.Process]) -> dict[int, psutil.Process]:
-    """A rank's workers, and its wrappers, have its variables too."""
+def _by_rank(processes: list[psutil.Process]) -> dict[int, psutil.Process]:
+    """Return one process for each rank that the environment variables name.
+
+    A rank's workers and wrapper scripts have its variables too, so a process that has backend threads is preferred.
+    """
     ranks: dict[int, psutil.Process] = {}
     for process in sorted(processes, key=lambda process: not backend_threads(process.pid)):
         with contextlib.suppress(psutil.Error):
-            if numbers := _numbers(process):
+            if numbers := _rank_and_world_size(process):
                 ranks.setdefault(numbers[0], process)
     return ranks
 
 
-def launched_ranks(launcher: psutil.Process) -> dict[int, psutil.Process]:
-    return _by_number(_pythons(launcher.children(recursive=True)))
+def rank_pids_under(pid: int) -> dict[int, int]:
+    """Return the process id of each rank among the descendants of a process."""
+    return {rank: process.pid for rank, process in _by_rank(_python_processes(descendants(pid))).items()}
 
 
-def _was_made_by_its_parent(process: psutil.Process, parent: psutil.Process) -> bool:
-    """By multiprocessing, or by Lightning, whose first rank starts the others."""
+def _was_spawned_by(process: psutil.Process, parent: psutil.Process) -> bool:
+    """Return True if a Python parent started the process with multiprocessing, or as Lightning's rank 0 does."""
     words = process.cmdline()
-    is_lightnings = "LOCAL_RANK" in process.environ() and "LOCAL_RANK" not in parent.environ() and not _numbers(process)
-    is_ours = words == parent.cmdline() or any("from multiprocessing." in word for word in words)
-    return bool(_pythons([parent])) and (is_ours or is_lightnings)
+    got_local_rank = "LOCAL_RANK" in process.environ() and "LOCAL_RANK" not in parent.environ()
+    by_lightning = got_local_rank and not _rank_and_world_size(process)
+    by_multiprocessing = words == parent.cmdline() or any("from multiprocessing." in word for word in words)
+    return bool(_python_processes([parent])) and (by_multiprocessing or by_lightning)
 
 
-def _root(process: psutil.Process) -> psutil.Process:
+def _root_process(process: psutil.Process) -> psutil.Process:
     with contextlib.suppress(psutil.AccessDenied):
-        while (parent := process.parent()) and _was_made_by_its_parent(process, parent):
+        while (parent := process.parent()) and _was_spawned_by(process, parent):
             process = parent
     return process
 
 
-def _of_the_same_job(rank: psutil.Process) -> list[psutil.Process]:
-    job, peers = _job_of(rank), []
-    is_named = any(job[2:])
+def _processes_of_same_job(rank: psutil.Process) -> list[psutil.Process]:
+    """Return the processes with the same job key. If no variable names the job, they must also have the same parent."""
+    key = _job_key(rank)
+    has_job_variables = any(key[2:])
+    peers = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            if _job_of(process) == job and (is_named or process.ppid() == rank.ppid()):
+            if _job_key(process) == key and (has_job_variables or process.ppid() == rank.ppid()):
                 peers.append(process)
-    return _pythons(peers)
+    return _python_processes(peers)
 
 
-def _with_its_peers(rank: psutil.Process) -> list[psutil.Process]:
-    """Ranks that were started by hand have nothing in common but their connections."""
-    candidates = _pythons(process for process in psutil.process_iter() if backend_threads(process.pid))
-    ends: dict[int, set[tuple[str, str]]] = {}
+def _connected_ranks(rank: psutil.Process) -> list[psutil.Process]:
+    """Return a rank and the ranks that it has TCP connections to. Ranks started by hand have nothing else in common."""
+    candidates = _python_processes(process for process in psutil.process_iter() if backend_threads(process.pid))
+    endpoints: dict[int, set[tuple[str, str]]] = {}
     for process in candidates:
         with contextlib.suppress(OSError, psutil.Error):
-            ends[process.pid] = {(one.here, one.there) for one in read_connections({0: process.pid})}
-    far_ends = {(there, here) for here, there in ends.get(rank.pid, ())}
-    return [process for process in candidates if process == rank or far_ends & ends.get(process.pid, set())]
+            endpoints[process.pid] = {(tcp.local, tcp.remote) for tcp in read_connections({0: process.pid})}
+    peer_endpoints = {(remote, local) for local, remote in endpoints.get(rank.pid, ())}
+    return [process for process in candidates if process == rank or peer_endpoints & endpoints.get(process.pid, set())]
 
 
-def find_ranks(given: psutil.Process) -> Ranks:
-    root = _root(given)
-    family = _pythons([root, *root.children(recursive=True)])
-    joined = [process for process in family if backend_threads(process.pid)]
-    numbered = _by_number(family)
-    # Slurm numbers each node's launcher, and a launcher's children inherit that.
-    launched = [process for process in family if "RANK" in process.environ()]
-    if len({_job_of(process) for process in launched}) > 1 and root not in launched:
-        raise UsageError(f"process {given.pid} has started several jobs; give the id of one of them")
-    numbered = _by_number(launched) or numbered
-    if numbered and len(joined) <= len(numbered):
+def find_ranks(target: psutil.Process) -> LocalRanks:
+    """Find the ranks of the job that `target` belongs to. It may be the launcher or any rank."""
+    root = _root_process(target)
+    pythons = _python_processes([root, *root.children(recursive=True)])
+    if not pythons:
+        raise UsageError(f"process {target.pid} ({target.name()}) is not Python, and has started no Python process")
+    initialized = [process for process in pythons if backend_threads(process.pid)]
+    # RANK is preferred, because Slurm numbers the launcher of each node, and its children inherit that number.
+    with_rank = [process for process in pythons if "RANK" in process.environ()]
+    if len({_job_key(process) for process in with_rank}) > 1 and root not in with_rank:
+        raise UsageError(f"process {target.pid} has started several jobs; give the id of a process in one of them")
+    numbered = _by_rank(with_rank) or _by_rank(pythons)
+    if numbered and len(initialized) <= len(numbered):
         first = numbered[min(numbered)]
-        return Ranks(_by_number(_of_the_same_job(first)) or numbered, (_numbers(first) or (0, 0))[1], True)
-    if not family:
-        raise UsageError(f"process {given.pid} ({given.name()}) is not Python, and has started no Python process")
-    spawned = [
-        process for process in family if process.ppid() == root.pid and "spawn_main" in " ".join(process.cmdline())
-    ]
-    ranks = sorted({*joined, *([] if root in joined else spawned)}, key=family.index)
-    ranks = ranks or [process for process in family if process.ppid() == root.pid] or family[:1]
-    if len(joined) == 1 and ranks == joined:
-        ranks = _with_its_peers(joined[0])
-    return Ranks(dict(enumerate(ranks)), len(ranks), are_numbered=len(ranks) == 1 and not joined)
+        _, world_size = _rank_and_world_size(first) or (0, 0)
+        return LocalRanks(_by_rank(_processes_of_same_job(first)) or numbered, world_size, are_numbered=True)
+    children = [process for process in pythons if process.ppid() == root.pid]
+    spawned = [child for child in children if root not in initialized and "spawn_main" in " ".join(child.cmdline())]
+    ranks = sorted({*initialized, *spawned}, key=pythons.index) or children or pythons[:1]
+    if len(initialized) == 1 and ranks == initialized:
+        ranks = _connected_ranks(initialized[0])
+    return LocalRanks(dict(enumerate(ranks)), len(ranks), are_numbered=len(ranks) == 1 and not initialized)

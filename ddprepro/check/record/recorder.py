@@ -1,15 +1,15 @@
-"""Gathering the probe's events, and keeping them in the user's folder as the job goes.
+"""Collecting the probe's data from the scratch folder, and saving it in the --record folder while the job runs.
 
-The probe itself only writes to scratch space, so a slow or a full disk under --record cannot reach the job.
+The probe itself writes only to the scratch folder, so a slow or full disk under --record cannot affect the job.
 """
 
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ddprepro.check.record.ring_buffer_reader import RingReader
+from ddprepro.check.record.ring_buffer_reader import RingBufferReader
 from ddprepro.errors import UsageError
 from ddprepro.evidence.collectives import CollectiveTable
 from ddprepro.evidence.events import EventLog, LoggedEvent, read_event, read_published
@@ -18,81 +18,77 @@ from ddprepro.evidence.storage import RecordingWriter
 from ddprepro.masking import Masker
 from ddprepro.probe.protocol import EVENTS, MEASUREMENTS, Event
 
-_SECONDS_BETWEEN_QUIET_SAVES = 5.0
+_MAX_SECONDS_BETWEEN_SAVES = 5.0
 
 
+@dataclass
 class Recorder:
-    def __init__(
-        self,
-        scratch: Path,
-        base: Path,
-        keep_in: Path | None,
-        rings: RingReader,
-        masker: Masker,
-        notify: Callable[[str], None],
-    ) -> None:
-        self._masker = masker
-        self._rings, self._calls, self._calls_read_at = rings, CollectiveTable(), 0.0
-        self.problem: str | None = None
-        self._scratch, self._base, self._notify = scratch, base, notify
-        self._writer = RecordingWriter(keep_in) if keep_in else None
-        self._logs = [EventLog(scratch / name, base) for name in (EVENTS, MEASUREMENTS)]
+    """A collector of one job's events and collectives. It masks the secrets in them."""
+
+    scratch: Path
+    base: Path
+    record_folder: Path | None
+    rings: RingBufferReader
+    masker: Masker
+    notify: Callable[[str], None]
+    write_error: str | None = None
+
+    def __post_init__(self) -> None:
+        self._writer = RecordingWriter(self.record_folder) if self.record_folder else None
+        self._logs = [EventLog(self.scratch / name, self.base) for name in (EVENTS, MEASUREMENTS)]
         self._logged: list[LoggedEvent[Event]] = []
         self._latest: list[LoggedEvent[Event]] = []
-        self._saved_at = 0.0
-        self._saved_deadlock = False
+        self._collectives = CollectiveTable()
+        self._saved_at = self._collectives_read_at = 0.0
+        self._has_saved_deadlock = False
 
     def _read_logs(self) -> bool:
-        """Whether there was anything new."""
-        before = len(self._logged)
+        """Read the new events in the probe's logs, and return True if there were any."""
+        count = len(self._logged)
         for log in self._logs:
-            self._logged += map(self._masker.fields, log.new_events())
-        return len(self._logged) > before
+            self._logged += map(self.masker.fields, log.new_events())
+        return len(self._logged) > count
 
-    def _read_latest(self) -> None:
-        self._latest = []
-        for path in sorted(self._scratch.glob("*.latest")):
+    def _read_latest(self, with_collectives: bool) -> None:
+        """Read the data that the ranks keep overwriting: their latest events and, optionally, their collectives."""
+        events: list[LoggedEvent[Event]] = []
+        for path in sorted(self.scratch.glob("*.latest")):
             with contextlib.suppress(ValueError):
-                self._latest += filter(None, map(read_event, read_published(path, self._base) or []))
-        self._latest = self._masker.fields(self._latest)
+                events += filter(None, map(read_event, read_published(path, self.base) or []))
+        self._latest = self.masker.fields(events)
+        if with_collectives:
+            self._collectives, self._collectives_read_at = self.masker.fields(self.rings.read()), time.monotonic()
 
-    def _read_calls(self) -> None:
-        self._calls, self._calls_read_at = self._masker.fields(self._rings.read()), time.monotonic()
-
-    def _save(self, node: Node) -> None:
-        self._saved_at, self._saved_deadlock = time.monotonic(), bool(node.deadlock)
+    def save(self, node: Node) -> None:
+        """Write what has been read so far to the --record folder. After an error, tell the user and save no more."""
+        self._saved_at = time.monotonic()
+        self._has_saved_deadlock = bool(node.deadlock)
         try:
             if self._writer:
-                self._writer.save(self._stored(node), self._logged, self._latest)
+                self._writer.save(self._node_to_store(node), self._logged, self._latest)
         except UsageError as error:
-            self._writer, self.problem = None, f"the recording stops short: {error}"
-            self._notify(f"ddprepro: {self.problem}")
+            self._writer = None
+            self.write_error = f"the recording is incomplete: {error}"
+            self.notify(f"ddprepro: {self.write_error}")
 
-    def keep_up(self, node: Node) -> None:
+    def save_if_due(self, node: Node) -> None:
+        """Update the --record folder if there is new data, or if the last save was a while ago."""
         if self._writer:
-            has_news = self._read_logs() or bool(node.deadlock) != self._saved_deadlock
-            if has_news or time.monotonic() - self._saved_at > _SECONDS_BETWEEN_QUIET_SAVES:
-                self._read_latest()
-                if node.deadlock or time.monotonic() - self._calls_read_at > _SECONDS_BETWEEN_QUIET_SAVES:
-                    self._read_calls()
-                self._save(node)
+            has_changed = self._read_logs() or bool(node.deadlock) != self._has_saved_deadlock
+            if has_changed or time.monotonic() - self._saved_at > _MAX_SECONDS_BETWEEN_SAVES:
+                collectives_are_old = time.monotonic() - self._collectives_read_at > _MAX_SECONDS_BETWEEN_SAVES
+                self._read_latest(with_collectives=bool(node.deadlock) or collectives_are_old)
+                self.save(node)
 
-    def so_far(self, node: Node) -> Recording:
+    def read_all(self, node: Node) -> Recording:
+        """Read everything that the probe has written so far, and return it as a recording."""
         self._read_logs()
-        self._read_latest()
-        self._read_calls()
-        return self._recording(node)
+        self._read_latest(with_collectives=True)
+        return self.recording(node)
 
-    def stop_reading(self, node: Node) -> None:
-        self.so_far(node)
-        self._save(node)
+    def recording(self, node: Node) -> Recording:
+        """Return a recording of what has been read, without reading any more."""
+        return Recording([self._node_to_store(node)], self._logged + self._latest)
 
-    def finish(self, node: Node) -> Recording:
-        self._save(node)
-        return self._recording(node)
-
-    def _recording(self, node: Node) -> Recording:
-        return Recording([self._stored(node)], self._logged + self._latest)
-
-    def _stored(self, node: Node) -> Node:
-        return replace(self._masker.fields(node), calls=self._calls)
+    def _node_to_store(self, node: Node) -> Node:
+        return replace(self.masker.fields(node), calls=self._collectives)

@@ -1,83 +1,90 @@
-"""Noticing that no rank makes progress, and keeping the picture from before anything came of it."""
+"""Detecting that no rank makes progress, and keeping the states that the ranks had before any of them failed."""
 
 import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 
-import psutil
-
+from ddprepro.check.record.job_processes import is_alive
 from ddprepro.evidence.model import RankState, Stall
 from ddprepro.evidence.rank_states import is_waiting
 
-_SECONDS_WORTH_KEEPING = 5.0  # a time-out or a watchdog may end a stall well before --stall
-_SECONDS_OF_LAG = 2.0  # a rank that gives up takes a moment to die, and is elsewhere meanwhile
-_LAST_MOVES = 2  # that a rank may make while it fails, such as a barrier in a `finally`
-_LONGEST_GAP = 15.0  # between looks; after a longer one, the job was suspended
+_MIN_STALL_SECONDS = 5.0  # A timeout or a watchdog may end a stall long before --stall.
+_STATE_DELAY_SECONDS = 2.0  # A failing rank takes a moment to exit, and its stack changes in that time.
+_MAX_OPERATIONS_WHILE_FAILING = 2  # A failing rank may still run a few, such as a barrier in a `finally` block.
+_MAX_SECONDS_BETWEEN_POLLS = 15.0  # A longer gap means that the job was suspended.
 _MAX_STALLS = 8
 
 
-def is_alive(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.Error:
-        return False
+class StallDetector:
+    """A detector of stalls. Call `update` with the states of the ranks about twice a second.
 
+    Progress is a rise in a rank's count of operations: collectives, transfers, batches, backward passes and steps.
+    `with_details` adds to the states of a stall what is too slow to read at every poll.
+    """
 
-class Stalls:
-    """Give it the ranks' places about twice a second. `complete` adds to them what is too dear to read each time."""
+    def __init__(self, long_seconds: float, with_details: Callable[[list[RankState]], list[RankState]]) -> None:
+        self.stalls: list[Stall] = []
+        self._long_seconds = long_seconds
+        self._with_details = with_details
+        self._counts: dict[int, int] = {}  # operations, by process id
+        self._progressed_at = self._polled_at = time.monotonic()
+        self._recent_polls: deque[tuple[float, list[RankState]]] = deque()
+        self._is_stalled = False  # True while the last of `stalls` is still being updated
 
-    def __init__(self, limit: float, complete: Callable[[list[RankState]], list[RankState]]) -> None:
-        self.found: list[Stall] = []
-        self._limit, self._complete = limit, complete
-        self._moves: dict[int, int] = {}  # by process
-        self._moved_at = self._looked_at = time.monotonic()
-        self._recent: deque[tuple[float, list[RankState]]] = deque()
-        self._is_current = False  # the last that was found is still being updated
-
-    def update(self, waits: list[RankState], is_ending: bool, is_transferring: bool) -> bool:
-        """Whether a stall has just become long."""
+    def update(self, states: list[RankState], is_ending: bool, is_transferring: bool) -> bool:
+        """Process one poll, and return True if a stall has just become long."""
         now = time.monotonic()
-        was_suspended, self._looked_at = now - self._looked_at > _LONGEST_GAP, now
-        moves = {wait.pid: wait.progress.moves for wait in waits}
-        if was_suspended or is_transferring or not moves.items() <= self._moves.items():
-            self._moved_at, self._moves, self._is_current = now, self._living() | moves, False
-            self._recent.clear()
-            self._note_recovery(moves)
-        if len(self._living()) < len(self._moves):
-            if self._is_current or is_ending:
+        was_suspended = now - self._polled_at > _MAX_SECONDS_BETWEEN_POLLS
+        self._polled_at = now
+        counts = {state.pid: state.progress.moves for state in states}
+        if was_suspended or is_transferring or not counts.items() <= self._counts.items():
+            self._progressed_at = now
+            self._counts = self._counts_of_live_ranks() | counts
+            self._is_stalled = False
+            self._recent_polls.clear()
+            if self._has_recovered(counts):
+                self._end_last_stall()
+        if len(live_counts := self._counts_of_live_ranks()) < len(self._counts):
+            if self._is_stalled or is_ending:
                 return False
-            self._moves = self._living()  # it has finished, or the job goes on without it
-        if is_ending or not waits:
+            self._counts = live_counts  # A rank has finished, or the job continues without it.
+        if is_ending or not states:
             return False
-        self._recent.append((now, waits))
-        while len(self._recent) > 1 and now - self._recent[1][0] >= min(_SECONDS_OF_LAG, self._limit / 2):
-            self._recent.popleft()
-        return self._keep(now - self._moved_at, self._recent[0][1])
+        self._recent_polls.append((now, states))
+        delay = min(_STATE_DELAY_SECONDS, self._long_seconds / 2)
+        while len(self._recent_polls) > 1 and now - self._recent_polls[1][0] >= delay:
+            self._recent_polls.popleft()
+        return self._record_stall(now - self._progressed_at, self._recent_polls[0][1])
 
-    def _living(self) -> dict[int, int]:
-        return {pid: moves for pid, moves in self._moves.items() if is_alive(pid)}
+    def _counts_of_live_ranks(self) -> dict[int, int]:
+        return {pid: count for pid, count in self._counts.items() if is_alive(pid)}
 
-    def _note_recovery(self, moves: dict[int, int]) -> None:
-        if self.found and not self.found[-1].is_over:
-            before = {wait.pid: wait.progress.moves for wait in self.found[-1].waits}
-            if any(count > before.get(pid, 0) + _LAST_MOVES for pid, count in moves.items()):
-                self._close()
+    def _has_recovered(self, counts: dict[int, int]) -> bool:
+        """Return True if a rank has done more since the last stall than a failing rank would."""
+        before = {state.pid: state.progress.moves for stall in self.stalls[-1:] for state in stall.waits}
+        return any(count > before.get(pid, 0) + _MAX_OPERATIONS_WHILE_FAILING for pid, count in counts.items())
 
-    def _close(self) -> None:
-        last = self.found.pop()
-        if last.is_long:
-            self.found = [*self.found[-_MAX_STALLS:], replace(last, is_over=True)]
+    def _end_last_stall(self) -> None:
+        """Mark the last stall as over if it was long, and forget it if it was short."""
+        if self.stalls and not self.stalls[-1].is_over:
+            last = self.stalls.pop()
+            if last.is_long:
+                self.stalls = [*self.stalls[-_MAX_STALLS:], replace(last, is_over=True)]
 
-    def _keep(self, seconds: float, waits: list[RankState]) -> bool:
-        if seconds < min(self._limit, _SECONDS_WORTH_KEEPING):
+    def _record_stall(self, seconds: float, states: list[RankState]) -> bool:
+        """Add or update the current stall, and return True if it has just become long.
+
+        If no rank is waiting and the stacks keep changing, the ranks are doing work that is not counted. Such a stall
+        does not become long.
+        """
+        if seconds < min(self._long_seconds, _MIN_STALL_SECONDS):
             return False
-        if self.found and not self._is_current and not self.found[-1].is_over:
-            self._close()
-        was_long = self._is_current and self.found.pop().is_long
-        # Ranks that all move about, with none waiting, are at some work that is not counted.
-        is_idle = any(map(is_waiting, waits)) or all(wait.here_for >= self._limit / 4 for wait in waits)
-        is_long = was_long or (seconds >= self._limit and is_idle)
-        self.found.append(Stall(self._complete(waits), seconds, is_long))
-        self._is_current = True
+        if not self._is_stalled:
+            self._end_last_stall()
+        was_long = self._is_stalled and self.stalls.pop().is_long
+        is_idle = any(map(is_waiting, states)) or all(state.here_for >= self._long_seconds / 4 for state in states)
+        is_long = was_long or (seconds >= self._long_seconds and is_idle)
+        self.stalls.append(Stall(self._with_details(states), seconds, is_long))
+        self._is_stalled = True
         return is_long and not was_long

@@ -1,54 +1,62 @@
-"""Completing the picture of a stall with what the ranks' own samples lack."""
+"""Adding to the rank states of a stall what the probe's stack snapshots do not have."""
 
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import psutil
 
-from ddprepro.check.record import py_spy
-from ddprepro.check.record.rank_discovery import launched_ranks
+from ddprepro.check.record.py_spy import StackUnavailable, main_thread_stack
+from ddprepro.check.record.rank_discovery import rank_pids_under
 from ddprepro.errors import UsageError
 from ddprepro.evidence.model import ControlFlow, RankState
 from ddprepro.evidence.rank_states import LOADER, rank_state_from_stack, read_workers
 from ddprepro.probe.protocol import Frame
 
-_SECONDS_BETWEEN_SEARCHES = 10.0
-_MAX_READ = 8
+_SECONDS_BETWEEN_PY_SPY_RUNS = 10.0
+_MAX_PY_SPY_RANKS = 8
 
 
+@dataclass
 class StallSnapshot:
-    def __init__(self, folder: Path, base: Path, surroundings: Callable[[tuple[Frame, ...]], ControlFlow]) -> None:
-        self.launcher = 0
-        self._folder, self._base, self._surroundings = folder, base, surroundings
-        self._last: dict[int, RankState] = {}  # by rank
-        self._silent: list[RankState] = []
-        self._searched_at = 0.0
+    """A reader of the details of a stall: control flow, stacks of DataLoader workers, and ranks with no snapshot."""
 
-    def note(self, waits: list[RankState]) -> None:
-        self._last.update({wait.rank: wait for wait in waits})
+    scratch: Path
+    base: Path
+    read_control_flow: Callable[[tuple[Frame, ...]], ControlFlow]
+    supervisor_pid: int = 0
+    last_states: dict[int, RankState] = field(default_factory=dict)  # the last that the probe wrote, by rank
+    _py_spy_states: list[RankState] = field(default_factory=list)
+    _py_spy_ran_at: float = 0.0
 
-    def with_surroundings(self, wait: RankState) -> RankState:
-        return replace(wait, surroundings=self._surroundings(tuple(wait.stack)))
+    def with_control_flow(self, state: RankState) -> RankState:
+        return replace(state, surroundings=self.read_control_flow(tuple(state.stack)))
 
-    def complete(self, waits: list[RankState]) -> list[RankState]:
-        seen, workers = {wait.rank for wait in waits}, read_workers(self._folder, self._base)
-        if len(seen) < waits[0].world_size and time.monotonic() - self._searched_at > _SECONDS_BETWEEN_SEARCHES:
-            self._silent, self._searched_at = self._read_the_silent(seen, waits[0].world_size), time.monotonic()
-        waits = [*waits, *(wait for wait in self._silent if wait.rank not in seen and psutil.pid_exists(wait.pid))]
-        waits = [replace(wait, workers=workers.get(wait.pid, [])) if wait.inside == LOADER else wait for wait in waits]
-        return sorted(map(self.with_surroundings, waits), key=lambda wait: wait.rank)
+    def with_details(self, states: list[RankState]) -> list[RankState]:
+        """Return the states with all details, together with the states of missing ranks, ordered by rank."""
+        ranks = {state.rank for state in states}
+        workers = read_workers(self.scratch, self.base)
+        if len(ranks) < states[0].world_size and time.monotonic() - self._py_spy_ran_at > _SECONDS_BETWEEN_PY_SPY_RUNS:
+            self._py_spy_states = self._read_missing_ranks(ranks, states[0].world_size)
+            self._py_spy_ran_at = time.monotonic()
+        missing = [state for state in self._py_spy_states if state.rank not in ranks and psutil.pid_exists(state.pid)]
+        return [
+            replace(state, workers=workers.get(state.pid, [])) if state.inside == LOADER else state
+            for state in sorted(map(self.with_control_flow, states + missing), key=lambda state: state.rank)
+        ]
 
-    def _read_the_silent(self, seen: set[int], world_size: int) -> list[RankState]:
-        """A rank takes no samples before init_process_group, or while native code holds the GIL."""
-        pids = {rank: wait.pid for rank, wait in self._last.items() if psutil.pid_exists(wait.pid)}
-        with contextlib.suppress(psutil.Error):
-            pids = {rank: one.pid for rank, one in launched_ranks(psutil.Process(self.launcher)).items()} | pids
-        found = []
-        for rank in sorted(pids.keys() - seen)[:_MAX_READ]:
-            with contextlib.suppress(py_spy.NoStack, UsageError):
-                wait = rank_state_from_stack(py_spy.main_stack(pids[rank], self._base), rank, world_size, pids[rank])
-                found.append(replace(wait, progress=self._last.get(rank, wait).progress))
-        return found
+    def _read_missing_ranks(self, known_ranks: set[int], world_size: int) -> list[RankState]:
+        """Read with py-spy the ranks that have no stack snapshot.
+
+        A rank writes no snapshot before init_process_group, or while native code holds the GIL.
+        """
+        pids = rank_pids_under(self.supervisor_pid)
+        pids |= {rank: state.pid for rank, state in self.last_states.items() if psutil.pid_exists(state.pid)}
+        states = []
+        for rank in sorted(pids.keys() - known_ranks)[:_MAX_PY_SPY_RANKS]:
+            with contextlib.suppress(StackUnavailable, UsageError):
+                state = rank_state_from_stack(main_thread_stack(pids[rank], self.base), rank, world_size, pids[rank])
+                states.append(replace(state, progress=self.last_states.get(rank, state).progress))
+        return states

@@ -1,7 +1,7 @@
-"""Ending a job whose ranks are blocked at the limit of --steps.
+"""Killing a job whose ranks are blocked at the limit of --steps.
 
-The job is killed, because an exception or an exit status would let the script, or its shell, go on as if training had
-finished. So it must first be at a moment when it is not writing a file.
+The job is killed, because an exception or an exit status would let the script, or its shell, continue as if training
+had finished. So the job must first be suspended at a moment when it is not writing a file.
 """
 
 import contextlib
@@ -13,34 +13,30 @@ from pathlib import Path
 
 import psutil
 
-from ddprepro.check.record.open_files import POLL_SECONDS, open_files, processes_under
-from ddprepro.check.record.pending_writes import Writers, is_resource_tracker
+from ddprepro.check.record.job_processes import descendants, is_alive, is_resource_tracker
+from ddprepro.check.record.open_files import open_files
+from ddprepro.check.record.pending_writes import POLL_SECONDS, PendingWrites, wait_until
 from ddprepro.check.record.scratch_folder import marked_processes
-from ddprepro.check.record.stall_detector import is_alive
 from ddprepro.probe.protocol import ENDING_FILE, FLUSH_SIGNAL, FLUSHED_MARK
 from ddprepro.text import printable
 
-_SECONDS_TO_ANSWER = 3.0
-_MAX_ROUNDS = 10
+_MAX_SECONDS_PER_SIGNAL = 3.0
+_MAX_SUSPEND_ROUNDS = 10
 
 
-def _send(processes: list[psutil.Process], number: int) -> None:
+def _send_signal(processes: list[psutil.Process], signum: int, until: Callable[[], bool] = lambda: True) -> None:
+    """Send a signal to the processes, and wait a few seconds at most for `until` to be true."""
     for process in processes:
         with contextlib.suppress(psutil.Error):
-            process.send_signal(number)
-
-
-def _wait_until(condition: Callable[[], bool]) -> None:
-    deadline = time.monotonic() + _SECONDS_TO_ANSWER
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
+            process.send_signal(signum)
+    wait_until(until, _MAX_SECONDS_PER_SIGNAL, poll_seconds=0.01)
 
 
 def _has_probe(process: psutil.Process) -> bool:
-    """The probe catches FLUSH_SIGNAL, which would end any other process."""
+    """Return True if the process catches FLUSH_SIGNAL, as the probe does. That signal would kill any other process."""
     with contextlib.suppress(OSError):
-        caught = Path(f"/proc/{process.pid}/status").read_bytes().partition(b"SigCgt:")[2].split()[0]
-        return bool(int(caught, 16) >> (FLUSH_SIGNAL - 1) & 1)
+        caught_mask = Path(f"/proc/{process.pid}/status").read_bytes().partition(b"SigCgt:")[2].split()[0]
+        return bool(int(caught_mask, 16) >> (FLUSH_SIGNAL - 1) & 1)
     return False
 
 
@@ -50,61 +46,55 @@ def _is_running(process: psutil.Process) -> bool:
     return False
 
 
-def _may_finish_by_itself(process: psutil.Process, escort: int) -> bool:
+def _may_exit_by_itself(process: psutil.Process, supervisor_pid: int) -> bool:
     """Return True for a helper such as `tee`, `gzip` or Python's resource tracker, which exits when its input ends."""
     with contextlib.suppress(psutil.Error):
         if is_resource_tracker(process):
             return True
         is_subshell = process.exe() == psutil.Process(process.ppid()).exe()
-        return not (process.ppid() == escort or is_subshell or _has_probe(process) or process.children())
+        return not (process.ppid() == supervisor_pid or is_subshell or _has_probe(process) or process.children())
     return False
 
 
-def _ask_to_flush(escort: int) -> set[int]:
-    probed = list(filter(_has_probe, processes_under(escort)))
-    _send(probed, FLUSH_SIGNAL)
-    return {process.pid for process in probed}
-
-
-def _suspend(escort: int, scratch: Path) -> list[psutil.Process]:
-    """Stop every process, so that none can open a file, or see that another has died."""
-    suspended: list[psutil.Process] = []
+def _suspend_job(supervisor_pid: int, scratch: Path) -> list[psutil.Process]:
+    """Flush and suspend every process, so that none can open a file or see that another has died. Return them."""
     try:
         (scratch / ENDING_FILE).touch()
-    except OSError:  # without the file, the escort would take the stop for Ctrl-Z
-        return processes_under(escort)
-    asked = _ask_to_flush(escort)
-    _wait_until(lambda: not any(map(is_alive, asked - marked_processes(scratch, FLUSHED_MARK))))
-    for _ in range(_MAX_ROUNDS):  # a process may start another one before it is stopped
-        if not (new := [process for process in processes_under(escort) if process not in suspended]):
+    except OSError:  # Without this file, the command supervisor would mistake the suspension for Ctrl-Z.
+        return descendants(supervisor_pid)
+    probed = list(filter(_has_probe, descendants(supervisor_pid)))
+    pids = {process.pid for process in probed}
+    _send_signal(probed, FLUSH_SIGNAL, lambda: not any(map(is_alive, pids - marked_processes(scratch, FLUSHED_MARK))))
+    suspended: list[psutil.Process] = []
+    for _ in range(_MAX_SUSPEND_ROUNDS):  # A process may start another one before it is suspended.
+        if not (new := [process for process in descendants(supervisor_pid) if process not in suspended]):
             break
-        _send(new, signal.SIGSTOP)
+        _send_signal(new, signal.SIGSTOP, until=lambda: not any(map(_is_running, descendants(supervisor_pid))))
         suspended += new
-        _wait_until(lambda: not any(map(_is_running, processes_under(escort))))
     return suspended
 
 
-def _kill(processes: list[psutil.Process], escort: int) -> None:
-    helpers = [process for process in processes if _may_finish_by_itself(process, escort)]
-    _send([process for process in processes if process not in helpers], signal.SIGKILL)
-    for number in (signal.SIGCONT, signal.SIGTERM, signal.SIGKILL):
-        _send(helpers, number)
-        _wait_until(lambda: not any(is_alive(process.pid) for process in processes))
+def _kill_job(processes: list[psutil.Process], supervisor_pid: int) -> None:
+    """Kill the suspended processes, but first give helpers such as `gzip` time to finish their output."""
+    helpers = [process for process in processes if _may_exit_by_itself(process, supervisor_pid)]
+    _send_signal([process for process in processes if process not in helpers], signal.SIGKILL)
+    for signum in (signal.SIGCONT, signal.SIGTERM, signal.SIGKILL):
+        _send_signal(helpers, signum, until=lambda: not any(is_alive(process.pid) for process in processes))
 
 
-def end_at_step_limit(
-    escort: int, scratch: Path, notify: Callable[[str], None], is_interrupted: Callable[[], bool]
+def kill_at_step_limit(
+    supervisor_pid: int, scratch: Path, notify: Callable[[str], None], is_interrupted: Callable[[], bool]
 ) -> list[str]:
-    """Return the paths of the data files that were still open when the job was killed."""
-    _ask_to_flush(escort)
-    writers = Writers(escort, scratch, notify, is_interrupted)
+    """Wait for the job's writes to finish, and kill it. Return the paths of the data files that were still open."""
+    _send_signal(list(filter(_has_probe, descendants(supervisor_pid))), FLUSH_SIGNAL)
+    pending_writes = PendingWrites(supervisor_pid, scratch, notify, is_interrupted)
     while True:
-        writers.wait()
-        processes = _suspend(escort, scratch)
-        if writers.is_out_of_time or not writers.has_opened_a_file(processes):
+        pending_writes.wait()
+        processes = _suspend_job(supervisor_pid, scratch)
+        if pending_writes.is_out_of_time() or not pending_writes.has_opened_new_file(processes):
             break
-        _send(processes, signal.SIGCONT)
+        _send_signal(processes, signal.SIGCONT)
         time.sleep(POLL_SECONDS)
     left_open = {file.path for file in open_files(processes, scratch) if file.is_data}
-    _kill(processes, escort)
+    _kill_job(processes, supervisor_pid)
     return sorted(map(printable, filter(os.path.exists, left_open)))

@@ -1,4 +1,7 @@
-"""The harness's end of an escort: the user's command, which in the foreground gets this process's signals."""
+"""Running the user's command under the command supervisor, and forwarding ddprepro's signals to it.
+
+The other end of the socket is in probe/programs/command_supervisor.py.
+"""
 
 import contextlib
 import fcntl
@@ -20,141 +23,149 @@ from ddprepro.errors import UsageError
 from ddprepro.process.signals import IGNORED_AT_START
 from ddprepro.process.variables import PROBE_FOLDER
 
-SECONDS_TO_WIND_UP = 30.0  # for the handlers of a job that ddprepro ends, which may be saving a checkpoint
-_SECONDS_FOR_A_TURN = 10.0
-_END_THE_JOB = 0  # as in the escort
-_SENT_BY_THE_KERNEL = 0x80  # SI_KERNEL, as a terminal's signals are
-_PASSED_ON = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}
-_LAST_CALL = signal.SIGURG  # from this process to its own thread; any signal would do
+_GRACE_SECONDS = 30.0  # between SIGTERM and SIGKILL, because the job's signal handler may be saving a checkpoint
+_MAX_SECONDS_TO_STOP_LISTENER = 10.0
+_STOP_JOB = 0  # the same as command_supervisor.STOP_JOB
+_SI_KERNEL = 0x80  # the si_code of a signal that comes from the terminal
+_FORWARDED_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}
+_STOP_LISTENER_SIGNAL = signal.SIGURG  # This process sends it to its own listener thread. Any signal would work.
 
 
 @dataclass(frozen=True)
-class Outcome:
+class SupervisorReply:
+    """What the command supervisor reports after the command has exited."""
+
     returncode: int
-    left_running: list[int]
+    left_running: list[int]  # process ids
     stderr: str
 
 
-def _inherited_descriptors() -> list[int]:
-    inherited = []
-    for number in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # the listing's own is closed by now
-            if os.get_inheritable(number):
-                inherited.append(number)
-    return inherited
+def _inheritable_fds() -> list[int]:
+    fds = []
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):  # The descriptor that listdir used is closed by now.
+            if os.get_inheritable(fd):
+                fds.append(fd)
+    return fds
 
 
-class Command:
-    """A context manager, which ends the job if it is left by an exception.
+class SupervisedCommand:
+    """A context manager that runs the user's command, and stops the job if the block raises an exception.
 
-    In the foreground, it blocks this process's signals for good, so that none can cut the report short either.
+    In the foreground, it forwards this process's signals to the command. They stay blocked afterwards, so that none
+    can interrupt the report either.
     """
 
-    def __init__(self, request: Request, variables: dict[str, str], scratch: Path) -> None:
-        self.had_ctrl_c = False
-        self._signalled_at: dict[int, float] = {}
+    def __init__(self, options: Request, variables: dict[str, str], scratch: Path) -> None:
+        self.received_ctrl_c = False
+        self._signal_times: dict[int, float] = {}
         self._listener = threading.Thread(target=self._listen_for_signals, daemon=True)
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)  # the escort must start so
+        old_mask = signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED_SIGNALS)  # The supervisor must inherit this.
         try:
-            self._start(request, variables, scratch, list(map(int, blocked)))
+            self._start_supervisor(options, variables, scratch, list(map(int, old_mask)))
         finally:
-            if not request.foreground:
-                signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-        if request.foreground:
+            if not options.foreground:
+                signal.pthread_sigmask(signal.SIG_SETMASK, old_mask)
+        if options.foreground:
             self._listener.start()
 
-    def _start(self, request: Request, variables: dict[str, str], scratch: Path, blocked: list[int]) -> None:
-        inherited = _inherited_descriptors() if request.foreground else []
-        output = subprocess.DEVNULL if request.output == "hidden" else None
-        self._control, theirs = socket.socketpair()
-        with theirs:  # above 2, so as not to be taken for a standard stream that was closed
-            descriptor = fcntl.fcntl(theirs, fcntl.F_DUPFD, 3)
-        settings = {
-            "descriptor": descriptor,
-            "inherited": inherited,
-            "ignored": IGNORED_AT_START,
-            "blocked": blocked,
-            "stdout_to_stderr": request.output == "on_stderr",
-            "follow_stops": request.foreground,
+    def _start_supervisor(self, options: Request, variables: dict[str, str], scratch: Path, blocked: list[int]) -> None:
+        """Start the supervisor, which starts the command.
+
+        The supervisor's command line contains the words of the command, and not the name of ddprepro. So `pkill -f`
+        signals the supervisor exactly when it signals the command, and the supervisor knows not to forward that signal.
+        """
+        inherited_fds = _inheritable_fds() if options.foreground else []
+        output = subprocess.DEVNULL if options.output == "hidden" else None
+        self._control, supervisor_end = socket.socketpair()
+        with supervisor_end:  # Its number must be above 2, or it could be mistaken for a closed standard stream.
+            control_fd = fcntl.fcntl(supervisor_end, fcntl.F_DUPFD, 3)
+        arguments = {
+            "control_fd": control_fd,
+            "inherited_fds": inherited_fds,
+            "ignored_signals": IGNORED_AT_START,
+            "blocked_signals": blocked,
+            "stdout_to_stderr": options.output == "on_stderr",
+            "foreground": options.foreground,
             "scratch": str(scratch),
-            "wind_up": SECONDS_TO_WIND_UP,
+            "grace_seconds": _GRACE_SECONDS,
         }
         module = "ddprepro_probe.programs.command_supervisor"
-        start = f"import sys; sys.path.append({str(PROBE_FOLDER)!a}); from {module} import main"
-        # The escort's command line has the command's words and not ddprepro's name. So `pkill -f` signals the escort
-        # just when it signals the command, which is how the escort knows whether to pass the signal on.
-        python = [os.path.realpath(sys.executable), "-I", "-S", "-c", "import os; exec(os.environ['ESCORT_START'])"]
-        self._escort = subprocess.Popen(
-            [*python, *request.command],
-            env=variables | {"ESCORT_START": f"{start}; main(**{settings!a})"},
-            pass_fds=[*inherited, descriptor],
-            cwd=request.cwd,
-            stdin=None if request.foreground else subprocess.DEVNULL,
+        code = f"import sys; sys.path.append({str(PROBE_FOLDER)!a}); from {module} import main; main(**{arguments!a})"
+        python = [os.path.realpath(sys.executable), "-I", "-S", "-c", "import os; exec(os.environ['SUPERVISOR_START'])"]
+        self._supervisor = subprocess.Popen(
+            [*python, *options.command],
+            env=variables | {"SUPERVISOR_START": code},
+            pass_fds=[*inherited_fds, control_fd],
+            cwd=options.cwd,
+            stdin=None if options.foreground else subprocess.DEVNULL,
             stdout=output,
             stderr=output,
         )
-        os.close(descriptor)
+        self.supervisor_pid = self._supervisor.pid  # Every process of the job is a descendant of this one.
+        os.close(control_fd)
 
-    @property
-    def pid(self) -> int:
-        """The escort's, which every process of the job descends from."""
-        return self._escort.pid
-
-    def __enter__(self) -> "Command":
+    def __enter__(self) -> "SupervisedCommand":
         return self
 
     def __exit__(self, error: object, *_: object) -> None:
-        with self._control:  # if this wait is interrupted too, the closing makes the escort kill the job
+        with self._control:  # If the wait below is interrupted, closing the socket makes the supervisor kill the job.
             if error and self._control.fileno() >= 0:
-                self.end()
-                self.is_over(within=2 * SECONDS_TO_WIND_UP)
+                self.stop()
+                self.has_exited(within=2 * _GRACE_SECONDS)
 
     def _listen_for_signals(self) -> None:
         while True:
-            received = signal.sigwaitinfo(_PASSED_ON)
-            if (received.si_signo, received.si_pid) == (_LAST_CALL, os.getpid()):
+            received = signal.sigwaitinfo(_FORWARDED_SIGNALS)
+            if (received.si_signo, received.si_pid) == (_STOP_LISTENER_SIGNAL, os.getpid()):
                 break
-            self._pass_on(received)
-        while pending := signal.sigtimedwait(_PASSED_ON, 0):
-            self._pass_on(pending)
+            self._forward_signal(received)
+        while pending := signal.sigtimedwait(_FORWARDED_SIGNALS, 0):
+            self._forward_signal(pending)
 
-    def _pass_on(self, received: signal.struct_siginfo) -> None:
-        # Not ours to pass on: the SIGPIPE of a write of our own, and the escort's SIGCONT.
-        if received.si_pid not in (os.getpid(), self._escort.pid):
-            self._signalled_at[received.si_signo] = time.time()
-            self.had_ctrl_c |= (received.si_signo, received.si_code) == (signal.SIGINT, _SENT_BY_THE_KERNEL)
-            self._order(received.si_signo)
+    def _forward_signal(self, received: signal.struct_siginfo) -> None:
+        """Record and forward a signal, unless it is the SIGPIPE of ddprepro's own write or the supervisor's SIGCONT."""
+        if received.si_pid not in (os.getpid(), self.supervisor_pid):
+            self._signal_times[received.si_signo] = time.time()
+            self.received_ctrl_c |= (received.si_signo, received.si_code) == (signal.SIGINT, _SI_KERNEL)
+            self._send_request(received.si_signo)
 
-    def _hear_the_last_signals(self) -> None:
-        """On a busy machine, the command can die of a signal before the listener has had a turn to note it."""
-        if self._listener.ident and self._listener.is_alive():
-            signal.pthread_kill(self._listener.ident, _LAST_CALL)
-            self._listener.join(_SECONDS_FOR_A_TURN)
+    def _send_request(self, request: int) -> None:
+        with contextlib.suppress(OSError):  # The command has already exited.
+            self._control.send(bytes([request]))
 
-    def _order(self, order: int) -> None:
-        with contextlib.suppress(OSError):  # the command is over
-            self._control.send(bytes([order]))
+    def last_signal_time(self, *signums: int) -> float | None:
+        """Return when ddprepro last received any of these signals, or None if it has received none of them."""
+        return max(filter(None, map(self._signal_times.get, signums)), default=None)
 
-    def last_signalled(self, *numbers: int) -> float | None:
-        return max(filter(None, map(self._signalled_at.get, numbers)), default=None)
+    def stop(self) -> None:
+        """Tell the supervisor to stop the job, with SIGTERM and later with SIGKILL."""
+        self._send_request(_STOP_JOB)
 
-    def end(self) -> None:
-        self._order(_END_THE_JOB)
+    def has_exited(self, within: float) -> bool:
+        """Wait up to `within` seconds for the command to exit, and return True if it has.
 
-    def is_over(self, within: float) -> bool:
-        has_answered = bool(select.select([self._control], [], [], within)[0])
-        if has_answered:
-            self._hear_the_last_signals()
-        return has_answered
+        On a busy machine, a signal can kill the command before the listener thread has recorded that signal. So the
+        listener is told to handle all pending signals before this returns True.
+        """
+        has_replied = bool(select.select([self._control], [], [], within)[0])
+        if has_replied and self._listener.ident and self._listener.is_alive():
+            signal.pthread_kill(self._listener.ident, _STOP_LISTENER_SIGNAL)
+            self._listener.join(_MAX_SECONDS_TO_STOP_LISTENER)
+        return has_replied
 
     @functools.cached_property
-    def outcome(self) -> Outcome:
-        """Waits for it. The escort lives on while something that was left running may write to standard error."""
+    def result(self) -> SupervisorReply:
+        """Wait for the supervisor's reply, and return it.
+
+        The supervisor is then reaped, so that `time ddprepro check` includes the job's CPU time. If the job left
+        processes running, the supervisor stays alive to copy their standard error.
+        """
         try:
-            with self._control, self._control.makefile("rb") as answer:
-                outcome = Outcome(**json.loads(answer.readline()))
+            with self._control, self._control.makefile("rb") as reader:
+                reply = SupervisorReply(**json.loads(reader.readline()))
         except (OSError, ValueError):
             raise UsageError("the command's parent process was killed; the command may still be running") from None
-        with contextlib.suppress(subprocess.TimeoutExpired):  # once reaped, the job counts in `time ddprepro check`
-            self._escort.wait(0 if outcome.left_running else 1)
-        return outcome
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._supervisor.wait(0 if reply.left_running else 1)
+        return reply

@@ -1,4 +1,4 @@
-"""The ranks' TCP connections, over which gloo moves every byte, from the kernel's tables."""
+"""Reading the ranks' TCP connections from the kernel's tables. gloo sends all of its data over these connections."""
 
 import contextlib
 import os
@@ -9,19 +9,21 @@ from pathlib import Path
 import psutil
 
 _ESTABLISHED = "01"
-_IPV4_AS_IPV6 = "0000000000000000FFFF0000"
+_IPV4_MAPPED_PREFIX = "0000000000000000FFFF0000"
 
 
 @dataclass(frozen=True)
-class Connection:
+class TcpConnection:
+    """One established TCP connection of a rank, with the sizes of its queues."""
+
     rank: int
-    here: str  # an address and a port, in the kernel's hexadecimal
-    there: str
-    unsent: int  # bytes that the other end has not acknowledged
-    unread: int
+    local: str  # an address and a port, in the kernel's hexadecimal notation
+    remote: str
+    unsent_bytes: int  # not yet acknowledged by the other end
+    unread_bytes: int
 
 
-def _sockets(pid: int) -> set[str]:
+def _socket_inodes(pid: int) -> set[str]:
     targets = set()
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
@@ -29,36 +31,38 @@ def _sockets(pid: int) -> set[str]:
     return {target[len("socket:[") : -1] for target in targets if target.startswith("socket:[")}
 
 
-def _established(pid: int) -> Iterator[tuple[str, str, str, str]]:
-    """Each connection in a process's network namespace: its inode, its two ends, and its queues."""
+def _read_tcp_tables(pid: int) -> Iterator[tuple[str, str, str, str]]:
+    """Yield the inode, the two addresses and the queue sizes of each connection in a process's network namespace."""
     for table in Path(f"/proc/{pid}/net").glob("tcp*"):
         for row in map(str.split, table.read_text().splitlines()):
             if row[3] == _ESTABLISHED:
-                yield row[9], row[1].removeprefix(_IPV4_AS_IPV6), row[2].removeprefix(_IPV4_AS_IPV6), row[4]
+                yield row[9], row[1].removeprefix(_IPV4_MAPPED_PREFIX), row[2].removeprefix(_IPV4_MAPPED_PREFIX), row[4]
 
 
-def read_connections(pid_by_rank: dict[int, int]) -> set[Connection]:
-    """Raises OSError or psutil.Error if a rank cannot be looked at."""
-    tables: dict[str, list[tuple[str, str, str, str]]] = {}
-    pids, found = set(pid_by_rank.values()), set()
-    # torchrun's agent holds the store, which only helps to set groups up.
+def read_connections(pid_by_rank: dict[int, int]) -> set[TcpConnection]:
+    """Return the connections of the ranks. Raise OSError or psutil.Error if a rank's process cannot be read.
+
+    Connections to the store in torchrun's agent are left out, because it is only used to set up process groups.
+    """
+    tables_by_namespace: dict[str, list[tuple[str, str, str, str]]] = {}
+    pids = set(pid_by_rank.values())
     ports = {psutil.Process(pid).environ().get("MASTER_PORT", "") for pid in pids}
-    stores = tuple(f":{int(port):04X}" for port in ports if port.isdigit())
+    store_ports = tuple(f":{int(port):04X}" for port in ports if port.isdigit())
+    connections = set()
     for rank, pid in pid_by_rank.items():
-        process, namespace = psutil.Process(pid), os.readlink(f"/proc/{pid}/ns/net")
-        if namespace not in tables:
-            tables[namespace] = list(_established(pid))
-        own = _sockets(pid)
-        if process.ppid() not in pids:
-            own -= _sockets(process.ppid())  # what a fork copied, such as a notebook kernel's
-        for inode, here, there, queues in tables[namespace]:
-            if inode in own and not here.endswith(stores) and not there.endswith(stores):
-                unsent, unread = (int(queue, 16) for queue in queues.split(":"))
-                found.add(Connection(rank, here, there, unsent, unread))
-    return found
+        namespace = os.readlink(f"/proc/{pid}/ns/net")
+        if namespace not in tables_by_namespace:
+            tables_by_namespace[namespace] = list(_read_tcp_tables(pid))
+        inodes = _socket_inodes(pid)
+        if (parent_pid := psutil.Process(pid).ppid()) not in pids:
+            inodes -= _socket_inodes(parent_pid)  # A fork copies the parent's sockets, such as a notebook kernel's.
+        for inode, local, remote, queues in tables_by_namespace[namespace]:
+            if inode in inodes and not local.endswith(store_ports) and not remote.endswith(store_ports):
+                connections.add(TcpConnection(rank, local, remote, *(int(size, 16) for size in queues.split(":"))))
+    return connections
 
 
-def leaving_the_job(connections: set[Connection]) -> set[tuple[int, str]]:
-    """The rank, and the far end, of each connection whose far end is not a rank's."""
-    ends = {(connection.here, connection.there) for connection in connections}
-    return {(one.rank, one.there) for one in connections if (one.there, one.here) not in ends}
+def external_connections(connections: set[TcpConnection]) -> set[tuple[int, str]]:
+    """Return the rank and the remote address of each connection whose other end is not a rank."""
+    endpoints = {(connection.local, connection.remote) for connection in connections}
+    return {(tcp.rank, tcp.remote) for tcp in connections if (tcp.remote, tcp.local) not in endpoints}

@@ -1,1 +1,1 @@
-"""Programs that the harness starts: the keeper, the escort, the warm server, and their like."""
+"""Programs that the harness starts in separate processes, such as the two supervisors and the warm server."""

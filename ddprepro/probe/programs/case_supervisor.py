@@ -1,7 +1,8 @@
-"""Runs one job, and ends every process that the job started when it exits or when the harness goes away.
+"""The case supervisor, which runs one job and kills all of its processes when the job exits or the harness dies.
 
-The keeper is a subreaper, so even a daemonised grandchild stays its descendant. Over its socket it reads the job as one
-line, answers with the exit status, and takes any further byte, or the end of the stream, as the order to stop.
+The supervisor is a subreaper, so even a grandchild that becomes a daemon stays its descendant. It reads the job from
+its socket as one line of JSON, and replies with the exit status. Any further byte on the socket, or the end of the
+stream, tells it to stop the job. The other end of the socket is in process/job.py.
 """
 
 from __future__ import annotations
@@ -19,28 +20,25 @@ from typing import Any, Callable, Dict
 from . import process_tree
 
 Job = Dict[str, Any]
-_SECONDS_TO_LEAVE = 0.3
-_SECONDS_AFTER_SIGTERM = 1.0
+_SECONDS_BEFORE_SIGTERM = 0.3
+_SECONDS_BEFORE_SIGKILL = 1.0
 
 
-def _wait(root: int, control: socket.socket) -> int | None:
-    """The root's exit status, or None if told to stop first."""
-    woken, wake = os.pipe()
-    os.set_blocking(wake, False)
-    signal.set_wakeup_fd(wake)
-    for number in (signal.SIGCHLD, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
+def _wait_for_exit(job_pid: int, control: socket.socket) -> int | None:
+    """Return the exit status of the job's first process, or None if the supervisor is told to stop before it exits."""
+    wakeup = process_tree.open_wakeup_pipe(signal.SIGCHLD, signal.SIGTERM)
     while True:
         pid, status = os.waitpid(-1, os.WNOHANG)
-        if pid == root:
+        if pid == job_pid:
             return process_tree.returncode_of(status)
         if not pid:
-            ready = select.select([control.fileno(), woken], [], [])[0]
-            if control.fileno() in ready or signal.SIGTERM in os.read(woken, 256):
+            ready = select.select([control.fileno(), wakeup], [], [])[0]
+            if control.fileno() in ready or signal.SIGTERM in os.read(wakeup, 256):
                 return None
 
 
-def _enter(job: Job) -> None:
+def _set_up_process(job: Job) -> None:
+    """Give this process the working directory, the environment and the standard streams of the job."""
     os.chdir(job["cwd"])
     os.environ.clear()
     os.environ.update(job["env"])
@@ -52,8 +50,9 @@ def _enter(job: Job) -> None:
 
 
 def execute(job: Job) -> None:
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and exec would pass that on
-        signal.signal(number, signal.SIG_DFL)
+    """Replace this process with the job's command."""
+    for signum in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that.
+        signal.signal(signum, signal.SIG_DFL)
     try:
         os.execvp(job["command"][0], job["command"])
     except OSError as error:
@@ -62,6 +61,7 @@ def execute(job: Job) -> None:
 
 
 def keep(control: socket.socket, run: Callable[[Job], None]) -> None:
+    """Read a job from the socket, call `run` in a child process, report its exit status, and kill what is left."""
     with control.makefile("rb", buffering=0) as reader:
         line = reader.readline()
     if not line.endswith(b"\n"):
@@ -69,27 +69,27 @@ def keep(control: socket.socket, run: Callable[[Job], None]) -> None:
     job = json.loads(line)
     os.setsid()
     process_tree.adopt_orphans()
-    root = os.fork()
-    if not root:
+    job_pid = os.fork()
+    if not job_pid:
         try:
             control.close()
-            _enter(job)
+            _set_up_process(job)
             run(job)
         except BaseException:
             traceback.print_exc()
         finally:
             os._exit(1)
-    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
-        signal.signal(number, signal.SIG_IGN)
-    returncode = _wait(root, control)
+    for signum in (signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(signum, signal.SIG_IGN)
+    returncode = _wait_for_exit(job_pid, control)
     harness_is_gone = False
     try:
         control.sendall(json.dumps(returncode).encode() + b"\n")
     except OSError:
         harness_is_gone = True
-    if returncode is None or not process_tree.gone_within(_SECONDS_TO_LEAVE):
+    if returncode is None or not process_tree.all_exit_within(_SECONDS_BEFORE_SIGTERM):
         process_tree.signal_all(signal.SIGTERM)
-        if not process_tree.gone_within(_SECONDS_AFTER_SIGTERM):
+        if not process_tree.all_exit_within(_SECONDS_BEFORE_SIGKILL):
             process_tree.kill_all()
     if harness_is_gone and job["scratch"]:
         shutil.rmtree(job["scratch"], ignore_errors=True)

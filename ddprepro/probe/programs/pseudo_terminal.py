@@ -1,4 +1,4 @@
-"""A pseudo-terminal that stands in for the real one on standard error, and keeps the two alike."""
+"""A pseudo-terminal for the command's standard error, so that the command still sees a terminal under `check`."""
 
 from __future__ import annotations
 
@@ -10,48 +10,54 @@ import termios
 
 from . import process_tree
 
-_OUTPUT_FLAGS = 1  # in a list of modes
+_OFLAG = 1  # the index of the output flags in the result of termios.tcgetattr
 
 
-class Terminal:
+class PseudoTerminal:
+    """A pseudo-terminal whose size and modes are kept in sync with the real terminal on file descriptor 2."""
+
     def __init__(self) -> None:
-        self.ours, self.theirs = os.openpty()
-        self.wants_keys = False
-        self._name = os.ttyname(self.theirs)
-        self._modes = termios.tcgetattr(2)
-        self._processing = self._modes[_OUTPUT_FLAGS] & termios.OPOST
-        self._modes[_OUTPUT_FLAGS] &= ~termios.OPOST  # the real one will do it
-        termios.tcsetattr(self.theirs, termios.TCSANOW, self._modes)
-        self._modes = self._first_modes = termios.tcgetattr(self.ours)
+        self.master, self.slave = os.openpty()
+        self.wants_keys = False  # True while a process of the job reads key presses from the pseudo-terminal
+        self._path = os.ttyname(self.slave)
+        modes = termios.tcgetattr(2)
+        self._opost_flag = modes[_OFLAG] & termios.OPOST
+        modes[_OFLAG] &= ~termios.OPOST  # The real terminal will post-process the output.
+        termios.tcsetattr(self.slave, termios.TCSANOW, modes)
+        self._modes = self._initial_modes = termios.tcgetattr(self.master)
         self.copy_size()
 
     def copy_size(self) -> bool:
-        """Whether it had changed."""
+        """Copy the window size from the real terminal, and return True if it changed."""
         with contextlib.suppress(OSError):
-            old, new = (fcntl.ioctl(end, termios.TIOCGWINSZ, bytes(8)) for end in (self.ours, 2))
-            fcntl.ioctl(self.ours, termios.TIOCSWINSZ, new)
-            return new != old
+            old_size, new_size = (fcntl.ioctl(fd, termios.TIOCGWINSZ, bytes(8)) for fd in (self.master, 2))
+            fcntl.ioctl(self.master, termios.TIOCSWINSZ, new_size)
+            return new_size != old_size
         return False
 
     def copy_modes(self) -> None:
-        """curses sets them through standard output. less does too, and opens that terminal by name for its keys."""
+        """Copy to the real terminal any modes that the job has set on the pseudo-terminal.
+
+        curses sets modes through standard output. `less` does too, and opens that terminal by name to read keys.
+        """
         with contextlib.suppress(OSError, termios.error):
-            modes = termios.tcgetattr(self.ours)
-            if os.tcgetpgrp(2) != os.getpgrp():  # in the background, the terminal is another program's
+            modes = termios.tcgetattr(self.master)
+            if os.tcgetpgrp(2) != os.getpgrp():  # The job is in the background, so another program owns the terminal.
                 self.wants_keys = False
             elif modes != self._modes:
                 self._modes = list(modes)
-                self.wants_keys = modes != self._first_modes and any(map(self._is_read_by, process_tree.everyone()))
-                modes[_OUTPUT_FLAGS] |= self._processing
+                self.wants_keys = modes != self._initial_modes and any(map(self._is_reader, process_tree.descendants()))
+                modes[_OFLAG] |= self._opost_flag
                 termios.tcsetattr(2, termios.TCSANOW, modes)
 
-    def _is_read_by(self, pid: int) -> bool:
+    def _is_reader(self, pid: int) -> bool:
+        """Return True if a process has the pseudo-terminal open for reading only."""
         with contextlib.suppress(OSError):
-            for link in list(os.scandir(f"/proc/{pid}/fd")):
-                if os.readlink(link) == self._name and not os.lstat(link).st_mode & stat.S_IWUSR:
-                    return True
+            links = list(os.scandir(f"/proc/{pid}/fd"))
+            return any(os.readlink(link) == self._path and not os.lstat(link).st_mode & stat.S_IWUSR for link in links)
         return False
 
     def copy_keys(self) -> None:
+        """Copy key presses from the real terminal to the pseudo-terminal."""
         with contextlib.suppress(OSError):
-            os.write(self.ours, os.read(2, 1024))
+            os.write(self.master, os.read(2, 1024))

@@ -1,4 +1,4 @@
-"""Keeping both ends of a command's standard error, since some failures are only printed."""
+"""Capturing the start and the end of a command's standard error, because some failures are only printed there."""
 
 from __future__ import annotations
 
@@ -9,121 +9,126 @@ import stat
 import sys
 import threading
 
-from .pseudo_terminal import Terminal
+from .pseudo_terminal import PseudoTerminal
 
-_KEPT_BYTES = 2**19
-_MAX_READS_OF_A_BACKLOG = 64
-_MILLISECONDS_BETWEEN_LOOKS = 100  # at a terminal's modes, whose changes wake nobody
+_MAX_BYTES_AT_EACH_END = 2**19
+_MAX_BACKLOG_READS = 64
+_TERMINAL_POLL_MILLISECONDS = 100  # A change of a terminal's modes raises no event, so they are polled.
 
 
-class Tap:
-    """For a standard error that is closed."""
+class StderrCapture:
+    """The base class, which captures nothing. It is used directly when standard error is closed."""
 
-    def __init__(self, with_stdout: bool) -> None:
-        self.with_stdout = with_stdout
+    def __init__(self, include_stdout: bool) -> None:
+        self.include_stdout = include_stdout
 
-    def connect(self) -> None:
-        """In the command's process, before it starts."""
-        if self.with_stdout:
+    def redirect_streams(self) -> None:
+        """Set up the standard streams. This is called in the command's process, before the command starts."""
+        if self.include_stdout:
             os.dup2(2 if sys.stderr else os.open(os.devnull, os.O_WRONLY), 1)
 
     def start(self) -> None:
-        pass
+        """Start to capture. This is called in the supervisor, after it has forked the command's process."""
 
-    def resize(self) -> bool:
+    def resize_terminal(self) -> bool:
+        """Give the pseudo-terminal, if there is one, the size of the real terminal. Return True if it changed."""
         return False
 
     def text(self) -> str:
+        """Return the start and the end of what the command has written so far."""
         return ""
 
     def wait_for_last_writer(self) -> None:
-        pass
+        """Wait until no process of the job needs the supervisor to copy its standard error."""
 
 
-class _File(Tap):
-    """The command writes to the file itself, and it is read afterwards."""
+class _FileCapture(StderrCapture):
+    """The capture for a regular file. The command writes to the file directly, and the file is read afterwards."""
 
-    def __init__(self, with_stdout: bool) -> None:
-        super().__init__(with_stdout)
-        self._start = os.fstat(2).st_size
+    def __init__(self, include_stdout: bool) -> None:
+        super().__init__(include_stdout)
+        self._start_offset = os.fstat(2).st_size
 
     def text(self) -> str:
         with contextlib.suppress(OSError), open("/proc/self/fd/2", "rb") as file:
-            file.seek(self._start)
-            head = file.read(_KEPT_BYTES)
-            file.seek(max(file.tell(), os.fstat(2).st_size - _KEPT_BYTES))
-            return (head + file.read(_KEPT_BYTES)).decode(errors="replace")
+            file.seek(self._start_offset)
+            head = file.read(_MAX_BYTES_AT_EACH_END)
+            file.seek(max(file.tell(), os.fstat(2).st_size - _MAX_BYTES_AT_EACH_END))
+            return (head + file.read(_MAX_BYTES_AT_EACH_END)).decode(errors="replace")
         return ""
 
 
-class _Relay(Tap):
-    """The command writes to a pipe, or to a terminal if ours is one, for as long as any of its processes lives."""
+class _RelayCapture(StderrCapture):
+    """The capture for any other destination. A thread copies the output there while any process of the job is alive.
 
-    def __init__(self, with_stdout: bool) -> None:
-        # Two streams that share a destination must share the way there, or their lines would change places.
-        super().__init__(with_stdout or bool(sys.stdout and os.path.sameopenfile(1, 2)))
-        self._terminal = Terminal() if os.isatty(2) else None
-        self._reader, self._writer = (self._terminal.ours, self._terminal.theirs) if self._terminal else os.pipe()
+    The command writes to a pipe, or to a pseudo-terminal if standard error is a terminal. If standard output has the
+    same destination, it goes through the relay too. Otherwise, the lines of the two streams would be reordered.
+    """
+
+    def __init__(self, include_stdout: bool) -> None:
+        super().__init__(include_stdout or bool(sys.stdout and os.path.sameopenfile(1, 2)))
+        self._terminal = PseudoTerminal() if os.isatty(2) else None
+        self._reader, self._writer = (self._terminal.master, self._terminal.slave) if self._terminal else os.pipe()
         self._is_open = True
         self._head, self._tail = bytearray(), bytearray()
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._relay)
         os.set_blocking(self._reader, False)
 
-    def connect(self) -> None:
+    def redirect_streams(self) -> None:
         os.dup2(self._writer, 2)
-        super().connect()
+        super().redirect_streams()
 
     def start(self) -> None:
         os.close(self._writer)
         self._thread.start()
 
-    def resize(self) -> bool:
+    def resize_terminal(self) -> bool:
         return bool(self._terminal and self._is_open and self._terminal.copy_size())
 
-    def _pass_on(self) -> bool:
-        """False if there was nothing to read. Raises OSError when either side has gone."""
+    def _copy_chunk(self) -> bool:
+        """Copy some output to standard error. Return False if there was none. Raise OSError if either end is closed."""
         try:
             data = os.read(self._reader, 2**16)
         except BlockingIOError:
             return False
         if not data:
             raise BrokenPipeError
-        (self._head if len(self._head) < _KEPT_BYTES else self._tail).extend(data)
-        del self._tail[:-_KEPT_BYTES]
+        (self._head if len(self._head) < _MAX_BYTES_AT_EACH_END else self._tail).extend(data)
+        del self._tail[:-_MAX_BYTES_AT_EACH_END]
         while data:
-            select.select([], [2], [])  # whoever shares it may have made it non-blocking
+            select.select([], [2], [])  # Another process that shares standard error may have made it non-blocking.
             with contextlib.suppress(BlockingIOError):
                 data = data[os.write(2, data) :]
         return True
 
     def _wait_for_output(self) -> None:
-        """Raises OSError when the reader of standard error has gone."""
-        terminal, ends = self._terminal, select.poll()
-        ends.register(self._reader, select.POLLIN)
-        ends.register(2, select.POLLIN if terminal and terminal.wants_keys else 0)
-        news = dict(ends.poll(_MILLISECONDS_BETWEEN_LOOKS if terminal else None)).get(2, 0)
-        if news & ~select.POLLIN:
+        """Wait for output, and keep the two terminals in sync. Raise OSError if standard error has no reader."""
+        poller = select.poll()
+        poller.register(self._reader, select.POLLIN)
+        poller.register(2, select.POLLIN if self._terminal and self._terminal.wants_keys else 0)
+        stderr_events = dict(poller.poll(_TERMINAL_POLL_MILLISECONDS if self._terminal else None)).get(2, 0)
+        if stderr_events & ~select.POLLIN:
             raise BrokenPipeError
-        if terminal:
-            terminal.copy_modes()
-            if news and terminal.wants_keys:
-                terminal.copy_keys()
+        if self._terminal:
+            self._terminal.copy_modes()
+            if stderr_events and self._terminal.wants_keys:
+                self._terminal.copy_keys()
 
     def _relay(self) -> None:
         with contextlib.suppress(OSError):
             while True:
                 self._wait_for_output()
-                with self._turn:
-                    self._pass_on()
-        with self._turn:
+                with self._lock:
+                    self._copy_chunk()
+        with self._lock:
             self._is_open = False
-            os.close(self._reader)  # so that a write fails, as it would have without us
+            os.close(self._reader)  # The command's next write now fails, as it would without ddprepro.
 
     def text(self) -> str:
-        with self._turn, contextlib.suppress(OSError):
-            for _ in range(_MAX_READS_OF_A_BACKLOG):
-                if not (self._is_open and self._pass_on()):
+        with self._lock, contextlib.suppress(OSError):
+            for _ in range(_MAX_BACKLOG_READS):
+                if not (self._is_open and self._copy_chunk()):
                     break
         return (self._head + self._tail).decode(errors="replace")
 
@@ -131,7 +136,8 @@ class _Relay(Tap):
         self._thread.join()
 
 
-def open_tap(stdout_to_stderr: bool) -> Tap:
+def open_capture(stdout_to_stderr: bool) -> StderrCapture:
+    """Return the capture that suits the standard error of this process."""
     if not sys.stderr:
-        return Tap(stdout_to_stderr)
-    return (_File if stat.S_ISREG(os.fstat(2).st_mode) else _Relay)(stdout_to_stderr)
+        return StderrCapture(stdout_to_stderr)
+    return _FileCapture(stdout_to_stderr) if stat.S_ISREG(os.fstat(2).st_mode) else _RelayCapture(stdout_to_stderr)
