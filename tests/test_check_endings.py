@@ -1,4 +1,4 @@
-"""When `check` ends a job, and what it reports of one that ends in some other way."""
+"""Tests of when `check` kills a job, and of what it reports when a job ends in another way."""
 
 import json
 import os
@@ -10,9 +10,10 @@ import time
 import psutil
 import pytest
 from builders import CLI, JOIN, TORCHRUN, is_alive, job, started, wait_until
+from rule_tools import numbers_after, ranks_in
 
 DEADLOCK = "dist.recv(torch.ones(1), 1 - rank)"
-HOUSEKEEPING = """\
+IDLE_THREADS = """\
 from concurrent.futures import ThreadPoolExecutor
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
@@ -21,56 +22,58 @@ pool.submit(int).result()
 batches = iter(torch.utils.data.DataLoader(range(100), num_workers=1, multiprocessing_context="fork"))
 next(batches)
 """
-SLEEPS = "import time; print('ready', flush=True); time.sleep(600)"
+SLEEP_WHEN_READY = "import time; print('ready', flush=True); time.sleep(600)"
 
 
-def test_idle_housekeeping_threads_do_not_spoil_a_proof(check, tmp_path):
-    result = check(*TORCHRUN, job(tmp_path, JOIN + HOUSEKEEPING + DEADLOCK), flags=["--timeout=300"])
+def shows_both_ranks_in_recv(line, location):
+    return ranks_in(line) == {0, 1} and "recv" in line and location in line
+
+
+def test_deadlock_is_proved_despite_idle_library_threads(check, tmp_path):
+    result = check(*TORCHRUN, job(tmp_path, JOIN + IDLE_THREADS + DEADLOCK), flags=["--timeout=300"])
     assert (result.cases, result.report["ending"], result.report["left_running"]) == ([None], "deadlock", [])
-    assert "ranks 0-1 in recv at job.py:13" in result.stderr
-    assert "deadlock among ranks 0-1" in result.report["checked"]
+    assert any(shows_both_ranks_in_recv(line, "job.py:13") for line in result.report["findings"][0]["evidence"])
+    assert any("deadlock" in line.lower() and ranks_in(line) == {0, 1} for line in result.report["checked"])
 
 
-def test_a_deadlock_can_be_reported_and_left(tmp_path):
-    command = [
-        *CLI,
-        "check",
-        "--on-deadlock=report",
-        "--json=report.json",
-        "--",
-        *TORCHRUN,
-        job(tmp_path, JOIN + DEADLOCK),
-    ]
+def test_on_deadlock_report_leaves_the_job_running(tmp_path):
+    script = job(tmp_path, JOIN + DEADLOCK)
+    command = [*CLI, "check", "--on-deadlock=report", "--json=report.json", "--", *TORCHRUN, script]
     with started(command, cwd=tmp_path) as harness:
-        assert any("the job is left running" in line for line in harness.stderr)
-        assert harness.stderr.readline().startswith("  ranks 0-1 in recv at job.py:6")
+        assert any(line.startswith("ddprepro: Deadlock") for line in harness.stderr)
+        assert shows_both_ranks_in_recv(harness.stderr.readline(), "job.py:6")
         time.sleep(3)
         harness.terminate()
-        assert "ending the job" not in harness.stderr.read()
+        assert "--on-deadlock" in harness.stderr.read()
         assert harness.wait() == 130
-    (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
-    assert finding["message"] == "every rank waits for another"
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["ending"], [finding["rule"] for finding in report["findings"]]) == ("interrupted", ["deadlock"])
 
 
-def test_an_error_in_the_handler_of_an_interruption_is_a_finding():
-    code = f"import signal; signal.signal(15, lambda *_: open('no/such/checkpoint', 'w')); {SLEEPS}"
-    with started([*CLI, "check", "--", sys.executable, "-c", code]) as harness:
+def test_exception_in_a_sigterm_handler_is_a_finding(tmp_path):
+    code = f"import signal; signal.signal(15, lambda *_: open('no/such/checkpoint', 'w')); {SLEEP_WHEN_READY}"
+    with started([*CLI, "check", "--json", tmp_path / "report.json", "--", sys.executable, "-c", code]) as harness:
         assert harness.stdout.readline() == "ready\n"
         harness.terminate()
-        assert "1 finding (interrupted; the command ended with exit status 1)" in harness.stderr.read()
+        harness.communicate()
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["ending"], report["returncode"], len(report["findings"])) == ("interrupted", 1, 1)
 
 
-def test_a_signal_counts_though_the_command_dies_of_it_before_ddprepro_has_a_turn():
-    late = "wait = signal.sigwaitinfo; signal.sigwaitinfo = lambda signals: time.sleep(2) or wait(signals)"
-    cli = [sys.executable, "-c", f"import signal, time; {late}; from ddprepro.cli import main; main()"]
-    with started([*cli, "check", "--", "sh", "-c", "echo ready; exec sleep 600"], start_new_session=True) as harness:
+def test_signal_is_recorded_even_if_the_command_dies_before_ddprepro_handles_it(tmp_path):
+    delay = "wait = signal.sigwaitinfo; signal.sigwaitinfo = lambda signals: time.sleep(2) or wait(signals)"
+    cli = [sys.executable, "-c", f"import signal, time; {delay}; from ddprepro.cli import main; main()"]
+    command = [*cli, "check", "--json=report.json", "--", "sh", "-c", "echo ready; exec sleep 600"]
+    with started(command, cwd=tmp_path, start_new_session=True) as harness:
         assert harness.stdout.readline() == "ready\n"
         os.killpg(harness.pid, signal.SIGTERM)
-        assert "nothing checked (interrupted; the command ended with SIGTERM)" in harness.stderr.read()
         assert harness.wait() == 130
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert (report["ending"], report["returncode"]) == ("interrupted", -signal.SIGTERM)
+    assert (report["findings"], report["checked"]) == ([], [])
 
 
-def test_a_caller_in_the_foreground_may_have_threads_that_block_no_signal():
+def test_foreground_caller_may_have_threads_that_do_not_block_signals():
     thread = "threading.Thread(target=time.sleep, args=[600], daemon=True).start()"
     call = "print(api.check(['true'], foreground=True).ending)"
     code = f"import threading, time; from ddprepro import api; {thread}; {call}"
@@ -78,40 +81,44 @@ def test_a_caller_in_the_foreground_may_have_threads_that_block_no_signal():
     assert (result.returncode, result.stdout) == (0, "exit\n")
 
 
-def test_a_job_that_torchrun_restarted_has_recovered(check, tmp_path):
+def test_job_that_torchrun_restarted_is_reported_as_recovered(check, tmp_path):
     source = "import os, sys\nsys.exit(os.environ['TORCHELASTIC_RESTART_COUNT'] == '0' and os.environ['RANK'] == '1')"
     result = check(*TORCHRUN, "--max-restarts=1", job(tmp_path, source))
     assert result.cases == []
-    assert result.report["recovered_from"] == ["rank 1 ended with exit status 1, no exception"]
-    assert "Recovered: torchrun restarted the job" in result.stderr
+    (failure,) = result.report["recovered_from"]
+    assert (ranks_in(failure), numbers_after("status", failure)) == ({1}, {1})
+    assert "restarted" in result.stderr
 
 
-def test_a_failure_that_a_shell_passes_over_is_no_recovery(check, tmp_path):
+def test_failure_that_a_shell_ignores_is_not_a_recovery(check, tmp_path):
     line = f"RANK=0 LOCAL_RANK=0; export RANK LOCAL_RANK; {sys.executable} -c '1 / 0'; {sys.executable} -c pass"
     result = check("env", "TORCHELASTIC_RESTART_COUNT=0", "sh", "-c", line)
     assert (result.cases, result.report["recovered_from"]) == ([None], [])
 
 
-def test_a_time_limit_leaves_the_workers_to_the_command(check, tmp_path):
+def test_timeout_signals_a_child_only_after_its_parent_has_exited(check, tmp_path):
     line = "sleep 600 & trap 'sleep 1; kill -0 $! && echo $! > saved; exit' TERM; wait"
     assert check("sh", "-c", line, flags=["--timeout=2"]).report["ending"] == "timeout"
     assert not psutil.pid_exists(int((tmp_path / "saved").read_text()))
 
 
-def test_sigkill_forces_the_whole_job_to_end(tmp_path):
-    code = "import os, signal\nsignal.signal(15, signal.SIG_IGN)\nif os.fork(): os.wait()\nos.setsid()\n" + SLEEPS
+def test_sigkill_of_ddprepro_kills_the_whole_job(tmp_path):
+    code = (
+        "import os, signal\nsignal.signal(15, signal.SIG_IGN)\nif os.fork(): os.wait()\nos.setsid()\n"
+        + SLEEP_WHEN_READY
+    )
     with started(
         [*CLI, "check", "--", sys.executable, "-c", code], env=os.environ | {"TMPDIR": str(tmp_path)}
     ) as harness:
         assert harness.stdout.readline() == "ready\n"
-        family = psutil.Process(harness.pid).children(recursive=True)
+        descendants = psutil.Process(harness.pid).children(recursive=True)
         harness.kill()
-        wait_until(lambda: not any(map(is_alive, family)))
-    assert (len(family), list(tmp_path.iterdir())) == (3, [])
+        wait_until(lambda: not any(map(is_alive, descendants)))
+    assert (len(descendants), list(tmp_path.iterdir())) == (3, [])
 
 
-def test_ddprepro_stops_and_goes_on_with_the_command():
-    with started([*CLI, "check", "--job-status", "--", sys.executable, "-c", SLEEPS]) as harness:
+def test_ddprepro_is_suspended_and_resumed_with_the_command():
+    with started([*CLI, "check", "--job-status", "--", sys.executable, "-c", SLEEP_WHEN_READY]) as harness:
         assert harness.stdout.readline() == "ready\n"
         process = psutil.Process(harness.pid)
         command = process.children(recursive=True)[-1]
@@ -122,8 +129,8 @@ def test_ddprepro_stops_and_goes_on_with_the_command():
 
 
 @pytest.mark.parametrize(("handler", "status"), [("lambda *_: exit()", 0), ("signal.SIG_DFL", 130)])
-def test_sighup_interrupts_only_a_job_that_it_ends(handler, status):
-    code = f"import signal; signal.signal(signal.SIGHUP, {handler}); {SLEEPS}"
+def test_sighup_counts_as_an_interruption_only_if_the_job_fails(handler, status):
+    code = f"import signal; signal.signal(signal.SIGHUP, {handler}); {SLEEP_WHEN_READY}"
     with started([*CLI, "check", "--", sys.executable, "-c", code]) as harness:
         assert harness.stdout.readline() == "ready\n"
         harness.send_signal(signal.SIGHUP)
@@ -131,15 +138,16 @@ def test_sighup_interrupts_only_a_job_that_it_ends(handler, status):
 
 
 @pytest.mark.parametrize("redirection", ["2>&1 | true", "2>&-", "2>/dev/full"])
-def test_json_is_written_whatever_became_of_standard_error(tmp_path, redirection):
+def test_json_is_written_even_if_stderr_cannot_be_written(tmp_path, redirection):
     line = f'"$@" check --json report.json -- sleep 1 {redirection}; exit ${{PIPESTATUS[0]}}'
     assert subprocess.run(["bash", "-c", line, "bash", *CLI], cwd=tmp_path).returncode == 0
     assert json.loads((tmp_path / "report.json").read_text())["returncode"] == 0
 
 
 @pytest.mark.parametrize("redirection", ["2>>log", "2>&1 | cat", "2>/dev/null"])
-def test_a_failure_that_is_only_printed_is_read_wherever_it_goes(tmp_path, redirection):
+def test_printed_failure_is_captured_for_any_destination_of_stderr(tmp_path, redirection):
     (tmp_path / "log").write_text("an earlier run\n")
     line = f"\"$@\" check --json report.json -- sh -c 'echo the reason >&2; exit 3' {redirection}"
     subprocess.run(["bash", "-c", line, "bash", *CLI], cwd=tmp_path, capture_output=True)
-    assert json.loads((tmp_path / "report.json").read_text())["findings"][0]["evidence"][1:] == ["stderr: the reason"]
+    (quoted,) = json.loads((tmp_path / "report.json").read_text())["findings"][0]["evidence"][1:]
+    assert quoted.endswith(": the reason") and "an earlier run" not in quoted

@@ -1,6 +1,7 @@
-"""A stop by --steps or --timeout leaves every file whole, and --steps never looks like the end of training."""
+"""Tests that --steps and --timeout leave files complete, and that a job cannot mistake --steps for a normal end."""
 
 import gzip
+import json
 import sys
 import zipfile
 
@@ -28,7 +29,7 @@ def save(path):
 """
 
 
-def test_the_script_and_its_shell_never_go_on(ddprepro, tmp_path):
+def test_no_handler_of_the_script_or_its_shell_runs(check, tmp_path):
     source = """\
 import atexit, signal
 def note(name):
@@ -45,9 +46,9 @@ finally:
 """
     line = 'trap "touch ran-trap" EXIT; ("$@" && touch ran-and || touch ran-or); touch ran-next'
     command = ["bash", "-c", line, "bash", *TORCHRUN, "--max_restarts=1", job(tmp_path, JOIN + TRAINING + source)]
-    result = ddprepro("check", "--steps=2", "--", *command, cwd=tmp_path)
+    result = check(*command, flags=["--steps=2"])
     assert (result.returncode, list(tmp_path.glob("ran-*"))) == (0, []), result.stderr
-    assert "(stopped by --steps)" in result.stderr and "Traceback" not in result.stderr
+    assert result.report["ending"] == "steps" and "Traceback" not in result.stderr
 
 
 def test_saves_in_progress_are_finished(check, tmp_path):
@@ -63,7 +64,8 @@ while True:
     result = check(sys.executable, job(tmp_path, TRAINING + SLOW_SAVE + source), flags=["--steps=2"])
     assert (result.cases, result.report["ending"], result.report["left_open"]) == ([], "steps", [])
     assert [(tmp_path / name).stat().st_size for name in ("by-process", "first", "second", "by-shell")] == [800] * 4
-    assert "waiting for the job to finish writing" in result.stderr
+    notices = [line for line in result.stderr.splitlines() if line.startswith("ddprepro: ")]
+    assert any("--steps" in notice and str(tmp_path) in notice for notice in notices)
 
 
 def test_buffered_output_is_written_once_and_archives_are_valid(check, tmp_path):
@@ -91,33 +93,25 @@ torch.multiprocessing.start_processes(train, start_method="fork")
     with zipfile.ZipFile(tmp_path / "all.zip") as archive:
         assert archive.namelist() == ["0", "1", "2"]
     assert result.report["left_open"] == [str(tmp_path / "unfinished.bin")]
-    assert "Left open: " in result.stderr
+    assert "unfinished.bin" in result.stderr.rpartition("ddprepro check")[2]
 
 
-def test_the_job_s_status_is_not_success(tmp_path):
+def test_job_status_after_the_step_limit_is_that_of_sigkill(tmp_path):
     report = api.check([sys.executable, job(tmp_path, TRAINING + "while True: step()")], steps=1, cwd=tmp_path)
     assert (report.failed, report.returncode, report.job_status) == (False, None, 137)
 
 
-def test_a_rank_that_outlives_the_check_does_not_wait_for_ever(tmp_path):
+def test_rank_that_outlives_ddprepro_does_not_block_forever(tmp_path):
     source = "print(os.getpid(), flush=True)\nopen('ready', 'w').close()\ninput()\nwhile True: step()"
     line = 'exec 3<&0; "$@" <&3 & while [ ! -e ready ]; do sleep 0.1; done'
-    command = [
-        *CLI,
-        "check",
-        "--steps=1",
-        "--",
-        "sh",
-        "-c",
-        line,
-        "sh",
-        sys.executable,
-        job(tmp_path, TRAINING + source),
-    ]
+    script = job(tmp_path, TRAINING + source)
+    command = [*CLI, "check", "--steps=1", "--json=report.json", "--", "sh", "-c", line, "sh", sys.executable, script]
     with started(command, cwd=tmp_path, stdin=-1) as harness:
         rank = psutil.Process(int(harness.stdout.readline()))
         try:
-            assert any("Left running" in line for line in harness.stderr)
+            harness.wait(timeout=180)
+            left_running = json.loads((tmp_path / "report.json").read_text())["left_running"]
+            assert [process["pid"] for process in left_running] == [rank.pid]
             print(file=harness.stdin, flush=True)
             wait_until(lambda: not is_alive(rank))
         finally:
@@ -126,13 +120,13 @@ def test_a_rank_that_outlives_the_check_does_not_wait_for_ever(tmp_path):
 
 
 @pytest.mark.quick
-def test_a_time_limit_lets_a_save_finish(check, tmp_path):
+def test_timeout_lets_a_save_finish(check, tmp_path):
     source = "import time\n" + SLOW_SAVE + "save('last.pt')\ntime.sleep(600)"
     assert check(sys.executable, job(tmp_path, source), flags=["--timeout=2"]).report["ending"] == "timeout"
     assert (tmp_path / "last.pt").stat().st_size == 800
 
 
-def test_a_copy_goes_on_to_its_last_file_and_a_status_file_does_not_hold_the_job(check, tmp_path):
+def test_copy_of_several_files_finishes_and_a_status_file_does_not_delay_the_kill(check, tmp_path):
     source = """\
 import inspect, subprocess
 def report_status():

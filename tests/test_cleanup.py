@@ -1,4 +1,4 @@
-"""However a run ends, nothing that it started is left."""
+"""Tests that no process started by `run` survives, however the run ends."""
 
 import json
 import os
@@ -8,32 +8,32 @@ import psutil
 import pytest
 from builders import CLI, KEY_ERROR, cases_of, is_alive, script, started, wait_until, write_case
 
-# A DataLoader worker, and a grandchild that detaches, forgets its environment and ignores SIGTERM.
-STUBBORN = """
+# This script starts a DataLoader worker, and a grandchild that detaches, clears its environment and ignores SIGTERM.
+HARD_TO_KILL = """
 import os, signal, subprocess, time
 import torch
 
-def note(pid):
+def write_pid(pid):
     open(os.path.join({pids!r}, str(pid)), "w").close()
 
 loader = iter(torch.utils.data.DataLoader(range(9), num_workers=1, multiprocessing_context="fork"))
-note(loader._workers[0].pid)
+write_pid(loader._workers[0].pid)
 daemon = "trap '' TERM; sleep 600 >/dev/null 2>&1 & echo $!"
-note(int(subprocess.check_output(["sh", "-c", daemon], env={{}}, start_new_session=True)))
-note(os.getpid())
+write_pid(int(subprocess.check_output(["sh", "-c", daemon], env={{}}, start_new_session=True)))
+write_pid(os.getpid())
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 time.sleep(600)
 """
 
 
-def stubborn_case(tmp_path, launcher):
+def hard_to_kill_case(tmp_path, launcher):
     (tmp_path / "pids").mkdir()
-    broken = STUBBORN.format(pids=str(tmp_path / "pids"))
-    return write_case(tmp_path / "stubborn", broken=broken, launcher=launcher, expect=KEY_ERROR)
+    broken = HARD_TO_KILL.format(pids=str(tmp_path / "pids"))
+    return write_case(tmp_path / "hard_to_kill", broken=broken, launcher=launcher, expect=KEY_ERROR)
 
 
 @pytest.mark.parametrize(
-    ("number", "launcher", "flags"),
+    ("signum", "launcher", "flags"),
     [
         (signal.SIGINT, "notebook", []),
         (signal.SIGTERM, "python", []),
@@ -41,26 +41,39 @@ def stubborn_case(tmp_path, launcher):
         (signal.SIGKILL, "torchrun", ["--cold"]),
     ],
 )
-def test_a_signal_leaves_no_process(tmp_path, number, launcher, flags):
-    # Two notebooks that never run make it count as the longer case, which goes first.
-    others = "".join(
+def test_a_signal_leaves_no_process(tmp_path, signum, launcher, flags):
+    # The longest case runs first. Two notebook scripts, which are skipped, make the quick case look longer.
+    skipped_scripts = "".join(
         f"[scripts.{name}]\nlauncher = 'notebook'\nrequires.torch = '<1'\n" for name in ("control_a", "control_b")
     )
-    quick = write_case(tmp_path / "quick", expect=KEY_ERROR + others, control_a="", control_b="")
+    quick = write_case(tmp_path / "quick", expect=KEY_ERROR + skipped_scripts, control_a="", control_b="")
     report = tmp_path / "report.json"
-    command = [*CLI, "run", stubborn_case(tmp_path, launcher), quick, "--gpus=1", "--jobs=1", "--json", report, *flags]
+    command = [
+        *CLI,
+        "run",
+        hard_to_kill_case(tmp_path, launcher),
+        quick,
+        "--gpus=1",
+        "--jobs=1",
+        "--json",
+        report,
+        *flags,
+    ]
     with started(command, start_new_session=True) as harness:
         wait_until(lambda: len(os.listdir(tmp_path / "pids")) == 3)
-        family = psutil.Process(harness.pid).children(recursive=True)
-        assert set(map(int, os.listdir(tmp_path / "pids"))) < {process.pid for process in family}
-        os.killpg(harness.pid, number) if number == signal.SIGINT else harness.send_signal(number)
+        descendants = psutil.Process(harness.pid).children(recursive=True)
+        assert set(map(int, os.listdir(tmp_path / "pids"))) < {process.pid for process in descendants}
+        if signum == signal.SIGINT:
+            os.killpg(harness.pid, signum)
+        else:
+            harness.send_signal(signum)
         _, stderr = harness.communicate()
-    if number == signal.SIGKILL:
-        wait_until(lambda: not any(map(is_alive, family)), seconds=30)
+    if signum == signal.SIGKILL:
+        wait_until(lambda: not any(map(is_alive, descendants)), seconds=30)
         return
     assert (harness.returncode, "Traceback" in stderr) == (130, False)
-    assert not any(is_alive(process) for process in family if str(process.pid) in os.listdir(tmp_path / "pids"))
-    wait_until(lambda: not any(map(is_alive, family)), seconds=30)
+    assert not any(is_alive(process) for process in descendants if str(process.pid) in os.listdir(tmp_path / "pids"))
+    wait_until(lambda: not any(map(is_alive, descendants)), seconds=30)
     stored = json.loads(report.read_text())
     assert stored["interrupted"]
     assert [(case["id"], case["verdict"]) for case in stored["cases"]] == [("quick", "reproduced")]

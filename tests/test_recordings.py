@@ -1,7 +1,8 @@
-"""check --record and --from: cut off, damaged, and joined."""
+"""Tests of `check --record` and `check --from` on recordings that are incomplete, damaged, or from several nodes."""
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 from builders import CLI, FORKED, ROOT, assert_usage_error, can_run, job, started, wait_until
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rule_tools import PRELUDE
+from rule_tools import PRELUDE, ranks_in
 
 from ddprepro import api
 from ddprepro.cli.printer import Printer
@@ -23,7 +24,8 @@ from ddprepro.reproduce.launch.ports import reserved_port
 STORED = ROOT / "tests" / "stored" / "1" / "recordings"
 
 
-def changed(folder, name, file, change):
+def edited_copy(folder, name, file, change):
+    """Copy a stored recording into `folder`, and apply `change` to the bytes of one of its files."""
     copy = shutil.copytree(STORED / name, folder / name)
     (copy / file).write_bytes(change((copy / file).read_bytes()))
     return copy
@@ -33,24 +35,24 @@ def changed(folder, name, file, change):
 @pytest.mark.parametrize(
     ("file", "change", "words"),
     [
-        (LOG, lambda text: text[: text.rindex(b"\n{")], "of its"),
+        (LOG, lambda text: text[: text.rindex(b"\n{")], r"\d+ of its \d+"),
         (LOG, lambda text: text[:-20], "not JSON"),
         (LOG, lambda text: b"", "not JSON"),
-        (LOG, lambda text: (STORED / "node0" / LOG).read_bytes(), "belongs to another recording"),
-        (LOG, lambda text: text.replace(b'"rank": 0', b'"rank": "zero"'), "rank: Input should be"),
-        (LOG, lambda text: Random(0).randbytes(5000), "it is not JSON"),
-        (LOG, lambda text: text.replace(b'"world_size": 2', b'"world_size": 10000000000'), "world size is over"),
+        (LOG, lambda text: (STORED / "node0" / LOG).read_bytes(), "another recording"),
+        (LOG, lambda text: text.replace(b'"rank": 0', b'"rank": "zero"'), "rank: Input"),
+        (LOG, lambda text: Random(0).randbytes(5000), "not JSON"),
+        (LOG, lambda text: text.replace(b'"world_size": 2', b'"world_size": 10000000000'), "world size"),
         (SUMMARY, lambda text: text[:100], "not JSON"),
-        (SUMMARY, lambda text: b"[]", "is damaged"),
+        (SUMMARY, lambda text: b"[]", "damaged"),
         (SUMMARY, lambda text: b"[" * 100_000, "not JSON"),
         (SUMMARY, lambda text: text.replace(b'"recording": 1', b'"recording": 2'), "format 2"),
-        (SUMMARY, lambda text: text + b" " * 64_000_000, "over the limit"),
+        (SUMMARY, lambda text: text + b" " * 64_000_000, "64 MB"),
         (SUMMARY, lambda text: b"cos\nsystem\n(S'touch ran'\ntR.", "not JSON"),
     ],
 )
-def test_a_damaged_recording_is_refused(tmp_path, file, change, words):
+def test_damaged_recording_is_rejected(tmp_path, file, change, words):
     with pytest.raises(api.UsageError, match=words):
-        api.check_recordings(changed(tmp_path, "hang", file, change))
+        api.check_recordings(edited_copy(tmp_path, "hang", file, change))
 
 
 @pytest.mark.quick
@@ -59,37 +61,40 @@ def test_a_damaged_recording_is_refused(tmp_path, file, change, words):
     [
         (LOG, lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n")),
         (SUMMARY, lambda text: json.dumps(json.loads(text), indent=2).encode("utf-8-sig")),
-        (LOG, lambda text: text + b'{"event": "half a li'),  # SIGKILL came during a save
+        (LOG, lambda text: text + b'{"event": "half a li'),  # SIGKILL arrived during a save.
         (LOG, lambda text: text.replace(b'"facts": {}', b'"facts": {"added later": 1}')),
         (LOG, lambda text: text.replace(b'"reaped"', b'"a later kind"')),
     ],
 )
-def test_harmless_changes_leave_the_findings(tmp_path, file, change):
-    assert api.check_recordings(changed(tmp_path, "hang", file, change)) == api.check_recordings(STORED / "hang")
+def test_harmless_edits_do_not_change_the_report(tmp_path, file, change):
+    assert api.check_recordings(edited_copy(tmp_path, "hang", file, change)) == api.check_recordings(STORED / "hang")
 
 
-def places(data, path=()):
+def json_paths(data, path=()):
+    """Yield the keys and indices that lead to each value in parsed JSON."""
     yield path
-    for key in data if isinstance(data, dict) else range(len(data)) if isinstance(data, list) else ():
-        yield from places(data[key], (*path, key))
+    if isinstance(data, dict | list):
+        for key in data if isinstance(data, dict) else range(len(data)):
+            yield from json_paths(data[key], (*path, key))
 
 
 @pytest.mark.quick
 @settings(derandomize=True, deadline=None, database=None, max_examples=150)
 @given(st.sampled_from([["hang"], ["calls"], ["spawn"], ["node0", "node1"]]), st.integers(0, 2**32))
 def test_any_changed_value_gives_a_printable_report_or_a_usage_error(tmp_path_factory, names, seed):
-    random, folder = Random(seed), tmp_path_factory.mktemp("changed")
+    random = Random(seed)
+    folder = tmp_path_factory.mktemp("changed")
 
     def change(text):
         lines = list(map(json.loads, text.splitlines()))
-        *way, last = random.choice(list(places(lines))[1:])
-        holder = lines
-        for key in way:
-            holder = holder[key]
-        holder[last] = random.choice([None, -1, 10**30, 1e308, "", "\x1b[2J\ud800\n", [], {}, [[]], True])
+        *parents, last = random.choice(list(json_paths(lines))[1:])
+        container = lines
+        for key in parents:
+            container = container[key]
+        container[last] = random.choice([None, -1, 10**30, 1e308, "", "\x1b[2J\ud800\n", [], {}, [[]], True])
         return "\n".join(map(json.dumps, lines)).encode()
 
-    copy = changed(folder, names[0], random.choice([LOG, SUMMARY]), change)
+    copy = edited_copy(folder, names[0], random.choice([LOG, SUMMARY]), change)
     try:
         report = api.check_recordings([copy, *(STORED / name for name in names[1:])])
     except api.UsageError as error:
@@ -104,45 +109,46 @@ def test_any_changed_value_gives_a_printable_report_or_a_usage_error(tmp_path_fa
 @pytest.mark.parametrize(
     ("change", "other", "words"),
     [
-        (lambda text: text, "node0", "each holds rank 0"),
-        (lambda text: text, "spawn", "holds no rank"),
-        (lambda text: text.replace(b'"job": "', b'"job": "another'), "node1", "not in the same run"),
-        (lambda text: text.replace(b'"world_size": 2', b'"world_size": 4'), "node1", "world sizes are 4 and 2"),
+        (lambda text: text, "node0", "contain rank 0"),
+        (lambda text: text, "spawn", "no rank"),
+        (lambda text: text.replace(b'"job": "', b'"job": "another'), "node1", "different runs"),
+        (lambda text: text.replace(b'"world_size": 2', b'"world_size": 4'), "node1", "4 and 2"),
     ],
 )
-def test_recordings_of_different_jobs_are_refused(tmp_path, change, other, words):
+def test_recordings_of_different_jobs_are_rejected(tmp_path, change, other, words):
     with pytest.raises(api.UsageError, match=words):
-        api.check_recordings([changed(tmp_path, "node0", LOG, change), STORED / other])
+        api.check_recordings([edited_copy(tmp_path, "node0", LOG, change), STORED / other])
 
 
 @pytest.mark.quick
-def test_nodes_may_share_process_ids_and_disagree_on_the_time(tmp_path):
-    def as_on_another_host(text):
+def test_nodes_may_have_the_same_pids_and_different_clocks(tmp_path):
+    def as_on_another_node(text):
         first, *events = map(json.loads, text.splitlines())
         pid = next(event["pid"] for event in events if event["event"] == "joined")
-        theirs = next(json.loads(line)["pid"] for line in (STORED / "node0" / LOG).open() if '"joined"' in line)
+        node0_pid = next(json.loads(line)["pid"] for line in (STORED / "node0" / LOG).open() if '"joined"' in line)
         text = "\n".join(map(json.dumps, [first, *(event | {"time": event["time"] - 10**6} for event in events)]))
-        return text.replace(f": {pid},", f": {theirs},").encode()
+        return text.replace(f": {pid},", f": {node0_pid},").encode()
 
-    joined = api.check_recordings([STORED / "node0", changed(tmp_path, "node1", LOG, as_on_another_host)])
-    assert joined.findings == api.check_recordings([STORED / "node0", STORED / "node1"]).findings
+    merged = api.check_recordings([STORED / "node0", edited_copy(tmp_path, "node1", LOG, as_on_another_node)])
+    assert merged.findings == api.check_recordings([STORED / "node0", STORED / "node1"]).findings
 
 
 @pytest.mark.quick
-def test_a_folder_in_use_is_left_alone_and_nothing_runs(ddprepro, tmp_path):
+def test_non_empty_folder_is_rejected_before_the_command_runs(ddprepro, tmp_path):
     (tmp_path / "notes").write_text("mine")
     assert_usage_error(ddprepro("check", "--record", ".", "--", "touch", "ran", cwd=tmp_path), "not empty")
     assert os.listdir(tmp_path) == ["notes"]
 
 
-def test_a_recording_cut_off_by_sigkill_has_the_findings_so_far_and_the_ranks_places(ddprepro, tmp_path):
+def test_recording_cut_off_by_sigkill_keeps_its_findings_and_rank_locations(ddprepro, tmp_path):
     source = PRELUDE.replace("model(inputs)", "model.module(inputs)") + "step(data[rank::2])\ntime.sleep(600)"
     command = [*CLI, "check", "--record=kept", "--", *FORKED, job(tmp_path, source)]
 
     def has_both_ranks_asleep():
-        return (tmp_path / "kept" / SUMMARY).exists() and api.check_recordings(tmp_path / "kept").last_places == [
-            "ranks 0-1 at job.py:14: time.sleep(600)"
-        ]
+        if not (tmp_path / "kept" / SUMMARY).exists():
+            return False
+        places = api.check_recordings(tmp_path / "kept").last_places
+        return [(ranks_in(place), "job.py:14: time.sleep(600)" in place) for place in places] == [({0, 1}, True)]
 
     with started(command, cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)}, start_new_session=True) as harness:
         wait_until(has_both_ranks_asleep)
@@ -150,11 +156,11 @@ def test_a_recording_cut_off_by_sigkill_has_the_findings_so_far_and_the_ranks_pl
     result = ddprepro("check", "--from", tmp_path / "kept", "--json", "-")
     report = json.loads(result.stdout)
     assert (result.returncode, report["ending"], report["findings"][0]["case"]) == (1, "cut_off", "bypass_wrapper")
-    assert "ranks 0-1 at job.py:14" in result.stderr
-    assert "the recording stops before them" in report["not_checked"][0]
+    assert has_both_ranks_asleep() and "job.py:14" in result.stderr
+    assert "exit status" in report["not_checked"][0]
 
 
-def test_two_real_nodes_join_and_a_node_of_another_run_does_not(tmp_path):
+def test_two_real_nodes_are_merged_and_a_node_of_another_run_is_rejected(tmp_path):
     script = job(
         tmp_path, PRELUDE + "step(data)\nmodel.module.bias.data += rank\nstep(data)\ndist.barrier()\ntime.sleep(1)"
     )
@@ -166,34 +172,25 @@ def test_two_real_nodes_join_and_a_node_of_another_run_does_not(tmp_path):
             return started(command, cwd=tmp_path, env=variables | {"RANK": str(rank)})
 
         with node(0) as first, node(1) as second:
-            said = first.communicate()[1] + second.communicate()[1]
-    assert said.count("no findings") == 2
+            stderr = first.communicate()[1] + second.communicate()[1]
+    assert (first.returncode, second.returncode) == (0, 0), stderr  # Neither node alone has a finding.
     (finding,) = api.check_recordings([tmp_path / "node0", tmp_path / "node1"]).findings
-    assert (finding.rule, finding.evidence[1][:14]) == ("state_differs_before_step", "size: up to 1,")
-    with pytest.raises(api.UsageError, match="not in the same run"):
+    assert finding.rule == "state_differs_before_step"
+    assert any(re.search(r"up to 1(?!\.?\d)", line) for line in finding.evidence)  # the size of the difference
+    with pytest.raises(api.UsageError, match="different runs"):
         api.check_recordings([tmp_path / "node0", STORED / "node1"])
 
 
-@pytest.mark.skipif(not can_run("unshare -m mount -t tmpfs small /tmp"), reason="needs the right to mount")
-def test_a_full_disk_under_the_recording_spares_the_job_and_its_findings(tmp_path):
+@pytest.mark.skipif(not can_run("unshare -m mount -t tmpfs small /tmp"), reason="needs permission to mount")
+def test_full_recording_disk_does_not_affect_the_job_or_its_findings(tmp_path):
     (tmp_path / "small").mkdir()
     line = f"head -c 1M /dev/zero > small/filler; sleep 1; echo finished; {sys.executable} -c '1 / 0'"
-    mount = 'mount -t tmpfs -o size=64k small small && "$@"; echo $?; $0 -m ddprepro check --from small/kept'
-    command = [
-        "unshare",
-        "-m",
-        "sh",
-        "-c",
-        mount,
-        sys.executable,
-        *CLI,
-        "check",
-        "--record=small/kept",
-        "sh",
-        "-c",
-        line,
-    ]
+    mount = 'mount -t tmpfs -o size=64k small small && "$@"; echo $?; $0 -m ddprepro check --from small/kept --json=-'
+    check = [*CLI, "check", "--record=small/kept", "--json=report.json", "sh", "-c", line]
+    command = ["unshare", "-m", "sh", "-c", mount, sys.executable, *check]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert result.stdout == "finished\n2\n"
-    for words in ("ZeroDivisionError in", "the recording stops short", "No space left", "the recording was cut off"):
-        assert words in result.stderr
+    job_output, status, stored_report = result.stdout.split("\n", 2)
+    assert (job_output, status, json.loads(stored_report)["ending"]) == ("finished", "2", "cut_off")
+    (finding,) = json.loads((tmp_path / "report.json").read_text())["findings"]
+    assert "ZeroDivisionError" in finding["message"]
+    assert "incomplete" in result.stderr and "No space left" in result.stderr
