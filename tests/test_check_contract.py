@@ -150,7 +150,8 @@ SCENARIOS = {
     "both streams to a file": Scenario(python(INTERLEAVED_OUTPUT) + " >log 2>&1"),
     "both streams to a pipe": Scenario(python(INTERLEAVED_OUTPUT) + " 2>&1 | cat"),
     "both streams to a terminal": Scenario(
-        f"$PYTHON -c 'import pty, sys; pty.spawn(sys.argv[1:])' env NO_COLOR=1 {python(INTERLEAVED_OUTPUT)} | grep '^[0-9]'"
+        "$PYTHON -c 'import pty, sys; pty.spawn(sys.argv[1:])' "
+        f"env NO_COLOR=1 {python(INTERLEAVED_OUTPUT)} | grep '^[0-9]'"
     ),
     "a reader that closes the pipe": Scenario(
         "$CHECK yes 2>&1 | head -1; exit ${PIPESTATUS[0]}", status=128 + signal.SIGPIPE
