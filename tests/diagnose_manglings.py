@@ -1,4 +1,4 @@
-"""What happens to a log between the job and the paste. Each mangling takes the text and a random generator."""
+"""Ways in which a log is changed before a user pastes it. Each function takes the text and a random generator."""
 
 import gzip
 import json
@@ -44,7 +44,7 @@ def reversed_lines(text, random):
 
 
 def interleaved(text, random):
-    """Two ranks write the same lines, and a line's end may come after the other rank's text."""
+    """Mix the same lines from two ranks. A rank's newline may be printed after the other rank's text."""
     waiting = [[f"[rank{rank}]: {line}" for line in text.splitlines()] for rank in range(2)]
     written = []
     while any(waiting):
@@ -53,7 +53,7 @@ def interleaved(text, random):
 
 
 def doubled_in_mid_line(text, random):
-    """Python writes an exception's class, colon and message separately, and two ranks keep step."""
+    """Interleave two ranks within a line. Python writes an exception's class, colon and message separately."""
     return re.sub(r"(?m)^([\w.]+Error): (.*)$", r"\1\1: : \2\2\n", text)
 
 

@@ -1,18 +1,18 @@
-"""What diagnose concludes from a log."""
+"""Tests of which case diagnose reports as the root cause of a log."""
 
 import pytest
 
 from ddprepro.catalog.selection import all_cases
 from ddprepro.diagnose import diagnose_text
 from ddprepro.diagnose.advice import has_several_causes
-from ddprepro.diagnose.reading.prefilter import BLOCK, FIRST_REPEATS
+from ddprepro.diagnose.reading.prefilter import BLOCK_CHARS, MAX_FIRST_REPEATS
 from ddprepro.diagnose.signature_selftest import sample_problems
 
 pytestmark = pytest.mark.quick
 
 CASES = all_cases()
 HANGS = {case.id for case in CASES if any(expected.kind == "hang" for expected in case.record.expect)}
-LOUD = [case for case in CASES if any(expected.kind != "wrong_result" for expected in case.record.expect)]
+VISIBLE_IN_LOGS = [case for case in CASES if any(expected.kind != "wrong_result" for expected in case.record.expect)]
 
 
 def traceback(error, source="model(inputs)", path="/home/me/train.py"):
@@ -33,7 +33,7 @@ UNUSED = traceback(
 )
 PEER_GONE = traceback("RuntimeError: [pair.cc:534] Connection closed by peer [127.0.0.1]:4021", "loss.backward()")
 TIMEOUT = traceback("RuntimeError: Timed out waiting 1800000ms for recv operation to complete", "loss.backward()")
-OWN_BUG = traceback("KeyError: 'labels'")
+USER_BUG = traceback("KeyError: 'labels'")
 SUMMARY = traceback(
     "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n=====\ntrain.py FAILED",
     "raise ChildFailedError(",
@@ -41,7 +41,7 @@ SUMMARY = traceback(
 )
 
 
-def named(text):
+def matched_ids(text):
     return [match.case.id for match in diagnose_text(text, CASES).matches]
 
 
@@ -49,8 +49,8 @@ def note_kinds(text):
     return [note.kind for note in diagnose_text(text, CASES).notes]
 
 
-@pytest.mark.parametrize("case", LOUD, ids=lambda case: case.id)
-def test_every_case_that_a_log_can_show_has_a_signature_that_fits_its_samples(case):
+@pytest.mark.parametrize("case", VISIBLE_IN_LOGS, ids=lambda case: case.id)
+def test_each_failure_that_shows_in_a_log_has_a_signature_that_passes_its_examples(case):
     signature = case.record.signature
     assert signature
     assert sample_problems(case, CASES) == []
@@ -59,26 +59,26 @@ def test_every_case_that_a_log_can_show_has_a_signature_that_fits_its_samples(ca
         assert signature.tell_apart or has_several_causes(case)
 
 
-def test_copies_from_many_ranks_fold_into_one_match():
+def test_copies_from_many_ranks_become_one_match():
     (match,) = diagnose_text("".join(from_rank(rank, UNUSED) for rank in (2, 0, 3)), CASES).matches
     assert (match.case.id, match.confidence) == ("unused_parameters", "certain")
     assert (match.rank, match.ranks, match.copies, match.location) == (2, [0, 2, 3], 3, "/home/me/train.py:31")
     assert [quote.line for quote in match.evidence] == [6]
 
 
-def test_the_cause_leads_although_its_after_effects_were_printed_first():
+def test_root_cause_comes_first_even_if_secondary_errors_were_printed_first():
     diagnosis = diagnose_text(from_rank(0, PEER_GONE) + from_rank(2, TIMEOUT) + from_rank(1, UNUSED) + SUMMARY, CASES)
     assert [(match.case.id, match.rank) for match in diagnosis.matches] == [("unused_parameters", 1)]
     assert [note.kind for note in diagnosis.notes] == ["after_effect"] * 3
 
 
 def test_interleaved_ranks_keep_their_own_frames():
-    ours, theirs = from_rank(1, UNUSED), from_rank(0, OWN_BUG.replace("train.py", "other.py"))
+    ours, theirs = from_rank(1, UNUSED), from_rank(0, USER_BUG.replace("train.py", "other.py"))
     text = "".join(a + b for a, b in zip(ours.splitlines(True), theirs.splitlines(True), strict=True))
     assert diagnose_text(text, CASES).matches[0].location == "/home/me/train.py:31"
 
 
-def test_the_rank_is_read_from_mp_spawns_report():
+def test_rank_is_read_from_the_report_of_mp_spawn():
     text = f"ProcessRaisedException: \n\n-- Process 3 terminated with the following error:\n{UNUSED}"
     diagnosis = diagnose_text(text, CASES)
     assert (diagnosis.matches[0].rank, diagnosis.notes) == (3, [])
@@ -87,20 +87,23 @@ def test_the_rank_is_read_from_mp_spawns_report():
 def test_a_timeout_gives_every_hang_as_a_candidate():
     diagnosis = diagnose_text(TIMEOUT + SUMMARY, CASES)
     assert {(match.case.id, match.confidence) for match in diagnosis.matches} == {(id, "possible") for id in HANGS}
-    assert "merely slow" in diagnosis.notes[0].text
+    assert diagnosis.notes[0].kind == "timeout"
+    assert "slow" in diagnosis.notes[0].text
 
 
-def test_a_timeout_after_an_unknown_crash_is_its_after_effect():
-    diagnosis = diagnose_text(from_rank(1, OWN_BUG) + from_rank(0, TIMEOUT), CASES)
+def test_timeout_after_an_unmatched_traceback_is_a_secondary_error():
+    diagnosis = diagnose_text(from_rank(1, USER_BUG) + from_rank(0, TIMEOUT), CASES)
     assert diagnosis.matches == []
     assert (diagnosis.notes[0].kind, diagnosis.notes[0].rank) == ("unknown_error", 1)
     assert "labels" in diagnosis.notes[0].quote.text
 
 
-def test_an_unknown_error_before_a_match_is_pointed_out():
-    diagnosis = diagnose_text(OWN_BUG + UNUSED, CASES)
+def test_unmatched_error_before_a_match_may_be_the_root_cause():
+    diagnosis = diagnose_text(USER_BUG + UNUSED, CASES)
     assert diagnosis.matches[0].case.id == "unused_parameters"
-    assert "may have come first" in diagnosis.notes[0].text
+    assert (diagnosis.notes[0].kind, diagnosis.notes[0].quote.line) == ("unknown_error", 6)
+    assert "root cause" in diagnosis.notes[0].text
+    assert "root cause" not in diagnose_text(UNUSED + USER_BUG, CASES).notes[0].text
 
 
 @pytest.mark.parametrize(
@@ -118,8 +121,8 @@ def test_an_unknown_error_before_a_match_is_pointed_out():
         ),
     ],
 )
-def test_an_after_effect_alone_names_no_case_and_says_where_to_look(text, kind):
-    assert (named(text), note_kinds(text)) == ([], [kind])
+def test_secondary_error_alone_gives_a_note_and_no_match(text, kind):
+    assert (matched_ids(text), note_kinds(text)) == ([], [kind])
 
 
 @pytest.mark.parametrize(
@@ -134,8 +137,8 @@ def test_an_after_effect_alone_names_no_case_and_says_where_to_look(text, kind):
         "     12     # avoids Cannot re-initialize CUDA in forked subprocess",
     ],
 )
-def test_a_message_in_an_echoed_source_line_is_no_match(source):
-    assert named(f"{source}\nAssertionError: no labels") == []
+def test_message_in_a_line_of_source_code_does_not_match(source):
+    assert matched_ids(f"{source}\nAssertionError: no labels") == []
 
 
 def test_a_message_is_found_after_the_source_line_that_raised_it():
@@ -143,41 +146,41 @@ def test_a_message_is_found_after_the_source_line_that_raised_it():
     assert [quote.line for quote in diagnose_text(text, CASES).matches[0].evidence] == [6]
 
 
-def test_the_open_call_that_ends_a_warning_hides_no_message():
+def test_unclosed_bracket_in_a_warning_hides_no_later_message():
     text = "  warnings.warn(\nCan't find a tokenizer\ntrain.py: error: unrecognized arguments: --local-rank=0"
-    assert named(text) == ["local_rank_argument"]
+    assert matched_ids(text) == ["local_rank_argument"]
 
 
-def test_a_sign_rules_out_only_its_own_traceback():
+def test_ruled_out_by_applies_only_to_its_own_traceback():
     error = "TypeError: cannot pickle '_thread.lock' object"
     copied = traceback(error).replace("in _call_impl", "in deepcopy")
     sent = traceback(error, "ForkingPickler(file, protocol).dump(obj)")
-    assert named(copied) == []
-    assert named(copied + sent) == named(sent + copied) == ["summary_writer"]
+    assert matched_ids(copied) == []
+    assert matched_ids(copied + sent) == matched_ids(sent + copied) == ["summary_writer"]
 
 
-def test_a_line_alone_is_less_sure_than_with_its_frames():
+def test_message_without_frames_has_lower_confidence():
     error = "TypeError: cannot pickle '_thread.lock' object"
     texts = [traceback(error, "ForkingPickler(file, protocol).dump(obj)"), error]
     assert [diagnose_text(text, CASES).matches[0].confidence for text in texts] == ["likely", "possible"]
 
 
-def test_a_cut_traceback_gives_a_guess_from_its_last_frame():
+def test_truncated_traceback_gives_a_guess_from_its_last_frame():
     cut = UNUSED.partition("return forward_call")[0] + "if self.reducer._rebuild_buckets():"
     assert [(match.case.id, match.confidence) for match in diagnose_text(cut, CASES).matches] == [
         ("unused_parameters", "possible")
     ]
     assert note_kinds(cut) == ["cut_traceback"]
-    assert named(f"{cut}\nRuntimeError: no labels") == []
+    assert matched_ids(f"{cut}\nRuntimeError: no labels") == []
 
 
-def test_a_warning_is_not_a_cut_traceback():
+def test_warning_is_not_a_truncated_traceback():
     assert (
         note_kinds("/env/torch/utils/data/dataloader.py:478: UserWarning: many workers\n  warnings.warn(\ndone") == []
     )
 
 
-def test_the_prefix_on_both_sides_is_seen_across_a_very_long_list_of_keys():
+def test_prefix_on_both_sides_is_found_in_a_very_long_list_of_keys():
     keys = ", ".join(f'"module.layers.{number}.weight"' for number in range(10_000))
     text = f'Missing key(s) in state_dict: {keys}. \n\tUnexpected key(s) in state_dict: "module.head.weight".'
     assert all(match.confidence == "possible" for match in diagnose_text(text, CASES).matches)
@@ -189,10 +192,10 @@ def test_a_failure_in_the_middle_of_a_long_log_has_its_line_number():
     assert (match.evidence[0].line, match.copies) == (50_006, 1)
 
 
-def test_endless_repeats_of_a_look_alike_do_not_hide_the_failure_after_them():
-    noise = "step 1 loss 0.5\n" * (BLOCK // 16)
+def test_endless_repeats_of_a_similar_message_do_not_hide_a_later_failure():
+    noise = "step 1 loss 0.5\n" * (BLOCK_CHARS // 16)
     harmless = "Traceback (most recent call last):\n  in server_bind\nOSError: [Errno 98] Address already in use\n"
     real = traceback("RuntimeError: Address already in use", "return TCPStore(")
-    diagnosis = diagnose_text((harmless + noise) * 2 * FIRST_REPEATS + real + noise * 5, CASES)
+    diagnosis = diagnose_text((harmless + noise) * 2 * MAX_FIRST_REPEATS + real + noise * 5, CASES)
     assert [match.case.id for match in diagnosis.matches] == ["port_in_use"]
     assert diagnosis.notes[-1].kind == "skipped_repeats"

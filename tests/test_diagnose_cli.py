@@ -1,4 +1,4 @@
-"""The diagnose command, as a user runs it."""
+"""Tests that run the diagnose command as a user does."""
 
 import fcntl
 import gzip
@@ -10,6 +10,9 @@ from random import Random
 
 import pytest
 from builders import CLI, run_as_a_user, started, wait_until
+
+from ddprepro.catalog.selection import all_cases
+from ddprepro.diagnose.advice import how_to_confirm
 
 LOG = """Traceback (most recent call last):
   File "train.py", line 31, in main
@@ -35,7 +38,7 @@ confidence = "certain"
 
 
 @pytest.fixture
-def own_cases(tmp_path):
+def user_cases(tmp_path):
     def write(record=RECORD):
         folder = tmp_path / "cases" / "stale_index"
         folder.mkdir(parents=True)
@@ -46,7 +49,7 @@ def own_cases(tmp_path):
     return write
 
 
-def test_a_paste_gets_the_case_its_cause_its_fix_and_the_command(ddprepro):
+def test_pasted_log_gives_the_case_cause_fix_and_command(ddprepro):
     result = ddprepro("diagnose", input=LOG)
     assert result.returncode == 0
     assert result.stdout.startswith("ddp_attribute (likely)")
@@ -63,14 +66,18 @@ def test_json_alone_goes_to_standard_output(ddprepro):
 
 def test_no_match_exits_1(ddprepro):
     result = ddprepro("diagnose", input="KeyError: 'labels'\n")
-    assert (result.returncode, result.stdout.splitlines()[0]) == (1, "No case matches this log.")
+    assert result.returncode == 1
+    assert result.stdout.startswith("No case") and "line 1: KeyError" in result.stdout
 
 
 def test_a_timeout_lists_how_to_tell_the_candidates_apart(ddprepro):
     result = ddprepro("diagnose", input="[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8)")
     assert result.returncode == 0
-    for part in ("cannot decide", "py-spy", "uneven_inputs (possible)", "It hangs at the first validation"):
-        assert part in result.stdout
+    text = " ".join(result.stdout.split())
+    hangs = [case for case in all_cases() if case.hang_calls]
+    assert f" {len(hangs)} " in result.stdout.splitlines()[0] and "py-spy" in text
+    for case in hangs:
+        assert f"{case.id} (possible)" in text and how_to_confirm(case) in text
 
 
 def test_a_torchrun_log_folder_gives_the_ranks(ddprepro, tmp_path):
@@ -85,7 +92,7 @@ def test_a_torchrun_log_folder_gives_the_ranks(ddprepro, tmp_path):
 
 
 @pytest.mark.parametrize("data", [gzip.compress(LOG.encode(), mtime=0), LOG.encode("utf-16")], ids=["gzip", "utf-16"])
-def test_a_pipe_whose_first_byte_comes_alone(data):
+def test_pipe_whose_first_byte_arrives_alone(data):
     with started([*CLI, "diagnose"], stdin=subprocess.PIPE, text=False, bufsize=0) as process:
         process.stdin.write(data[:1])
         wait_until(lambda: fcntl.ioctl(process.stdin, termios.FIONREAD, bytes(4)) == bytes(4))
@@ -100,22 +107,22 @@ def test_several_files_are_one_log(ddprepro, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("content", "complaint"),
+    ("content", "keyword"),
     [
-        (b"", "is empty"),
-        (b" \n\n", "is empty"),
-        (Random(0).randbytes(5000), "is a binary file"),
+        (b"", "empty"),
+        (b" \n\n", "empty"),
+        (Random(0).randbytes(5000), "binary"),
         (b"\x1f\x8bnot gzip at all", "cannot read"),
         (None, "No such file"),
     ],
     ids=["empty", "blank", "binary", "damaged", "missing"],
 )
-def test_bad_input_exits_2_with_one_line(ddprepro, tmp_path, content, complaint):
+def test_bad_input_exits_2_with_one_line(ddprepro, tmp_path, content, keyword):
     if content is not None:
         (tmp_path / "log").write_bytes(content)
     result = ddprepro("diagnose", tmp_path / "log")
     assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (2, "", 1)
-    assert complaint in result.stderr
+    assert keyword in result.stderr
 
 
 def test_the_json_report_never_replaces_the_log(ddprepro, tmp_path):
@@ -134,14 +141,12 @@ def test_the_json_report_never_replaces_the_log(ddprepro, tmp_path):
     ],
     ids=["file", "folder", "loop", "damaged"],
 )
-def test_what_cannot_be_read_in_a_folder_is_named_and_the_rest_is_diagnosed(tmp_path, make):
+def test_unreadable_file_in_a_folder_is_reported_and_the_rest_is_diagnosed(tmp_path, make):
     make(tmp_path / "rank0.log")
     (tmp_path / "rank1.log").write_text(LOG)
     result = run_as_a_user("diagnose", tmp_path, "--json", tmp_path / "report.json")
     assert result.returncode == 0, result.stderr
-    assert "ddp_attribute" in result.stdout and f"cannot read {tmp_path / 'rank0.log'}" in " ".join(
-        result.stdout.split()
-    )
+    assert "ddp_attribute" in result.stdout and str(tmp_path / "rank0.log") in result.stdout
     assert [note["kind"] for note in json.loads((tmp_path / "report.json").read_text())["notes"]] == ["unreadable"]
 
 
@@ -153,13 +158,13 @@ def test_a_report_in_the_folder_is_not_taken_for_a_log(ddprepro, tmp_path):
 
 @pytest.mark.parametrize("steps", [3, 30_000])
 @pytest.mark.parametrize(("step", "end"), [("step 1\r", "\r"), ("step 1\r\n", "\r\n"), ("10%\r99%\n", "\n")])
-def test_line_numbers_for_each_kind_of_line_end(ddprepro, tmp_path, steps, step, end):
+def test_line_numbers_for_each_type_of_line_end(ddprepro, tmp_path, steps, step, end):
     (tmp_path / "log").write_bytes((step * steps + LOG.replace("\n", end) + step * steps).encode())
     (match,) = json.loads(ddprepro("diagnose", tmp_path / "log", "--json", "-").stdout)["matches"]
     assert (match["evidence"][0]["line"], match["location"]) == (steps + 4, "train.py:31")
 
 
-def test_log_text_is_shown_as_text(ddprepro):
+def test_markup_and_escape_codes_in_a_log_are_not_interpreted(ddprepro):
     result = ddprepro("diagnose", input=LOG.replace("generate'", "[bold]x[/red] :smile: \x1b]0;title\x07\x1bc\x9b2J'"))
     assert "[bold]x[/red] :smile:" in result.stdout
     assert not set(result.stdout) & set("\x1b\x07\x9b")
@@ -173,32 +178,52 @@ def test_torch_is_not_imported():
     assert "torch" not in imported
 
 
-def test_a_users_cases_are_matched_beside_the_catalog(ddprepro, own_cases):
-    folder = own_cases()
+def test_user_cases_are_matched_together_with_the_catalog(ddprepro, user_cases):
+    folder = user_cases()
     result = ddprepro("diagnose", "--cases-dir", folder, "--json", "-", input=f"shard 7 is not in the index\n{LOG}")
     commands = [match["command"] for match in json.loads(result.stdout)["matches"]]
     assert commands == [f"ddprepro run {folder / 'stale_index'}", "ddprepro run ddp_attribute"]
 
 
-def test_a_users_hang_joins_the_candidates(ddprepro, own_cases):
-    result = ddprepro("diagnose", "--cases-dir", own_cases(), input="Timed out waiting 5000ms for recv operation")
+def test_user_hang_case_is_a_candidate_for_a_timeout(ddprepro, user_cases):
+    result = ddprepro("diagnose", "--cases-dir", user_cases(), input="Timed out waiting 5000ms for recv operation")
     assert "stale_index (possible)" in result.stdout
-    assert "The ranks wait in all_gather." in result.stdout
+    assert "wait in all_gather" in result.stdout
 
 
 @pytest.mark.parametrize(
-    ("change", "status", "said"),
+    ("change", "status", "keyword"),
     [
-        (("", ""), 0, "1 signature checked, 0 problems"),
+        (("", ""), 0, "0 problems"),
         (("shard 12", "part 12"), 1, "must_match[1] matches nothing"),
         (("twelve", "12"), 1, "must_not_match[1] matches"),
         (("confidence", "confidance"), 2, "'signature.rules[1].confidance'; did you mean 'confidence'?"),
         (("must_match", "must_mach"), 2, "did you mean 'must_match'?"),
-        (("{n}", "{number}"), 2, "{number} is no placeholder"),
+        (("{n}", "{number}"), 2, "{number}"),
         (("{n} is not in the index", "{n}"), 2, "too short"),
     ],
 )
-def test_users_can_check_their_signatures(ddprepro, own_cases, change, status, said):
-    result = ddprepro("diagnose", "--check-signatures", "--cases-dir", own_cases(RECORD.replace(*change)))
+def test_users_can_check_their_signatures(ddprepro, user_cases, change, status, keyword):
+    result = ddprepro("diagnose", "--check-signatures", "--cases-dir", user_cases(RECORD.replace(*change)))
     assert result.returncode == status
-    assert said in result.stdout + result.stderr
+    assert keyword in result.stdout + result.stderr
+
+
+def test_user_signature_can_ask_for_error_details(ddprepro, user_cases):
+    folder = user_cases(RECORD.replace("[signature]", '[signature]\ndetails = "devices"'))
+    log = "LookupError: shard 7 is not in the index of cuda:1, but of cpu"
+    (match,) = json.loads(ddprepro("diagnose", "--cases-dir", folder, "--json", "-", input=log).stdout)["matches"]
+    (fact,) = match["facts"]
+    assert "cuda:1" in fact and "cpu" in fact
+
+
+@pytest.mark.parametrize(
+    ("name", "command"),
+    [("case.toml", ["diagnose"]), ("README.md", ["diagnose"]), ("broken.py", ["explain", "stale_index"])],
+)
+def test_case_file_that_is_not_utf_8_is_a_usage_error(ddprepro, user_cases, name, command):
+    path = user_cases() / "stale_index" / name
+    path.write_bytes("# one\n# caf\xe9\n".encode("cp1252"))
+    result = ddprepro(*command, "--cases-dir", path.parent.parent, input=LOG)
+    assert (result.returncode, len(result.stderr.splitlines())) == (2, 1)
+    assert str(path) in result.stderr and "UTF-8" in result.stderr and "line 2" in result.stderr

@@ -1,13 +1,13 @@
-"""The real error is found, whether or not a signature knows it."""
+"""Tests that diagnose finds the real error in a log, whether or not a signature matches it."""
 
-# A line of a log is easier to read whole.
+# Log lines are easier to read when they are not wrapped.
 # ruff: noqa: E501
 
 import subprocess
 import sys
 
 import pytest
-from test_diagnose import CASES, OWN_BUG, PEER_GONE, SUMMARY, UNUSED, from_rank, named, note_kinds, traceback
+from test_diagnose import CASES, PEER_GONE, SUMMARY, UNUSED, USER_BUG, from_rank, matched_ids, note_kinds, traceback
 
 from ddprepro.diagnose import diagnose_text
 
@@ -20,7 +20,7 @@ DESTRUCTOR = "Exception ignored in: <function Writer.__del__ at 0x7f31>\n" + tra
 NOISE = "step 1 loss 0.5\n" * 20_000
 
 
-def real_error(text):
+def unmatched_error(text):
     diagnosis = diagnose_text(text, CASES)
     assert (diagnosis.matches, diagnosis.notes[0].kind) == ([], "unknown_error")
     return diagnosis.notes[0]
@@ -41,46 +41,46 @@ def real_error(text):
 )
 @pytest.mark.parametrize("after", ["", FAILED, SUMMARY, PEER_GONE, DESTRUCTOR])
 def test_an_exception_of_any_name_is_found_whatever_follows_it(error, after):
-    note = real_error(from_rank(3, traceback(error)) + after)
+    note = unmatched_error(from_rank(3, traceback(error)) + after)
     assert (note.quote.text, note.rank, note.location) == (error, 3, "/home/me/train.py:31")
 
 
 @pytest.mark.parametrize("after", [FAILED, FAILED.replace("ERROR:", " ERROR:"), DESTRUCTOR, f"{NOISE}{FAILED}"])
 def test_an_error_without_a_traceback_is_found(after):
-    assert real_error(f"{NOISE}ValueError: the vocabulary is empty\n{after}").quote.line == 20_001
+    assert unmatched_error(f"{NOISE}ValueError: the vocabulary is empty\n{after}").quote.line == 20_001
 
 
 def test_the_launcher_names_the_rank_of_an_error_that_has_no_label():
-    assert real_error(traceback("AssertionError") + FAILED).facts == [
-        "It was raised in torch/nn/modules/module.py:1511.",
-        "The launcher says that local rank 2 failed.",
-    ]
+    package, launcher = unmatched_error(traceback("AssertionError") + FAILED).facts
+    assert "torch/nn/modules/module.py:1511" in package
+    assert "local rank 2" in launcher
 
 
 @pytest.mark.parametrize("source", ["raise KeyError", 'raise KeyError("{} is not {}".format(', "except KeyError:"])
-def test_a_line_of_source_neither_is_the_error_nor_hides_it(source):
+def test_line_of_source_code_is_not_the_error_and_does_not_hide_it(source):
     text = f'Traceback (most recent call last):\n  File "a.py", line 3, in f\n    {source}\nKeyError: 4'
-    assert real_error(text).quote.line == 4
+    assert unmatched_error(text).quote.line == 4
 
 
 def test_a_cpp_exception_gives_its_type_and_its_message():
     thrown = "terminate called after throwing an instance of 'std::out_of_range'\n  what():  map::at\n"
-    note = real_error(thrown + FAILED.replace("exitcode: 1", "exitcode: -6"))
+    note = unmatched_error(thrown + FAILED.replace("exitcode: 1", "exitcode: -6"))
     assert (note.quote.text, "std::out_of_range" in note.support.text) == ("what(): map::at", True)
-    assert note.facts == ["SIGABRT ended local rank 2."]
+    (fact,) = note.facts
+    assert "SIGABRT" in fact and "local rank 2" in fact.lower()
 
 
-def test_a_destructors_error_is_never_preferred_and_alone_is_called_ignored():
-    assert real_error(DESTRUCTOR + OWN_BUG).quote.text == "KeyError: 'labels'"
-    assert "ignored" in real_error(DESTRUCTOR).text
+def test_error_in_a_destructor_is_shown_only_if_it_is_the_only_one():
+    assert unmatched_error(DESTRUCTOR + USER_BUG).quote.text == "KeyError: 'labels'"
+    assert "ignored" in unmatched_error(DESTRUCTOR).text
 
 
 def test_a_known_error_in_a_destructor_does_not_hide_the_one_before_it():
     after = DESTRUCTOR.replace(
         "'Writer' object has no attribute 'file'", "'DeepSpeedCPUAdam' object has no attribute 'ds_opt_adam'"
     )
-    assert real_error(OWN_BUG + after).quote.text == "KeyError: 'labels'"
-    assert named("RuntimeError: Error building extension 'cpu_adam'\n" + after) == ["deepspeed_error"]
+    assert unmatched_error(USER_BUG + after).quote.text == "KeyError: 'labels'"
+    assert matched_ids("RuntimeError: Error building extension 'cpu_adam'\n" + after) == ["deepspeed_error"]
 
 
 @pytest.mark.parametrize(
@@ -88,17 +88,17 @@ def test_a_known_error_in_a_destructor_does_not_hide_the_one_before_it():
 )
 def test_the_error_inside_a_wrapper_is_preferred(where):
     outer = traceback(f"KeyError: Caught KeyError in {where}.")
-    note = real_error(f"{outer}Original {traceback('KeyError: 7', path='data.py')}")
+    note = unmatched_error(f"{outer}Original {traceback('KeyError: 7', path='data.py')}")
     assert (note.quote.text, note.location) == ("KeyError: 7", "data.py:31")
 
 
-def test_both_ends_of_a_chain_are_shown():
-    chained = f"{OWN_BUG}\nDuring handling of the above exception, another exception occurred:\n\n"
-    note = real_error(chained + traceback("ValueError: no such column"))
+def test_both_ends_of_an_exception_chain_are_shown():
+    chained = f"{USER_BUG}\nDuring handling of the above exception, another exception occurred:\n\n"
+    note = unmatched_error(chained + traceback("ValueError: no such column"))
     assert (note.quote.text, note.support.text) == ("KeyError: 'labels'", "ValueError: no such column")
 
 
-def test_an_old_launchers_cut_exception_is_its_summary():
+def test_truncated_exception_of_an_old_launcher_is_its_summary():
     error = "subprocess.CalledProcessError: Command '['python', '-u', 'main.py', '--lo"
     assert note_kinds(traceback(error, path="/env/site-packages/torch/distributed/launch.py")) == ["launcher_summary"]
 
@@ -124,7 +124,7 @@ def test_an_old_launchers_cut_exception_is_its_summary():
         "frame #3: <unknown function> + 0x5aee23a (0x733a96c4323a in libtorch_cpu.so)",
     ],
 )
-def test_a_log_that_shows_an_error_is_never_said_to_show_none(text):
+def test_every_type_of_error_line_is_quoted(text):
     assert diagnose_text(text, CASES).notes[0].quote
 
 
@@ -139,7 +139,7 @@ def interleaved(texts):
     return "".join(line for row in zip(*lines, strict=True) for line in row)
 
 
-def test_1024_interleaved_ranks_that_fail_alike_are_all_counted_and_keep_the_users_frame():
+def test_same_error_on_1024_interleaved_ranks_keeps_every_rank_and_the_user_frame():
     (match,) = diagnose_text(
         interleaved([UNUSED.replace("new one.", "new one." + " Advice." * 100)] * 1024), CASES
     ).matches
@@ -148,8 +148,8 @@ def test_1024_interleaved_ranks_that_fail_alike_are_all_counted_and_keep_the_use
 
 
 def test_one_rank_among_1024_keeps_its_own_frame():
-    own = OWN_BUG.replace("train.py", "loss.py")
-    note = real_error(interleaved([own if rank == 700 else PEER_GONE for rank in range(1024)]))
+    failing = USER_BUG.replace("train.py", "loss.py")
+    note = unmatched_error(interleaved([failing if rank == 700 else PEER_GONE for rank in range(1024)]))
     assert (note.rank, note.location, note.quote.line) == (700, "/home/me/loss.py:31", 5 * 1024 + 701)
 
 
@@ -179,8 +179,8 @@ KEYS = 'RuntimeError: Error(s) in loading state_dict for DataParallel:\n\tMissin
         (f'{KEYS}\tUnexpected key(s) in state_dict: "epoch", "arch", "state_dict".', "checkpoint_mismatch"),
     ],
 )
-def test_rarer_wordings(text, case):
-    assert named(text) == [case]
+def test_less_common_wordings_match(text, case):
+    assert matched_ids(text) == [case]
 
 
 STEPS = "".join(f"step {step} loss 0.5\n" for step in range(5))
@@ -195,8 +195,8 @@ STEPS = "".join(f"step {step} loss 0.5\n" for step in range(5))
         "free(): invalid pointer",
     ],
 )
-def test_another_writers_next_line_is_not_part_of_the_error(after):
-    assert real_error(from_rank(1, OWN_BUG) + after).quote.text == "KeyError: 'labels'"
+def test_next_line_from_another_writer_is_not_part_of_the_error(after):
+    assert unmatched_error(from_rank(1, USER_BUG) + after).quote.text == "KeyError: 'labels'"
 
 
 @pytest.mark.parametrize(
@@ -210,32 +210,32 @@ def test_another_writers_next_line_is_not_part_of_the_error(after):
         f"skipping this batch: CUDA out of memory. Tried to allocate 2.00 GiB\n{STEPS}",
     ],
 )
-def test_what_the_job_survived_hides_neither_its_error_nor_its_death(harmless):
-    assert real_error(harmless + OWN_BUG).quote.text == "KeyError: 'labels'"
-    assert named(harmless + FAILED.replace("exitcode: 1", "exitcode: -9")) == ["host_oom_kill"]
+def test_survived_error_hides_neither_a_later_error_nor_a_signal(harmless):
+    assert unmatched_error(harmless + USER_BUG).quote.text == "KeyError: 'labels'"
+    assert matched_ids(harmless + FAILED.replace("exitcode: 1", "exitcode: -9")) == ["host_oom_kill"]
     assert all(match.confidence == "possible" for match in diagnose_text(harmless, CASES).matches)
 
 
-def test_steps_that_were_flushed_after_a_traceback_do_not_excuse_it():
+def test_steps_flushed_after_a_traceback_do_not_lower_its_confidence():
     assert diagnose_text(UNUSED + STEPS, CASES).matches[0].confidence == "certain"
 
 
 def test_the_last_error_of_the_rank_that_failed_is_shown_too():
-    notes = diagnose_text(from_rank(0, traceback("OSError: no font")) + from_rank(2, OWN_BUG) + FAILED, CASES).notes
+    notes = diagnose_text(from_rank(0, traceback("OSError: no font")) + from_rank(2, USER_BUG) + FAILED, CASES).notes
     assert [(note.rank, note.quote.text) for note in notes[:2]] == [(0, "OSError: no font"), (2, "KeyError: 'labels'")]
 
 
 def test_an_error_in_the_handler_of_a_known_one_is_shown():
     handled = traceback("AttributeError: 'Net' object has no attribute 'module'")
-    text = f"{handled}During handling of the above exception, another exception occurred:\n{OWN_BUG}"
+    text = f"{handled}During handling of the above exception, another exception occurred:\n{USER_BUG}"
     assert diagnose_text(text, CASES).notes[0].quote.text == "KeyError: 'labels'"
 
 
-def test_a_lost_http_connection_is_no_lost_peer():
+def test_lost_http_connection_is_not_a_lost_peer():
     text = traceback(
         "ConnectionResetError: [Errno 104] Connection reset by peer", path="/env/site-packages/urllib3/a.py"
     )
-    assert real_error(text).facts
+    assert unmatched_error(text).facts
 
 
 @pytest.mark.parametrize(
@@ -247,12 +247,12 @@ def test_a_lost_http_connection_is_no_lost_peer():
 )
 def test_a_retyped_message_is_possible(text, case):
     assert [(match.case.id, match.confidence) for match in diagnose_text(text, CASES).matches] == [(case, "possible")]
-    assert named(traceback(text)) == []
+    assert matched_ids(traceback(text)) == []
 
 
 def test_a_message_is_not_found_in_the_end_of_another_word():
-    assert named("sh: 1: mpirun: not found") != ["slurm_request_refused"]
-    assert named("bash: torchrun: command not found") == ["launch_command_error"]
+    assert matched_ids("sh: 1: mpirun: not found") != ["slurm_request_refused"]
+    assert matched_ids("bash: torchrun: command not found") == ["launch_command_error"]
 
 
 @pytest.mark.parametrize(
@@ -266,21 +266,21 @@ def test_a_message_is_not_found_in_the_end_of_another_word():
         "Test Error: 12.5%, loss 0.3",
     ],
 )
-def test_a_sound_line_that_looks_like_an_error_is_none(text):
-    assert (named(text), note_kinds(text)) == ([], [])
+def test_healthy_line_that_looks_like_an_error_is_ignored(text):
+    assert (matched_ids(text), note_kinds(text)) == ([], [])
 
 
 @pytest.mark.parametrize(
     ("line", "case"), [("Bus error (core dumped)", "sigbus_exit"), ("[INFO] Return code: -9", "host_oom_kill")]
 )
-def test_a_warning_that_shows_half_of_its_call_hides_nothing_after_it(line, case):
+def test_unclosed_bracket_in_a_warning_hides_no_later_signal(line, case):
     warning = "loader.py:9: UserWarning: 2 shards are empty\n  warnings.warn('%d shards '\n"
-    assert named(f"{warning}{line}\n") == [case]
+    assert matched_ids(f"{warning}{line}\n") == [case]
 
 
 @pytest.mark.parametrize("copies", [1, 2])
 @pytest.mark.parametrize("in_thread", [False, True])
-def test_a_crash_is_placed_in_the_innermost_frame_of_the_thread_that_crashed(tmp_path, in_thread, copies):
+def test_crash_location_is_the_innermost_frame_of_the_crashed_thread(tmp_path, in_thread, copies):
     call = "threading.Thread(target=load).start(); time.sleep(60)" if in_thread else "load()"
     (tmp_path / "train.py").write_text(f"import ctypes, threading, time\ndef load():\n    ctypes.string_at(0)\n{call}")
     crash = subprocess.run([sys.executable, "-Xfaulthandler", "train.py"], cwd=tmp_path, capture_output=True, text=True)

@@ -1,4 +1,4 @@
-"""The same failure gives the same answer in every form."""
+"""Tests that a log gets the same diagnosis after it is wrapped, prefixed, encoded or mangled in other ways."""
 
 import functools
 from itertools import chain
@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ddprepro.catalog.selection import all_cases
-from ddprepro.cli.screens.diagnosis import as_lines
+from ddprepro.cli.screens.diagnosis import diagnosis_lines
 from ddprepro.diagnose import diagnose_sources, diagnose_text
-from ddprepro.diagnose.reading.prefilter import BLOCK
+from ddprepro.diagnose.reading.prefilter import BLOCK_CHARS
 from ddprepro.diagnose.reading.sources import open_sources
 from ddprepro.errors import UsageError
 from ddprepro.text import printable
@@ -20,9 +20,9 @@ from ddprepro.text import printable
 CASES = all_cases()
 SIGNATURES = [case.record.signature for case in CASES if case.record.signature]
 FAILURES = [log for signature in SIGNATURES for log in signature.must_match]
-SAMPLES = FAILURES + [log for signature in SIGNATURES for log in signature.must_not_match]
-# These look-alikes are numbered source lines, which only their layout tells from a message.
-PRINTED = [log for log in SAMPLES if "-->" not in log and "KeyboardInterrupt" not in log]
+EXAMPLE_LOGS = FAILURES + [log for signature in SIGNATURES for log in signature.must_not_match]
+# Logs with numbered source lines are left out. Only the layout shows that such a line is not a printed message.
+MANGLEABLE_LOGS = [log for log in EXAMPLE_LOGS if "-->" not in log and "KeyboardInterrupt" not in log]
 FILLERS = [f"{mangle.NOISE[0]}\n", f"{mangle.NOISE[0]} ", "."]
 each_mangling = pytest.mark.parametrize("mangling", list(chain(*mangle.STAGES)), ids=lambda m: m.__name__)
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
@@ -40,13 +40,13 @@ def answer_to(text):
 @each_mangling
 def test_one_mangling_changes_no_answer(mangling):
     random = Random(0)
-    changed = [text for log in PRINTED if answer_to(text := mangling(log, random)) != answer_to(log)]
+    changed = [text for log in MANGLEABLE_LOGS if answer_to(text := mangling(log, random)) != answer_to(log)]
     assert changed == []
 
 
 @seeded
 @given(
-    st.sampled_from(PRINTED),
+    st.sampled_from(MANGLEABLE_LOGS),
     st.tuples(*(st.sampled_from([mangle.unchanged, *stage]) for stage in mangle.STAGES)),
     st.integers(0, 2**32),
 )
@@ -58,7 +58,7 @@ def test_stacked_manglings_change_no_answer(log, manglings, seed):
 
 
 @seeded
-@given(st.sampled_from(PRINTED), st.permutations([mangle.prefixed, mangle.hard_wrapped]), st.integers(0, 2**32))
+@given(st.sampled_from(MANGLEABLE_LOGS), st.permutations([mangle.prefixed, mangle.hard_wrapped]), st.integers(0, 2**32))
 def test_wraps_inside_or_outside_prefixes_change_no_answer(log, manglings, seed):
     random = Random(seed)
     text = manglings[1](manglings[0](log, random), random)
@@ -66,16 +66,16 @@ def test_wraps_inside_or_outside_prefixes_change_no_answer(log, manglings, seed)
 
 
 @pytest.mark.quick
-def test_the_padding_between_two_prefixes_is_no_line_of_another_writer():
+def test_padding_between_two_prefixes_is_not_a_line_from_another_writer():
     lines = ["ncclSystemError: System call failed.", "Last error:", "socketStartConnect: Connect to a<1> failed"]
     log = "".join(f"[E1128 21:12:49 ProcessGroupNCCL.cpp:20] E   [1,2]<stdout>:{line}\n" for line in lines)
     assert answer_to(log) == [("nccl_network", "likely")]
 
 
 @settings(seeded, max_examples=25)
-@given(st.sampled_from(SAMPLES), st.integers(-400, 100), st.sampled_from(FILLERS))
+@given(st.sampled_from(EXAMPLE_LOGS), st.integers(-400, 100), st.sampled_from(FILLERS))
 def test_a_failure_on_the_edge_of_a_block_keeps_its_answer(log, shift, filler):
-    before = (filler * BLOCK)[: 2 * BLOCK + shift]
+    before = (filler * BLOCK_CHARS)[: 2 * BLOCK_CHARS + shift]
     assert answer_to(f"{before}\n{log}\n{before}") == answer_to(log)
 
 
@@ -90,7 +90,7 @@ def test_the_encoding_changes_no_answer(encode, tmp_path):
 
 @each_mangling
 @pytest.mark.quick
-def test_the_users_frame_survives(mangling):
+def test_user_frame_survives_each_mangling(mangling):
     log = next(log for log in FAILURES if "Attempted to send CUDA tensor" in log)
     assert diagnose_text(mangling(log, Random(0)), CASES).matches[0].location == "train.py:42"
 
@@ -113,5 +113,5 @@ def test_arbitrary_bytes_give_printable_lines_or_a_usage_error(tmp_path_factory,
     except UsageError as error:
         assert str(path) in str(error)
     else:
-        lines = [text for text, _ in as_lines(diagnosis)]
+        lines = [text for text, _ in diagnosis_lines(diagnosis)]
         assert lines and lines == [printable(text) for text in lines]

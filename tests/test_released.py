@@ -1,4 +1,8 @@
-"""What a release offered still works, and what a user stored with one opens whole. stored/1 is from format 1."""
+"""Tests that released interfaces still work, and that files written by a release can still be read.
+
+Only what the user docs show is released: commands, flags, ids, JSON keys, case.toml keys and `ddprepro.api`. The
+wording of messages is not. Internal readers are imported here only to open stored files. stored/1 has format 1.
+"""
 
 import json
 import shutil
@@ -8,15 +12,10 @@ import pytest
 import typer
 from builders import ROOT, write_case
 
-from ddprepro import __version__, api
-from ddprepro.catalog.case import Case, load_case
+from ddprepro import api
+from ddprepro.catalog.case import load_case
 from ddprepro.catalog.selection import all_cases
-from ddprepro.cli import main
 from ddprepro.cli.commands import build_app
-from ddprepro.diagnose import Diagnosis, Match, diagnose_sources, diagnose_text
-from ddprepro.diagnose import __all__ as diagnose_names
-from ddprepro.diagnose.reading.sources import Source, open_sources
-from ddprepro.errors import UsageError
 from ddprepro.evidence.storage import LOG, SUMMARY, read_recording
 from ddprepro.probe.protocol import as_line
 from ddprepro.reproduce.formats.lines import matrix_rows
@@ -26,24 +25,26 @@ pytestmark = pytest.mark.quick
 
 STORED = ROOT / "tests" / "stored" / "1"
 RECORDINGS = STORED / "recordings"
-WORDING = ("checked", "not_checked", "text", "cause", "fix", "tell_apart")  # for people, and free to improve
+# The values of these keys are text for people. Their wording may change, but their type may not.
+DIAGNOSE_TEXT_KEYS = ("title", "text", "cause", "fix", "tell_apart")
+CHECK_TEXT_KEYS = ("message", "evidence", "fix", "checked", "not_checked")
 
 
 def stored(name):
     return json.loads((STORED / name).read_text())
 
 
-def assert_holds(new, old, reworded=()):
-    """Keys may have been added, at any depth."""
+def assert_compatible(new, old, reworded=()):
+    """Assert that `new` has every key and value of `old`. It may have more keys, and new text under `reworded`."""
     if isinstance(old, dict):
         for key, value in old.items():
             if key in reworded:
                 assert type(new[key]) is type(value)
             else:
-                assert_holds(new[key], value, reworded)
+                assert_compatible(new[key], value, reworded)
     elif isinstance(old, list):
         for new_item, old_item in zip(new, old, strict=True):
-            assert_holds(new_item, old_item, reworded)
+            assert_compatible(new_item, old_item, reworded)
     else:
         assert new == old
 
@@ -55,60 +56,58 @@ def test_every_command_flag_and_case_id_is_still_there():
     assert set(released["cases"].split()) <= {case.id for case in all_cases()}
 
 
-def test_the_public_functions():
-    assert __version__ and callable(main)
-    assert {"Diagnosis", "Match", "diagnose_sources", "diagnose_text"} <= set(diagnose_names)
-    log, cases = STORED / "diagnose.log", all_cases()
-    for diagnosis in (
-        diagnose_text(log.read_text(), cases),
-        diagnose_text(text=log.read_text(), cases=cases),
-        diagnose_sources(open_sources([str(log)]), cases),
-        diagnose_sources(sources=[Source("mine", [log.read_text()], rank=None)], cases=cases),
-    ):
+def test_the_documented_library():
+    functions = {"run", "check", "check_recordings", "attach", "diagnose"}
+    assert functions | {"RunReport", "CheckReport", "Finding", "Diagnosis", "Listener", "UsageError"} <= set(
+        api.__all__
+    )
+    assert all(getattr(api, name) for name in api.__all__)
+    log = STORED / "diagnose.log"
+    for diagnosis in (api.diagnose(log), api.diagnose(text=log.read_text())):
+        assert isinstance(diagnosis, api.Diagnosis)
         (match,) = diagnosis.matches
-        assert isinstance(diagnosis, Diagnosis) and isinstance(match, Match) and isinstance(match.case, Case)
-        assert (match.case.id, match.confidence, match.ranks, match.location) == (
-            "ddp_attribute",
-            "likely",
-            [1],
-            "train.py:31",
-        )
+        assert (match.case.id, match.confidence) == ("ddp_attribute", "likely")
+        assert (match.ranks, match.location) == ([1], "train.py:31")
         assert [note.kind for note in diagnosis.notes] == ["after_effect"]
-    with pytest.raises(UsageError):
-        list(open_sources([str(STORED / "no such log")]))
+    with pytest.raises(api.UsageError):
+        api.diagnose(STORED / "no such log")
 
 
 def test_the_json_of_diagnose(ddprepro):
     result = ddprepro("diagnose", "diagnose.log", "--json", "-", cwd=STORED)
     assert result.returncode == 0
-    assert_holds(json.loads(result.stdout), stored("diagnose.json"), WORDING)
+    report, old_report = json.loads(result.stdout), stored("diagnose.json")
+    assert_compatible(report, old_report, DIAGNOSE_TEXT_KEYS)
+    for key in ("matches", "notes"):  # lines quoted from the log are never reworded
+        assert_compatible(report[key][0]["evidence"], old_report[key][0]["evidence"])
 
 
 def test_the_json_of_check(ddprepro):
     result = ddprepro("check", "--json", "-", "--", sys.executable, "check_job.py", cwd=STORED)
     assert result.returncode == 1
-    assert_holds(json.loads(result.stdout), stored("check.json"), WORDING)
+    assert_compatible(json.loads(result.stdout), stored("check.json"), CHECK_TEXT_KEYS)
 
 
 @pytest.mark.parametrize("name", ["run.json", "matrix.json"])
-def test_reports_open_whole(name):
-    assert_holds(read_report(str(STORED / name)).model_dump(mode="json", by_alias=True), stored(name))
+def test_stored_reports_lose_no_data(name):
+    assert_compatible(read_report(str(STORED / name)).model_dump(mode="json", by_alias=True), stored(name))
 
 
-def test_a_report_that_has_an_upstream_fix_only_in_its_reason_keeps_its_cell(tmp_path):
+def test_old_report_that_gives_an_upstream_fix_only_as_text_keeps_its_matrix_cell(tmp_path):
     report = stored("run.json")
     report["cases"][0] |= {"verdict": "unaffected", "reason": "fixed upstream in 2.12; see it fail: ddprepro run x"}
     (tmp_path / "old.json").write_text(json.dumps(report))
     opened = read_report(str(tmp_path / "old.json"))
-    assert (opened.cases[0].fixed_upstream_in, matrix_rows(opened)[1][1]) == ("2.12", "fixed upstream")
+    assert opened.cases[0].fixed_upstream_in == "2.12"
+    assert "fixed" in matrix_rows(opened)[1][1]
 
 
-def test_a_record_opens_whole(tmp_path):
+def test_stored_case_record_loses_no_data(tmp_path):
     folder = write_case(tmp_path / "case")
     shutil.copy(STORED / "case.toml", folder)
     case = load_case(folder)
     assert [expected.kind for expected in case.record.expect] == ["error", "exit", "hang", "wrong_result"]
-    assert [(s.name, s.launcher, s.requires.gpus) for s in case.scripts] == [
+    assert [(script.name, script.launcher, script.requires.gpus) for script in case.scripts] == [
         ("broken", "torchrun", 1),
         ("fixed", "torchrun", 1),
         ("fixed_in_a_cell", "notebook", 0),
@@ -135,15 +134,17 @@ def test_each_key_of_a_signature_keeps_its_meaning(frame, error, confidence):
 
 
 @pytest.mark.parametrize("name", ["node0", "node1", "hang", "calls", "spawn"])
-def test_a_recording_opens_whole(name):
+def test_stored_recording_loses_no_data(name):
     recording = read_recording(RECORDINGS / name)
-    opened = [recording.nodes[0], [as_line(seen.event, seen.pid, seen.time) for seen in recording.events]]
+    opened = [recording.nodes[0], [as_line(logged.event, logged.pid, logged.time) for logged in recording.events]]
     events = list(map(json.loads, (RECORDINGS / name / LOG).read_text().splitlines()[1:]))
-    assert_holds(json.loads(json.dumps(opened, default=vars)), [stored(RECORDINGS / name / SUMMARY)["node"], events])
+    assert_compatible(
+        json.loads(json.dumps(opened, default=vars)), [stored(RECORDINGS / name / SUMMARY)["node"], events]
+    )
 
 
 @pytest.mark.parametrize(
-    ("names", "found"),
+    ("names", "locations"),
     [
         (["hang"], {"collective_skipped": "hang.py:16"}),
         (["calls"], {"step_skipped": "train.py:7"}),
@@ -159,6 +160,6 @@ def test_a_recording_opens_whole(name):
         ),
     ],
 )
-def test_a_recording_keeps_its_findings(names, found):
+def test_stored_recording_keeps_its_rules_and_locations(names, locations):
     report = api.check_recordings([RECORDINGS / name for name in names])
-    assert {finding.rule: finding.location for finding in report.findings} == found
+    assert {finding.rule: finding.location for finding in report.findings} == locations

@@ -1,4 +1,4 @@
-"""Time and memory of `ddprepro diagnose`, on a short log and on huge ones piped to it."""
+"""Measure the time and peak memory of `ddprepro diagnose`, on a short log and on very large logs piped to it."""
 
 import argparse
 import os
@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from ddprepro.catalog.selection import all_cases
 
 MEGABYTE = 10**6
-SHORT_LIMIT_SECONDS = 0.5
-HUGE_LIMIT_SECONDS = 60
-HUGE_LIMIT_MEGABYTES = 200
-SHORT_RUNS = 9
+MAX_SHORT_LOG_SECONDS = 0.5
+MAX_LARGE_LOG_SECONDS = 60
+MAX_MEMORY_MEGABYTES = 200
+SHORT_LOG_RUNS = 9
 EXPECTED_CASE = "unused_parameters"
 FAILURE = (
     '[rank1]: Traceback (most recent call last):\n[rank1]:   File "train.py", line 31, in main\n'
@@ -26,10 +26,12 @@ FAILURE = (
 
 @dataclass(frozen=True)
 class Measurement:
+    """The result of one run of diagnose."""
+
     seconds: float
     cpu_seconds: float
     megabytes: float
-    found: bool
+    found_failure: bool
 
 
 def training_lines() -> str:
@@ -41,15 +43,16 @@ def training_lines() -> str:
 
 
 def other_failures() -> str:
-    """The worst case for the fast pass: every block holds every other case's messages."""
+    """Return the worst input for the prefilter, in which every block contains the messages of every other case."""
     signatures = [case.record.signature for case in all_cases() if case.id != EXPECTED_CASE]
     return "".join(f"{log}\n" for signature in signatures if signature for log in signature.must_match) * 50
 
 
-def around_failure(filler: str, failure: str, size: int) -> Iterator[bytes]:
+def log_with_failure(filler: str, failure: str, size: int) -> Iterator[bytes]:
+    """Yield a log of about `size` bytes that repeats the filler, and has the failure in the middle."""
     block = filler.encode()
-    for half in range(2):
-        yield failure.encode() * half
+    for prefix in (b"", failure.encode()):
+        yield prefix
         for written in range(0, size // 2, len(block)):
             yield block[: size // 2 - written]
 
@@ -61,18 +64,25 @@ def measure(log: Iterable[bytes]) -> Measurement:
         assert process.stdin and process.stdout
         process.stdin.writelines(log)
         process.stdin.close()
-        answer = process.stdout.read().decode()
+        output = process.stdout.read().decode()
         _, _, usage = os.wait4(process.pid, 0)
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    found = f"{EXPECTED_CASE} (certain)" in answer
-    return Measurement(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak_bytes / MEGABYTE, found)
+    found_failure = f"{EXPECTED_CASE} (certain)" in output
+    return Measurement(
+        time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak_bytes / MEGABYTE, found_failure
+    )
 
 
-def show(name: str, result: Measurement, limit_seconds: float) -> bool:
-    passed = result.found and result.seconds < limit_seconds and result.megabytes < HUGE_LIMIT_MEGABYTES
-    remark = "ok" if passed else "over the limit" if result.found else "failure not found"
+def print_result(name: str, result: Measurement, limit_seconds: float) -> bool:
+    """Print one row of the table, and return True if the failure was found within the limits."""
+    if not result.found_failure:
+        remark = "failure not found"
+    elif result.seconds >= limit_seconds or result.megabytes >= MAX_MEMORY_MEGABYTES:
+        remark = "over the limit"
+    else:
+        remark = "ok"
     print(f"{name:40} {result.seconds:7.2f} {result.cpu_seconds:7.2f} {result.megabytes:7.0f}  {remark}", flush=True)
-    return passed
+    return remark == "ok"
 
 
 def main(arguments: Sequence[str] = ()) -> int:
@@ -81,10 +91,10 @@ def main(arguments: Sequence[str] = ()) -> int:
     largest = parser.parse_args(arguments).megabytes
 
     print(f"{'diagnose':40} {'wall s':>7} {'CPU s':>7} {'MB':>7}")
-    runs = [measure([FAILURE.encode()]) for _ in range(SHORT_RUNS)]
+    runs = [measure([FAILURE.encode()]) for _ in range(SHORT_LOG_RUNS)]
     median = statistics.median_low(run.seconds for run in runs)
     typical = next(run for run in runs if run.seconds == median)
-    passed = [show(f"short log, median of {SHORT_RUNS}", typical, SHORT_LIMIT_SECONDS)]
+    passed = [print_result(f"short log, median of {SHORT_LOG_RUNS}", typical, MAX_SHORT_LOG_SECONDS)]
     shapes = {
         "training log": (training_lines(), FAILURE),
         "one line": (training_lines().replace("\n", " "), FAILURE.replace("\n", " ")),
@@ -92,8 +102,8 @@ def main(arguments: Sequence[str] = ()) -> int:
     }
     for name, (filler, failure) in shapes.items():
         for megabytes in (largest // 10, largest):
-            result = measure(around_failure(filler, failure, megabytes * MEGABYTE))
-            passed.append(show(f"{name}, {megabytes} MB", result, HUGE_LIMIT_SECONDS))
+            result = measure(log_with_failure(filler, failure, megabytes * MEGABYTE))
+            passed.append(print_result(f"{name}, {megabytes} MB", result, MAX_LARGE_LOG_SECONDS))
     return 0 if all(passed) else 1
 
 

@@ -1,1 +1,1 @@
-"""Cases and entries: their records, pages and signatures, and how they are found."""
+"""The catalog of cases and known errors: their records, pages and signatures, and how to look them up."""

@@ -1,13 +1,12 @@
-"""Loading one case folder."""
+"""Loading a case from its folder. A case is a failure that has a broken script and at least one fixed script."""
 
 import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddprepro.catalog.page import read_page, section
-from ddprepro.catalog.reading import read_case_file, read_record
-from ddprepro.catalog.record import ExpectHang, ExpectWrongResult, Launcher, Record, Requirements, ScriptOptions
+from ddprepro.catalog.case_files import page_section, read_page, read_record, read_text
+from ddprepro.catalog.record import CaseRecord, ExpectHang, ExpectWrongResult, Launcher, Requirements, ScriptOptions
 from ddprepro.errors import UsageError
 
 _SCRIPT_NAME = re.compile(r"broken|fixed|(fixed|control)_\w+")
@@ -15,11 +14,11 @@ _SCRIPT_NAME = re.compile(r"broken|fixed|(fixed|control)_\w+")
 
 @dataclass(frozen=True)
 class Script:
-    """One thing to run, with the case's defaults filled in."""
+    """One script of a case. An option that the script does not set has the case's value."""
 
     name: str
     path: Path
-    does: str
+    does: str  # what it does differently from the broken script
     launcher: Launcher
     cells: list[str] | None
     shm_size: str | None
@@ -27,7 +26,7 @@ class Script:
     ranks: int | None = None
 
     def source(self) -> str:
-        return read_case_file(self.path)
+        return read_text(self.path)
 
     @property
     def is_broken(self) -> bool:
@@ -35,13 +34,16 @@ class Script:
 
     @property
     def is_essential(self) -> bool:
+        """Return True if the whole case must be skipped when this script cannot run."""
         return self.name in ("broken", "fixed")
 
 
 @dataclass(frozen=True)
 class Case:
+    """A failure that ddprepro can reproduce: a folder with a case.toml, a broken script and fixed scripts."""
+
     folder: Path
-    record: Record
+    record: CaseRecord
     scripts: list[Script]
 
     @property
@@ -50,6 +52,7 @@ class Case:
 
     @property
     def measures(self) -> list[ExpectWrongResult]:
+        """Return the expectations that compare a number, which the script prints, with its healthy range."""
         return [expected for expected in self.record.expect if isinstance(expected, ExpectWrongResult)]
 
     @property
@@ -58,40 +61,37 @@ class Case:
 
     @property
     def hang_calls(self) -> list[str]:
+        """Return the functions in which the ranks are expected to hang. The list is empty for other failures."""
         return [call for expected in self.record.expect if isinstance(expected, ExpectHang) for call in expected.calls]
 
     def page(self) -> str:
         return read_page(self.folder, self.record.title)
 
     def fix(self) -> str:
-        return section(self.page(), "Fix") or self.recommended_fix.does
+        return page_section(self.page(), "Fix") or self.recommended_fix.does
 
 
 def load_case(folder: Path, trusted: bool = False) -> Case:
-    record = read_record(Record, folder / "case.toml", trusted)
+    """Load and validate a case. If `trusted` is True, skip the slow parts of the validation."""
+    path = folder / "case.toml"
+    record = read_record(CaseRecord, path, trusted)
     stems = (name.removesuffix(".py") for name in os.listdir(folder) if name.endswith(".py"))
-    on_disk = set(filter(_SCRIPT_NAME.fullmatch, stems))
-    others = (on_disk | set(record.scripts)) - {"broken", "fixed"}
-    names = ["broken", "fixed", *sorted(others, key=lambda name: (name.startswith("control"), name))]
+    optional = {*filter(_SCRIPT_NAME.fullmatch, stems), *record.scripts} - {"broken", "fixed"}
+    names = ["broken", "fixed", *sorted(optional, key=lambda name: (name.startswith("control"), name))]
     if record.recommended not in names or not record.recommended.startswith("fixed"):
-        raise UsageError(
-            f"{folder / 'case.toml'}: 'recommended' must name one of its fixes, not '{record.recommended}'"
-        )
-    return Case(folder, record, [_script(folder, record, name) for name in names])
+        raise UsageError(f"{path}: a case's 'recommended' must name one of its fixes, not '{record.recommended}'")
+    if invalid := [name for name in names if not _SCRIPT_NAME.fullmatch(name)]:
+        raise UsageError(f"{path}: name a script broken, fixed, fixed_<how> or control_<what>, not '{invalid[0]}'")
+    return Case(folder, record, [_load_script(folder, record, name) for name in names])
 
 
-def _script(folder: Path, record: Record, name: str) -> Script:
-    if not _SCRIPT_NAME.fullmatch(name):
-        raise UsageError(
-            f"{folder / 'case.toml'}: a script is called broken, fixed, fixed_<how> or control_<what>, not '{name}'"
-        )
+def _load_script(folder: Path, record: CaseRecord, name: str) -> Script:
     options = record.scripts.get(name) or ScriptOptions()
     path = folder / (options.file or f"{name}.py")
     if path.parent != folder:
         raise UsageError(f"{folder / 'case.toml'}: scripts.{name}.file must name a file in the case's own folder")
     if not path.is_file():
-        raise UsageError(f"the case {folder.name} lacks its script {path}")
-    own = options.requires
+        raise UsageError(f"the case {folder.name} lacks its script {path}; create that file")
     return Script(
         name=name,
         path=path,
@@ -100,5 +100,7 @@ def _script(folder: Path, record: Record, name: str) -> Script:
         cells=options.cells or record.cells,
         shm_size=options.shm_size or record.shm_size,
         ranks=options.ranks,
-        requires=record.requires.model_copy(update={key: getattr(own, key) for key in own.model_fields_set}),
+        requires=record.requires.model_copy(
+            update={key: getattr(options.requires, key) for key in options.requires.model_fields_set}
+        ),
     )

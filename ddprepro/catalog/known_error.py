@@ -1,32 +1,16 @@
-"""A failure that can be recognised but not run: a record, a page and a signature."""
+"""Loading a known error: a failure that ddprepro can recognise in a log, but has no scripts to reproduce."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
-from pydantic import Field
-
-from ddprepro.catalog.page import read_page, section
-from ddprepro.catalog.reading import read_record
-from ddprepro.catalog.record import Role, Source, Table
-from ddprepro.catalog.signature import Signature
-
-
-class KnownErrorRecord(Table):
-    """docs/extending.md describes it for users."""
-
-    format: Literal[1] = 1
-    title: str = Field(min_length=1)
-    tags: list[str] = Field(default_factory=list)
-    sources: list[Source] = Field(default_factory=list)
-    kind: Literal["cause", "after_effect", "wrapper", "timeout"] = "cause"
-    precedence: int = 0
-    certain_in: Role | None = None
-    signature: Signature
+from ddprepro.catalog.case_files import page_section, read_page, read_record
+from ddprepro.catalog.record import KnownErrorRecord
 
 
 @dataclass(frozen=True)
 class KnownError:
+    """A folder under known/ that has a case.toml with a signature, and a page, but no scripts."""
+
     folder: Path
     record: KnownErrorRecord
 
@@ -38,12 +22,13 @@ class KnownError:
         return read_page(self.folder, self.record.title)
 
     def fix(self) -> str:
-        return section(self.page(), "Fix")
+        return page_section(self.page(), "Fix")
 
     def advice(self) -> str:
-        """What to say when nothing else was seen."""
+        """Return the text to show when a log contains this error but not its root cause."""
         return " ".join(self.record.signature.tell_apart.split()) or self.record.title
 
 
 def load_entry(folder: Path, trusted: bool = False) -> KnownError:
+    """Load and validate a known error. If `trusted` is True, skip the slow parts of the validation."""
     return KnownError(folder, read_record(KnownErrorRecord, folder / "case.toml", trusted))

@@ -1,64 +1,62 @@
-"""The schema of case.toml. docs/case-format.md describes it for users."""
+"""The schema of case.toml. docs/case-format.md and docs/extending.md describe each key."""
 
 import re
 import signal
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
-from ddprepro.catalog.signature import Signature, is_trusted
+from ddprepro.catalog.signature import STRING_OR_LIST, Signature, TomlTable, is_trusted
 
 
-def _valid_pattern(text: str, info: ValidationInfo) -> str:
-    if is_trusted(info):
-        return text
-    try:
-        re.compile(text)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"not a regular expression: {error}") from None
+def _validate_regex(text: str, info: ValidationInfo) -> str:
+    if not is_trusted(info):
+        try:
+            re.compile(text)
+        except (re.error, OverflowError, RecursionError) as error:
+            raise ValueError(f"not a regular expression: {error}") from None
     return text
 
 
-def _valid_range(text: str, info: ValidationInfo) -> str:
-    if is_trusted(info):
-        return text
-    from packaging.specifiers import SpecifierSet  # which would slow every short log
+def _validate_version_range(text: str, info: ValidationInfo) -> str:
+    if not is_trusted(info):
+        from packaging.specifiers import SpecifierSet  # imported late, so that `diagnose` starts quickly
 
-    try:
-        SpecifierSet(text)
-    except ValueError:
-        raise ValueError(f"'{text}' is not a version range such as '>=1.10,<2.12'") from None
+        try:
+            SpecifierSet(text)
+        except ValueError:
+            raise ValueError(f"'{text}' is not a version range such as '>=1.10,<2.12'") from None
     return text
 
 
-def _valid_signal(name: str) -> str:
+def _validate_signal(name: str) -> str:
     if name not in signal.Signals.__members__:
         raise ValueError(f"'{name}' is not a signal name such as 'SIGABRT'")
     return name
 
 
-Pattern = Annotated[str, Field(min_length=1), AfterValidator(_valid_pattern)]
-VersionRange = Annotated[str, AfterValidator(_valid_range)]
-Names = Annotated[list[str], BeforeValidator(lambda v: [v] if isinstance(v, str) else v), Field(min_length=1)]
+Regex = Annotated[str, Field(min_length=1), AfterValidator(_validate_regex)]
+VersionRange = Annotated[str, AfterValidator(_validate_version_range)]
+Names = Annotated[list[str], STRING_OR_LIST, Field(min_length=1)]
 Launcher = Literal["python", "torchrun", "torch.distributed.launch", "notebook"]
 Role = Literal["launcher", "rank", "worker"]
 ShmSize = Annotated[str, Field(pattern=r"^[1-9][0-9]*[kmg]$")]
 
 
-class Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+class Citation(TomlTable):
+    """A forum thread, bug report or document that describes the failure."""
 
-
-class Source(Table):
     title: str
     url: str | None = None
 
 
-class Requirements(Table):
+class Requirements(TomlTable):
+    """The hardware and software that a script needs in order to run."""
+
     gpus: int = Field(default=0, ge=0)
     gpu_per_rank: bool = False
     shared_gpu: bool = False
-    modules: list[str] = []
+    modules: list[str] = Field(default_factory=list)
     torch: VersionRange = ""
     python: VersionRange = ""
     min_ranks: int = Field(default=1, ge=1)
@@ -66,29 +64,35 @@ class Requirements(Table):
     cpu_build: bool = False
 
 
-class Conditional(Table):
+class ExpectationScope(TomlTable):
+    """The versions and the backend to which an [[expect]] table applies. An empty value means all of them."""
+
     torch: VersionRange = ""
     python: VersionRange = ""
     backend: Literal["gloo", "nccl"] | None = None
 
 
-class ExpectError(Conditional):
+class ExpectError(ExpectationScope):
+    """The broken script is expected to raise an exception."""
+
     kind: Literal["error"]
     type: Names
-    message: Pattern
+    message: Regex
     role: Role
-    through: Pattern | None = None
+    through: Regex | None = None
 
 
-class ExpectExit(Conditional):
+class ExpectExit(ExpectationScope):
+    """A process of the broken script is expected to exit with a status or a signal, and raise no exception."""
+
     kind: Literal["exit"]
     status: int | None = Field(default=None, ge=1, le=255)
-    signal: Annotated[str, AfterValidator(_valid_signal)] | None = None
-    stderr: Pattern
+    signal: Annotated[str, AfterValidator(_validate_signal)] | None = None
+    stderr: Regex
     role: Role
 
     @model_validator(mode="after")
-    def _one_ending(self) -> "ExpectExit":
+    def _require_status_or_signal(self) -> "ExpectExit":
         if (self.status is None) == (self.signal is None):
             raise ValueError("give either 'status' or 'signal'")
         return self
@@ -98,19 +102,23 @@ class ExpectExit(Conditional):
         return self.status or -signal.Signals[str(self.signal)].value
 
 
-class ExpectHang(Conditional):
+class ExpectHang(ExpectationScope):
+    """The broken script is expected to hang, with its ranks waiting in the given functions."""
+
     kind: Literal["hang"]
     calls: Names
 
 
-class ExpectWrongResult(Conditional):
+class ExpectWrongResult(ExpectationScope):
+    """The broken script is expected to finish, but to print a number that is outside its healthy range."""
+
     kind: Literal["wrong_result"]
     measure: str = Field(min_length=1)
     healthy_min: float | None = None
     healthy_max: float | None = None
 
     @model_validator(mode="after")
-    def _bounded(self) -> "ExpectWrongResult":
+    def _require_valid_bounds(self) -> "ExpectWrongResult":
         if self.healthy_min is None and self.healthy_max is None:
             raise ValueError("give 'healthy_min', 'healthy_max' or both")
         if self.healthy_min is not None and self.healthy_max is not None and self.healthy_min > self.healthy_max:
@@ -118,15 +126,16 @@ class ExpectWrongResult(Conditional):
         return self
 
     def is_healthy(self, value: float) -> bool:
-        return (self.healthy_min is None or value >= self.healthy_min) and (
-            self.healthy_max is None or value <= self.healthy_max
-        )
+        meets_min = self.healthy_min is None or value >= self.healthy_min
+        return meets_min and (self.healthy_max is None or value <= self.healthy_max)
 
 
 Expectation = ExpectError | ExpectExit | ExpectHang | ExpectWrongResult
 
 
-class ScriptOptions(Table):
+class ScriptOptions(TomlTable):
+    """A [scripts.NAME] table, which overrides the case's options for one script."""
+
     does: str = ""
     file: str | None = None
     launcher: Launcher | None = None
@@ -136,11 +145,18 @@ class ScriptOptions(Table):
     requires: Requirements = Field(default_factory=Requirements)
 
 
-class Record(Table):
+class CommonRecord(TomlTable):
+    """The keys of case.toml that cases and known errors share."""
+
     format: Literal[1] = 1
     title: str = Field(min_length=1)
-    tags: list[str] = []
-    sources: list[Source] = []
+    tags: list[str] = Field(default_factory=list)
+    sources: list[Citation] = Field(default_factory=list)
+
+
+class CaseRecord(CommonRecord):
+    """The case.toml of a case."""
+
     launcher: Launcher
     cells: list[str] | None = None
     device: Literal["any", "cpu"] = "any"
@@ -154,5 +170,19 @@ class Record(Table):
     requires: Requirements = Field(default_factory=Requirements)
     expect: list[Annotated[Expectation, Field(discriminator="kind")]] = Field(min_length=1)
     recommended: str = "fixed"
-    scripts: dict[str, ScriptOptions] = {}
+    scripts: dict[str, ScriptOptions] = Field(default_factory=dict)
     signature: Signature | None = None
+
+
+class KnownErrorRecord(CommonRecord):
+    """The case.toml of a known error.
+
+    Every `kind` except "cause" is a symptom of some other failure. "after_effect" is the stored name for a secondary
+    error. `precedence` orders the known errors that appear in one log, highest first. `certain_in` is the role of the
+    process in which a "possible" match is certain.
+    """
+
+    kind: Literal["cause", "after_effect", "wrapper", "timeout"] = "cause"
+    precedence: int = 0
+    certain_in: Role | None = None
+    signature: Signature

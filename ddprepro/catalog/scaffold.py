@@ -1,4 +1,4 @@
-"""Starting a user's own case from the template."""
+"""Creating a new case from the template, for `ddprepro new`."""
 
 from pathlib import Path
 

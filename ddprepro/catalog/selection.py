@@ -1,4 +1,4 @@
-"""Finding cases and entries, and choosing among them."""
+"""Looking up cases and known errors by id, path, tag or search word, in the built-in catalog or a user's folder."""
 
 import functools
 import os
@@ -13,172 +13,193 @@ from ddprepro.errors import UsageError, suggestion
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 BUILT_IN = _PACKAGE / "cases" if (_PACKAGE / "cases").is_dir() else _PACKAGE.parent / "cases"
-_ENTRIES = "known"  # the folder, beside the cases, that holds them
+_KNOWN_ERRORS_FOLDER = "known"
 
 CatalogItem = Case | KnownError
 
-# A case belongs to the first group whose tag it has.
+# The headings under which cases are listed, by tag. A case belongs to the first group whose tag it has.
 GROUPS = {
-    "forum": "The five forum failures",
-    "thread": "In and behind those threads",
+    "forum": "Five failures from the PyTorch forum",
+    "thread": "Related failures from the same forum threads",
     "error": "Errors",
     "hang": "Hangs",
-    "silent": "Silent faults",
+    "silent": "Wrong results with no error",
     "": "Other cases",
 }
 
 
 class UnknownId(UsageError):
-    """No case or entry has this name."""
+    """No case or known error has the given id."""
 
 
 def group_of(case: Case) -> str:
     return next((tag for tag in GROUPS if tag in case.record.tags), "")
 
 
-def is_built_in(known: CatalogItem) -> bool:
-    return known.folder.parent in (BUILT_IN.resolve(), BUILT_IN.resolve() / _ENTRIES)
+def is_built_in(item: CatalogItem) -> bool:
+    return item.folder.parent in (BUILT_IN.resolve(), BUILT_IN.resolve() / _KNOWN_ERRORS_FOLDER)
 
 
-def reference(known: CatalogItem) -> str:
-    """How to name it on a command line."""
-    return known.id if is_built_in(known) else shlex.quote(str(known.folder))
+def reference(item: CatalogItem) -> str:
+    """Return the command-line argument that names the item: its id if it is built in, and otherwise its path."""
+    return item.id if is_built_in(item) else shlex.quote(str(item.folder))
 
 
 def as_id(name: str) -> str:
+    """Normalize a name that the user typed, so that `Port-In-Use` finds `port_in_use`."""
     return name.lower().replace("-", "_")
 
 
-def _folders(cases_dir: Path | None) -> dict[str, Path]:
+def _case_folders(cases_dir: Path | None) -> dict[str, Path]:
+    """Return the folder of each case by its id.
+
+    A folder that has a broken.py but no case.toml is included, so that the mistake is reported and not hidden.
+    """
     root = (cases_dir or BUILT_IN).resolve()
     if not root.is_dir():
         raise UsageError(f"--cases-dir {cases_dir} is not a folder")
-    found: dict[str, Path] = {}
-    # A folder with a broken script but no record is a case with a mistake in it, not something to pass over.
-    records = sorted({path.parent for name in ("case.toml", "broken.py") for path in root.glob(f"*/{name}")})
-    for folder in [root] if (root / "case.toml").is_file() else records:
-        if found.setdefault(as_id(folder.name), folder) != folder:
-            raise UsageError(f"{found[as_id(folder.name)]} and {folder} have the same case id")
-    if not found and not _entry_folders(root):
-        raise UsageError(f"{root} holds no case folders")
-    return found
+    by_id: dict[str, Path] = {}
+    subfolders = sorted({path.parent for name in ("case.toml", "broken.py") for path in root.glob(f"*/{name}")})
+    for folder in [root] if (root / "case.toml").is_file() else subfolders:
+        if by_id.setdefault(as_id(folder.name), folder) != folder:
+            raise UsageError(f"{by_id[as_id(folder.name)]} and {folder} have the same case id; rename one of them")
+    if not by_id and not _known_error_folders(root):
+        raise UsageError(f"{root} contains no case folders; create one with 'ddprepro new'")
+    return by_id
 
 
-def _entry_folders(root: Path) -> list[Path]:
-    return sorted(filter(is_an_entry, root.glob(f"{_ENTRIES}/*")))
+def _known_error_folders(cases_dir: Path | None) -> list[Path]:
+    return sorted(filter(is_an_entry, (cases_dir or BUILT_IN).resolve().glob(f"{_KNOWN_ERRORS_FOLDER}/*")))
 
 
 def is_an_entry(folder: Path) -> bool:
-    return folder.parent.name == _ENTRIES and (folder / "case.toml").is_file() and not any(folder.glob("*.py"))
+    """Return True if the folder holds a known error: it is under known/, and has a case.toml but no scripts."""
+    has_record = (folder / "case.toml").is_file()
+    return folder.parent.name == _KNOWN_ERRORS_FOLDER and has_record and not any(folder.glob("*.py"))
 
 
-def all_entries(cases_dir: Path | None = None) -> list[KnownError]:
-    """The most telling first."""
-    entries = [
-        load_entry(folder, trusted=not cases_dir) for folder in _entry_folders((cases_dir or BUILT_IN).resolve())
-    ]
-    return sorted(entries, key=lambda entry: -entry.record.precedence)
+def _load_known_errors(cases_dir: Path | None) -> list[KnownError]:
+    """Return the known errors of a folder, or of the built-in catalog, with the highest precedence first."""
+    known_errors = [load_entry(folder, trusted=not cases_dir) for folder in _known_error_folders(cases_dir)]
+    return sorted(known_errors, key=lambda known_error: -known_error.record.precedence)
 
 
 @functools.cache
 def built_in_known_errors() -> list[KnownError]:
-    return all_entries()
-
-
-def all_catalog_items(cases_dir: Path | None = None) -> list[CatalogItem]:
-    """The cases and entries of a user's folder, and then the catalog's, less those whose ids the user has taken."""
-    own: list[CatalogItem] = [*all_cases(cases_dir), *all_entries(cases_dir)] if cases_dir else []
-    taken = {known.id for known in own}
-    if len(taken) < len(own):
-        raise UsageError(f"a case and an entry in {cases_dir} have the same id")
-    built_in: list[CatalogItem] = [*all_cases(), *built_in_known_errors()]
-    return own + [known for known in built_in if known.id not in taken]
+    return _load_known_errors(None)
 
 
 def all_cases(cases_dir: Path | None = None) -> list[Case]:
-    cases = [load_case(folder, trusted=cases_dir is None) for folder in _folders(cases_dir).values()]
+    """Return the cases of a folder, or of the built-in catalog, sorted by group and id."""
+    cases = [load_case(folder, trusted=cases_dir is None) for folder in _case_folders(cases_dir).values()]
     return sorted(cases, key=lambda case: (list(GROUPS).index(group_of(case)), case.id))
 
 
+def load_folder(cases_dir: Path | None) -> list[CatalogItem]:
+    """Return the cases and then the known errors of one folder, or of the built-in catalog."""
+    return [*all_cases(cases_dir), *_load_known_errors(cases_dir)]
+
+
+def all_catalog_items(cases_dir: Path | None = None) -> list[CatalogItem]:
+    """Return the user's cases and known errors, and then the built-in ones whose ids the user has not taken."""
+    user_items = load_folder(cases_dir) if cases_dir else []
+    user_ids = {item.id for item in user_items}
+    if len(user_ids) < len(user_items):
+        raise UsageError(f"a case and a known error in {cases_dir} have the same id; rename one of them")
+    for item in user_items:
+        item.page()  # reports a page that is not UTF-8 now, and not after the user's job has run
+    built_in: list[CatalogItem] = [*all_cases(), *built_in_known_errors()]
+    return user_items + [item for item in built_in if item.id not in user_ids]
+
+
 def find_catalog_item(name: str, cases_dir: Path | None = None, other_ids: Sequence[str] = ()) -> CatalogItem:
-    """By its id, or by the path of its folder. An id wins, so write ./name for a folder of the same name."""
-    folders = _folders(cases_dir)
-    if as_id(name) in folders:
-        return load_case(folders[as_id(name)])
-    entries = {as_id(folder.name): folder for folder in _entry_folders((cases_dir or BUILT_IN).resolve())}
+    """Return the case or known error that has this id, or that is in this folder.
+
+    A case's id takes priority over a folder of the same name; write ./name for the folder. A folder that has a
+    case.toml takes priority over the id of a known error.
+
+    `other_ids` are ids that the caller looks up by itself, such as those of rules. They are suggested for a typo, and
+    a folder with such a name, for example a recording, is ignored unless it has a case.toml.
+    """
+    item_id = as_id(name)
+    cases = _case_folders(cases_dir)
+    if item_id in cases:
+        return load_case(cases[item_id])
+    known_errors = {as_id(folder.name): folder for folder in _known_error_folders(cases_dir)}
     path = Path(os.path.expanduser(name))  # Path.expanduser raises for an unknown user
-    # Entries came after cases, so a case's folder that shares a name with one keeps its meaning.
-    if as_id(name) in entries and not (path / "case.toml").is_file():
-        return load_entry(entries[as_id(name)])
-    is_a_namesake = as_id(name) in other_ids and not (path / "case.toml").is_file()  # such as a recording
-    if (name and path.is_dir() and not is_a_namesake) or (path.name == "case.toml" and path.is_file()):
+    if item_id in known_errors and not (path / "case.toml").is_file():
+        return load_entry(known_errors[item_id])
+    is_other_id = item_id in other_ids and not (path / "case.toml").is_file()
+    if (name and path.is_dir() and not is_other_id) or (path.name == "case.toml" and path.is_file()):
         folder = path.resolve() if path.is_dir() else path.resolve().parent
         return load_entry(folder) if is_an_entry(folder) else load_case(folder)
     if "/" in name:
         raise UsageError(f"{name} is not a case folder")
-    hint = suggestion(as_id(name), [*folders, *entries, *other_ids]) or "; 'ddprepro list' shows them all"
+    hint = suggestion(item_id, [*cases, *known_errors, *other_ids]) or "; 'ddprepro list' shows all cases"
     raise UnknownId(f"unknown case '{name}'{hint}")
 
 
 def find_case(name: str, cases_dir: Path | None = None) -> Case:
-    known = find_catalog_item(name, cases_dir)
-    if isinstance(known, KnownError):
-        raise UsageError(f"{known.id} can be recognised, but has no scripts; see: ddprepro explain {reference(known)}")
-    return known
+    item = find_catalog_item(name, cases_dir)
+    if isinstance(item, KnownError):
+        raise UsageError(f"{item.id} is a known error, which has no scripts; see: ddprepro explain {reference(item)}")
+    return item
 
 
 def named_cases(names: Sequence[str], cases_dir: Path | None = None) -> list[Case]:
+    """Return the cases that have these ids or paths, in order and without duplicates."""
     cases: dict[str, Case] = {}
     for case in (find_case(name, cases_dir) for name in names):
         if cases.setdefault(case.id, case).folder != case.folder:
-            raise UsageError(f"{cases[case.id].folder} and {case.folder} have the same case id")
+            raise UsageError(f"{cases[case.id].folder} and {case.folder} have the same case id; rename one of them")
     return list(cases.values())
 
 
-def check_tags(tags: Sequence[str], among: Sequence[CatalogItem]) -> None:
-    known = sorted({tag for one in among for tag in one.record.tags})
+def check_tags(tags: Sequence[str], items: Sequence[CatalogItem]) -> None:
+    """Raise UsageError for a tag that none of the items has."""
+    existing = sorted({tag for item in items for tag in item.record.tags})
     for tag in tags:
-        if tag not in known:
-            hint = suggestion(tag, known) or f"; tags: {', '.join(known) or 'none'}"
+        if tag not in existing:
+            hint = suggestion(tag, existing) or f"; tags: {', '.join(existing) or 'none'}"
             raise UsageError(f"no case has the tag '{tag}'{hint}")
 
 
-def _has_any(known: CatalogItem, tags: Sequence[str]) -> bool:
-    return not tags or bool(set(tags) & set(known.record.tags))
-
-
-def select_cases(tags: Sequence[str] = (), excluded: Sequence[str] = (), cases_dir: Path | None = None) -> list[Case]:
-    """The cases that have any of the tags, less the excluded ones."""
-    cases = all_cases(cases_dir)
-    check_tags(tags, cases)
-    left_out = {case.id for case in named_cases(excluded, cases_dir)}
-    chosen = [case for case in cases if case.id not in left_out and _has_any(case, tags)]
-    if not chosen:
-        raise UsageError("no case is selected")
-    return chosen
+def _matches_tags(item: CatalogItem, tags: Sequence[str]) -> bool:
+    """Return True if the item has any of the tags, or if no tags are given."""
+    return not tags or bool(set(tags) & set(item.record.tags))
 
 
 def choose_cases(
     names: Sequence[str] | None, tags: Sequence[str], excluded: Sequence[str], cases_dir: Path | None
 ) -> list[Case]:
+    """Return the named cases. If `names` is None, return the cases that have any of the tags and are not excluded."""
     if names is None:
-        return select_cases(tags, excluded, cases_dir)
-    if tags or excluded:
+        cases = all_cases(cases_dir)
+        check_tags(tags, cases)
+        excluded_ids = {case.id for case in named_cases(excluded, cases_dir)}
+        chosen = [case for case in cases if case.id not in excluded_ids and _matches_tags(case, tags)]
+    elif tags or excluded:
         raise UsageError("name cases, or use --tag and --exclude, but not both")
-    if not names:
-        raise UsageError("no case is selected")
-    return named_cases(names, cases_dir)
+    else:
+        chosen = named_cases(names, cases_dir)
+    if not chosen:
+        raise UsageError("no case is selected; 'ddprepro list' shows all cases")
+    return chosen
 
 
 def search(word: str, tags: Sequence[str], cases_dir: Path | None) -> list[CatalogItem]:
-    def text_of(known: CatalogItem) -> str:
-        return as_id(" ".join([known.id, known.record.title, *known.record.tags, known.page()]))
+    """Return the items that have any of the tags, and that mention the word in their id, title, tags or page.
 
-    among: list[CatalogItem] = [*all_cases(cases_dir), *all_entries(cases_dir)]
-    check_tags(tags, among)
-    # From the start of a word, or 'hang' would find every 'change'.
-    sought = re.compile(rf"(?<![a-z]){re.escape(as_id(word))}")
-    found = [known for known in among if _has_any(known, tags) and sought.search(text_of(known))]
-    if not found:
-        raise UsageError(f"no case mentions '{word}'")
-    return found
+    A match must begin at the start of a word. Otherwise "hang" would find every "change".
+    """
+
+    def searchable_text(item: CatalogItem) -> str:
+        return as_id(" ".join([item.id, item.record.title, *item.record.tags, item.page()]))
+
+    items = load_folder(cases_dir)
+    check_tags(tags, items)
+    pattern = re.compile(rf"(?<![a-z]){re.escape(as_id(word))}")
+    results = [item for item in items if _matches_tags(item, tags) and pattern.search(searchable_text(item))]
+    if not results:
+        raise UsageError(f"no case mentions '{word}'; 'ddprepro list' shows all cases")
+    return results

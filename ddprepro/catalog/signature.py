@@ -1,4 +1,7 @@
-"""The schema of a record's [signature] table. docs/diagnose.md describes it for users."""
+"""The schema of the [signature] table in case.toml, which says how to recognise a failure in a log.
+
+docs/diagnose.md describes each key.
+"""
 
 import re
 from typing import Annotated, Literal, get_args
@@ -8,59 +11,60 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 Confidence = Literal["certain", "likely", "possible"]
 
 PLACEHOLDER = re.compile(r"(\{n\}|\{name\}|\{\.\.\.\})")
-_SEARCHABLE = re.compile(r"(?:[A-Za-z][^A-Za-z{]*){3}")
-_DISTINCTIVE = re.compile(r"(?:[A-Za-z][^A-Za-z{]*){10}")
-_STRICT = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+_MIN_PHRASE_LETTERS = 3
+_MIN_MESSAGE_LETTERS = 10
 
 
-def doubt(confidence: Confidence) -> int:
+def uncertainty(confidence: Confidence) -> int:
+    """Return a sort key that puts the highest confidence first."""
     return get_args(Confidence).index(confidence)
 
 
 def is_trusted(info: ValidationInfo) -> bool:
+    """Return True if the record under validation may skip the slow checks, as the built-in ones do."""
     return bool(info.context and info.context["trusted"])
 
 
-def _check_phrase(text: str) -> None:
-    fixed_text = PLACEHOLDER.sub("{}", text)
-    if unknown := re.search(r"\{[\w.]+\}", fixed_text):
-        raise ValueError(f"{unknown[0]} is no placeholder; use {{n}}, {{name}} or {{...}}")
-    if not _SEARCHABLE.search(fixed_text):
-        raise ValueError(f"'{text}' is too short: a phrase needs 3 letters with no placeholder among them")
+def _phrase_validator(min_letters: int) -> AfterValidator:
+    """Return a validator that rejects unknown placeholders, and phrases that are too short to search for."""
+
+    def validate(text: str, info: ValidationInfo) -> str:
+        if is_trusted(info):
+            return text
+        literal = PLACEHOLDER.sub("{}", text)
+        if unknown := re.search(r"\{[\w.]+\}", literal):
+            raise ValueError(f"{unknown[0]} is not a placeholder; use {{n}}, {{name}} or {{...}}")
+        if not re.search(rf"(?:[A-Za-z][^A-Za-z{{]*){{{min_letters}}}", literal):
+            raise ValueError(f"'{text}' is too short; give at least {min_letters} letters with no placeholder between")
+        return text
+
+    return AfterValidator(validate)
 
 
-def _valid_phrase(text: str, info: ValidationInfo) -> str:
-    if not is_trusted(info):
-        _check_phrase(text)
-    return text
-
-
-def _valid_message(text: str, info: ValidationInfo) -> str:
-    if not is_trusted(info):
-        _check_phrase(text)
-        if not _DISTINCTIVE.search(PLACEHOLDER.sub("{}", text)):
-            raise ValueError(f"'{text}' is too short: a message needs 10 letters with no placeholder among them")
-    return text
-
-
-def _valid_signal(name: str) -> str:
-    if not re.fullmatch(r"SIG[A-Z]+", name):  # not by this system's own list: Windows lacks SIGKILL, but may read a log
+def _validate_signal(name: str) -> str:
+    """Check only the form of a signal's name. Windows has no SIGKILL, but may read a log that mentions it."""
+    if not re.fullmatch(r"SIG[A-Z]+", name):
         raise ValueError(f"'{name}' is not a signal name such as 'SIGABRT'")
     return name
 
 
-SignalName = Annotated[str, AfterValidator(_valid_signal)]
-_one_or_many = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-_Phrase = Annotated[str, AfterValidator(_valid_phrase)]
-Phrases = Annotated[list[_Phrase], _one_or_many]
-Messages = Annotated[list[Annotated[str, AfterValidator(_valid_message)]], _one_or_many]
-Logs = Annotated[list[str], _one_or_many, Field(min_length=1)]
+STRING_OR_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Phrases = Annotated[list[Annotated[str, _phrase_validator(_MIN_PHRASE_LETTERS)]], STRING_OR_LIST]
+Messages = Annotated[list[Annotated[str, _phrase_validator(_MIN_MESSAGE_LETTERS)]], STRING_OR_LIST]
+ExampleLogs = Annotated[list[str], STRING_OR_LIST, Field(min_length=1)]
 
 
-class SignatureRule(BaseModel):
-    """Each list holds alternatives: one phrase from it is enough."""
+class TomlTable(BaseModel):
+    """The base class for every table in case.toml. It rejects unknown keys, and values of the wrong type."""
 
-    model_config = _STRICT
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, defer_build=True)
+
+
+class SignatureRule(TomlTable):
+    """An error message, and what its traceback must or must not contain. Any one phrase of a list is enough.
+
+    `may_follow` is True for a message that can also be the result of another failure.
+    """
 
     message: Annotated[Messages, Field(min_length=1)]
     confidence: Confidence
@@ -71,20 +75,23 @@ class SignatureRule(BaseModel):
     may_follow: bool = False
 
     @model_validator(mode="after")
-    def _has_support_to_lack(self) -> "SignatureRule":
+    def _require_support_phrases(self) -> "SignatureRule":
         if self.unsupported and not (self.supported_by or self.raised_in):
             raise ValueError("'unsupported' needs 'supported_by' or 'raised_in'")
         return self
 
 
-class Signature(BaseModel):
-    model_config = _STRICT
+class Signature(TomlTable):
+    """The messages and signals by which a failure is recognised, with example logs that test them.
+
+    `details` selects the parser that extracts values, such as device names, from the error message.
+    """
 
     rules: list[SignatureRule] = []
-    signals: dict[SignalName, Confidence] = {}
+    signals: dict[Annotated[str, AfterValidator(_validate_signal)], Confidence] = {}
     ruled_out_by: Phrases = []
     last_frame: Phrases = []
     tell_apart: str = ""
     details: Literal["devices", "gpu_memory", "collectives"] | None = None
-    must_match: Logs
-    must_not_match: Logs
+    must_match: ExampleLogs
+    must_not_match: ExampleLogs

@@ -1,4 +1,4 @@
-"""The failure, if any, that a job's end is to be blamed on."""
+"""Finding the failure that stopped a recorded job. Failures that ddprepro or an interrupt caused are ignored."""
 
 import math
 
@@ -7,54 +7,67 @@ from ddprepro.evidence.recording import Recording, cached_per_recording
 from ddprepro.probe.protocol import ProbeError, StepLimitReached
 
 
-def _comes_of_a_signal(failure: Failure, signalled_at: float) -> bool:
+def _is_caused_by_interrupt(failure: Failure, interrupted_at: float) -> bool:
+    """Return True if a failure is only the result of the signal, such as Ctrl-C, that interrupted the job.
+
+    A signal to all of the job's processes also kills DataLoader workers, perhaps just before ddprepro receives it.
+    """
     raised = failure.raised
     if not raised or raised.type == "KeyboardInterrupt" or failure.is_after_effect:
         return True
-    # A signal to the whole group also ends a DataLoader's workers, perhaps a moment before ddprepro gets it.
-    return raised.time > signalled_at - 0.5 and any("torch/utils/data/" in frame.file for frame in raised.frames)
+    return raised.time > interrupted_at - 0.5 and any("torch/utils/data/" in frame.file for frame in raised.frames)
 
 
 def probe_error(recording: Recording) -> str | None:
-    """Return the error of the probe's own that ended a process of the job, if there was one."""
-    return next((fault.message for fault in recording.of(ProbeError) if fault.is_fatal), None)
+    """Return the message of an error in ddprepro's probe that made a process of the job exit, if there was one."""
+    return next((error.message for error in recording.of(ProbeError) if error.is_fatal), None)
 
 
 @cached_per_recording
-def _first_stops(recording: Recording) -> dict[int, float]:
-    stops = [*recording.seen(StepLimitReached), *(seen for seen in recording.seen(ProbeError) if seen.event.is_fatal)]
-    return {seen.node: seen.time for seen in sorted(stops, key=lambda seen: -seen.time)}
+def _stop_times(recording: Recording) -> dict[int, float]:
+    """Return the time at which --steps or an error in the probe first stopped a process, for each node."""
+    stops = [
+        *recording.seen(StepLimitReached),
+        *(error for error in recording.seen(ProbeError) if error.event.is_fatal),
+    ]
+    return {stop.node: stop.time for stop in sorted(stops, key=lambda stop: -stop.time)}
 
 
 @cached_per_recording
-def _ended_nodes(recording: Recording) -> list[int]:
+def _stopped_nodes(recording: Recording) -> list[int]:
+    """Return the nodes on which the job was interrupted, or was stopped by ddprepro."""
     return [number for number, node in enumerate(recording.nodes) if node.ending not in ("exit", "cut_off")]
 
 
-def _counts(failure: Failure, recording: Recording) -> bool:
+def _should_report(failure: Failure, recording: Recording) -> bool:
+    """Return False for a failure that is not the job's fault, or that the job recovered from.
+
+    - After --steps or an error in the probe has stopped a process, ddprepro is the cause of any failure.
+    - A job that has not failed has recovered from failures of helper processes, workers and earlier attempts. A job
+      whose recording is truncated may still have recovered from them.
+    - When one node is interrupted or stopped, the ranks on the other nodes lose their connections to it.
+    """
     process = failure.process
     node = recording.nodes[process.node]
-    # ddprepro itself is the cause of what follows --steps or an error in the probe.
-    if failure.time >= _first_stops(recording).get(process.node, math.inf):
+    if failure.time >= _stop_times(recording).get(process.node, math.inf):
         return False
-    # The job dealt with any failure of a helper, a worker or an earlier attempt; or it still might have.
-    has_coped = node.has_not_failed or node.ending == "cut_off"
-    if has_coped and (process.role not in ("rank", "launcher") or process.replaced):
+    may_have_recovered = node.has_not_failed or node.ending == "cut_off"
+    if may_have_recovered and (process.role not in ("rank", "launcher") or process.replaced):
         return False
     if node.interrupted_at:
-        return not _comes_of_a_signal(failure, node.interrupted_at)
-    # Where one node is interrupted, or ended by ddprepro, the others lose their peers.
-    is_ended_elsewhere = any(other != process.node for other in _ended_nodes(recording)[:2])
-    return not (is_ended_elsewhere and failure.is_after_effect)
+        return not _is_caused_by_interrupt(failure, node.interrupted_at)
+    other_node_stopped = any(number != process.node for number in _stopped_nodes(recording)[:2])
+    return not (other_node_stopped and failure.is_after_effect)
 
 
 @cached_per_recording
 def first_failure(recording: Recording) -> Failure | None:
-    return next((failure for failure in failures(recording.processes) if _counts(failure, recording)), None)
+    """Return the failure that is most likely to be the root cause, or None if the job did not fail."""
+    return next((failure for failure in failures(recording.processes) if _should_report(failure, recording)), None)
 
 
 def recovered_from(recording: Recording) -> list[str]:
-    """What went wrong before the restart, in a job that then finished."""
+    """Describe the failure that made the launcher restart a job that then succeeded. The list has at most one item."""
     if not all(node.has_not_failed for node in recording.nodes):
         return []
     return [failure.describe() for failure in failures(recording.processes) if failure.process.replaced][:1]

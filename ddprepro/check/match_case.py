@@ -1,4 +1,7 @@
-"""From a rule's fault to a finding: its case, where only a signature can tell it, and its fix."""
+"""Turning a rule's result into a finding, with its case and its fix.
+
+If the rule cannot name the case by itself, the signatures in the catalog are matched against the error's text.
+"""
 
 import re
 from collections.abc import Sequence
@@ -12,58 +15,69 @@ from ddprepro.check.rules.job_failed import StderrInput
 from ddprepro.diagnose import Match, advice, diagnose_text
 from ddprepro.text import one_line
 
-_MAX_EXPLAINED = 2  # candidates; a time-out has every hang
+_MAX_EXPLAINED_CANDIDATES = 2  # a timeout makes every hang case a candidate, which is too many to explain
 
 
-def _is_firm(match: Match, rules: Sequence[Rule]) -> bool:
-    # A rule names its own cases from better evidence than their text. If it did not, the text must leave no doubt.
-    has_a_rule = is_built_in(match.case) and any(match.case.id in rule.cases for rule in rules)
-    return match.confidence == "certain" or (match.confidence == "likely" and not has_a_rule)
+def _is_conclusive(match: Match, rules: Sequence[Rule]) -> bool:
+    """Return True if a match is strong enough to name the finding's case.
+
+    Some cases have a rule that detects them from better evidence than text. If that rule did not report the case, only
+    a "certain" match is enough.
+    """
+    has_rule = is_built_in(match.case) and any(match.case.id in rule.cases for rule in rules)
+    return match.confidence == "certain" or (match.confidence == "likely" and not has_rule)
 
 
-def _matches(sought: SignatureInput, catalog: Sequence[CatalogItem]) -> list[Match]:
-    """By the first text that is recognised, unless the rest hold its reason, as NCCL's own warning does."""
-    texts, recorded_exit = sought.texts, sought.recorded_exit if isinstance(sought, StderrInput) else None
-    for number, text in enumerate(texts):
+def _find_matches(inputs: SignatureInput, catalog: Sequence[CatalogItem]) -> list[Match]:
+    """Return the matches of the first text that has any.
+
+    For an NCCL error the remaining texts are read as well, because NCCL's warning in them may give the reason.
+    """
+    recorded_exit = inputs.recorded_exit if isinstance(inputs, StderrInput) else None
+    for index, text in enumerate(inputs.texts):
         if matches := diagnose_text(text, catalog, recorded_exit).matches:
             if "nccl" in matches[0].case.record.tags:
-                return diagnose_text("\n".join(texts[number:]), catalog, recorded_exit).matches or matches
+                return diagnose_text("\n".join(inputs.texts[index:]), catalog, recorded_exit).matches or matches
             return matches
     return []
 
 
-def _remarks(match: Match) -> list[str]:
-    """What `diagnose` says beside the fix."""
-    doubt = {"certain": "", "likely": "likely, but not certain. ", "possible": f"{match.case.id}: "}[match.confidence]
-    has_causes = advice.has_several_causes(match.case)
-    causes = [f"cause {one}" for one in advice.numbered_causes(match.case)] if has_causes else []
-    check = [doubt + advice.tell_apart(match.case)] if doubt or has_causes else []
-    return [*match.facts, *causes, *check]
+def _describe_match(match: Match) -> list[str]:
+    """Return the lines of evidence for a match: its facts, its possible causes, and how to confirm it."""
+    lines = list(match.facts)
+    if has_several_causes := advice.has_several_causes(match.case):
+        lines += [f"Cause {cause}" for cause in advice.numbered_causes(match.case)]
+    if match.confidence != "certain" or has_several_causes:
+        prefixes = {"likely": "The case below is likely, but not certain. ", "possible": f"{match.case.id}: "}
+        lines.append(prefixes.get(match.confidence, "") + advice.how_to_confirm(match.case))
+    return lines
 
 
-def _recognised(
-    fault: RuleResult, sought: SignatureInput, catalog: Sequence[CatalogItem], rules: Sequence[Rule]
+def _apply_signatures(
+    result: RuleResult, inputs: SignatureInput, catalog: Sequence[CatalogItem], rules: Sequence[Rule]
 ) -> RuleResult:
-    matches = _matches(sought, catalog)
-    best = next((match for match in matches if _is_firm(match, rules)), None)
+    """Return the result with the case that the signatures name, or with a list of candidates.
+
+    A match for a signal gives no location. The frames above the report of a signal belong to the reporting process.
+    """
+    matches = _find_matches(inputs, catalog)
+    best = next((match for match in matches if _is_conclusive(match, rules)), None)
     if not best:
         candidates = ", ".join(match.case.id for match in matches)
-        verdict = f"it could be: {candidates}" if matches else "this matches no case in the catalog"
-        remarks = [remark for match in matches if len(matches) <= _MAX_EXPLAINED for remark in _remarks(match)]
-        return replace(fault, evidence=[*fault.evidence, verdict, *remarks, *sought.otherwise])
-    # The frames above the report of a signal are those of the process that reports it.
-    is_a_death = best.case.record.signature and best.case.record.signature.signals
-    location = fault.location or (None if is_a_death else best.location)
-    return replace(fault, case=best.case.id, location=location, evidence=fault.evidence + _remarks(best))
+        lines = [f"Possible causes: {candidates}." if matches else "No case or known error matches this failure."]
+        if len(matches) <= _MAX_EXPLAINED_CANDIDATES:
+            lines += [line for match in matches for line in _describe_match(match)]
+        return replace(result, evidence=[*result.evidence, *lines, *inputs.otherwise])
+    is_signal = best.case.record.signature and best.case.record.signature.signals
+    location = result.location or (None if is_signal else best.location)
+    return replace(result, case=best.case.id, location=location, evidence=result.evidence + _describe_match(best))
 
 
-def _item_to_a_line(text: str) -> str:
-    return "\n".join(one_line(item, 1200) for item in re.split(r"\n(?=\d+\. )", text))
-
-
-def as_finding(rule: Rule, fault: RuleResult, catalog: Sequence[CatalogItem], rules: Sequence[Rule]) -> Finding:
-    if fault.to_recognise:
-        fault = _recognised(fault, fault.to_recognise, catalog, rules)
-    case = next((known for known in catalog if known.id == fault.case), None)
-    fix = case.fix().partition("\n\n")[0] if case else fault.fix or rule.fix
-    return Finding(rule.id, fault.case, fault.message, fault.location, fault.evidence, _item_to_a_line(fix))
+def as_finding(rule: Rule, result: RuleResult, catalog: Sequence[CatalogItem], rules: Sequence[Rule]) -> Finding:
+    """Return the finding for a rule's result. If its fix is a numbered list, each item gets its own line."""
+    if result.to_recognise:
+        result = _apply_signatures(result, result.to_recognise, catalog, rules)
+    case = next((item for item in catalog if item.id == result.case), None)
+    fix = case.fix().partition("\n\n")[0] if case else result.fix or rule.fix
+    fix = "\n".join(one_line(item, 1200) for item in re.split(r"\n(?=\d+\. )", fix))
+    return Finding(rule.id, result.case, result.message, result.location, result.evidence, fix)

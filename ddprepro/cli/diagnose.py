@@ -1,4 +1,4 @@
-"""The diagnose command."""
+"""The `ddprepro diagnose` command."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from ddprepro import api, files
-from ddprepro.cli import options as o
+from ddprepro.cli import options
 from ddprepro.cli.printer import Printer
 from ddprepro.errors import UsageError
 from ddprepro.report_files import STDOUT, ReportFile
@@ -18,23 +18,23 @@ from ddprepro.text import counted
 def diagnose(
     logs: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[LOG]...", help="Logs, dumps or folders; - or nothing reads standard input."),
+        typer.Argument(metavar="[LOG]...", help="Logs, dumps or folders. Default, or -: standard input."),
     ] = None,
-    cases_dir: o.MoreCases = None,
-    json: o.Json = None,
+    cases_dir: options.MoreCases = None,
+    json: options.Json = None,
     check_signatures: Annotated[
-        bool, typer.Option("--check-signatures", help="Read no log; test each signature on its own sample logs.")
+        bool, typer.Option("--check-signatures", help="Test each signature on its example logs, and exit.")
     ] = False,
 ) -> None:
-    """Name the failure in a log, in Flight Recorder dumps or in py-spy's output, and show its fix."""
-    from ddprepro.cli.screens.diagnosis import as_lines
+    """Find the cause of a failure in a log, in Flight Recorder dumps or in py-spy output, and show the fix."""
+    from ddprepro.cli.screens.diagnosis import diagnosis_lines
     from ddprepro.diagnose.reading.sources import STDIN
-    from ddprepro.diagnose.report import as_data
+    from ddprepro.diagnose.report import as_json_data
 
-    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # or pydantic reads the metadata of every installed package
+    os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # otherwise pydantic reads the metadata of every installed package
     if check_signatures:
         if logs or json:
-            raise UsageError("--check-signatures takes neither a log nor --json")
+            raise UsageError("--check-signatures cannot be combined with a log or with --json")
         raise typer.Exit(_check_signatures(cases_dir))
 
     inputs = [0 if log == STDIN else log for log in logs or [STDIN]]
@@ -43,10 +43,10 @@ def diagnose(
         Printer(sys.stderr).say("Paste the log, then press Ctrl-D on an empty line.")
     diagnosis = api.diagnose(logs or [STDIN], cases_dir=cases_dir)
     if report_file:
-        report_file.write(files.as_json(as_data(diagnosis)))
+        report_file.write(files.as_json(as_json_data(diagnosis)))
     if json != STDOUT:
         printer = Printer(sys.stdout)
-        for line in as_lines(diagnosis):
+        for line in diagnosis_lines(diagnosis):
             printer.say(line)
     raise typer.Exit(0 if diagnosis.matches or diagnosis.findings else 1)
 

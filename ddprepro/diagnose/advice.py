@@ -1,48 +1,51 @@
-"""What to tell the user about a case or an entry, drawn from its page and its record."""
+"""The text that a diagnosis shows for a case or known error. It comes from the item's README.md and case.toml."""
 
 import re
 
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.page import section
+from ddprepro.catalog.case_files import page_section
 from ddprepro.catalog.selection import CatalogItem, reference
 
 
-def cause(known: CatalogItem) -> str:
-    return section(known.page(), "Cause")
+def cause(item: CatalogItem) -> str:
+    return page_section(item.page(), "Cause")
 
 
-def tell_apart(known: CatalogItem) -> str:
-    if known.record.signature and known.record.signature.tell_apart:
-        return " ".join(known.record.signature.tell_apart.split())
-    if isinstance(known, Case) and known.hang_calls:
-        return f"The ranks wait in {' and '.join(known.hang_calls)}."
-    return " ".join(section(known.page(), "Tell them apart").split())
+def how_to_confirm(item: CatalogItem) -> str:
+    """Return the text that says how to confirm this match, or how to tell its possible causes apart."""
+    if item.record.signature and item.record.signature.tell_apart:
+        return " ".join(item.record.signature.tell_apart.split())
+    if isinstance(item, Case) and item.hang_calls:
+        return f"In this case, the ranks wait in {' and '.join(item.hang_calls)}."
+    return " ".join(page_section(item.page(), "Tell them apart").split())
 
 
-def command(known: CatalogItem) -> str:
-    return f"ddprepro {'run' if isinstance(known, Case) else 'explain'} {reference(known)}"
+def next_command(item: CatalogItem) -> str:
+    """Return the command that reproduces a case, or that explains a known error."""
+    return f"ddprepro {'run' if isinstance(item, Case) else 'explain'} {reference(item)}"
 
 
-def conditions(case: Case) -> str:
-    """What the run needs in order to show the failure that a log can show."""
+def run_requirements(case: Case) -> list[str]:
+    """Return the versions and hardware that are needed to reproduce the case's error or hang."""
     requires = case.scripts[0].requires
-    loud = [expected for expected in case.record.expect if expected.kind != "wrong_result"]
+    visible = [expected for expected in case.record.expect if expected.kind != "wrong_result"]
     needs = []
-    if loud and all(expected.torch for expected in loud):
-        needs.append(f"torch {' or '.join(expected.torch for expected in loud)}, which --torch VERSION installs")
-    if loud and all(expected.python for expected in loud):
-        needs.append(f"Python {' or '.join(expected.python for expected in loud)}")
+    if visible and all(expected.torch for expected in visible):
+        needs.append(f"torch {' or '.join(expected.torch for expected in visible)} (use --torch VERSION)")
+    if visible and all(expected.python for expected in visible):
+        needs.append(f"Python {' or '.join(expected.python for expected in visible)}")
     if requires.gpus:
         needs.append("a GPU" if requires.gpus == 1 else f"{requires.gpus} GPUs")
     if requires.cpu_build:
         needs.append("a CPU build of torch")
-    return f"needs {' and '.join(needs)}" if needs else ""
+    return needs
 
 
-def has_several_causes(known: CatalogItem) -> bool:
-    """Then even a certain match leaves something to find out."""
-    return bool(section(known.page(), "Tell them apart"))
+def has_several_causes(item: CatalogItem) -> bool:
+    """Return True if the page lists several causes. Even a certain match then leaves the user to choose one."""
+    return bool(page_section(item.page(), "Tell them apart"))
 
 
-def numbered_causes(known: CatalogItem) -> list[str]:
-    return [" ".join(item.split()) for item in re.findall(r"(?m)^\d+\. .*(?:\n +.*)*", cause(known))]
+def numbered_causes(item: CatalogItem) -> list[str]:
+    """Return each entry of the numbered list in the page's "Cause" section as one line, with its number."""
+    return [" ".join(text.split()) for text in re.findall(r"(?m)^\d+\. .*(?:\n +.*)*", cause(item))]

@@ -1,4 +1,4 @@
-"""What a diagnosis is made of."""
+"""The data classes of a diagnosis. `ddprepro.api` returns Diagnosis, Match, Note and Quote."""
 
 from dataclasses import dataclass, field
 
@@ -9,7 +9,7 @@ from ddprepro.evidence.finding import Finding
 
 @dataclass(frozen=True, order=True)
 class Quote:
-    """A line of a log. Quotes sort in the order of reading."""
+    """One line of a log. Quotes sort by file, and then by their place in the file."""
 
     source_index: int
     line: int
@@ -17,45 +17,69 @@ class Quote:
     source: str = field(compare=False)
     text: str = field(compare=False)
 
+    @property
+    def line_id(self) -> tuple[int, int]:
+        return self.source_index, self.line
+
 
 @dataclass(frozen=True)
-class Sighting:
-    """One copy of a message."""
+class Occurrence:
+    """One appearance of a message in a log."""
 
     quote: Quote
     rank: int | None = None
-    location: str | None = None
-    support: Quote | None = None
-    package: str | None = None  # the frame that raised it, if not the user's
-    said: str = ""  # the text from the start of its error
-    error: tuple[int, int] = (0, 0)  # the source and the offset of that error, which several messages may share
+    location: str | None = None  # the last frame in the user's code
+    support: Quote | None = None  # a second line that is shown with it
+    package_frame: str | None = None  # the frame that raised the error, if it is in an installed package
+    error_text: str = ""  # the text from the start of the error that contains the message
+    error_id: tuple[int, int] = (0, 0)  # the source index and offset of that error; several messages may share it
+
+
+@dataclass(frozen=True)
+class ProcessExit:
+    """A report that a process was killed by a signal, or that it exited with an error status.
+
+    `failed_first` is True if the report says that the failure started with this process. Such a report overrides the
+    others, which may be about processes that the launcher killed afterwards.
+    """
+
+    signal: str | None  # None if the process exited with a status
+    label: str  # how the report names the process, with {} for its number, such as "local rank {}"
+    rank: int | None
+    failed_first: bool
 
 
 @dataclass(frozen=True)
 class Match:
+    """A case or known error whose signature matches the log."""
+
     case: CatalogItem
     confidence: Confidence
     evidence: list[Quote]
-    location: str | None  # the user's last frame
-    rank: int | None  # the rank of the copy that is quoted
-    ranks: list[int]
-    copies: int
-    facts: list[str] = field(default_factory=list)  # what this log's own figures say
+    location: str | None  # the last frame in the user's code
+    rank: int | None  # the rank that printed the quoted line
+    ranks: list[int]  # all the ranks that printed the message
+    copies: int  # the number of lines that matched
+    facts: list[str] = field(default_factory=list)  # sentences about values in this log, such as memory sizes
 
 
 @dataclass(frozen=True)
 class Note:
+    """A remark about the log that is not a match, such as an unrecognised error. docs/diagnose.md lists the kinds."""
+
     kind: str
     text: str
     quote: Quote | None = None
     location: str | None = None
     rank: int | None = None
-    support: Quote | None = None  # the last error of a chain, or the type of a C++ exception
+    support: Quote | None = None  # the last error of a chain, or the line with the type of a C++ exception
     facts: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    matches: list[Match]  # best first
+    """The result of diagnosing the logs of one job."""
+
+    matches: list[Match]  # the best match is first
     notes: list[Note]
-    findings: list[Finding] = field(default_factory=list)  # in dumps of calls or of stacks
+    findings: list[Finding] = field(default_factory=list)  # from Flight Recorder dumps or py-spy stacks

@@ -1,4 +1,4 @@
-"""A diagnosis as the data of its JSON report."""
+"""Converting a diagnosis to the data of its JSON report. docs/diagnose.md describes the keys."""
 
 from dataclasses import asdict
 from typing import Any
@@ -7,7 +7,7 @@ from ddprepro.diagnose import advice
 from ddprepro.diagnose.model import Diagnosis, Match, Note, Quote
 
 
-def as_data(diagnosis: Diagnosis) -> dict[str, Any]:
+def as_json_data(diagnosis: Diagnosis) -> dict[str, Any]:
     return {
         "schema": 1,
         "matches": [_match_data(match) for match in diagnosis.matches],
@@ -29,8 +29,8 @@ def _match_data(match: Match) -> dict[str, Any]:
         "facts": match.facts,
         "cause": advice.cause(match.case),
         "fix": match.case.fix(),
-        "tell_apart": advice.tell_apart(match.case),
-        "command": advice.command(match.case),
+        "tell_apart": advice.how_to_confirm(match.case),
+        "command": advice.next_command(match.case),
     }
 
 

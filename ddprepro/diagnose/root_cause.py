@@ -1,177 +1,211 @@
-"""From everything that was seen to one answer: causes before after-effects."""
+"""Choosing the root cause among all the errors that were found in a log, and writing the notes of the diagnosis."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.known_error import KnownError
-from ddprepro.catalog.phrases import letters
+from ddprepro.catalog.phrases import letters_only
 from ddprepro.catalog.selection import CatalogItem
-from ddprepro.catalog.signature import doubt
-from ddprepro.diagnose.fatal_signals import add_deaths, first_to_fail
-from ddprepro.diagnose.matching.observations import Copies, Findings, Weight, single
-from ddprepro.diagnose.model import Diagnosis, Note, Quote, Sighting
+from ddprepro.catalog.signature import uncertainty
+from ddprepro.diagnose.fatal_signals import add_signal_matches, first_failed_rank
+from ddprepro.diagnose.matching.observations import ErrorSeverity, MatchGroup, Observations
+from ddprepro.diagnose.model import Diagnosis, Note, Occurrence
 
-_UNKNOWN = {
-    Weight.CRASH: "This is the first error, and it fits no case.",
-    Weight.LINE: "This error fits no case.",
-    Weight.SURVIVED: "The job went on after this error, or Python ignored it. The real one may be missing here.",
-    Weight.ALARM: "This line is marked as an error, and fits no case.",
+_UNMATCHED_TEXT = {
+    ErrorSeverity.WITH_TRACEBACK: "Start with this error. It is the first one that ddprepro does not recognise.",
+    ErrorSeverity.WITHOUT_TRACEBACK: "The log contains this error, which ddprepro does not recognise.",
+    ErrorSeverity.SURVIVED: "The job survived this error, or Python ignored it. The log may not show the root cause.",
+    ErrorSeverity.ERROR_LINE: "This line is marked as an error, but ddprepro does not recognise it.",
 }
+_LATER_ERROR_TEXT = "The log also contains this later error, which ddprepro does not recognise."
 
 
-def _note(kind: str, text: str, sighting: Sighting, facts: Sequence[str] = ()) -> Note:
-    return Note(kind, text, sighting.quote, sighting.location, sighting.rank, sighting.support, list(facts))
+def _note(kind: str, text: str, about: Occurrence, facts: Sequence[str] = ()) -> Note:
+    return Note(kind, text, about.quote, about.location, about.rank, about.support, list(facts))
 
 
-def _may_precede(one: Sighting | None, other: Sighting) -> bool:
-    """Separate files have no order."""
-    return one is not None and (one.quote.source_index != other.quote.source_index or one.quote < other.quote)
+def _may_precede(first: Occurrence | None, second: Occurrence) -> bool:
+    """Return True if `first` may have happened before `second`. The order of lines in different files is unknown."""
+    return first is not None and (first.quote.source_index != second.quote.source_index or first.quote < second.quote)
 
 
-def _line(quote: Quote) -> tuple[int, int]:
-    return quote.source_index, quote.line
+def _precedence(item: CatalogItem) -> int:
+    return item.record.precedence if isinstance(item, KnownError) else 0
 
 
-class Conclusion:
-    def __init__(self, findings: Findings, cases: Sequence[CatalogItem], skipped_repeats: bool) -> None:
-        self._seen, self._cases, self._skipped_repeats = findings, cases, skipped_repeats
-        self._hangs = [case for case in cases if isinstance(case, Case) and case.hang_calls]
-        self._entries = sorted(
-            (one for one in cases if isinstance(one, KnownError)), key=lambda one: -one.record.precedence
-        )
-        self._crash = findings.unknown.get(Weight.CRASH)
-        self._error = self._crash or findings.unknown.get(Weight.LINE)
+class RootCauseAnalysis:
+    """Turns the observations from a whole log into a diagnosis.
+
+    A match is "confident" if it is likely or certain. It is "secondary" if it is only the result of another failure.
+    """
+
+    def __init__(self, observations: Observations, catalog: Sequence[CatalogItem], skipped_repeats: bool) -> None:
+        self._observed = observations
+        self._skipped_repeats = skipped_repeats
+        self._hang_cases = [item for item in catalog if isinstance(item, Case) and item.hang_calls]
+        self._known_errors = [item for item in catalog if isinstance(item, KnownError)]
+        self._known_errors.sort(key=_precedence, reverse=True)
+        self._unmatched_traceback = observations.unmatched.get(ErrorSeverity.WITH_TRACEBACK)
+        self._unmatched_error = self._unmatched_traceback or observations.unmatched.get(ErrorSeverity.WITHOUT_TRACEBACK)
         self._timeout = next(iter(self._symptoms("timeout")), None)
-        self._watchdog_facts = findings.watchdogs.facts(has_every_line=not skipped_repeats)
-        self._deaths = add_deaths(findings, cases)
-        self._add_nccl_facts()
+        self._watchdog_facts = observations.watchdogs.facts(has_every_line=not skipped_repeats)
+        self._signal_facts = add_signal_matches(observations, catalog)
+        self._add_nccl_facts(catalog)
 
-    def _symptoms(self, *kinds: str) -> list[tuple[KnownError, Sighting]]:
-        seen = self._seen.symptoms
-        return [(entry, seen[entry.id]) for entry in self._entries if entry.id in seen and entry.record.kind in kinds]
+    def _symptoms(self, *kinds: str) -> list[tuple[KnownError, Occurrence]]:
+        """Return the observed known errors of the given kinds, with the highest precedence first."""
+        seen = self._observed.symptoms
+        return [(item, seen[item.id]) for item in self._known_errors if item.id in seen and item.record.kind in kinds]
 
-    def _add_nccl_facts(self) -> None:
-        seen = self._seen
-        desync = next(
-            (case for case in self._cases if case.record.signature and case.record.signature.details == "collectives"),
-            None,
-        )
-        first = seen.watchdogs.first
-        if desync and first and seen.watchdogs.disagree and not _may_precede(self._crash, first):
-            seen.add_match(desync, "likely", first)
-            seen.copies[desync.id].facts += self._watchdog_facts
-        for copies in seen.copies.values():
-            if seen.nccl_warning and "nccl" in copies.case.record.tags and copies.case is not desync:
-                copies.facts.append(f"NCCL's own warning: {seen.nccl_warning.text}")
+    def _add_nccl_facts(self, catalog: Sequence[CatalogItem]) -> None:
+        """Add a match if the watchdogs show a collective mismatch, and add NCCL's warning to other NCCL matches."""
+        observed = self._observed
+        mismatches = [
+            item for item in catalog if item.record.signature and item.record.signature.details == "collectives"
+        ]
+        timeout = observed.watchdogs.first_timeout
+        if timeout and observed.watchdogs.has_mismatch and not _may_precede(self._unmatched_traceback, timeout):
+            for item in mismatches:
+                observed.add_match(item, "likely", timeout)
+                observed.matches[item.id].facts += self._watchdog_facts
+        for group in observed.matches.values():
+            if observed.nccl_warning and "nccl" in group.item.record.tags and group.item not in mismatches:
+                group.facts.append(f"NCCL printed this warning: {observed.nccl_warning.text}")
 
-    def _causes(self) -> tuple[list[Copies], list[Copies]]:
-        """The matches that stand, best first, and those that only follow from another failure."""
-        everything = sorted(self._seen.copies.values(), key=lambda one: (doubt(one.confidence), one.best.error))
-        firm = [one for one in everything if one.confidence != "possible"]
-        if own := [one for one in firm if not one.may_follow]:
-            # Of two names for one error, the surer is the answer.
-            surest = {one.best.error: one.confidence for one in reversed(own)}
-            return [one for one in own if one.confidence == surest[one.best.error]], [o for o in firm if o.may_follow]
-        timeout = self._timeout[1] if self._timeout else None
-        earlier = [self._error, timeout, *(one.best for one in everything if one.best.location and not one.may_follow)]
-        followers = [one for one in everything if one.may_follow and self._follows(one, filter(None, earlier))]
-        standing = [one for one in everything if one not in followers]
-        if firm := [one for one in standing if one in firm]:
-            # A process that dies makes its peers fail before its launcher can say so.
-            first = min(firm, key=lambda one: (-_precedence(one.case), one.best.quote))
-            return [first], followers + [one for one in firm if one is not first]
-        # A doubtful line that came to nothing is not worth listing; a signal is.
-        return standing, [one for one in followers if one.confidence != "possible" or one.facts]
+    def _split_matches(self) -> tuple[list[MatchGroup], list[MatchGroup]]:
+        """Return the matches that may be the root cause, best first, and the secondary matches.
 
-    def _follows(self, one: Copies, others: Iterable[Sighting]) -> bool:
-        if one.confidence == "possible" and self._crash and self._crash.error != one.best.error:
+        A confident match that no other failure can cause always wins. If two of them match the same error, only the
+        one with the higher confidence is kept.
+
+        Among the other confident matches, precedence counts before the order in the log. When a process is killed,
+        its peers print their errors before the launcher reports the signal.
+
+        A secondary match that is only "possible" is dropped, unless it has facts to show, as a signal does.
+        """
+        groups = list(self._observed.matches.values())
+        groups.sort(key=lambda group: (uncertainty(group.confidence), group.best.error_id))
+        confident = [group for group in groups if group.confidence != "possible"]
+        if primary := [group for group in confident if not group.may_follow]:
+            highest = {group.best.error_id: group.confidence for group in reversed(primary)}
+            causes = [group for group in primary if group.confidence == highest[group.best.error_id]]
+            return causes, [group for group in confident if group.may_follow]
+        failures = [self._unmatched_error, self._timeout[1] if self._timeout else None]
+        failures += [group.best for group in groups if group.best.location and not group.may_follow]
+        secondary = [group for group in groups if self._is_secondary(group, filter(None, failures))]
+        if confident := [group for group in confident if group not in secondary]:
+            cause = min(confident, key=lambda group: (-_precedence(group.item), group.best.quote))
+            return [cause], secondary + [group for group in confident if group is not cause]
+        causes = [group for group in groups if group not in secondary]
+        return causes, [group for group in secondary if group.confidence != "possible" or group.facts]
+
+    def _is_secondary(self, group: MatchGroup, failures: Iterable[Occurrence]) -> bool:
+        """Return True if a match can be the result of another failure, and the log contains such a failure."""
+        if not group.may_follow:
+            return False
+        traceback = self._unmatched_traceback
+        if group.confidence == "possible" and traceback and traceback.error_id != group.best.error_id:
             return True
-        return any(_may_precede(other, one.best) and other.error != one.best.error for other in others)
+        return any(_may_precede(other, group.best) and other.error_id != group.best.error_id for other in failures)
 
     def diagnosis(self) -> Diagnosis:
-        causes, followers = self._causes()
-        is_firm = bool(causes) and causes[0].confidence != "possible"
+        causes, secondary = self._split_matches()
+        is_confident = bool(causes) and causes[0].confidence != "possible"
         notes = []
-        if not is_firm and self._timeout and not _may_precede(self._crash, self._timeout[1]):
-            entry, timeout = self._timeout
-            causes += [single(case, timeout) for case in self._hangs if case.id not in self._seen.copies]
-            causes.sort(key=lambda one: one.best.quote)
-            notes = [_note(entry.id, entry.advice(), timeout, self._watchdog_facts), *self._other_error(timeout)]
+        if not is_confident and self._timeout and not _may_precede(self._unmatched_traceback, self._timeout[1]):
+            item, timeout = self._timeout
+            new_hangs = [case for case in self._hang_cases if case.id not in self._observed.matches]
+            causes += [MatchGroup(case, "possible", timeout) for case in new_hangs]
+            causes.sort(key=lambda group: group.best.quote)
+            notes = [_note(item.id, item.advice(), timeout, self._watchdog_facts), *self._other_error_notes(timeout)]
         elif causes:
-            notes = self._other_error(causes[0].best)
-        elif self._crash or (self._error and followers):
-            notes = [self._first_error(followers), *self._last_error()]
+            notes = self._other_error_notes(causes[0].best)
+        elif self._unmatched_error and (self._unmatched_traceback or secondary):
+            notes = [self._first_error_note(self._unmatched_error, secondary), *self._last_error_notes()]
         if causes or notes:
-            notes += self._after_effects(causes, followers, notes)
+            notes += self._secondary_error_notes(causes, secondary, notes)
         else:
-            causes, notes = list(self._seen.guesses.values()), self._without_a_cause()
+            causes = list(self._observed.guesses.values())
+            notes = self._notes_without_cause()
         if self._skipped_repeats:
-            text = "Some messages recur throughout the log. Only their first and last copies were read and counted."
+            text = (
+                "Some messages repeat throughout the log. ddprepro read and counted only their first and last copies."
+            )
             notes.append(Note("skipped_repeats", text))
-        return Diagnosis([one.match() for one in causes], notes)
+        return Diagnosis([group.to_match() for group in causes], notes)
 
-    def _other_error(self, answer: Sighting) -> list[Note]:
-        if self._error and _may_precede(self._error, answer) and self._error.error != answer.error:
-            text = "This error fits no case. It may have come first, and be the cause."
-            return [_note("unknown_error", text, self._error)]
-        return [_note("unknown_error", "This later error fits no case.", self._crash)] if self._crash else []
+    def _other_error_notes(self, cause: Occurrence) -> list[Note]:
+        """Return a note about an unmatched error in a log that also has a match."""
+        error = self._unmatched_error
+        if error and _may_precede(error, cause) and error.error_id != cause.error_id:
+            text = "ddprepro does not recognise this other error. It may have happened first, and be the root cause."
+            return [_note("unknown_error", text, error)]
+        if self._unmatched_traceback:
+            return [_note("unknown_error", _LATER_ERROR_TEXT, self._unmatched_traceback)]
+        return []
 
-    def _first_error(self, followers: list[Copies]) -> Note:
-        assert self._error
-        text, instead = _UNKNOWN[Weight.CRASH], [one.case.id for one in followers]
+    def _first_error_note(self, error: Occurrence, secondary: list[MatchGroup]) -> Note:
+        text = _UNMATCHED_TEXT[ErrorSeverity.WITH_TRACEBACK]
+        alternatives = [group.item.id for group in secondary]
         if self._timeout:
-            text += " A rank that dies leaves the others to time out."
-            instead += [case.id for case in self._hangs]
-        if instead:
-            text += f" If the job survived it, see {', '.join(instead)}."
-        return _note("unknown_error", text, self._error, self._origin(self._error) + self._deaths)
+            text += " When one rank fails, the other ranks time out while they wait for it."
+            alternatives += [case.id for case in self._hang_cases]
+        if alternatives:
+            text += f" If the job continued after this error, the cause may be one of: {', '.join(alternatives)}."
+        return _note("unknown_error", text, error, self._origin_facts(error) + self._signal_facts)
 
-    def _last_error(self) -> list[Note]:
-        """A traceback may be printed and survived, so the last one of the rank that failed is shown too."""
-        failed, crashes = first_to_fail(self._seen), self._seen.last_crashes
-        last = (failed and crashes.get(failed.rank)) or (self._crash and crashes.get(self._crash.rank))
-        if not (last and self._crash) or letters(last.quote.text) == letters(self._crash.quote.text):
+    def _last_error_notes(self) -> list[Note]:
+        """Return a note about the failed rank's last traceback, since the job may have survived the first one."""
+        if not (first := self._unmatched_traceback):
             return []
-        return [_note("unknown_error", "This later error fits no case either.", last, self._origin(last))]
+        failed = first_failed_rank(self._observed)
+        by_rank = self._observed.last_tracebacks
+        last = by_rank.get(failed.rank if failed and failed.rank in by_rank else first.rank)
+        if not last or letters_only(last.quote.text) == letters_only(first.quote.text):
+            return []
+        return [_note("unknown_error", _LATER_ERROR_TEXT, last, self._origin_facts(last))]
 
-    def _origin(self, error: Sighting) -> list[str]:
-        facts = [f"It was raised in {error.package}."] if error.package else []
-        if (first := first_to_fail(self._seen)) and error.rank is None:
-            facts.append(f"The launcher says that {first.who.format(first.rank)} failed.")
+    def _origin_facts(self, error: Occurrence) -> list[str]:
+        """Return sentences that say which package raised an error, and on which rank if its line does not say."""
+        facts = [f"The error was raised in {error.package_frame}."] if error.package_frame else []
+        if (failed := first_failed_rank(self._observed)) and error.rank is None:
+            facts.append(f"The launcher reports that {failed.label.format(failed.rank)} failed.")
         return facts
 
-    def _after_effects(self, causes: list[Copies], followers: list[Copies], notes: list[Note]) -> list[Note]:
-        """One for each line, and none for an error that is part of the answer."""
-        shown = {place for one in causes for place in one.places} | {_line(note.quote) for note in notes if note.quote}
-        errors = {one.best.error for one in causes}
-        seen = [sighting for _, sighting in self._symptoms("timeout", "after_effect")] + [one.best for one in followers]
-        rest = {_line(one.quote): one for one in seen if _line(one.quote) not in shown and one.error not in errors}
-        return [
-            _note("after_effect", "An after-effect, not a cause.", replace(one, support=None)) for one in rest.values()
-        ]
+    def _secondary_error_notes(
+        self, causes: list[MatchGroup], secondary: list[MatchGroup], notes: list[Note]
+    ) -> list[Note]:
+        """Return one note for each line with a secondary error, unless the diagnosis already shows that error."""
+        shown_lines = {line_id for group in causes for line_id in group.line_ids}
+        shown_lines |= {note.quote.line_id for note in notes if note.quote}
+        shown_errors = {group.best.error_id for group in causes}
+        errors = [error for _, error in self._symptoms("timeout", "after_effect")] + [group.best for group in secondary]
+        by_line = {error.quote.line_id: error for error in errors if error.error_id not in shown_errors}
+        text = "This is a secondary error. It is the result of another failure."
+        unshown = [error for line_id, error in by_line.items() if line_id not in shown_lines]
+        return [_note("after_effect", text, replace(error, support=None)) for error in unshown]
 
-    def _without_a_cause(self) -> list[Note]:
-        seen = self._seen
-        notes = [_note(entry.id, entry.advice(), sighting) for entry, sighting in self._symptoms("after_effect")]
-        if not self._error:
-            notes += [_note(entry.id, entry.advice(), sighting) for entry, sighting in self._symptoms("wrapper")]
-        if seen.unknown and ((weight := min(seen.unknown)) != Weight.ALARM or not (notes or seen.cut)):
-            error = seen.unknown[weight]
-            notes.insert(0, _note("unknown_error", _UNKNOWN[weight], error, self._origin(error)))
-        ended = [(one, sighting) for one, sighting in seen.endings.items() if one.signal or not notes]
-        if ended and (self._deaths or not notes):
-            text = "A process failed, and the log does not show why."
-            notes.insert(
-                bool(self._error), _note("ending", text, min(ended, key=lambda e: e[1].quote)[1], self._deaths)
-            )
-        if seen.nccl_warning and not notes:
-            notes.append(Note("unknown_error", "NCCL gave this warning, which fits no case.", seen.nccl_warning.quote))
-        if seen.cut:
-            text = "The traceback stops before the line that names the error. Give the rest of it."
-            notes.insert(bool(self._error), _note("cut_traceback", text, seen.cut))
+    def _notes_without_cause(self) -> list[Note]:
+        """Return the notes for a log in which no cause matched and no unmatched error has a traceback."""
+        observed = self._observed
+        notes = [_note(item.id, item.advice(), error) for item, error in self._symptoms("after_effect")]
+        if not self._unmatched_error:
+            notes += [_note(item.id, item.advice(), error) for item, error in self._symptoms("wrapper")]
+        severity = min(observed.unmatched, default=None)
+        if severity is not None and (severity != ErrorSeverity.ERROR_LINE or not (notes or observed.truncation)):
+            error = observed.unmatched[severity]
+            notes.insert(0, _note("unknown_error", _UNMATCHED_TEXT[severity], error, self._origin_facts(error)))
+        after_error = 1 if self._unmatched_error else 0
+        exits = [occurrence for report, occurrence in observed.exits.items() if report.signal or not notes]
+        if exits and (self._signal_facts or not notes):
+            first_exit = min(exits, key=lambda occurrence: occurrence.quote)
+            text = "A process failed, but the log does not show why."
+            notes.insert(after_error, _note("ending", text, first_exit, self._signal_facts))
+        if observed.nccl_warning and not notes:
+            text = "NCCL printed this warning, which ddprepro does not recognise."
+            notes.append(Note("unknown_error", text, observed.nccl_warning.quote))
+        if observed.truncation:
+            text = "The traceback stops before the line that names the error. Run diagnose on the whole traceback."
+            notes.insert(after_error, _note("cut_traceback", text, observed.truncation))
         return notes
-
-
-def _precedence(known: CatalogItem) -> int:
-    return known.record.precedence if isinstance(known, KnownError) else 0

@@ -1,57 +1,53 @@
-"""Checking a signature against the logs that come with it."""
+"""Testing each signature on the example logs in its `must_match` and `must_not_match` keys, for --check-signatures."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
+from ddprepro.catalog.evaluate_signature import match_exception
 from ddprepro.catalog.known_error import KnownError
-from ddprepro.catalog.phrases import confidence_in
-from ddprepro.catalog.selection import BUILT_IN, CatalogItem, all_cases, all_catalog_items, all_entries
-from ddprepro.diagnose import Diagnosis, diagnose_text
+from ddprepro.catalog.selection import BUILT_IN, CatalogItem, all_catalog_items, load_folder
+from ddprepro.diagnose import Match, diagnose_text
 from ddprepro.errors import UsageError
 
 
-def names_first(diagnosis: Diagnosis, case: CatalogItem) -> bool:
-    """Whether the case leads the answer, alone or among candidates that rest on the same line."""
-    leaders = [match for match in diagnosis.matches if match.evidence[0] == diagnosis.matches[0].evidence[0]]
-    return any(match.case.id == case.id and match.confidence == leaders[0].confidence for match in leaders)
+def _is_top_match(item: CatalogItem, matches: list[Match]) -> bool:
+    """Return True if the item is the first match, or is tied with it: the same line and the same confidence."""
+    same_line = [match for match in matches if match.evidence[0] == matches[0].evidence[0]]
+    return any(match.case.id == item.id and match.confidence == matches[0].confidence for match in same_line)
 
 
-def _symptom_problems(entry: KnownError) -> list[str]:
-    """An after-effect is never an answer, so it only has to be recognised."""
-    signature, problems = entry.record.signature, []
-    for number, log in enumerate(signature.must_match, 1):
-        if not confidence_in(signature, [log], log):
-            problems.append(f"{entry.id}: signature.must_match[{number}] matches nothing")
-    for number, log in enumerate(signature.must_not_match, 1):
-        if confidence_in(signature, [log], log):
-            problems.append(f"{entry.id}: signature.must_not_match[{number}] matches")
-    return problems
+def sample_problems(item: CatalogItem, catalog: Sequence[CatalogItem]) -> list[str]:
+    """Return a line for each of the item's example logs that gets the wrong diagnosis.
 
-
-def sample_problems(case: CatalogItem, cases: Sequence[CatalogItem]) -> list[str]:
-    signature = case.record.signature
+    A secondary error, a wrapper or a timeout is never reported as a match, so its signature is tested on its own.
+    """
+    signature = item.record.signature
     if not signature:
         return []
-    if isinstance(case, KnownError) and case.record.kind != "cause":
-        return _symptom_problems(case)
+    is_symptom = isinstance(item, KnownError) and item.record.kind != "cause"
     problems = []
     for number, log in enumerate(signature.must_match, 1):
-        diagnosis = diagnose_text(log, cases)
-        if not names_first(diagnosis, case):
-            answer = f"names {diagnosis.matches[0].case.id} first" if diagnosis.matches else "matches nothing"
-            problems.append(f"{case.id}: signature.must_match[{number}] {answer}")
+        matches = [] if is_symptom else diagnose_text(log, catalog).matches
+        if not (match_exception(signature, [log], log) if is_symptom else _is_top_match(item, matches)):
+            result = f"matches {matches[0].case.id} first" if matches else "matches nothing"
+            problems.append(f"{item.id}: the log in signature.must_match[{number}] {result}")
     for number, log in enumerate(signature.must_not_match, 1):
-        for match in diagnose_text(log, cases).matches:
-            if match.case.id == case.id:
-                problems.append(f"{case.id}: signature.must_not_match[{number}] matches: {match.evidence[0].text}")
+        problem = f"{item.id}: the log in signature.must_not_match[{number}] matches this signature"
+        if not is_symptom:
+            matches = diagnose_text(log, catalog).matches
+            problems += [f"{problem}: {match.evidence[0].text}" for match in matches if match.case.id == item.id]
+        elif match_exception(signature, [log], log):
+            problems.append(problem)
     return problems
 
 
 def check_signatures(cases_dir: Path | None) -> tuple[int, list[str]]:
-    """How many the folder has, or the catalog with None, and their problems."""
-    folder = cases_dir or BUILT_IN  # named, so that its phrases are checked as a user's are
-    own: list[CatalogItem] = [*all_cases(folder), *all_entries(folder)]
-    signed, catalog = [known for known in own if known.record.signature], all_catalog_items(cases_dir)
-    if not signed:
-        raise UsageError("none of these cases has a [signature] table")
-    return len(signed), [problem for known in signed for problem in sample_problems(known, catalog)]
+    """Return the number of signatures in a folder, or in the built-in catalog, and the problems with them.
+
+    The built-in catalog is loaded by its path, so that it is validated as fully as a user's folder is.
+    """
+    items = [item for item in load_folder(cases_dir or BUILT_IN) if item.record.signature]
+    catalog = all_catalog_items(cases_dir)
+    if not items:
+        raise UsageError("none of these cases has a [signature] table, so there is nothing to check")
+    return len(items), [problem for item in items for problem in sample_problems(item, catalog)]

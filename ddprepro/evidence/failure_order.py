@@ -1,4 +1,4 @@
-"""Telling the first real failure from what followed it."""
+"""Sorting the failures of a job's processes, so that the root cause comes before the secondary errors."""
 
 import re
 import signal
@@ -10,13 +10,16 @@ from ddprepro.evidence.model import Process, RaisedException, describe_returncod
 from ddprepro.evidence.secondary_errors import known_secondary_error
 from ddprepro.text import one_line
 
-# How a launcher ends the ranks that are left.
-_SENT_BY_LAUNCHERS = (-signal.SIGTERM, -signal.SIGKILL)
+_KILLED_BY_LAUNCHER = (-signal.SIGTERM, -signal.SIGKILL)  # after one rank fails, a launcher kills the others
+
+
+def describe_exit(returncode: int) -> str:
+    return f"exited with status {returncode}" if returncode >= 0 else f"was killed by {describe_returncode(returncode)}"
 
 
 @dataclass(frozen=True)
 class Failure:
-    """An exception, or the death of a process that raised none."""
+    """An uncaught exception in a process, or the abnormal exit of a process that raised none."""
 
     process: Process
     raised: RaisedException | None
@@ -27,11 +30,13 @@ class Failure:
 
     @cached_property
     def after_effect(self) -> KnownError | None:
+        """Return the known error that marks this exception as a secondary error, if there is one."""
         return known_secondary_error(self.raised, self.process.role) if self.raised else None
 
     @property
     def is_after_effect(self) -> bool:
-        return bool(self.after_effect) if self.raised else self.process.returncode in _SENT_BY_LAUNCHERS
+        """Return True if this failure is probably only the result of a failure in another process."""
+        return bool(self.after_effect) if self.raised else self.process.returncode in _KILLED_BY_LAUNCHER
 
     @property
     def location(self) -> str | None:
@@ -39,25 +44,37 @@ class Failure:
         return frame.location if frame else None
 
     def describe(self) -> str:
+        """Describe the failure in one line.
+
+        A DataLoader raises a worker's exception again with the whole traceback in its message. That part is removed.
+        """
         if not self.raised:
-            return f"{self.process.name} ended with {describe_returncode(self.process.returncode or 0)}, no exception"
+            return f"{self.process.name} {describe_exit(self.process.returncode or 0)} and raised no exception"
         where = f" at {self.location}" if self.location else ""
-        # A DataLoader re-raises a worker's exception with the whole traceback as its message.
         message = re.sub(r"(?s)Original Traceback.*\n(?=\w+(Error|Exception))", "", self.raised.message)
         return f"{self.raised.type} in {self.process.name}{where}: {one_line(message)}"
 
 
+def _sort_key(failure: Failure) -> tuple[int, float]:
+    """Order failures by type, and then by time.
+
+    Real errors come first, then ranks that the launcher may have killed, then secondary errors, and last the exit of
+    the launcher itself.
+    """
+    if not failure.raised and failure.process.role == "launcher":
+        return 3, failure.time
+    if failure.is_after_effect:
+        return (2 if failure.raised else 1), failure.time
+    return 0, failure.time
+
+
 def failures(processes: list[Process]) -> list[Failure]:
-    """Every failure, the likeliest cause first."""
-    found = [Failure(process, raised) for process in processes for raised in process.raised]
-    # A DataLoader ends its own workers, and helpers may fail harmlessly.
-    found += [Failure(p, None) for p in processes if p.returncode and not p.raised and p.role in ("rank", "launcher")]
+    """Return every failure, with the most likely root cause first.
 
-    def order(failure: Failure) -> tuple[int, float]:
-        if failure.raised:
-            return (3 if failure.is_after_effect else 0), failure.time
-        if failure.process.role == "launcher":
-            return 4, failure.time
-        return (2 if failure.is_after_effect else 0), failure.time
-
-    return sorted(found, key=order)
+    An exit without an exception counts only for ranks and launchers. A DataLoader kills its own workers, and a helper
+    process may fail harmlessly.
+    """
+    exceptions = [Failure(process, raised) for process in processes for raised in process.raised]
+    exited = [process for process in processes if process.returncode and not process.raised]
+    exits = [Failure(process, None) for process in exited if process.role in ("rank", "launcher")]
+    return sorted(exceptions + exits, key=_sort_key)

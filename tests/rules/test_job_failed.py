@@ -1,3 +1,5 @@
+"""Tests of the job_failed rule."""
+
 import pytest
 from rule_tools import (
     LAUNCHER,
@@ -12,7 +14,8 @@ from rule_tools import (
 )
 
 from ddprepro import api
-from ddprepro.diagnose.advice import tell_apart
+from ddprepro.catalog.selection import find_catalog_item
+from ddprepro.diagnose.advice import how_to_confirm
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.probe.protocol import ChildExited, CudaUsed, StepLimitReached, UncaughtException
 
@@ -20,7 +23,7 @@ PEER_GONE = UncaughtException("RuntimeError", "Connection closed by peer", [at(5
 
 
 @pytest.mark.quick
-def test_the_real_error_comes_before_its_after_effects():
+def test_real_error_is_reported_instead_of_secondary_errors():
     error = UncaughtException("RuntimeError", "context has already been set", [at(8)])
     (finding,) = findings(recording((0, PEER_GONE), (1, error), returncode=1))
     assert (finding.rule, finding.case, finding.location) == ("job_failed", "start_method_twice", "train.py:8")
@@ -30,20 +33,21 @@ def test_the_real_error_comes_before_its_after_effects():
 def test_a_case_that_is_only_likely_says_so():
     error = UncaughtException("AttributeError", "'DistributedDataParallel' object has no attribute 'generate'", [at(8)])
     (finding,) = findings(recording((0, error), returncode=1))
-    assert (finding.case, finding.evidence[0][:23]) == ("ddp_attribute", "likely, but not certain")
+    assert finding.case == "ddp_attribute"
+    assert "likely" in finding.evidence[0]
 
 
 @pytest.mark.quick
-def test_each_cause_of_an_entry_has_its_fix_on_a_line_of_its_own():
+def test_each_cause_of_a_known_error_has_its_fix_on_a_separate_line():
     error = UncaughtException("AssertionError", "Loading a checkpoint for MP=2 but world size is 1", [at(8)])
     (finding,) = findings(recording((0, error), returncode=1))
-    causes = [line.split()[1] for line in finding.evidence if line.startswith("cause ")]
+    causes = [line.split()[1] for line in finding.evidence if line.startswith("Cause ")]
     assert len(causes) > 1
     assert [line.split()[0] for line in finding.fix.splitlines()] == causes
 
 
 @pytest.mark.quick
-def test_the_text_of_a_lock_does_not_make_it_a_summary_writer():
+def test_pickling_error_for_a_lock_is_not_enough_to_name_summary_writer():
     frames = [at(8), at(51, "/lib/python3.11/multiprocessing/reduction.py")]
     error = UncaughtException("TypeError", "cannot pickle '_thread.lock' object", frames)
     (finding,) = findings(recording((LAUNCHER, error), returncode=1))
@@ -51,9 +55,9 @@ def test_the_text_of_a_lock_does_not_make_it_a_summary_writer():
 
 
 @pytest.mark.quick
-def test_an_after_effect_alone_says_where_to_look():
+def test_secondary_error_alone_gets_the_advice_of_its_known_error():
     (finding,) = findings(recording((0, PEER_GONE), returncode=1))
-    assert (finding.case, finding.evidence[0][:25]) == (None, "Another process went away")
+    assert (finding.case, finding.evidence[0]) == (None, find_catalog_item("peer_gone").advice())
 
 
 @pytest.mark.quick
@@ -66,39 +70,38 @@ def test_an_after_effect_alone_says_where_to_look():
         UncaughtException("KeyError", "Caught KeyError in DataLoader worker process 0.", [at(8)]),
     ],
 )
-def test_an_error_that_only_looks_like_an_after_effect_is_blamed_before_the_rank_that_was_then_ended(error):
+def test_error_that_only_looks_secondary_is_reported_instead_of_the_killed_rank(error):
     (finding,) = findings(recording((1, error), (LAUNCHER, ChildExited(100, -15)), returncode=1))
-    assert finding.message.startswith(f"{error.type} in rank 1")
+    assert error.type in finding.message and ranks_in(finding.message) == {1}
 
 
 @pytest.mark.quick
 def test_the_first_use_of_cuda_is_given_only_for_a_failure_after_a_fork():
-    touches = [(LAUNCHER, CudaUsed("queried", at(2))), (LAUNCHER, CudaUsed("initialised", at(3)))]
+    cuda_uses = [(LAUNCHER, CudaUsed("queried", at(2))), (LAUNCHER, CudaUsed("initialised", at(3)))]
     forked = UncaughtException("RuntimeError", "Cannot re-initialize CUDA in forked subprocess.", [at(8)])
-    (finding,) = findings(recording(*touches, (0, forked), returncode=1))
-    assert (finding.case, finding.evidence) == ("cuda_fork", ["CUDA was first initialised at train.py:3"])
-    (finding,) = findings(recording(*touches, (0, UncaughtException("KeyError", "'x'", [at(8)])), returncode=1))
-    assert finding.evidence == ["this matches no case in the catalog"]
+    (finding,) = findings(recording(*cuda_uses, (0, forked), returncode=1))
+    (first_use,) = finding.evidence
+    assert finding.case == "cuda_fork"
+    assert "initialised" in first_use and "train.py:3" in first_use
+    (finding,) = findings(recording(*cuda_uses, (0, UncaughtException("KeyError", "'x'", [at(8)])), returncode=1))
+    (no_match,) = finding.evidence
+    assert finding.case is None and "CUDA" not in no_match
 
 
 @pytest.mark.quick
-def test_what_follows_steps_is_not_reported():
-    assert (
-        rules_and_cases(
-            recording((0, StepLimitReached()), (0, UncaughtException("KeyError", "'x'", [at(8)])), ending="steps")
-        )
-        == []
-    )
+def test_errors_after_the_step_limit_are_not_reported():
+    error = UncaughtException("KeyError", "'x'", [at(8)])
+    assert rules_and_cases(recording((0, StepLimitReached()), (0, error), ending="steps")) == []
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize("stderr", ["", "step 1\n", 'File "train.py", line 3, in main\nKeyError: 4\n'])
 @pytest.mark.parametrize(("signal", "case"), [(9, "host_oom_kill"), (11, "sigsegv_exit"), (7, "sigbus_exit")])
 def test_a_rank_or_a_command_that_dies_of_a_signal_gets_its_case(signal, case, stderr):
-    (of_rank,) = findings(recording((LAUNCHER, ChildExited(101, -signal)), returncode=1, stderr=stderr))
-    (of_command,) = findings(Recording([Node("exit", returncode=-signal, stderr=stderr)]))
-    assert (of_rank.case, ranks_in(of_rank.evidence[0])) == (case, {1})
-    assert (of_command.case, ranks_in(of_command)) == (case, set())
+    (rank_finding,) = findings(recording((LAUNCHER, ChildExited(101, -signal)), returncode=1, stderr=stderr))
+    (command_finding,) = findings(Recording([Node("exit", returncode=-signal, stderr=stderr)]))
+    assert (rank_finding.case, ranks_in(rank_finding.evidence[0])) == (case, {1})
+    assert (command_finding.case, ranks_in(command_finding)) == (case, set())
 
 
 def test_a_real_job(tmp_path):
@@ -116,16 +119,17 @@ def test_a_real_job(tmp_path):
         "PytorchStreamReader failed reading zip archive: failed finding central directory",
     ],
 )
-def test_the_answer_its_facts_and_its_caveats_are_those_of_diagnose(message):
+def test_case_and_details_agree_with_diagnose(message):
     (finding,) = findings(recording((0, UncaughtException("RuntimeError", message, [at(8)])), returncode=1))
     matches = api.diagnose(text=f'File "train.py", line 8, in main\nRuntimeError: {message}').matches
     assert finding.case == (None if matches[0].confidence == "possible" else matches[0].case.id)
     for match in matches:
-        assert all(said in " ".join(finding.evidence) for said in [*match.facts, tell_apart(match.case)])
+        assert all(text in " ".join(finding.evidence) for text in [*match.facts, how_to_confirm(match.case)])
 
 
-def test_a_rank_that_a_signal_ends_gets_its_family_and_no_peers_line(tmp_path):
+def test_killed_rank_in_a_real_job_gets_its_case_and_no_location_from_another_rank(tmp_path):
     finding = run_and_get_finding(
         tmp_path, PRELUDE + "dist.barrier()\nif rank == 1:\n    os.kill(os.getpid(), 9)\ndist.barrier()"
     )
-    assert (finding.case, finding.location, finding.evidence[0]) == ("host_oom_kill", None, "SIGKILL ended rank 1.")
+    assert (finding.case, finding.location, ranks_in(finding.evidence[0])) == ("host_oom_kill", None, {1})
+    assert "SIGKILL" in finding.evidence[0]

@@ -16,7 +16,7 @@ def setup():
 def train():
     model = DistributedDataParallel(nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    features = model.in_features  # FAULT: the wrapper does not have its module's attributes
+    features = model.in_features  # FAULT: the DDP wrapper does not have the model's attributes
     for _ in range(3):
         optimizer.zero_grad()
         model(torch.randn(8, features)).pow(2).mean().backward()

@@ -16,7 +16,7 @@ def setup():
 def train():
     model = DistributedDataParallel(nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    features = model.module.in_features  # FIX: ask the module inside the wrapper
+    features = model.module.in_features  # FIX: read the attribute from the model inside the wrapper
     for _ in range(3):
         optimizer.zero_grad()
         model(torch.randn(8, features)).pow(2).mean().backward()

@@ -1,4 +1,4 @@
-"""A diagnosis for people."""
+"""Formatting the result of `ddprepro diagnose` for the terminal."""
 
 import re
 import sys
@@ -12,13 +12,14 @@ from ddprepro.diagnose import advice
 from ddprepro.diagnose.model import Diagnosis, Match, Note, Quote
 from ddprepro.text import name_ranks, one_line
 
-_WIDTH = 100
+_MAX_WIDTH_COLUMNS = 100
 _COLOURS = {"certain": "bold green", "likely": "bold yellow", "possible": "bold cyan"}
 
 
-def as_lines(diagnosis: Diagnosis) -> Iterator[Styled]:
+def diagnosis_lines(diagnosis: Diagnosis) -> Iterator[Styled]:
+    """Yield the lines to print, each with its style. A log's name is shown above the first line quoted from it."""
     source = None
-    for part in _parts(diagnosis):
+    for part in _lines_and_quotes(diagnosis):
         if not isinstance(part, Quote):
             yield part
             continue
@@ -28,123 +29,120 @@ def as_lines(diagnosis: Diagnosis) -> Iterator[Styled]:
         yield f"  line {part.line}: {part.text}", "dim"
 
 
-def _parts(diagnosis: Diagnosis) -> Iterator[Styled | Quote]:
-    found = {finding.case for finding in diagnosis.findings}
-    matches = [match for match in diagnosis.matches if match.case.id not in found]
-    yield from _findings(diagnosis)
-    after_effects = [note for note in diagnosis.notes if note.kind == "after_effect"]
+def _lines_and_quotes(diagnosis: Diagnosis) -> Iterator[Styled | Quote]:
+    for finding in diagnosis.findings:
+        from ddprepro.cli.screens.check import finding_lines  # imported late, so that a short log is diagnosed quickly
+
+        yield from (("".join(text for text, _ in parts), "") for parts in finding_lines(finding))
+        yield f"  More: ddprepro explain {finding.case or finding.rule}", "dim"
+    shown_cases = {finding.case for finding in diagnosis.findings}
+    matches = [match for match in diagnosis.matches if match.case.id not in shown_cases]
     notes = [note for note in diagnosis.notes if note.kind != "after_effect"]
-    undecided = len(matches) > 1 and matches[0].confidence == "possible"
+    is_undecided = len(matches) > 1 and matches[0].confidence == "possible"
     if not (matches or diagnosis.findings):
-        yield "No case matches this log.", "bold"
-    elif undecided:
-        yield f"The log cannot decide between {len(matches)} cases.", "bold"
+        yield "No case or known error matches this log.", "bold"
+    elif is_undecided:
+        yield f"This log fits {len(matches)} possible causes, but it does not show which one is the root cause.", "bold"
     else:
-        for number, match in enumerate(matches):
-            yield from [("", "")] * bool(number)
-            yield from _in_full(match)
+        for index, match in enumerate(matches):
+            if index > 0:
+                yield "", ""
+            yield from _match_lines(match)
     for note in notes:
         yield from _note_lines(note)
-    if undecided:
-        yield from _candidates(matches, already_quoted=[note.quote for note in notes])
-    if after_effects:
-        yield "\nAfter-effects, not causes", "bold"
-        yield from (note.quote for note in after_effects if note.quote)
+    if is_undecided:
+        yield from _candidate_lines(matches, already_quoted=[note.quote for note in notes])
+    if secondary_errors := [note.quote for note in diagnosis.notes if note.kind == "after_effect" and note.quote]:
+        yield "\nSecondary errors (results of the failure, not its cause)", "bold"
+        yield from secondary_errors
     if not (matches or diagnosis.findings) and all(note.kind == "unreadable" for note in diagnosis.notes):
-        yield "No error was found in it. For a hang or a wrong result, see: ddprepro list --tag hang --tag silent", ""
-
-
-def _findings(diagnosis: Diagnosis) -> Iterator[Styled]:
-    if diagnosis.findings:
-        from ddprepro.cli.screens.check import finding_lines  # which would slow every short log
-
-        for finding in diagnosis.findings:
-            yield from (("".join(text for text, _ in parts), "") for parts in finding_lines(finding))
-            yield f"  More: ddprepro explain {finding.case or finding.rule}", "dim"
+        yield "ddprepro found no error in the log.", ""
+        yield "If the job hangs or gives a wrong result, see: ddprepro list --tag hang --tag silent", ""
 
 
 def _headline(match: Match) -> Styled:
     return f"{match.case.id} ({match.confidence}): {one_line(match.case.record.title)}", _COLOURS[match.confidence]
 
 
-def _in_full(match: Match) -> Iterator[Styled | Quote]:
+def _match_lines(match: Match) -> Iterator[Styled | Quote]:
+    """Yield a match in full: the quoted lines, the cause, the fix, and the commands to run next."""
     yield _headline(match)
-    yield from _where(match.ranks, match.location, match.copies)
+    yield from _location_lines(match.ranks, match.location, match.copies)
     yield from sorted(match.evidence)
-    check, is_a_family = _wrapped(advice.tell_apart(match.case)), advice.has_several_causes(match.case)
+    how_to_confirm = _wrap(advice.how_to_confirm(match.case))
+    has_several_causes = advice.has_several_causes(match.case)
     sections = {
-        "What the log shows": "\n".join(map(_wrapped, match.facts)),
-        "Is it this one?": "" if match.confidence == "certain" or is_a_family else check,
-        "Cause": _from_page(advice.cause(match.case)),
-        "Tell them apart": check if is_a_family else "",
-        "Fix": _from_page(match.case.fix()),
+        "What the log shows": "\n".join(map(_wrap, match.facts)),
+        "How to confirm this cause": "" if match.confidence == "certain" or has_several_causes else how_to_confirm,
+        "Cause": _format_markdown(advice.cause(match.case)),
+        "How to tell the causes apart": how_to_confirm if has_several_causes else "",
+        "Fix": _format_markdown(match.case.fix()),
     }
     if isinstance(match.case, Case):
-        sections["See it fail, and see the fix work"] = (
-            f"  {_command(match)}\n  ddprepro explain {reference(match.case)}"
+        sections["Reproduce the failure, and read more"] = (
+            f"{_command(match)}\n  ddprepro explain {reference(match.case)}"
         )
     else:
-        sections["It has no scripts to run. For its whole page"] = f"  {_command(match)}"
+        sections["Read more"] = _command(match)
     for heading, text in sections.items():
         if text:
             yield f"\n{heading}", "bold"
             yield text, ""
 
 
-def _candidates(matches: list[Match], already_quoted: list[Quote | None]) -> Iterator[Styled | Quote]:
+def _candidate_lines(matches: list[Match], already_quoted: list[Quote | None]) -> Iterator[Styled | Quote]:
+    """Yield a short description of each possible cause, with the way to confirm it."""
     for match in matches:
         yield "", ""
         yield _headline(match)
         if match.evidence[0] not in already_quoted:
-            yield from _where(match.ranks, match.location, match.copies)
+            yield from _location_lines(match.ranks, match.location, match.copies)
             yield from sorted(match.evidence)
-        yield from ((_wrapped(fact), "") for fact in match.facts)
-        if check := advice.tell_apart(match.case):
-            yield _wrapped(check), ""
-        yield f"  {_command(match)}", ""
-    yield "\nFor a case's cause and fix: ddprepro explain CASE", ""
+        yield from ((_wrap(text), "") for text in [*match.facts, advice.how_to_confirm(match.case)] if text)
+        yield _command(match), ""
+    yield "\nTo read the cause and the fix of one of these, run: ddprepro explain CASE", ""
 
 
 def _command(match: Match) -> str:
-    conditions = advice.conditions(match.case) if isinstance(match.case, Case) else ""
-    return advice.command(match.case) + (f"  # {conditions}" if conditions else "")
+    command = f"  {advice.next_command(match.case)}"
+    requirements = advice.run_requirements(match.case) if isinstance(match.case, Case) else []
+    return f"{command}  # needs {' and '.join(requirements)}" if requirements else command
 
 
 def _note_lines(note: Note) -> Iterator[Styled | Quote]:
-    yield "\n" + textwrap.fill(note.text, _width(), break_on_hyphens=False, break_long_words=False), ""
-    yield from _where([] if note.rank is None else [note.rank], note.location)
+    yield "\n" + _wrap(note.text, indent=""), ""
+    yield from _location_lines([] if note.rank is None else [note.rank], note.location)
     yield from sorted(filter(None, (note.quote, note.support)))
-    yield from ((_wrapped(fact), "") for fact in note.facts)
+    yield from ((_wrap(fact), "") for fact in note.facts)
 
 
-def _where(ranks: list[int], location: str | None, copies: int = 1) -> Iterator[Styled]:
-    facts = []
+def _location_lines(ranks: list[int], location: str | None, copies: int = 1) -> Iterator[Styled]:
+    parts = []
     if ranks:
-        facts.append(name_ranks(ranks))
-    if copies > 1 and not ranks:
-        facts.append(f"on {copies} lines")
+        parts.append(name_ranks(ranks))
+    elif copies > 1:
+        parts.append(f"found on {copies} lines")
     if location:
-        facts.append(f"your last frame: {location}")
-    if facts:
-        yield "  " + "; ".join(facts), ""
+        parts.append(f"last frame in your code: {location}")
+    if parts:
+        yield "  " + "; ".join(parts), ""
 
 
-def _width() -> int:
-    return min(_WIDTH, screen_width(sys.stdout) or _WIDTH)
+def _wrap(text: str, indent: str = "  ", hanging_indent: str = "") -> str:
+    width = min(_MAX_WIDTH_COLUMNS, screen_width(sys.stdout) or _MAX_WIDTH_COLUMNS) - len(indent)
+    wrapped = textwrap.fill(
+        text, width, subsequent_indent=hanging_indent, break_on_hyphens=False, break_long_words=False
+    )
+    return textwrap.indent(wrapped, indent)
 
 
-def _wrapped(text: str, hang: str = "") -> str:
-    filled = textwrap.fill(text, _width() - 2, subsequent_indent=hang, break_on_hyphens=False, break_long_words=False)
-    return textwrap.indent(filled, "  ")
-
-
-def _from_page(text: str) -> str:
-    """A page's own line breaks suit a log, but would leave a screen ragged."""
+def _format_markdown(text: str) -> str:
+    """Indent a section of a page. On a terminal, wrap it again, unless it contains code, bullets or a table."""
     if not screen_width(sys.stdout) or re.search(r"(?m)^(```|[-*|] | {4})", text):
         return textwrap.indent(text, "  ")
-    return "\n\n".join("\n".join(map(_item, re.split(r"\n(?=\d+\. )", part))) for part in text.split("\n\n"))
+    return "\n\n".join("\n".join(map(_rewrap, re.split(r"\n(?=\d+\. )", part))) for part in text.split("\n\n"))
 
 
-def _item(text: str) -> str:
-    """A paragraph, or one item of a numbered list."""
-    return _wrapped(" ".join(text.split()), hang="   " if re.match(r"\d+\. ", text) else "")
+def _rewrap(text: str) -> str:
+    """Wrap a paragraph, or one item of a numbered list, to the width of the terminal."""
+    return _wrap(" ".join(text.split()), hanging_indent="   " if re.match(r"\d+\. ", text) else "")

@@ -1,42 +1,40 @@
-"""Knowing a message that someone retyped: in other letter case, or with one word misspelt."""
+"""Recognising an error message that a person typed by hand, in different letter case or with one misspelt word."""
 
 import re
 from difflib import SequenceMatcher
 
-from ddprepro.catalog.phrases import find_any, fold
+from ddprepro.catalog.phrases import find_any, normalize
 from ddprepro.catalog.signature import Signature
 
-_MIN_WORDS = 5  # in fewer, a slip makes another message
-_LEAST_LIKENESS = 0.8
+_MIN_WORDS = 5  # in a shorter message, one different word can make it a different message
+_MIN_SIMILARITY = 0.8
 
 
-def _words(text: str) -> list[str]:
-    return re.findall(r"\w+", text.lower())
+def _is_typo(typed: str, word: str) -> bool:
+    return word.isalpha() and typed[0] == word[0] and SequenceMatcher(None, typed, word).ratio() >= _MIN_SIMILARITY
 
 
-def _is_a_slip(typed: str, word: str) -> bool:
-    return word.isalpha() and typed[0] == word[0] and SequenceMatcher(None, typed, word).ratio() >= _LEAST_LIKENESS
-
-
-def _nearly_holds(said: list[str], message: list[str]) -> bool:
-    if len(message) < _MIN_WORDS or len(set(message) - set(said)) > 1:
+def _contains_with_typo(typed_words: list[str], message: str) -> bool:
+    """Return True if the typed words contain the words of the message, of which at most one is misspelt."""
+    words = re.findall(r"\w+", message.lower())
+    if len(words) < _MIN_WORDS or len(set(words) - set(typed_words)) > 1:
         return False
-    for start in range(len(said) - len(message) + 1):
-        slips = [(typed, word) for typed, word in zip(said[start:], message, strict=False) if typed != word]
-        if not slips or (len(slips) == 1 and _is_a_slip(*slips[0])):
+    for start in range(len(typed_words) - len(words) + 1):
+        differences = [(typed, word) for typed, word in zip(typed_words[start:], words, strict=False) if typed != word]
+        if not differences or (len(differences) == 1 and _is_typo(*differences[0])):
             return True
     return False
 
 
-class Retyped:
-    def __init__(self, text: str) -> None:
-        self._folded, self._words = fold(text), _words(text)
+def resembles(text: str, signature: Signature) -> bool:
+    """Return True if the text is nearly one of the signature's messages.
 
-    def resembles(self, signature: Signature) -> bool:
-        """Only messages that decide with no frames, and have no placeholder, are tried."""
-        return any(
-            any("{" not in text and _nearly_holds(self._words, _words(text)) for text in rule.message)
-            and find_any(signature.ruled_out_by + rule.ruled_out_by, self._folded) is None
-            for rule in signature.rules
-            if not (rule.supported_by or rule.raised_in) and rule.confidence != "possible"
-        )
+    Only messages that have no placeholder, and that are "likely" or "certain" without a traceback, are tried.
+    """
+    typed_words = re.findall(r"\w+", text.lower())
+    return any(
+        any("{" not in message and _contains_with_typo(typed_words, message) for message in rule.message)
+        and find_any(signature.ruled_out_by + rule.ruled_out_by, normalize(text)) is None
+        for rule in signature.rules
+        if not (rule.supported_by or rule.raised_in) and rule.confidence != "possible"
+    )

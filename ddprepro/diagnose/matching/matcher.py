@@ -1,28 +1,30 @@
-"""Applying the signatures to one window."""
+"""Applying the catalog's signatures and the parsers to each window of a log."""
 
 import builtins
 import sys
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
+from ddprepro.catalog.evaluate_signature import evaluate_rule
 from ddprepro.catalog.known_error import KnownError
 from ddprepro.catalog.phrases import find_any
 from ddprepro.catalog.selection import CatalogItem
-from ddprepro.diagnose.matching.fuzzy_matching import Retyped
-from ddprepro.diagnose.matching.observations import Findings
-from ddprepro.diagnose.matching.signature_rules import apply_rule
-from ddprepro.diagnose.matching.unmatched_errors import add_unknown_errors
-from ddprepro.diagnose.model import Quote, Sighting
-from ddprepro.diagnose.parsers import process_exits
-from ddprepro.diagnose.parsers.exceptions import Error, find_errors, names_an_error
-from ddprepro.diagnose.parsers.job_continued import Aftermath
+from ddprepro.catalog.signature import Confidence, Signature, SignatureRule
+from ddprepro.diagnose.matching.fuzzy_matching import resembles
+from ddprepro.diagnose.matching.observations import MatchGroup, Observations, preferred_occurrence
+from ddprepro.diagnose.matching.unmatched_errors import add_unmatched_errors
+from ddprepro.diagnose.model import Occurrence, ProcessExit, Quote
+from ddprepro.diagnose.parsers.exceptions import LoggedError, error_starts, find_errors
+from ddprepro.diagnose.parsers.job_continued import was_handled
 from ddprepro.diagnose.parsers.nccl_warnings import find_warnings
-from ddprepro.diagnose.reading.log_window import Passage
-from ddprepro.diagnose.reading.prefilter import Window
+from ddprepro.diagnose.parsers.process_exits import EXIT_KEYWORDS, find_exits
+from ddprepro.diagnose.reading.log_window import LogWindow
+from ddprepro.diagnose.reading.prefilter import RawWindow
 
-# Besides the signatures' messages, these make a stretch of a long log worth reading.
-_CUES = [
+# The prefilter selects each window that contains one of these, or one of the signatures' messages.
+KEYWORDS = [
     "Traceback (most recent call last)",
     "terminate called",
     "NCCL WARN",
@@ -30,135 +32,161 @@ _CUES = [
     ".py: error:",
     "ERROR",
     *(name for name in dir(builtins) if name.endswith("Error")),
-    *process_exits.CUES,
+    *EXIT_KEYWORDS,
 ]
-_LONGEST_FRAME = 1000
-_MAX_FOLLOWED = 8
+_MAX_FRAME_CHARS = 1000
+_MAX_EXTENDED_ERRORS = 8
 
 
 class Matcher:
-    def __init__(self, cases: Sequence[CatalogItem], recorded_exit: process_exits.Ending | None) -> None:
+    """Examines the windows of a log one at a time, and collects the results in `observations`.
+
+    The catalog is split into causes and symptoms. A symptom is a known error that some other failure produces: a
+    secondary error, a wrapper around another exception, or a timeout.
+    """
+
+    def __init__(self, catalog: Sequence[CatalogItem], recorded_exit: ProcessExit | None) -> None:
+        self._symptoms = [item for item in catalog if isinstance(item, KnownError) and item.record.kind != "cause"]
+        symptom_ids = {item.id for item in self._symptoms}
+        signed = [(item, item.record.signature) for item in catalog if item.record.signature]
+        self._causes = [(item, signature) for item, signature in signed if item.id not in symptom_ids]
         self._recorded_exit = recorded_exit
-        self._symptoms = [entry for entry in cases if isinstance(entry, KnownError) and entry.record.kind != "cause"]
-        symptom_ids = {entry.id for entry in self._symptoms}
-        self._signed = [
-            (one, one.record.signature) for one in cases if one.record.signature and one.id not in symptom_ids
-        ]
-        signatures = [signature for _, signature in self._signed] + [one.record.signature for one in self._symptoms]
-        self.messages = [text for signature in signatures for rule in signature.rules for text in rule.message]
-        self.cues = _CUES
-        self._followed: set[str] = set()
+        self._extended_errors: set[str] = set()
+        self.messages = [message for _, signature in signed for rule in signature.rules for message in rule.message]
+        self.observations = Observations()
 
-    def examine(self, window: Window, findings: Findings) -> None:
-        passage, errors = self._read(window)
-        explained = self._find_causes(passage, errors, findings)
-        dismissed = self._find_symptoms(passage, errors, findings)
-        for position, ending in process_exits.find_endings(passage):
-            findings.add_ending(ending, _sighting(passage, errors, position))
-            dismissed.append(position)
-        if window.is_last and self._recorded_exit:
-            findings.add_ending(self._recorded_exit, _end_of_log(passage, errors))
-            dismissed.append(len(passage.folded))
-        if window.is_last and not (explained or window.offset):
-            explained = self._find_retyped(passage, errors, dismissed, findings)
-        add_unknown_errors(passage, errors, explained, dismissed, findings)
-        for warning in find_warnings(passage):
-            findings.add_nccl_warning(warning)
-        findings.watchdogs.read(passage)
-        if window.is_last:
-            self._examine_cut_traceback(passage, findings)
+    def examine(self, raw: RawWindow) -> None:
+        window, errors = self._parse(raw)
+        causes = self._match_causes(window, errors)
+        symptoms = self._match_symptoms(window, errors)
+        for position, process_exit in find_exits(window):
+            self.observations.add_exit(process_exit, _occurrence(window, errors, position))
+            symptoms.append(position)
+        if raw.is_last and self._recorded_exit:
+            self.observations.add_exit(self._recorded_exit, _end_of_log(window, errors))
+        elif raw.is_last and not (causes or symptoms or raw.offset):
+            causes = self._match_retyped_error(window, errors)
+        add_unmatched_errors(window, errors, causes, symptoms, self.observations)
+        for warning in find_warnings(window):
+            self.observations.nccl_warning = min(self.observations.nccl_warning or warning, warning)
+        self.observations.watchdogs.read(window)
+        if raw.is_last:
+            self._match_truncated_traceback(window)
 
-    def _read(self, window: Window) -> tuple[Passage, list[Error]]:
-        """Where many ranks write at once, one rank's frames lie far before its error, and must be fetched."""
-        passage = Passage(window)
-        errors = find_errors(passage)
+    def _parse(self, raw: RawWindow) -> tuple[LogWindow, list[LoggedError]]:
+        """Normalize a window and find its errors.
+
+        When many ranks write at once, the start of a rank's traceback can be far before its error. The window is then
+        extended with that rank's earlier lines, once for each distinct error.
+        """
+        window = LogWindow(raw)
+        errors = find_errors(window)
         ranks = set()
-        for error in errors if window.earlier else ():
-            rank, gist = passage.rank_at(error.position), passage.gist(error.head)
-            is_new = gist not in self._followed and len(self._followed) < _MAX_FOLLOWED
-            if rank is not None and is_new and not passage.has_header(error.position):
-                self._followed.add(gist)
+        for error in errors if raw.earlier_blocks else ():
+            rank = window.line_at(error.position).rank
+            fingerprint = window.fingerprint(error.headline)
+            is_new = fingerprint not in self._extended_errors and len(self._extended_errors) < _MAX_EXTENDED_ERRORS
+            if rank is not None and is_new and not window.has_traceback_header(error.position):
+                self._extended_errors.add(fingerprint)
                 ranks.add(rank)
         if ranks:
-            passage = Passage(window.with_earlier_lines_of(ranks))
-            errors = find_errors(passage)
-        return passage, errors
+            window = LogWindow(raw.with_earlier_lines_of(ranks))
+            errors = find_errors(window)
+        return window, errors
 
-    def _find_causes(self, passage: Passage, errors: list[Error], findings: Findings) -> list[int]:
-        positions, aftermath = [], Aftermath(passage)
-        ignored = [error.head for error in errors if error.is_ignored]
-        for case, signature in self._signed:
-            for rule in signature.rules:
-                for position, confidence, support in apply_rule(rule, signature, passage):
-                    positions.append(position)
-                    may_follow = rule.may_follow or any(position in head for head in ignored)
-                    if aftermath.was_handled(position):
-                        if confidence == "possible":
-                            continue
-                        confidence, may_follow = "possible", True
-                    findings.add_match(case, confidence, _sighting(passage, errors, position, support), may_follow)
+    def _match_causes(self, window: LogWindow, errors: list[LoggedError]) -> list[int]:
+        """Record each cause that matches, and return the positions of the matched messages."""
+        positions = []
+        ignored = [error.headline for error in errors if error.is_ignored]
+        for item, signature in self._causes:
+            for rule, position, confidence, support in _apply_signature(signature, window):
+                positions.append(position)
+                may_follow = rule.may_follow or any(position in headline for headline in ignored)
+                if was_handled(window, position):
+                    if confidence == "possible":
+                        continue
+                    confidence = "possible"
+                    may_follow = True
+                occurrence = _occurrence(window, errors, position, support)
+                self.observations.add_match(item, confidence, occurrence, may_follow)
         return positions
 
-    def _find_retyped(
-        self, passage: Passage, errors: list[Error], dismissed: list[int], findings: Findings
-    ) -> list[int]:
-        """A program makes no slips, so this is tried only on a lone error with no traceback."""
-        if len(errors) != 1 or dismissed or passage.last_frame(errors[0].position):
-            return []
-        sighting = _sighting(passage, errors, errors[0].position)
-        retyped = Retyped(
-            passage.text[passage.text_index(errors[0].head.start) : passage.text_index(errors[0].head.stop)]
-        )
-        similar = [case for case, signature in self._signed if retyped.resembles(signature)]
-        for case in similar:
-            findings.add_match(case, "possible", sighting)
-        return [errors[0].position] * bool(similar)
+    def _match_symptoms(self, window: LogWindow, errors: list[LoggedError]) -> list[int]:
+        """Record the first occurrence of each symptom, and return the positions of all of them.
 
-    def _find_symptoms(self, passage: Passage, errors: list[Error], findings: Findings) -> list[int]:
-        positions = [error.position for error in errors if "KeyboardInterrupt" in passage.gist(error.head)]
-        aftermath = Aftermath(passage)
-        for entry in self._symptoms:
-            signature = entry.record.signature
-            found = [
+        A symptom with `certain_in` is expected from one type of process, such as the launcher. If it is only
+        "possible" and was raised in the user's code, it is an ordinary error.
+        """
+        positions = [error.position for error in errors if "KeyboardInterrupt" in window.fingerprint(error.headline)]
+        for item in self._symptoms:
+            matched = [
                 position
-                for rule in signature.rules
-                for position, confidence, _ in apply_rule(rule, signature, passage)
-                # In the user's own code, it is not the launcher that says so.
-                if confidence != "possible" or not entry.record.certain_in or not passage.sighting(position).location
+                for _, position, confidence, _ in _apply_signature(item.record.signature, window)
+                if confidence != "possible" or not item.record.certain_in or not window.occurrence(position).location
             ]
-            if fatal := [one for one in found if entry.record.kind == "timeout" or not aftermath.was_handled(one)]:
-                first = min(fatal, key=passage.place_in_log)
-                findings.add_symptom(entry, _sighting(passage, errors, first))
-            positions += found
+            is_timeout = item.record.kind == "timeout"
+            if fatal := [position for position in matched if is_timeout or not was_handled(window, position)]:
+                self.observations.add_symptom(item.id, _occurrence(window, errors, min(fatal, key=window.raw_index)))
+            positions += matched
         return positions
 
-    def _examine_cut_traceback(self, passage: Passage, findings: Findings) -> None:
-        end = len(passage.folded)
-        frame = passage.last_frame(end)
-        if not frame and passage.has_header(end):  # it was cut before its first frame
-            frame = range(passage.tracebacks[-1].start, end)
-        if not 0 < len(frame) < _LONGEST_FRAME or names_an_error(passage.text[passage.line_start(frame.start) :]):
+    def _match_retyped_error(self, window: LogWindow, errors: list[LoggedError]) -> list[int]:
+        """Try fuzzy matching. Programs make no typos, so it is tried only on a single error with no traceback."""
+        if len(errors) != 1 or window.last_frame(errors[0].position):
+            return []
+        (error,) = errors
+        text = window.text[window.text_index(error.headline.start) : window.text_index(error.headline.stop)]
+        similar = [item for item, signature in self._causes if resembles(text, signature)]
+        for item in similar:
+            self.observations.add_match(item, "possible", _occurrence(window, errors, error.position))
+        return [error.position] if similar else []
+
+    def _match_truncated_traceback(self, window: LogWindow) -> None:
+        """If the log ends inside a traceback, record that, and guess the cause from the last frame."""
+        end = len(window.normalized)
+        frame = window.last_frame(end)
+        if not frame and window.has_traceback_header(end):  # the log ends before the first frame
+            frame = range(window.tracebacks[-1].start, end)
+        if not 0 < len(frame) < _MAX_FRAME_CHARS or error_starts(window.text[window.line_start(frame.start) :]):
             return
-        findings.add_cut_traceback(passage.sighting(frame.stop - 1))
-        for case, signature in self._signed:
-            found = find_any(signature.last_frame, passage.folded[frame.start :], frame.start)
-            if found is not None and passage.tracebacks[-1].find(signature.ruled_out_by) is None:
-                findings.add_guess(case, passage.sighting(found))
+        observations = self.observations
+        observations.truncation = preferred_occurrence(observations.truncation, window.occurrence(frame.stop - 1))
+        for item, signature in self._causes:
+            position = find_any(signature.last_frame, window.normalized[frame.start :], frame.start)
+            if position is not None and window.tracebacks[-1].find(signature.ruled_out_by) is None:
+                observations.guesses.setdefault(item.id, MatchGroup(item, "possible", window.occurrence(position)))
 
 
-def _end_of_log(passage: Passage, errors: list[Error]) -> Sighting:
+def _apply_signature(
+    signature: Signature, window: LogWindow
+) -> Iterator[tuple[SignatureRule, int, Confidence, int | None]]:
+    """Yield the rule, the position, the confidence and the position of the supporting phrase for each match."""
+    for rule in signature.rules:
+        for position, is_complete in window.find_messages(rule.message):
+            in_frame = partial(window.find_in_last_frame, position)
+            in_traceback = window.traceback_at(position).find
+            confidence, support = evaluate_rule(signature, rule, in_traceback, in_frame, is_complete)
+            if confidence:
+                yield rule, position, confidence, support
+
+
+def _end_of_log(window: LogWindow, errors: list[LoggedError]) -> Occurrence:
     """Return a place after the last line. If the log ends with an error, that place is a part of the error."""
-    end = Sighting(Quote(0, sys.maxsize, 0, "", ""), error=(0, sys.maxsize))
-    if errors and errors[-1].whole.stop == len(passage.folded):
-        return replace(end, error=passage.sighting(errors[-1].position).error)
+    end = Occurrence(Quote(0, sys.maxsize, 0, "", ""), error_id=(0, sys.maxsize))
+    if errors and errors[-1].span.stop == len(window.normalized):
+        return replace(end, error_id=window.occurrence(errors[-1].position).error_id)
     return end
 
 
-def _sighting(passage: Passage, errors: list[Error], position: int, support: int | None = None) -> Sighting:
-    index = bisect_right(errors, position, key=lambda error: error.whole.start) - 1
-    if index >= 0 and position in errors[index].whole:
-        return passage.sighting(position, support, errors[index].position)
-    sighting = passage.sighting(position, support)
-    # The frames above belong to an error that is over, such as a peer's before the launcher's report.
-    follows_an_error = index >= 0 and errors[index].position >= passage.last_frame(position).start
-    return replace(sighting, location=None) if follows_an_error else sighting
+def _occurrence(window: LogWindow, errors: list[LoggedError], position: int, support: int | None = None) -> Occurrence:
+    """Describe the message at a position, as a part of the error that contains it, if there is one.
+
+    A message that comes after the end of an error gets no location, because the frames above it belong to that error.
+    For example, a launcher's report may follow the traceback of another rank.
+    """
+    index = bisect_right(errors, position, key=lambda error: error.span.start) - 1
+    if index >= 0 and position in errors[index].span:
+        return window.occurrence(position, support, errors[index].position)
+    occurrence = window.occurrence(position, support)
+    follows_an_error = index >= 0 and errors[index].position >= window.last_frame(position).start
+    return replace(occurrence, location=None) if follows_an_error else occurrence

@@ -1,109 +1,112 @@
-"""Everything that was seen in a log, with many ranks' copies as one."""
+"""Collecting what the matcher finds in a log. Copies of one error from many ranks are merged."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
 
-from ddprepro.catalog.known_error import KnownError
 from ddprepro.catalog.selection import CatalogItem
-from ddprepro.catalog.signature import Confidence, doubt
-from ddprepro.diagnose.model import Match, Quote, Sighting
-from ddprepro.diagnose.parsers.error_details import facts_of
+from ddprepro.catalog.signature import Confidence, uncertainty
+from ddprepro.diagnose.model import Match, Occurrence, ProcessExit, Quote
+from ddprepro.diagnose.parsers.error_details import error_details
 from ddprepro.diagnose.parsers.nccl_warnings import NcclWarning
-from ddprepro.diagnose.parsers.nccl_watchdog import Watchdogs
-from ddprepro.diagnose.parsers.process_exits import Ending
+from ddprepro.diagnose.parsers.nccl_watchdog import WatchdogReports
 
 
-class Weight(IntEnum):
-    """How much an error that fits no signature counts for."""
+class ErrorSeverity(IntEnum):
+    """The types of error that match no signature. The type that is most likely to be the root cause comes first."""
 
-    CRASH = 0  # it has a traceback
-    LINE = 1  # it has none
-    SURVIVED = 2  # the job went on after it
-    ALARM = 3  # a line that is only marked as an error
+    WITH_TRACEBACK = 0
+    WITHOUT_TRACEBACK = 1
+    SURVIVED = 2  # the job continued after the error
+    ERROR_LINE = 3  # a line that is marked as an error, but names no exception
 
 
-def _earlier(known: Sighting | None, new: Sighting) -> Sighting:
-    """Of two ranks' copies of one error, the one whose frames were found."""
-    if known and known.quote.text == new.quote.text and (known.location is None) != (new.location is None):
-        return known if known.location else new
-    return known if known and known.quote <= new.quote else new
+def preferred_occurrence(old: Occurrence | None, new: Occurrence) -> Occurrence:
+    """Return the earlier occurrence. But if both have the same text and only one has a location, return that one."""
+    if old and old.quote.text == new.quote.text and (old.location is None) != (new.location is None):
+        return old if old.location else new
+    return old if old and old.quote <= new.quote else new
+
+
+def _sort_key(confidence: Confidence, occurrence: Occurrence, may_follow: bool) -> tuple[bool, bool, int, bool, Quote]:
+    """Return a key that puts first the occurrence that is the best evidence for a match."""
+    return confidence == "possible", may_follow, uncertainty(confidence), occurrence.location is None, occurrence.quote
 
 
 @dataclass
-class Copies:
-    case: CatalogItem
+class MatchGroup:
+    """All the occurrences that match one case or known error. `best` is the one that the diagnosis quotes."""
+
+    item: CatalogItem
     confidence: Confidence
-    best: Sighting
-    may_follow: bool = False  # from another failure
+    best: Occurrence
+    may_follow: bool = False  # True if another failure could have caused this one
     ranks: set[int] = field(default_factory=set)
-    places: set[tuple[int, int]] = field(default_factory=set)
+    line_ids: set[tuple[int, int]] = field(default_factory=set)
     facts: list[str] = field(default_factory=list)
 
-    def add(self, confidence: Confidence, sighting: Sighting, may_follow: bool) -> None:
-        def merit(confidence: Confidence, sighting: Sighting, may_follow: bool) -> tuple[bool, bool, int, bool, Quote]:
-            return confidence == "possible", may_follow, doubt(confidence), sighting.location is None, sighting.quote
+    def __post_init__(self) -> None:
+        self.add(self.confidence, self.best, self.may_follow)
 
-        if merit(confidence, sighting, may_follow) < merit(self.confidence, self.best, self.may_follow):
-            self.confidence, self.best, self.may_follow = confidence, sighting, may_follow
-        if sighting.rank is not None:
-            self.ranks.add(sighting.rank)
-        self.places.add((sighting.quote.source_index, sighting.quote.line))
+    def add(self, confidence: Confidence, occurrence: Occurrence, may_follow: bool) -> None:
+        if _sort_key(confidence, occurrence, may_follow) < _sort_key(self.confidence, self.best, self.may_follow):
+            self.confidence, self.best, self.may_follow = confidence, occurrence, may_follow
+        if occurrence.rank is not None:
+            self.ranks.add(occurrence.rank)
+        self.line_ids.add(occurrence.quote.line_id)
 
-    def match(self) -> Match:
+    def to_match(self) -> Match:
         best = self.best
-        quotes = {quote.text: quote for quote in (best.support, best.quote) if quote}
-        evidence = sorted(quotes.values(), key=lambda quote: quote is not best.quote)
-        facts = facts_of(self.case.record.signature, best) + self.facts
-        ranks, copies = sorted(self.ranks), len(self.places)
-        return Match(self.case, self.confidence, evidence, best.location, best.rank, ranks, copies, facts)
+        evidence = [best.quote, best.support] if best.support and best.support.text != best.quote.text else [best.quote]
+        facts = error_details(self.item, best) + self.facts
+        copies = len(self.line_ids)
+        return Match(self.item, self.confidence, evidence, best.location, best.rank, sorted(self.ranks), copies, facts)
 
 
-def single(case: CatalogItem, sighting: Sighting) -> Copies:
-    copies = Copies(case, "possible", sighting)
-    copies.add("possible", sighting, False)
-    return copies
+class Observations:
+    """Everything that was found in a log so far.
 
+    Attributes:
+        matches: The causes that a signature matched, by id.
+        symptoms: The first occurrence of each secondary error, wrapper and timeout, by id.
+        unmatched: The first error of each severity that no signature matched.
+        last_tracebacks: Each rank's last error that has a traceback and that no signature matched.
+        exits: The process exits that launchers, schedulers and shells reported.
+        truncation: The last line of the log, if the log ends inside a traceback.
+        guesses: The causes that the last frame of that traceback suggests, by id.
+        nccl_warning: The NCCL warning that is most likely to explain the failure.
+        watchdogs: What the ranks' NCCL watchdogs printed.
+    """
 
-class Findings:
     def __init__(self) -> None:
-        self.copies: dict[str, Copies] = {}
-        self.symptoms: dict[str, Sighting] = {}  # by the id of an entry that is no cause
-        self.unknown: dict[Weight, Sighting] = {}
-        self.last_crashes: dict[int | None, Sighting] = {}  # by rank
-        self.endings: dict[Ending, Sighting] = {}
-        self.guesses: dict[str, Copies] = {}
-        self.cut: Sighting | None = None
+        self.matches: dict[str, MatchGroup] = {}
+        self.symptoms: dict[str, Occurrence] = {}
+        self.unmatched: dict[ErrorSeverity, Occurrence] = {}
+        self.last_tracebacks: dict[int | None, Occurrence] = {}
+        self.exits: dict[ProcessExit, Occurrence] = {}
+        self.truncation: Occurrence | None = None
+        self.guesses: dict[str, MatchGroup] = {}
         self.nccl_warning: NcclWarning | None = None
-        self.watchdogs = Watchdogs()
+        self.watchdogs = WatchdogReports()
 
     @property
     def rank_count(self) -> int:
-        """Grows whenever a failure is seen on one more rank."""
-        return sum(len(copies.ranks) for copies in self.copies.values()) + self.watchdogs.rank_count
+        """Return a number that increases each time a failure is found on one more rank."""
+        return sum(len(group.ranks) for group in self.matches.values()) + self.watchdogs.rank_count
 
-    def add_match(
-        self, case: CatalogItem, confidence: Confidence, sighting: Sighting, may_follow: bool = False
-    ) -> None:
-        copies = self.copies.setdefault(case.id, Copies(case, confidence, sighting, may_follow))
-        copies.add(confidence, sighting, may_follow)
+    def add_match(self, item: CatalogItem, confidence: Confidence, where: Occurrence, may_follow: bool = False) -> None:
+        if item.id in self.matches:
+            self.matches[item.id].add(confidence, where, may_follow)
+        else:
+            self.matches[item.id] = MatchGroup(item, confidence, where, may_follow)
 
-    def add_symptom(self, entry: KnownError, sighting: Sighting) -> None:
-        self.symptoms[entry.id] = _earlier(self.symptoms.get(entry.id), sighting)
+    def add_symptom(self, known_error_id: str, occurrence: Occurrence) -> None:
+        self.symptoms[known_error_id] = preferred_occurrence(self.symptoms.get(known_error_id), occurrence)
 
-    def add_unknown_error(self, weight: Weight, sighting: Sighting) -> None:
-        self.unknown[weight] = _earlier(self.unknown.get(weight), sighting)
-        known = self.last_crashes.get(sighting.rank)
-        if weight == Weight.CRASH and (not known or known.quote < sighting.quote):
-            self.last_crashes[sighting.rank] = sighting
+    def add_unmatched(self, severity: ErrorSeverity, occurrence: Occurrence) -> None:
+        self.unmatched[severity] = preferred_occurrence(self.unmatched.get(severity), occurrence)
+        last = self.last_tracebacks.get(occurrence.rank)
+        if severity == ErrorSeverity.WITH_TRACEBACK and (not last or last.quote < occurrence.quote):
+            self.last_tracebacks[occurrence.rank] = occurrence
 
-    def add_ending(self, ending: Ending, sighting: Sighting) -> None:
-        self.endings[ending] = _earlier(self.endings.get(ending), sighting)
-
-    def add_nccl_warning(self, warning: NcclWarning) -> None:
-        self.nccl_warning = min(self.nccl_warning or warning, warning)
-
-    def add_cut_traceback(self, sighting: Sighting) -> None:
-        self.cut = _earlier(self.cut, sighting)
-
-    def add_guess(self, case: CatalogItem, sighting: Sighting) -> None:
-        self.guesses.setdefault(case.id, single(case, sighting))
+    def add_exit(self, process_exit: ProcessExit, occurrence: Occurrence) -> None:
+        self.exits[process_exit] = preferred_occurrence(self.exits.get(process_exit), occurrence)

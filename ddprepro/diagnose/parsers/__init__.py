@@ -1,1 +1,1 @@
-"""Each of these modules parses one kind of message from a window of a log."""
+"""Each of these modules parses one type of message, such as exceptions or NCCL warnings, from a window of a log."""

@@ -1,88 +1,90 @@
-"""What an error's own figures say, beyond the page of its family."""
+"""Extracting devices, memory sizes and collectives from an error message, and stating them in plain sentences."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from ddprepro.catalog.signature import Signature
-from ddprepro.diagnose.model import Sighting
+from ddprepro.catalog.selection import CatalogItem
+from ddprepro.diagnose.model import Occurrence
 
 _DEVICE = r"\bcuda:\d{1,3}|\bcpu\b|torch\.(?:cuda\.)?\w+Tensor|\d{1,3}(?= does not equal)|(?<=does not equal )\d{1,3}"
-_LONGEST_SENTENCE = 260
-_UNITS = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+_MAX_SENTENCE_CHARS = 260
+_BYTES_PER_UNIT = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _SIZE = r"(\d{1,12}(?:\.\d{1,2})?) (bytes|[KMG]iB)"
-# A process's own CUDA context and NCCL's buffers are outside torch's count too, and can take about this much.
-_OWN_OVERHEAD = 3 * 2**30
+_MAX_OVERHEAD_BYTES = 3 * 2**30  # for a process's CUDA context and NCCL buffers, which torch does not count
 
 
-def _device(word: str) -> str:
+def _device_name(word: str) -> str:
     if word.startswith("torch."):
         return "a GPU" if ".cuda." in word else "cpu"
     return f"cuda:{word}" if word.isdigit() else word
 
 
-def _devices(said: str, location: str | None) -> Iterator[str]:
-    line = said.partition("\n")[0][:_LONGEST_SENTENCE].replace("either on cpu or", "")
-    names = list(dict.fromkeys(map(_device, re.findall(_DEVICE, line))))
-    if len(names) >= 2:
-        yield f"Tensors on {names[0]} and on {names[1]} met" + (f" at {location}." if location else ".")
+def _device_details(error: Occurrence) -> Iterator[str]:
+    line = error.error_text.partition("\n")[0][:_MAX_SENTENCE_CHARS].replace("either on cpu or", "")
+    devices = list(dict.fromkeys(map(_device_name, re.findall(_DEVICE, line))))
+    if len(devices) >= 2:
+        operation = f"An operation at {error.location}" if error.location else "An operation"
+        yield f"{operation} received one tensor on {devices[0]} and another on {devices[1]}."
 
 
-def _size(said: str, *patterns: str) -> float | None:
-    found = next(filter(None, (re.search(pattern.format(_SIZE), said) for pattern in patterns)), None)
-    return float(found[1]) * _UNITS[found[2]] if found else None
+def _find_bytes(message: str, *patterns: str) -> float | None:
+    """Return the size that the first matching pattern finds. Each pattern has {} in the place of the size."""
+    match = next(filter(None, (re.search(pattern.format(_SIZE), message) for pattern in patterns)), None)
+    return float(match[1]) * _BYTES_PER_UNIT[match[2]] if match else None
 
 
 def _gib(size: float) -> str:
     return f"{size / 2**30:.1f} GiB"
 
 
-def _card(said: str, _: str | None) -> Iterator[str]:
-    said = " ".join(said.split())
-    wanted = _size(said, "Tried to allocate {}")
-    total = _size(said, "{} total capacity", "total capaci?ty of {}")
-    free = _size(said, "{} (?:is )?free")
-    used = _size(said, "{} already allocated", "{} is allocated by PyTorch")
-    unused = _size(said, "{} cached", "{} is reserved by PyTorch but unallocated")
-    if used is not None and (reserved := _size(said, "{} reserved in total")) is not None:
+def _oom_details(error: Occurrence) -> Iterator[str]:
+    """Say what occupies the GPU's memory, according to a CUDA out-of-memory message.
+
+    In a container, the message lists the failing process as if it were another one. It is taken to be the smallest
+    listed process that is large enough to contain the memory that torch has reserved.
+    """
+    message = " ".join(error.error_text.split())
+    requested = _find_bytes(message, "Tried to allocate {}")
+    total = _find_bytes(message, "{} total capacity", "total capaci?ty of {}")
+    free = _find_bytes(message, "{} (?:is )?free")
+    used = _find_bytes(message, "{} already allocated", "{} is allocated by PyTorch")
+    unused = _find_bytes(message, "{} cached", "{} is reserved by PyTorch but unallocated")
+    if used is not None and (reserved := _find_bytes(message, "{} reserved in total")) is not None:
         unused = reserved - used
-    if wanted is None or total is None:
+    if requested is None or total is None:
         return
-    if wanted > total:
-        yield f"One request, of {_gib(wanted)}, is more than the whole card's {_gib(total)}."
-    if wanted > total or free is None or used is None or unused is None:
+    if requested > total:
+        yield f"A single allocation of {_gib(requested)} is larger than the GPU's total memory of {_gib(total)}."
+    if requested > total or free is None or used is None or unused is None:
         return
-    # In a container the message lists this very process as another: the smallest that could hold what torch has.
-    listed = [float(size) * _UNITS[unit] for size, unit in re.findall(rf"Process \d+ has {_SIZE}", said)]
-    own = _size(said, "this process has {}") or min((size for size in listed if size >= used + unused), default=None)
-    others = total - free - (used + unused if own is None else own)
-    yield f"This process's tensors hold {_gib(used)} of the card's {_gib(total)}."
-    if own is not None and others > max(wanted - free, total / 20):
-        yield f"Other processes hold {_gib(others)}: another job, or other ranks on this card."
-    elif own is None and others > max(wanted - free, _OWN_OVERHEAD, total / 10):
-        yield f"{_gib(others)} is held outside its allocator, most likely by other processes."
-    elif unused > max(wanted, total / 10):
-        yield f"{_gib(unused)} more is reserved but unused, in pieces that are too small for the request."
+    listed = [float(size) * _BYTES_PER_UNIT[unit] for size, unit in re.findall(rf"Process \d+ has {_SIZE}", message)]
+    smallest_fit = min((size for size in listed if size >= used + unused), default=None)
+    this_process = _find_bytes(message, "this process has {}") or smallest_fit
+    others = total - free - (used + unused if this_process is None else this_process)
+    yield f"The tensors of this process use {_gib(used)} of the GPU's {_gib(total)}."
+    if this_process is not None and others > max(requested - free, total / 20):
+        yield f"Other processes use {_gib(others)}. They belong to another job, or are other ranks on the same GPU."
+    elif this_process is None and others > max(requested - free, _MAX_OVERHEAD_BYTES, total / 10):
+        yield f"Another {_gib(others)} is in use outside this process's torch allocator, probably by other processes."
+    elif unused > max(requested, total / 10):
+        yield f"Another {_gib(unused)} is reserved but unused. It is split into blocks too small for this allocation."
 
 
-def _collectives(said: str, _: str | None) -> Iterator[str]:
-    sides = re.findall(
+def _collective_details(error: Occurrence) -> Iterator[str]:
+    """Say which collective each rank was running, according to torch's report of a collective mismatch."""
+    fingerprints = re.findall(
         r"Rank (\d{1,6}) is running (?:inconsistent )?collective: CollectiveFingerPrint\("
         r"(?:SequenceNumber=(\d{1,12}),? ?)?OpType=(\w{1,40})(?:, TensorShape=(\[[\d, ]{0,80}\]))?",
-        " ".join(said.split()),
+        " ".join(error.error_text.split()),
     )
-    for rank, number, operation, shape in sides[:2]:
-        if number != "0" or shape:  # a side that torch could not decode is printed as number 0
-            call = operation + (f" of shape {shape}" if shape else "")
-            yield f"Rank {rank} is in {call}" + (f", its collective {number}." if number else ".")
+    for rank, number, operation, shape in fingerprints[:2]:
+        if number != "0" or shape:  # torch prints number 0 for a fingerprint that it could not decode
+            collective = f"{operation} with shape {shape}" if shape else operation
+            yield f"Rank {rank} called {collective}" + (f" as its collective {number}." if number else ".")
 
 
-_READERS: dict[str, Callable[[str, str | None], Iterator[str]]] = {
-    "devices": _devices,
-    "gpu_memory": _card,
-    "collectives": _collectives,
-}
-
-
-def facts_of(signature: Signature | None, sighting: Sighting) -> list[str]:
-    reader = _READERS[signature.details] if signature and signature.details else None
-    return list(reader(sighting.said, sighting.location)) if reader else []
+def error_details(item: CatalogItem, error: Occurrence) -> list[str]:
+    """Return sentences about the values in an error, if the `details` key of the item's signature asks for them."""
+    parsers = {"devices": _device_details, "gpu_memory": _oom_details, "collectives": _collective_details}
+    signature = item.record.signature
+    return list(parsers[signature.details](error)) if signature and signature.details else []

@@ -1,19 +1,19 @@
-"""NCCL's own warning, which holds the reason that torch's error leaves out."""
+"""Finding NCCL's warnings in a log. They often give the reason for a failure that torch's own error leaves out."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ddprepro.diagnose.model import Quote
-from ddprepro.diagnose.parsers.exceptions import NEXT_RECORD
-from ddprepro.diagnose.reading.log_window import Passage
+from ddprepro.diagnose.parsers.exceptions import NEXT_LOG_RECORD
+from ddprepro.diagnose.reading.log_window import LogWindow
 from ddprepro.text import one_line
 
 _WARNING = r"(?:NCCL WARN|(Last [Ee]rror:)) +([^\n]{8,})"
-# After an empty "Last error:" comes some other line.
+# If torch's "Last error:" is empty, the line after it is not from NCCL.
 _NOT_FROM_NCCL = r"Exception raised|Error: |This may|terminate called|Last |^[a-z]+: |%\|"
-# NCCL goes on after the first of these, and the rest only follow from a warning elsewhere.
-_SAYS_NOTHING = (
+# The warnings on the first two lines are harmless. Those on the last are only results of an earlier warning.
+_UNINFORMATIVE = (
     r"Failed to open libibverbs|Unable to (?:open|query) (?:device|port)|ibv_open_device|Could not find (?:real|a) path"
     r"|XML topology|is being ignored|User asked for|async event|wrong magic|NET/OFI"
     r"|Proxy Call to rank|\[Proxy Service|\[Service thread\]|while polling for opId|abort state|commReclaim"
@@ -22,22 +22,22 @@ _SAYS_NOTHING = (
 
 @dataclass(frozen=True, order=True)
 class NcclWarning:
-    """The most telling sorts first."""
+    """One warning from NCCL. A warning that torch repeats in its error is certainly about it, so it sorts first."""
 
-    is_apart: bool  # from the error; one that torch repeats in its error is surely about it
+    is_outside_error: bool
     quote: Quote
     text: str
 
 
-def find_warnings(passage: Passage) -> Iterator[NcclWarning]:
-    if "NCCL WARN" in passage.text or "Last " in passage.text:
-        text = re.sub(r"(?<=Last error:)\n", " ", passage.text)
-        for found in re.finditer(_WARNING, text):
-            said = found[2]
-            is_other = found[1] and (
-                NEXT_RECORD.search(said)
-                or re.search(_NOT_FROM_NCCL, said)
-                or passage.other_writer(found.start(), found.end()) < found.end()
+def find_warnings(window: LogWindow) -> Iterator[NcclWarning]:
+    if "NCCL WARN" in window.text or "Last " in window.text:
+        for match in re.finditer(_WARNING, re.sub(r"(?<=Last error:)\n", " ", window.text)):
+            last_error_label, message = match.groups()
+            is_unrelated = last_error_label and (
+                NEXT_LOG_RECORD.search(message)
+                or re.search(_NOT_FROM_NCCL, message)
+                or window.next_writer_start(match.start(), match.end()) < match.end()
             )
-            if not is_other and not re.search(_SAYS_NOTHING, said):
-                yield NcclWarning(not found[1], passage.quote(passage.position(found.start())), one_line(said, 200))
+            if not is_unrelated and not re.search(_UNINFORMATIVE, message):
+                quote = window.quote(window.position(match.start()))
+                yield NcclWarning(not last_error_label, quote, one_line(message, 200))

@@ -1,123 +1,133 @@
-"""Comparing what the ranks' NCCL watchdogs printed."""
+"""Comparing the timeout messages of the ranks' NCCL watchdogs, to find a collective mismatch or a rank that is behind.
+
+The rank inside a watchdog message is the rank within its process group. Only the line's prefix has the global rank.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ddprepro.diagnose.model import Sighting
-from ddprepro.diagnose.reading.log_window import Passage
+from ddprepro.diagnose.model import Occurrence
+from ddprepro.diagnose.reading.log_window import LogWindow
 from ddprepro.text import name_ranks
 
-# The rank in these lines counts within the group; only the line's label gives the rank in the job.
 _GROUP = r"\[(?:PG (?:ID \d+ PG GUID )?(?P<group>\w{1,64}) ?(?:\([^)\n]{0,80}\))? )?Rank (?P<rank>\d{1,6})\] "
-_TIMED_OUT = (
+_TIMEOUT = (
     _GROUP + r"Watchdog caught collective operation timeout: WorkNCCL\(SeqNum=(?P<number>\d{1,12}), "
     r"OpType=(?P<operation>\w{1,40}),(?: NumelIn=(?P<size>\d{1,20}),)?"
 )
-_PROGRESS = _GROUP + r"[^\n\[]{0,300}?[Ll]ast enqueued (?:NCCL )?work: (?P<enqueued>-?\d{1,12})"
-_UNNUMBERED = (
+_LAST_ENQUEUED = _GROUP + r"[^\n\[]{0,300}?[Ll]ast enqueued (?:NCCL )?work: (?P<enqueued>-?\d{1,12})"
+_TIMEOUT_WITHOUT_NUMBER = (
     r"\[rank=(?P<rank>\d{1,6})\][^\n]{0,100}Operation timed out after"
     r"|Aborting process on rank (?P<aborted>\d{1,6}) due to timeout"
 )
-# The sides of these differ by design.
-_ASYMMETRIC = ("SEND", "RECV", "RECVANYSOURCE", "COALESCED")
-_SAME_SIZE = ("ALLREDUCE", "BROADCAST", "REDUCE", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
-_MAX_NAMED = 4
+_ASYMMETRIC_OPERATIONS = ("SEND", "RECV", "RECVANYSOURCE", "COALESCED")  # these differ between ranks by design
+_SAME_SIZE_OPERATIONS = ("ALLREDUCE", "BROADCAST", "REDUCE", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
+_MAX_LISTED_COLLECTIVES = 4
 
 
 @dataclass(frozen=True, order=True)
-class _Work:
+class _TimedOutCollective:
+    """The collective in which a rank timed out. `number` is its sequence number in its process group."""
+
     number: int
     operation: str
     size: str | None = field(compare=False)
 
-    @property
-    def identity(self) -> tuple[str, str | None]:
-        return self.operation, self.size if self.operation in _SAME_SIZE else None
-
     def describe(self) -> str:
-        return self.operation + (f" of {int(self.size):,} element{'s' * (self.size != '1')}" if self.size else "")
+        if not self.size:
+            return self.operation
+        return f"{self.operation} of {int(self.size):,} {'element' if self.size == '1' else 'elements'}"
 
 
-class Watchdogs:
+class WatchdogReports:
+    """What the NCCL watchdogs of all the ranks printed."""
+
     def __init__(self) -> None:
-        self.first: Sighting | None = None
+        self.first_timeout: Occurrence | None = None
         self._timed_out: set[int] = set()
-        self._work: dict[int, _Work] = {}  # the earliest of each rank's that timed out
-        self._enqueued: dict[int, int] = {}
+        self._collectives: dict[int, _TimedOutCollective] = {}  # each rank's earliest collective that timed out
+        self._last_enqueued: dict[int, int] = {}
         self._groups: set[str] = set()
         self._has_subgroups = False
 
-    def read(self, passage: Passage) -> None:
-        for rank, found in self._lines(passage, "Watchdog caught", _TIMED_OUT):
-            work = _Work(int(found["number"]), found["operation"], found["size"])
-            self._work[rank] = min(work, self._work.get(rank, work))
+    def read(self, window: LogWindow) -> None:
+        for rank, match in self._find_lines(window, "Watchdog caught", _TIMEOUT):
+            collective = _TimedOutCollective(int(match["number"]), match["operation"], match["size"])
+            self._collectives[rank] = min(collective, self._collectives.get(rank, collective))
             self._timed_out.add(rank)
-            self.first = self.first or passage.sighting(passage.position(found.start("operation")))
-        for rank, found in self._lines(passage, "ast enqueued", _PROGRESS):
-            self._enqueued.setdefault(rank, int(found["enqueued"]))
-            self._groups.add(found["group"] or "0")
-        self._timed_out.update(rank for rank, _ in self._lines(passage, " time", _UNNUMBERED))
+            self.first_timeout = self.first_timeout or window.occurrence(window.position(match.start("operation")))
+        for rank, match in self._find_lines(window, "ast enqueued", _LAST_ENQUEUED):
+            self._last_enqueued.setdefault(rank, int(match["enqueued"]))
+            self._groups.add(match["group"] or "0")
+        self._timed_out.update(rank for rank, _ in self._find_lines(window, " time", _TIMEOUT_WITHOUT_NUMBER))
 
-    def _lines(self, passage: Passage, cue: str, pattern: str) -> Iterator[tuple[int, re.Match[str]]]:
-        for found in re.finditer(pattern, passage.text) if cue in passage.text else ():
-            in_group = int(found["rank"] or found["aborted"])
-            label = passage.rank_at(passage.position(found.end() - 1))
-            self._has_subgroups |= label not in (None, in_group)
-            yield in_group if label is None else label, found
+    def _find_lines(self, window: LogWindow, keyword: str, pattern: str) -> Iterator[tuple[int, re.Match[str]]]:
+        """Yield each match of the pattern with its global rank. A window without the keyword is not searched."""
+        for match in re.finditer(pattern, window.text) if keyword in window.text else ():
+            group_rank = int(match["rank"] or match["aborted"])
+            global_rank = window.line_at(window.position(match.end() - 1)).rank
+            self._has_subgroups |= global_rank not in (None, group_rank)
+            yield group_rank if global_rank is None else global_rank, match
 
     @property
     def rank_count(self) -> int:
-        return len(self._timed_out) + len(self._enqueued)
+        return len(self._timed_out) + len(self._last_enqueued)
 
     @property
-    def _is_one_group(self) -> bool:
-        """Each group numbers its own work, so the numbers of two cannot be compared."""
+    def _is_single_group(self) -> bool:
+        """Return True if the sequence numbers can be compared. Each process group counts its own collectives."""
         return len(self._groups) <= 1 and not self._has_subgroups
 
     @property
-    def disagree(self) -> bool:
-        """Whether two ranks timed out in different collectives at one number."""
-        at_number = defaultdict(set)
-        for work in self._work.values():
-            if work.operation not in _ASYMMETRIC:
-                at_number[work.number].add(work.identity)
-        return self._is_one_group and any(len(calls) > 1 for calls in at_number.values())
+    def has_mismatch(self) -> bool:
+        """Return True if two ranks timed out in different collectives that have the same sequence number."""
+        by_number = defaultdict(set)
+        for collective in self._collectives.values():
+            if collective.operation not in _ASYMMETRIC_OPERATIONS:
+                size = collective.size if collective.operation in _SAME_SIZE_OPERATIONS else None
+                by_number[collective.number].add((collective.operation, size))
+        return self._is_single_group and any(len(variants) > 1 for variants in by_number.values())
 
     def facts(self, has_every_line: bool) -> list[str]:
-        facts = self._who_waited_where()
-        if not self._is_one_group:
-            return [*facts, "These lines come from more than one process group, so their numbers cannot be compared."]
-        if self.disagree:
-            return [*facts, "Ranks of one group that make different calls at one number cannot meet."]
-        return facts + list(self._suspects(has_every_line))
+        """Return sentences that say where each rank timed out, and what can be concluded from that."""
+        facts = list(self._describe_timeouts())
+        if not self._is_single_group:
+            return [*facts, "The ranks are in different process groups, so their collectives cannot be compared."]
+        if self.has_mismatch:
+            return [
+                *facts,
+                "This is a collective mismatch. Every rank must call the same collectives in the same order.",
+            ]
+        return [*facts, *self._describe_suspects(has_every_line)]
 
-    def _who_waited_where(self) -> list[str]:
-        ranks = defaultdict(list)
-        for rank, work in sorted(self._work.items(), key=lambda item: (item[1], item[0])):
-            ranks[f"collective {work.number}, {work.describe()}"].append(rank)
-        facts = [f"{name_ranks(some).capitalize()} timed out in {work}." for work, some in ranks.items()]
-        if not facts and self._timed_out:
-            return [f"{name_ranks(self._timed_out).capitalize()} timed out."]
-        return facts[:_MAX_NAMED] + [f"Other ranks timed out in {len(facts) - _MAX_NAMED} more."] * (
-            len(facts) > _MAX_NAMED
-        )
+    def _describe_timeouts(self) -> Iterator[str]:
+        ranks_by_collective = defaultdict(list)
+        for rank, collective in sorted(self._collectives.items(), key=lambda item: (item[1], item[0])):
+            ranks_by_collective[f"collective {collective.number} ({collective.describe()})"].append(rank)
+        for description, ranks in list(ranks_by_collective.items())[:_MAX_LISTED_COLLECTIVES]:
+            yield f"{name_ranks(ranks).capitalize()} timed out in {description}."
+        if (unlisted := len(ranks_by_collective) - _MAX_LISTED_COLLECTIVES) > 0:
+            yield f"Other ranks timed out in other collectives ({unlisted} more)."
+        if self._timed_out and not self._collectives:
+            yield f"{name_ranks(self._timed_out).capitalize()} timed out."
 
-    def _suspects(self, has_every_line: bool) -> Iterator[str]:
-        numbers = {work.number for work in self._work.values() if work.operation not in _ASYMMETRIC}
+    def _describe_suspects(self, has_every_line: bool) -> Iterator[str]:
+        """Name the ranks that the others were probably waiting for.
+
+        A rank that printed nothing is named only if at least as many ranks timed out. A paste with the lines of one
+        or two ranks says nothing about the rest.
+        """
+        collectives = self._collectives
+        numbers = {call.number for call in collectives.values() if call.operation not in _ASYMMETRIC_OPERATIONS}
         first = min(numbers, default=None)
-        absent = [
-            rank
-            for rank, enqueued in self._enqueued.items()
-            if first is not None and enqueued < first and rank not in self._timed_out
-        ]
-        silent = set(range(max(self._timed_out, default=0))) - self._timed_out - set(self._enqueued)
-        if absent:
-            yield f"{name_ranks(absent).capitalize()} had not entered collective {first}: look there first."
+        enqueued_fewer = {rank for rank, last in self._last_enqueued.items() if first is not None and last < first}
+        silent = set(range(max(self._timed_out, default=0))) - self._timed_out - set(self._last_enqueued)
+        if absent := enqueued_fewer - self._timed_out:
+            yield f"Check {name_ranks(absent)} first, which had not entered collective {first}."
         elif len(numbers) > 1:
-            behind = [rank for rank, work in self._work.items() if work.number == first]
-            yield f"Behind the rest, if all are in one group: {name_ranks(behind)}. Look there first."
-        # A paste of one or two ranks' lines says nothing of the others.
+            behind = name_ranks(rank for rank, collective in collectives.items() if collective.number == first)
+            yield f"If there is one process group, check {behind} first, which timed out in an earlier collective."
         elif has_every_line and 0 < len(silent) <= len(self._timed_out):
-            yield f"No time-out from {name_ranks(silent)}. If this is the whole job's log, look there first."
+            yield f"If this is the whole job's log, check {name_ranks(silent)} first, which reported no timeout."

@@ -1,15 +1,16 @@
-"""Which signal ended which process, in the words of each launcher, scheduler and shell."""
+"""Parsing the lines in which launchers, schedulers and shells report that a process failed or was killed."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from ddprepro.diagnose.reading.log_window import Passage
-from ddprepro.diagnose.reading.quoted_source import is_echo
+from ddprepro.diagnose.model import ProcessExit
+from ddprepro.diagnose.reading.log_window import LogWindow
+from ddprepro.diagnose.reading.quoted_source import is_quoted_source
 
-# Linux's numbers, whatever system reads the log.
-_NUMBERS = {
+# These are Linux's signal numbers, whichever system reads the log.
+_BY_NUMBER = {
     1: "SIGHUP",
     4: "SIGILL",
     6: "SIGABRT",
@@ -19,10 +20,10 @@ _NUMBERS = {
     11: "SIGSEGV",
     15: "SIGTERM",
 }
-# A shell adds 128 to the signal's number, and a negative status wraps round to 256 less it.
-_PASSED_ON = {status: _NUMBERS[number] for number in (6, 7, 9, 11) for status in (128 + number, 256 - number)}
-_WINDOWS_CODES = {0xC0000005: "SIGSEGV", 0xC00000FD: "SIGSEGV", 0xC0000409: "SIGABRT", 0xC0000374: "SIGABRT"}
-_WORDS = {
+# A shell reports signal N as exit status 128 + N. A program that exits with status -N gets 256 - N.
+_BY_EXIT_STATUS = {status: _BY_NUMBER[number] for number in (6, 7, 9, 11) for status in (128 + number, 256 - number)}
+_BY_WINDOWS_CODE = {0xC0000005: "SIGSEGV", 0xC00000FD: "SIGSEGV", 0xC0000409: "SIGABRT", 0xC0000374: "SIGABRT"}
+_BY_DESCRIPTION = {
     "Killed": "SIGKILL",
     "Segmentation fault": "SIGSEGV",
     "Bus error": "SIGBUS",
@@ -31,102 +32,92 @@ _WORDS = {
     "Illegal instruction": "SIGILL",
     "Floating point exception": "SIGFPE",
 }
-_PARTS = {
+_FIELDS = {
     "code": r"(?P<code>-?\d{1,10})\b",
     "number": r"(?P<number>\d{1,2})\b",
     "name": r"(?P<name>SIG[A-Z]{3,4})\b",
-    "words": f"(?P<words>{'|'.join(_WORDS)})",
+    "words": f"(?P<words>{'|'.join(_BY_DESCRIPTION)})",
     "rank": r"(?P<rank>\d{1,6})\b",
 }
 
 
 @dataclass(frozen=True)
-class _Form:
-    cue: str  # plain text that the form holds, so that a log compiles only the patterns that it may need
+class _Format:
+    """One way in which a program reports a process exit. ProcessExit explains `label` and `failed_first`."""
+
+    keyword: str  # the pattern is compiled only for a log that contains this text
     pattern: str
-    who: str = "a process"
-    # A launcher's word on who failed first outweighs a report of any death, which may be the launcher's own doing.
-    is_verdict: bool = False
-    only_first: bool = False  # the later ones are of the processes that it then ended
+    label: str = "a process"
+    failed_first: bool = False
+    only_first: bool = False  # True if later reports are about processes that this program killed itself
 
 
-_SUMMARY_ROW = r"rank\s*: {rank} \(local_rank: \d+\)\s+exitcode\s*: {code}"
+_TORCHRUN_ROW = r"rank\s*: {rank} \(local_rank: \d+\)\s+exitcode\s*: {code}"
+_LIGHTNING = r"(?:\[rank: {rank}\] )?Child process with PID \d+ terminated with code {code}"
+_MPIRUN = r"process rank {rank} with PID \d+ on node \S+\s+exited on signal {number}"
 _SRUN = r"srun: error: \S+ (?:task {rank}|(?P<tasks>tasks [\d,-]{{1,80}})): "
-_FORMS = [
-    _Form("Root Cause", r"Root Cause[^\[]{{0,80}}\[0\]:.{{0,200}}?" + _SUMMARY_ROW, "rank {}", True),
-    _Form("failed (exitcode", r"failed \(exitcode: {code}\)(?: local_rank: {rank})?", "local rank {}", True),
-    _Form("terminated with", r"process {rank} terminated with (?:signal {name}|exit code {code})", "process {}", True),
-    _Form(
-        "terminated with",
-        r"(?:\[rank: {rank}\] )?Child process with PID \d+ terminated with code {code}",
-        "rank {}",
-        True,
+_SHELL = r"(?:^ ?|(?:/s|/it|\d)\]|line \d+: +\d+ +){words}(?: \(core dumped\)|  |[ \t]*$)"
+_FORMATS = [
+    _Format("Root Cause", r"Root Cause[^\[]{{0,80}}\[0\]:.{{0,200}}?" + _TORCHRUN_ROW, "rank {}", True),
+    _Format("failed (exitcode", r"failed \(exitcode: {code}\)(?: local_rank: {rank})?", "local rank {}", True),
+    _Format(
+        "terminated with", r"process {rank} terminated with (?:signal {name}|exit code {code})", "process {}", True
     ),
-    _Form("exits with return code", r"exits with return code (?:= )?{code}", "a rank", True),
-    _Form("died, exit code", r"died, exit code: {code}", "a worker", True),
-    _Form("died with <", r"died with <Signals\.{name}", is_verdict=True),
-    _Form(
-        "exited on signal", r"process rank {rank} with PID \d+ on node \S+\s+exited on signal {number}", "rank {}", True
-    ),
-    _Form("killed by signal", r"is killed by signal: {words}", "a DataLoader worker", True),
-    _Form("<Signals.", r"<Signals\.{name}: \d"),
-    _Form("death signal", r"Received (?:Signals\.{name}|{number}) death signal", "the launcher", True),
-    _Form("got signal", r"SignalException: Process \d+ got signal: {number}", "the launcher", True),
-    _Form("exitcode", _SUMMARY_ROW, "rank {}"),
-    _Form("exitcode", r"exitcode\s*: {code}"),
-    _Form("received by PID", r"Signal \d+ \({name}\) received by PID"),
-    _Form("srun: error", _SRUN + r"(?:{words}|Exited with exit code {code})", "task {}", True, only_first=True),
-    _Form("CANCELLED AT", r"JOB \d+ (?:ON \S+ )?(?P<words>CANCELLED) AT", "the job", True),
-    _Form("Caught signal", r"Caught signal {number}"),
-    _Form("Program ", r"Program (?:terminated with|received) signal (?:{name}|{number})"),
-    _Form("Signal: ", r"\] Signal: {words}"),
-    _Form("Fatal Python error", r"Fatal Python error: {words}"),
-    _Form("with exit code", r"(?:Process finished|command terminated|^ ?Exited) with exit code {code}"),
-    # Other negative codes, such as -1, are often a program's own.
-    _Form("eturn code", r"[Rr]eturn code:? (?=-(?:6|7|9|11)\b){code}"),
-    _Form(" killed  ", r"^ ?(?:zsh:|\[\d+\] +\d+) (?P<words>killed)  "),
-    *(
-        _Form(words, r"(?:^ ?|(?:/s|/it|\d)\]|line \d+: +\d+ +){words}(?: \(core dumped\)|  |[ \t]*$)")
-        for words in _WORDS
-    ),
+    _Format("terminated with", _LIGHTNING, "rank {}", True),
+    _Format("exits with return code", r"exits with return code (?:= )?{code}", "a rank", True),
+    _Format("died, exit code", r"died, exit code: {code}", "a worker", True),
+    _Format("died with <", r"died with <Signals\.{name}", failed_first=True),
+    _Format("exited on signal", _MPIRUN, "rank {}", True),
+    _Format("killed by signal", r"is killed by signal: {words}", "a DataLoader worker", True),
+    _Format("<Signals.", r"<Signals\.{name}: \d"),
+    _Format("death signal", r"Received (?:Signals\.{name}|{number}) death signal", "the launcher", True),
+    _Format("got signal", r"SignalException: Process \d+ got signal: {number}", "the launcher", True),
+    _Format("exitcode", _TORCHRUN_ROW, "rank {}"),
+    _Format("exitcode", r"exitcode\s*: {code}"),
+    _Format("received by PID", r"Signal \d+ \({name}\) received by PID"),
+    _Format("srun: error", _SRUN + r"(?:{words}|Exited with exit code {code})", "task {}", True, only_first=True),
+    _Format("CANCELLED AT", r"JOB \d+ (?:ON \S+ )?(?P<words>CANCELLED) AT", "the job", True),
+    _Format("Caught signal", r"Caught signal {number}"),
+    _Format("Program ", r"Program (?:terminated with|received) signal (?:{name}|{number})"),
+    _Format("Signal: ", r"\] Signal: {words}"),
+    _Format("Fatal Python error", r"Fatal Python error: {words}"),
+    _Format("with exit code", r"(?:Process finished|command terminated|^ ?Exited) with exit code {code}"),
+    # Other negative codes, such as -1, are often a program's own error codes and not signals.
+    _Format("eturn code", r"[Rr]eturn code:? (?=-(?:6|7|9|11)\b){code}"),
+    _Format(" killed  ", r"^ ?(?:zsh:|\[\d+\] +\d+) (?P<words>killed)  "),
+    *(_Format(words, _SHELL) for words in _BY_DESCRIPTION),
 ]
-CUES = sorted({form.cue for form in _FORMS})
-_MAX_COPIES = 1024
+EXIT_KEYWORDS = sorted({form.keyword for form in _FORMATS})
+_MAX_MATCHES_PER_FORMAT = 1024
 
 
-@dataclass(frozen=True)
-class Ending:
-    signal: str | None  # None for an exit status of the process's own choosing
-    who: str  # with {} for the rank
-    rank: int | None
-    is_verdict: bool
-
-
-def _signal(said: dict[str, str | None]) -> str | None:
-    if code := said.get("code"):
+def _signal_name(fields: dict[str, str | None]) -> str | None:
+    """Return the signal that a report gives as an exit code, a number, a name or a description."""
+    if code := fields.get("code"):
         status = int(code)
-        return _NUMBERS.get(-status) or _PASSED_ON.get(status) or _WINDOWS_CODES.get(status % 2**32)
-    if number := said.get("number"):
-        return _NUMBERS.get(int(number))
-    words = (said.get("words") or "").capitalize()
-    return "SIGTERM" if words == "Cancelled" else said.get("name") or _WORDS[words]
+        return _BY_NUMBER.get(-status) or _BY_EXIT_STATUS.get(status) or _BY_WINDOWS_CODE.get(status % 2**32)
+    if number := fields.get("number"):
+        return _BY_NUMBER.get(int(number))
+    words = (fields.get("words") or "").capitalize()
+    return "SIGTERM" if words == "Cancelled" else fields.get("name") or _BY_DESCRIPTION[words]
 
 
-def find_endings(passage: Passage) -> Iterator[tuple[int, Ending]]:
-    """Each with the position of the signal's name or number."""
-    text, places = passage.text, set[int]()
-    for form in (form for form in _FORMS if form.cue in text):
-        copies = re.finditer(form.pattern.format(**_PARTS), text, re.MULTILINE | re.DOTALL)
-        for found in islice(copies, 1 if form.only_first else _MAX_COPIES):
-            said = found.groupdict()
-            index = next(found.start(part) for part in ("code", "number", "name", "words") if said.get(part))
-            position = passage.position(index)
-            if index in places or not passage.owns(position) or is_echo(text, found.start()):
+def find_exits(window: LogWindow) -> Iterator[tuple[int, ProcessExit]]:
+    """Yield each report of a process exit, with the position of its signal or exit code."""
+    text = window.text
+    reported: set[int] = set()
+    for form in (form for form in _FORMATS if form.keyword in text):
+        matches = re.finditer(form.pattern.format(**_FIELDS), text, re.MULTILINE | re.DOTALL)
+        for match in islice(matches, 1 if form.only_first else _MAX_MATCHES_PER_FORMAT):
+            fields = match.groupdict()
+            index = next(match.start(name) for name in ("code", "number", "name", "words") if fields.get(name))
+            position = window.position(index)
+            if index in reported or not window.is_in_core(position) or is_quoted_source(text, match.start()):
                 continue
-            if form.only_first and said["words"] == "Killed" and "CANCELLED AT" in text[:index]:
-                continue  # by Slurm, which gives a cancelled step a little time to end
-            places.add(index)
-            rank = int(said["rank"]) if said.get("rank") else None
-            who = said.get("tasks") or ("a rank" if rank is None and "{}" in form.who else form.who)
-            if said.get("code") != "0":
-                yield position, Ending(_signal(said), who, rank, form.is_verdict)
+            if form.only_first and fields["words"] == "Killed" and "CANCELLED AT" in text[:index]:
+                continue  # Slurm itself kills the tasks of a cancelled job that do not exit in time
+            reported.add(index)
+            rank = int(fields["rank"]) if fields.get("rank") else None
+            label = "a rank" if rank is None and "{}" in form.label else form.label
+            if fields.get("code") != "0":
+                yield position, ProcessExit(_signal_name(fields), fields.get("tasks") or label, rank, form.failed_first)

@@ -1,4 +1,4 @@
-"""Setting aside, from among the logs, what shows a job's state: Flight Recorder dumps, and py-spy's stacks."""
+"""Detecting Flight Recorder dumps and py-spy stacks among the inputs, so that they can be analysed separately."""
 
 import io
 import re
@@ -8,35 +8,38 @@ from itertools import islice
 
 from ddprepro.errors import UsageError
 
-_PICKLE = re.compile(rb"\x80[\x02-\x05]")
+_PICKLE_HEADER = re.compile(rb"\x80[\x02-\x05]")
 _DUMP_KEY = re.compile(rb"entries|pg_config|pg_status")
 _PY_SPY_THREAD = re.compile(r"(?:^|[\r\n])[ \t]*Thread (\d+|0x[\dA-Fa-f]+) \((idle|active)")
-_MAX_CHUNKS_OF_STACKS = 512
+_MAX_STACK_CHUNKS = 512
 
 
 @dataclass
 class Snapshots:
-    dumps: list[str] = field(default_factory=list)  # their paths
-    stacks: dict[str, str] = field(default_factory=dict)  # each text, by its source's name
+    """The inputs that show the state of a job at one moment. They are collected while the logs are read."""
+
+    dumps: list[str] = field(default_factory=list)  # the paths of Flight Recorder dumps
+    stacks: dict[str, str] = field(default_factory=dict)  # py-spy's output, by the name of its source
     other_pickles: list[str] = field(default_factory=list)
     has_logs: bool = False
 
-    def takes_pickle(self, name: str, stream: io.BufferedReader) -> bool:
+    def collect_pickle(self, name: str, stream: io.BufferedReader) -> bool:
+        """If the stream is a pickle, remember its name and return True. The pickle is not loaded."""
         head = stream.peek()
-        if not _PICKLE.match(head):
+        if not _PICKLE_HEADER.match(head):
             return False
         if name == "-":
             raise UsageError("standard input is a binary file, not a log; give Flight Recorder dumps as a folder")
         (self.dumps if _DUMP_KEY.search(head) else self.other_pickles).append(name)
         return True
 
-    def copying_stacks(self, name: str, first: str, rest: Iterator[str]) -> Iterator[str]:
-        """The whole text, which may hold an error as well."""
-        head = [first]
-        if _PY_SPY_THREAD.search(first):
-            head += islice(rest, _MAX_CHUNKS_OF_STACKS)
+    def collect_stacks(self, name: str, first_chunk: str, other_chunks: Iterator[str]) -> Iterator[str]:
+        """Keep a copy of the text if it is py-spy's output. Yield all of it anyway, as it may also contain an error."""
+        head = [first_chunk]
+        if _PY_SPY_THREAD.search(first_chunk):
+            head += islice(other_chunks, _MAX_STACK_CHUNKS)
             self.stacks[name] = "".join(head)
         else:
             self.has_logs = True
         yield from head
-        yield from rest
+        yield from other_chunks

@@ -1,4 +1,11 @@
-"""A window, read closely: its folded text, its tracebacks, and the way back to the log's own lines."""
+"""A part of a log, prepared for searching: its normalized text, its tracebacks, and its original lines.
+
+The same text exists in three forms, and each form has its own type of index:
+
+- The raw text is as the log has it. `raw_index` returns an index into it.
+- `LogWindow.text` has no line prefixes, and has each rank's lines together. An index into it is a "text index".
+- `LogWindow.normalized` is `text` without spaces and most punctuation. An index into it is a "position".
+"""
 
 import re
 from bisect import bisect_left, bisect_right
@@ -6,217 +13,234 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
-from ddprepro.catalog.phrases import KEPT_RUN, Phrase, find_any, fold, letters
-from ddprepro.diagnose.model import Quote, Sighting
-from ddprepro.diagnose.reading.prefilter import Window
-from ddprepro.diagnose.reading.quoted_source import is_echo
-from ddprepro.diagnose.reading.rank_prefixes import Line, read_lines
-from ddprepro.diagnose.reading.traceback_frames import crash_frames, raising_package, user_frames
+from ddprepro.catalog.phrases import KEPT_CHARACTERS, Phrase, compile_message, find_any, letters_only, normalize
+from ddprepro.diagnose.model import Occurrence, Quote
+from ddprepro.diagnose.reading.prefilter import RawWindow
+from ddprepro.diagnose.reading.quoted_source import is_quoted_source
+from ddprepro.diagnose.reading.rank_prefixes import LogLine, read_lines
+from ddprepro.diagnose.reading.traceback_frames import faulthandler_frames, package_frame, user_frames
 from ddprepro.text import one_line
 
-_WORD_GOES_ON = re.compile(r"\.?_*[A-Za-z0-9]")
-# These patterns are for folded text.
-_HEADER = re.compile(r"Traceback\(mostrecentcalllast\)|Tracebackofforwardcall")
+_WORD_CONTINUES = re.compile(r"\.?_*[A-Za-z0-9]")
+_TRAINING_STEP = re.compile(r"(?:oss\W{1,4}\d|it/s|s/it|\b(?:[Ss]tep|[Ii]ter|[Ee]poch):? \[?\d).*")
+# The next five patterns are for normalized text.
+_TRACEBACK_HEADER = re.compile(r"Traceback\(mostrecentcalllast\)|Tracebackofforwardcall")
 _CHAINED = re.compile(r"(?:anotherexceptionoccurred|thefollowingexception|Original)$")
-_SPAWNED = re.compile(r"Process(\d{1,6})terminatedwiththefollowingerror$")
-_ANOMALY = re.compile(r"Errordetectedin[A-Za-z0-9]{1,80}\.$")
+_SPAWN_REPORT = re.compile(r"Process(\d{1,6})terminatedwiththefollowingerror$")
+_ANOMALY_REPORT = re.compile(r"Errordetectedin[A-Za-z0-9]{1,80}\.$")
 _FRAME = re.compile(r"\.py(?:,line\d|(?:\d{1,9},?)?in)|CellIn\[|ipythoninput")
-_LONGEST_LEAD = 120
-_LONGEST_QUOTE = 240
-_LONGEST_TRACEBACK = 20_000
-_LONGEST_SAID = 1500
-_MAX_COPIES = 64  # from one rank, in one window
+_CONTEXT_CHARS = 120
+_MAX_QUOTE_CHARS = 240
+_MAX_TRACEBACK_CHARS = 20_000
+_MAX_ERROR_TEXT_CHARS = 1500
+_MAX_COPIES_PER_RANK = 64  # of one message in one window
 
 
 @dataclass(frozen=True)
-class Traceback:
-    """The folded text from one header to the next. Chained exceptions are one traceback."""
+class TracebackText:
+    """The normalized text from one traceback header to the next. Chained exceptions count as one traceback."""
 
     start: int
     text: str
-    spawned_rank: int | None
-    _searched: dict[tuple[str, ...], int | None] = field(default_factory=dict)
+    spawned_rank: int | None  # the rank that mp.spawn names above the traceback
+    _cache: dict[tuple[str, ...], int | None] = field(default_factory=dict)
 
     def find(self, phrases: list[str]) -> int | None:
-        """The position of any of the phrases; remembered, since each copy of a message asks again."""
+        """Return the position of any of the phrases. The result is cached, as each copy of a message asks again."""
         key = tuple(phrases)
-        if key not in self._searched:
-            self._searched[key] = find_any(phrases, self.text, self.start)
-        return self._searched[key]
+        if key not in self._cache:
+            self._cache[key] = find_any(phrases, self.text, self.start)
+        return self._cache[key]
 
 
-class Passage:
-    """Positions are indexes into `folded`, unless named otherwise."""
+class LogWindow:
+    """A part of a log in which messages, frames and tracebacks can be found, and mapped back to the log's lines."""
 
-    def __init__(self, window: Window) -> None:
-        self.window = window
-        self._lines = read_lines(window.text, window.first_line)
+    def __init__(self, raw: RawWindow) -> None:
+        self._raw = raw
+        self._lines = read_lines(raw.text, raw.first_line)
         self._line_starts = [0, *accumulate(len(line.text) + 1 for line in self._lines)]
         self.text = "\n".join(line.text for line in self._lines)
-        self.folded = fold(self.text)
+        self.normalized = normalize(self.text)
 
     @cached_property
-    def _runs(self) -> tuple[list[int], list[int]]:
-        """Where each run of kept characters starts: in the folded text, and in the text."""
-        spans = [run.span() for run in KEPT_RUN.finditer(self.text)]
+    def _run_starts(self) -> tuple[list[int], list[int]]:
+        """Return the position and the text index of each run of characters that normalizing keeps."""
+        spans = [run.span() for run in KEPT_CHARACTERS.finditer(self.text)]
         return [0, *accumulate(end - start for start, end in spans)], [start for start, _ in spans] + [len(self.text)]
 
     def text_index(self, position: int) -> int:
-        folded_starts, text_starts = self._runs
-        run = bisect_right(folded_starts, position) - 1
-        return text_starts[run] + position - folded_starts[run]
+        positions, text_indexes = self._run_starts
+        run = bisect_right(positions, position) - 1
+        return text_indexes[run] + position - positions[run]
 
     def position(self, text_index: int) -> int:
-        """The position of the first kept character at or after an index of the text."""
-        folded_starts, text_starts = self._runs
-        run = bisect_left(text_starts, text_index)
-        return min(folded_starts[run], folded_starts[run - 1] + text_index - text_starts[run - 1]) if run else 0
+        """Return the position of the first character at or after a text index that normalizing keeps."""
+        positions, text_indexes = self._run_starts
+        run = bisect_left(text_indexes, text_index)
+        return min(positions[run], positions[run - 1] + text_index - text_indexes[run - 1]) if run else 0
 
     @cached_property
-    def tracebacks(self) -> list[Traceback]:
+    def tracebacks(self) -> list[TracebackText]:
+        """Split the whole window into tracebacks.
+
+        Autograd's anomaly detection prints the traceback of the forward call, and then that of the error. These two
+        count as one. A change of rank always starts a new traceback, even if its header is outside the window.
+        """
         starts: dict[int, int | None] = {0: None}
         after_anomaly = False
-        for header in _HEADER.finditer(self.folded):
-            lead = max(0, header.start() - _LONGEST_LEAD), header.start()
-            anomaly = _ANOMALY.search(self.folded, *lead)
-            if not after_anomaly and not _CHAINED.search(self.folded, *lead):
-                spawned = _SPAWNED.search(self.folded, *lead)
+        for header in _TRACEBACK_HEADER.finditer(self.normalized):
+            before = max(0, header.start() - _CONTEXT_CHARS), header.start()
+            anomaly = _ANOMALY_REPORT.search(self.normalized, *before)
+            if not after_anomaly and not _CHAINED.search(self.normalized, *before):
+                spawned = _SPAWN_REPORT.search(self.normalized, *before)
                 starts[(anomaly or header).start()] = int(spawned[1]) if spawned else None
-            # Anomaly detection prints the forward call first, and then the traceback that it belongs to.
             after_anomaly = bool(anomaly)
-        starts = dict(sorted((dict.fromkeys(self._rank_starts()) | starts).items()))
-        ends = [*list(starts)[1:], len(self.folded)]
-        return [
-            Traceback(start, self.folded[start:end], starts[start]) for start, end in zip(starts, ends, strict=True)
-        ]
+        bounds = [*sorted({*starts, *self._rank_changes()}), len(self.normalized)]
+        return [TracebackText(start, self.normalized[start:end], starts.get(start)) for start, end in pairwise(bounds)]
 
-    def _rank_starts(self) -> Iterator[int]:
-        """One rank's frames are never another's, even where its header is not in the window."""
-        writer = None
+    def _rank_changes(self) -> Iterator[int]:
+        """Yield each position where the lines of one rank end and those of another rank begin."""
+        previous_rank = None
         for line, start in zip(self._lines, self._line_starts, strict=False):
             if line.rank is not None:
-                if writer not in (None, line.rank):
+                if previous_rank not in (None, line.rank):
                     yield self.position(start)
-                writer = line.rank
+                previous_rank = line.rank
 
-    def has_header(self, position: int) -> bool:
-        return bool(_HEADER.search(self.folded, self.traceback_at(position).start, position))
+    def has_traceback_header(self, position: int) -> bool:
+        return bool(_TRACEBACK_HEADER.search(self.normalized, self.traceback_at(position).start, position))
 
-    def gist(self, stretch: range) -> str:
-        """The letters of its start, which every rank's copy shares."""
-        return letters(self.folded[stretch.start : stretch.stop])[:_LONGEST_LEAD].decode()
+    def fingerprint(self, span: range) -> str:
+        """Return the first letters of a span. They are the same in every rank's copy of an error."""
+        return letters_only(self.normalized[span.start : span.stop])[:_CONTEXT_CHARS].decode()
 
-    def traceback_at(self, position: int) -> Traceback:
+    def traceback_at(self, position: int) -> TracebackText:
         return self.tracebacks[bisect_right(self.tracebacks, position, key=lambda traceback: traceback.start) - 1]
 
     def last_frame(self, position: int) -> range:
-        """The last frame before a position, with its source lines; empty if its traceback shows none."""
-        earliest = max(self.traceback_at(position).start, position - _LONGEST_TRACEBACK)
-        number = bisect_right(self._frames, position, key=lambda frame: frame.end()) - 1
-        start = self._frames[number].start() if number >= 0 else position
+        """Return the span of the last frame before a position, with its source lines. It is empty if there is none."""
+        earliest = max(self.traceback_at(position).start, position - _MAX_TRACEBACK_CHARS)
+        index = bisect_right(self._frames, position, key=lambda frame: frame.end()) - 1
+        start = self._frames[index].start() if index >= 0 else position
         return range(start if start >= earliest else position, position)
+
+    def find_in_last_frame(self, position: int, phrases: list[str]) -> int | None:
+        frame = self.last_frame(position)
+        return find_any(phrases, self.normalized[frame.start : frame.stop], frame.start)
 
     @cached_property
     def _frames(self) -> list[re.Match[str]]:
-        return list(_FRAME.finditer(self.folded))
+        return list(_FRAME.finditer(self.normalized))
 
-    def messages(self, phrase: Phrase) -> Iterator[int]:
-        """Where a program printed the phrase, which leaves out lines of source code that hold it."""
-        copies: Counter[int | None] = Counter()
-        for start, end in phrase.spans(self.folded):
-            if phrase.ends_a_word and _WORD_GOES_ON.match(self.text, self.text_index(end - 1) + 1):
-                continue
-            if (
-                self.owns(start)
-                and not self._ends_another_word(phrase, start)
-                and not is_echo(self.text, self.text_index(start))
-            ):
-                yield start
-                copies[rank := self.rank_at(start)] += 1
-                if copies[rank] == _MAX_COPIES:
-                    return
+    @cached_property
+    def step_line_ends(self) -> list[int]:
+        """Return the text index of the end of each line that reports a training step."""
+        return [step.end() for step in _TRAINING_STEP.finditer(self.text)]
 
-    def _ends_another_word(self, phrase: Phrase, start: int) -> bool:
-        """As the rest of "srun" does in "torchrun"."""
+    def find_messages(self, messages: list[str]) -> Iterator[tuple[int, bool]]:
+        """Yield each position where one of the messages was printed, and whether it is complete enough to be sure.
+
+        A message can be incomplete only at the end of the log. A message in a line of source code does not count.
+        """
+        for phrase in map(compile_message, messages):
+            copies: Counter[int | None] = Counter()
+            for start, end in phrase.spans(self.normalized):
+                if self._was_printed(phrase, start, end):
+                    yield start, True
+                    copies[rank := self.line_at(start).rank] += 1
+                    if copies[rank] == _MAX_COPIES_PER_RANK:
+                        break
+            truncated = phrase.find_truncated(self.normalized) if self._raw.is_last else None
+            if truncated and not is_quoted_source(self.text, self.text_index(truncated[0])):
+                yield truncated
+
+    def _was_printed(self, phrase: Phrase, start: int, end: int) -> bool:
+        """Return True if this occurrence is in the window's core, is not source code, and is not part of another word.
+
+        For example, the message "srun: ..." without its first letter must not match "torchrun: ...".
+        """
+        if phrase.must_end_word and _WORD_CONTINUES.match(self.text, self.text_index(end - 1) + 1):
+            return False
         index = self.text_index(start)
-        before = self.text[index - 1 : index]
-        return bool(phrase.lead) and before.isalpha() and before.lower() != phrase.lead.lower()
+        previous = self.text[index - 1 : index]
+        if phrase.first_letter and previous.isalpha() and previous.lower() != phrase.first_letter.lower():
+            return False
+        return self.is_in_core(start) and not is_quoted_source(self.text, index)
 
-    def cut_message(self, phrase: Phrase) -> tuple[int, bool] | None:
-        """Where the log ends inside the phrase, and whether too little is missing to leave a doubt."""
-        cut = phrase.cut_span(self.folded) if self.window.is_last else None
-        return cut if cut and not is_echo(self.text, self.text_index(cut[0])) else None
-
-    def _line_at(self, position: int) -> tuple[Line, int]:
+    def _line_and_column(self, position: int) -> tuple[LogLine, int]:
         index = self.text_index(position)
         number = min(bisect_right(self._line_starts, index), len(self._lines)) - 1
         return self._lines[number], index - self._line_starts[number]
 
     def line_start(self, position: int) -> int:
-        """As an index of the text."""
-        return self.text_index(position) - self._line_at(position)[1]
+        """Return the text index of the start of the line that contains a position."""
+        return self.text_index(position) - self._line_and_column(position)[1]
 
-    def line(self, position: int) -> Line:
-        return self._line_at(position)[0]
+    def line_at(self, position: int) -> LogLine:
+        return self._line_and_column(position)[0]
 
-    def logged_errors(self) -> Iterator[int]:
-        """Where each line starts in the text that torch's logger marks as an error."""
+    def error_level_lines(self) -> Iterator[int]:
+        """Yield the text index of each line that torch's logger wrote at the level ERROR or FATAL."""
         return (start for line, start in zip(self._lines, self._line_starts, strict=False) if line.level in ("E", "F"))
 
-    def other_writer(self, text_index: int, limit: int) -> int:
-        """Where another rank's or a logger's lines begin in the text, or else the limit."""
+    def next_writer_start(self, text_index: int, limit: int) -> int:
+        """Return the text index where another rank's or logger's lines begin, or `limit` if that comes first."""
         first = bisect_right(self._line_starts, text_index) - 1
-        own = self._lines[first]
+        first_line = self._lines[first]
         for number in range(first + 1, bisect_left(self._line_starts, limit)):
             line = self._lines[number]
-            if line.rank not in (None, own.rank) or line.level not in ("", own.level):
+            if line.rank not in (None, first_line.rank) or line.level not in ("", first_line.level):
                 return self._line_starts[number] - 1
         return limit
 
-    def rank_at(self, position: int) -> int | None:
-        return self._line_at(position)[0].rank
-
-    def place_in_log(self, position: int) -> int:
-        """Its index in the window's own text, where the ranks' lines are still interleaved."""
-        line, column = self._line_at(position)
+    def raw_index(self, position: int) -> int:
+        """Return the index of a position in the raw text, where the ranks' lines are still interleaved."""
+        line, column = self._line_and_column(position)
         return line.offset + column
 
-    def owns(self, position: int) -> bool:
-        return self.place_in_log(position) in self.window.own
+    def is_in_core(self, position: int) -> bool:
+        """Return True if a message at this position belongs to this window, and not to one of its neighbours."""
+        return self.raw_index(position) in self._raw.core
 
     def quote(self, position: int) -> Quote:
-        line, column = self._line_at(position)
-        start = 0 if column < _LONGEST_LEAD else column - _LONGEST_LEAD // 2
-        text = one_line(("..." if start else "") + line.text[start : start + 2 * _LONGEST_QUOTE], _LONGEST_QUOTE)
-        window = self.window
-        return Quote(window.source_index, line.number, window.offset + line.offset + start, window.source.name, text)
+        line, column = self._line_and_column(position)
+        start = 0 if column < _CONTEXT_CHARS else column - _CONTEXT_CHARS // 2
+        text = one_line(("..." if start else "") + line.text[start : start + 2 * _MAX_QUOTE_CHARS], _MAX_QUOTE_CHARS)
+        raw = self._raw
+        return Quote(raw.source_index, line.number, raw.offset + line.offset + start, raw.source.name, text)
 
-    def sighting(self, position: int, support: int | None = None, error: int | None = None) -> Sighting:
-        """`error` is where the error starts that the position lies in."""
-        traceback, error = self.traceback_at(position), position if error is None else error
-        said = self.text_index(error)
-        ranks = (self.rank_at(position), traceback.spawned_rank, self.window.source.rank)
-        return Sighting(
-            self.quote(position),
-            next((rank for rank in ranks if rank is not None), None),
-            self._location(position, traceback),
-            None if support is None else self.quote(support),
-            raising_package(self.text[max(self.text_index(traceback.start), said - _LONGEST_SAID) : said]),
-            self.text[said : said + _LONGEST_SAID],
-            (self.window.source_index, self.window.offset + self.place_in_log(error)),
+    def occurrence(self, position: int, support: int | None = None, error_start: int | None = None) -> Occurrence:
+        """Describe the message at a position. `error_start` is the position of the error that contains it."""
+        traceback = self.traceback_at(position)
+        error_start = position if error_start is None else error_start
+        error_index = self.text_index(error_start)
+        frames_start = max(self.text_index(traceback.start), error_index - _MAX_ERROR_TEXT_CHARS)
+        ranks = (self.line_at(position).rank, traceback.spawned_rank, self._raw.source.rank)
+        return Occurrence(
+            quote=self.quote(position),
+            rank=next((rank for rank in ranks if rank is not None), None),
+            location=self._user_location(position, traceback),
+            support=None if support is None else self.quote(support),
+            package_frame=package_frame(self.text[frames_start:error_index]),
+            error_text=self.text[error_index : error_index + _MAX_ERROR_TEXT_CHARS],
+            error_id=(self._raw.source_index, self._raw.offset + self.raw_index(error_start)),
         )
 
-    def _location(self, position: int, traceback: Traceback) -> str | None:
+    def _user_location(self, position: int, traceback: TracebackText) -> str | None:
+        """Return the last frame in the user's code for the message at a position.
+
+        An exception inside a library may have no such frame. If the library raised a second exception from it, the
+        frames of that one are used.
+        """
         index = self.text_index(position)
-        if (crashed := crash_frames(self.text[self.line_start(position) : index + _LONGEST_TRACEBACK])) is not None:
-            return crashed[-1] if crashed else None
-        start = max(self.text_index(traceback.start), index - _LONGEST_TRACEBACK)
-        before = self.text[start:index]
-        frames = user_frames(before) if "File" in before or self.last_frame(position) else []
-        if not frames:  # a library's own exception, from which it raised another that passed through the user's code
-            rest = traceback.text[position - traceback.start :][:_LONGEST_TRACEBACK]
-            if _HEADER.search(rest):
-                frames = user_frames(self.text[index : self.text_index(position + len(rest))])
+        frames = faulthandler_frames(self.text[self.line_start(position) : index + _MAX_TRACEBACK_CHARS])
+        if frames is None:
+            before = self.text[max(self.text_index(traceback.start), index - _MAX_TRACEBACK_CHARS) : index]
+            frames = user_frames(before) if "File" in before or self.last_frame(position) else []
+            after = traceback.text[position - traceback.start :][:_MAX_TRACEBACK_CHARS]
+            if not frames and _TRACEBACK_HEADER.search(after):
+                frames = user_frames(self.text[index : self.text_index(position + len(after))])
         return frames[-1] if frames else None

@@ -1,4 +1,7 @@
-"""The fast pass: picking, from a log of any size, the few stretches that deserve a close reading."""
+"""Scanning a log of any size quickly, to select the few windows that may contain an error.
+
+The log is split into blocks. A block is selected if it contains a signature's message or a keyword, or is the last.
+"""
 
 import re
 from collections import Counter, defaultdict, deque
@@ -11,21 +14,19 @@ from typing import NamedTuple
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
-from ddprepro.catalog.phrases import letters, message
-from ddprepro.diagnose.reading.sources import Source
+from ddprepro.catalog.phrases import compile_message, letters_only
+from ddprepro.diagnose.reading.sources import LogSource
 
-BLOCK = 2**15
-# A job can repeat a message without end. Its first copies hold the cause, and its last ones what ended the job.
-FIRST_REPEATS = 12
-LAST_REPEATS = 2
-# A repeat that shows the failure on more ranks is not counted as one, up to this many times.
-_MAX_NEWS = 256
-_EARLIER_BLOCKS = 256
-_SEAM = 512
-_COLOUR = re.compile(r"\x1b\n?\[[0-?\n]{0,40}[@-~]")  # a hard wrap may split one
-_BARE_COLOUR = re.compile(r"\[\d\d?(?:;\d{1,3}){0,9}m(?![a-z]?\])")  # a paste lost the escape character
+BLOCK_CHARS = 2**15
+MAX_FIRST_REPEATS = 12
+_MAX_LAST_REPEATS = 2
+_MAX_EXTRA_WINDOWS = 256
+_MAX_EARLIER_BLOCKS = 256
+_OVERLAP_CHARS = 512
+_COLOUR = re.compile(r"\x1b\n?\[[0-?\n]{0,40}[@-~]")  # a hard line wrap may split a colour code
+_BARE_COLOUR = re.compile(r"\[\d\d?(?:;\d{1,3}){0,9}m(?![a-z]?\])")  # a paste may lose the escape character
 _ESCAPED_TEXT = re.compile(r"\\(?:n +File |n[\w.]{0,80}Error|u001b\[|x1b\[|u201[89cd])")
-# An escaped newline becomes a carriage return, which breaks the line without changing the numbers of later ones.
+# An escaped newline becomes a carriage return, which breaks the line without changing the numbers of later lines.
 _ESCAPES = {
     "\\\\": "\0",
     "\\n": "\r",
@@ -43,117 +44,138 @@ _ESCAPES = {
 
 
 @dataclass(frozen=True)
-class Window:
-    """A block with its neighbours. Only messages inside `own` count: the others may lack their context."""
+class RawWindow:
+    """One block of a log, together with the blocks before and after it.
 
-    source: Source
+    Only a message in `core`, which is the middle block and a small overlap, belongs to this window. A message outside
+    it may lack its context.
+    """
+
+    source: LogSource
     source_index: int
     text: str
-    first_line: int  # below 1 if the text starts in a first line whose CRs were taken for line ends
+    first_line: int  # below 1 if the text starts in a long first line whose CRs were counted as line ends
     offset: int
-    own: range
+    core: range
     is_last: bool
-    earlier: tuple[str, ...] = ()  # the blocks before `text`
+    earlier_blocks: tuple[str, ...] = ()  # the blocks before `text`
 
-    def with_earlier_lines_of(self, ranks: set[int]) -> "Window":
-        """Other ranks' lines are left empty, which keeps the numbers of the rest."""
-        label = re.compile(rf"(?:\[(?:rank|default)|\[\d+,|^ *)(?:{'|'.join(map(str, ranks))})(?:\][:<]|: )")
-        lines = "".join(self.earlier).split("\n")
-        before = "\n".join(line if label.search(line) else "" for line in lines)
-        own = range(self.own.start + len(before), self.own.stop + len(before))
-        first_line, offset = self.first_line - len(lines) + 1, self.offset - len(before)
-        return replace(self, text=before + self.text, first_line=first_line, offset=offset, own=own, earlier=())
+    def with_earlier_lines_of(self, ranks: set[int]) -> "RawWindow":
+        """Extend the window with earlier lines of these ranks. Other lines are left empty, to keep the numbering."""
+        prefix = re.compile(rf"(?:\[(?:rank|default)|\[\d+,|^ *)(?:{'|'.join(map(str, ranks))})(?:\][:<]|: )")
+        lines = "".join(self.earlier_blocks).split("\n")
+        added = "\n".join(line if prefix.search(line) else "" for line in lines)
+        core = range(self.core.start + len(added), self.core.stop + len(added))
+        first_line = self.first_line - len(lines) + 1
+        offset = self.offset - len(added)
+        return replace(self, text=added + self.text, first_line=first_line, offset=offset, core=core, earlier_blocks=())
 
 
-class Scanner:
-    def __init__(self, messages: list[str], cues: list[str]) -> None:
-        self._messages, self._cues = messages, cues
+class Prefilter:
+    """Selects the windows of a log that contain any of the given messages or keywords."""
+
+    def __init__(self, messages: list[str], keywords: list[str]) -> None:
+        self._messages = messages
+        self._keywords = keywords
         self.skipped_repeats = False
 
     @cached_property
     def _automaton(self) -> BytesAhoCorasick:
-        fragments = {fragment for text in self._messages for fragment in message(text).fragments()}
-        return BytesAhoCorasick(sorted(fragments | set(map(letters, self._cues))), implementation=Implementation.DFA)
+        fragments = {fragment for text in self._messages for fragment in compile_message(text).fragments()}
+        fragments.update(map(letters_only, self._keywords))
+        return BytesAhoCorasick(sorted(fragments), implementation=Implementation.DFA)
 
-    def _fragments_in(self, window: Window) -> set[int]:
-        own_letters = letters(window.text[window.own.start : window.own.stop])
-        return set(map(itemgetter(0), self._automaton.find_matches_as_indexes(own_letters, overlapping=True)))
+    def _fragments_in(self, window: RawWindow) -> set[int]:
+        letters = letters_only(window.text[window.core.start : window.core.stop])
+        return set(map(itemgetter(0), self._automaton.find_matches_as_indexes(letters, overlapping=True)))
 
-    def windows(self, sources: Iterable[Source], news: Callable[[], int]) -> Iterator[Window]:
-        """`news` is a count that grows when a window was worth reading."""
-        spare = _MAX_NEWS
-        seen: Counter[int] = Counter()
-        latest: dict[int, deque[Window]] = defaultdict(lambda: deque(maxlen=LAST_REPEATS))
+    def windows(self, sources: Iterable[LogSource], ranks_seen: Callable[[], int]) -> Iterator[RawWindow]:
+        """Yield the windows that should be examined.
+
+        A job can repeat a message without end. Its first copies show the cause, and its last copies show what stopped
+        the job, so the windows between them are skipped. A window after which `ranks_seen()` has increased shows the
+        failure on a new rank. Up to _MAX_EXTRA_WINDOWS such windows do not count as repeats.
+        """
+        extra_windows = 0
+        repeats: Counter[int] = Counter()
+        last_windows: dict[int, deque[RawWindow]] = defaultdict(lambda: deque(maxlen=_MAX_LAST_REPEATS))
         for index, source in enumerate(sources):
-            for window in _every_window(source, index):
+            for window in _all_windows(source, index):
                 fragments = set() if window.is_last else self._fragments_in(window)
-                seen.update(fragments)
-                if window.is_last or any(seen[fragment] <= FIRST_REPEATS for fragment in fragments):
-                    known = news()
+                repeats.update(fragments)
+                if window.is_last or any(repeats[fragment] <= MAX_FIRST_REPEATS for fragment in fragments):
+                    ranks_before = ranks_seen()
                     yield window
-                    if spare and news() > known:
-                        spare -= 1
-                        seen.subtract(fragments)
+                    if extra_windows < _MAX_EXTRA_WINDOWS and ranks_seen() > ranks_before:
+                        extra_windows += 1
+                        repeats.subtract(fragments)
                     continue
-                window = replace(window, earlier=())  # which would hold megabytes for each
+                window = replace(window, earlier_blocks=())  # or each kept window would hold megabytes
                 for fragment in fragments:
-                    latest[fragment].append(window)
-        self.skipped_repeats = any(seen[fragment] > FIRST_REPEATS + LAST_REPEATS for fragment in latest)
-        yield from {id(window): window for kept in latest.values() for window in kept}.values()
+                    last_windows[fragment].append(window)
+        self.skipped_repeats = any(repeats[key] > MAX_FIRST_REPEATS + _MAX_LAST_REPEATS for key in last_windows)
+        yield from {id(window): window for kept in last_windows.values() for window in kept}.values()
 
 
 class _Block(NamedTuple):
+    """About BLOCK_CHARS characters of a log, without colour codes and escapes."""
+
     text: str
-    next_line: int  # the number of the line that follows its last line end
+    next_line: int  # the number of the line that follows the block's last line end
 
 
-def _every_window(source: Source, index: int) -> Iterator[Window]:
+def _all_windows(source: LogSource, source_index: int) -> Iterator[RawWindow]:
     blocks = _blocks(source.chunks)
-    before, block, offset = "", next(blocks), 0
-    earlier: deque[str] = deque(maxlen=_EARLIER_BLOCKS)
+    block = next(blocks)
+    before = ""
+    offset = 0
+    earlier: deque[str] = deque(maxlen=_MAX_EARLIER_BLOCKS)
     for after in chain(blocks, [None]):
-        own = range(max(0, len(before) - _SEAM), len(before) + len(block.text) + _SEAM)
+        core = range(max(0, len(before) - _OVERLAP_CHARS), len(before) + len(block.text) + _OVERLAP_CHARS)
         text = before + block.text + (after.text if after else "")
         first_line = (after or block).next_line - text.count("\n")
-        yield Window(source, index, text, first_line, offset, own, after is None, tuple(earlier))
-        earlier.extend([before] if before else [])
+        yield RawWindow(source, source_index, text, first_line, offset, core, after is None, tuple(earlier))
+        if before:
+            earlier.append(before)
         offset += len(before)
         before, block = block.text, after or block
 
 
-def _pieces(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
-    """Yield pieces of about one size that end at a line's end, or else at a space, and whether an LF has been read."""
-    pending, has_lf = "", False
+def _split_evenly(chunks: Iterable[str]) -> Iterator[tuple[str, bool]]:
+    """Yield pieces of similar size that end at a line end, or else at a space, and whether an LF has been read."""
+    pending = ""
+    has_lf = False
     for chunk in chunks:
         pending += chunk
         has_lf = has_lf or "\n" in chunk
-        while len(pending) >= 2 * BLOCK:
-            line_end = pending.rfind("\n" if has_lf else "\r", BLOCK // 2, BLOCK)
-            cut = line_end + 1 or pending.rfind(" ", BLOCK // 2, BLOCK) + 1 or BLOCK
-            yield pending[:cut], has_lf
-            pending = pending[cut:]
+        while len(pending) >= 2 * BLOCK_CHARS:
+            line_end = pending.rfind("\n" if has_lf else "\r", BLOCK_CHARS // 2, BLOCK_CHARS)
+            end = line_end + 1 or pending.rfind(" ", BLOCK_CHARS // 2, BLOCK_CHARS) + 1 or BLOCK_CHARS
+            yield pending[:end], has_lf
+            pending = pending[end:]
     yield pending, has_lf
 
 
 def _blocks(chunks: Iterable[str]) -> Iterator[_Block]:
-    """CR ends a line only in a log that has no LF. In any other log, CR starts a progress bar's line again."""
-    line_ends = {"CR": 0, "LF": 0}
-    for piece, has_lf in _pieces(chunks):
-        text, ending = (_plain(piece), "LF") if has_lf else (_plain(piece.replace("\r", "\n")), "CR")
-        line_ends[ending] += text.count("\n")
-        yield _Block(text, line_ends[ending] + 1)
+    """Yield the blocks of a log. CR ends a line only in a log with no LF; otherwise it redraws a progress bar."""
+    line_ends: Counter[bool] = Counter()  # counted separately before and after the first LF
+    for piece, has_lf in _split_evenly(chunks):
+        text = _clean(piece if has_lf else piece.replace("\r", "\n"))
+        line_ends[has_lf] += text.count("\n")
+        yield _Block(text, line_ends[has_lf] + 1)
 
 
-def _plain(block: str) -> str:
-    block = block.replace("\0", "")
-    if "\\" in block and _ESCAPED_TEXT.search(block):
-        block = "\n".join(_unescaped(line) if _ESCAPED_TEXT.search(line) else line for line in block.split("\n"))
-    if "\x1b" in block:
-        return _COLOUR.sub("", block)
-    return _BARE_COLOUR.sub("", block) if "[0m" in block or "[39m" in block else block
+def _clean(text: str) -> str:
+    """Remove NULs and colour codes, and unescape the lines that contain a traceback inside a JSON string."""
+    text = text.replace("\0", "")
+    if "\\" in text and _ESCAPED_TEXT.search(text):
+        text = "\n".join(_unescape(line) if _ESCAPED_TEXT.search(line) else line for line in text.split("\n"))
+    if "\x1b" in text:
+        return _COLOUR.sub("", text)
+    return _BARE_COLOUR.sub("", text) if "[0m" in text or "[39m" in text else text
 
 
-def _unescaped(line: str) -> str:
+def _unescape(line: str) -> str:
     for escape, character in _ESCAPES.items():
         line = line.replace(escape, character)
     return line

@@ -1,32 +1,29 @@
-"""Telling a message that was printed from a line of source code that holds its words."""
+"""Telling a message that a program printed from the same words in a line of source code, as a traceback shows it."""
 
 import re
 
-_REACH = 400
-# What follows one of these is a printed message or a new frame, whatever came before.
-_PRINTED = re.compile(r"""(?<=[a-z])(?:Error|Exception)[*` ]{0,3}:|what\(\):|File \\?["\u201c]""")
+_CONTEXT_CHARS = 400
+# Text after one of these is a printed message or a new frame, whatever came before.
+_OUTPUT_START = re.compile(r"""(?<=[a-z])(?:Error|Exception)[*` ]{0,3}:|what\(\):|File \\?["\u201c]""")
 _QUOTE = r"""\\?["'\u201c\u2018\u2019]"""
-_UNQUOTED = r"""[^"'\u201c\u201d\u2018\u2019]*"""
+_NO_QUOTES = r"""[^"'\u201c\u201d\u2018\u2019]*"""
 _MARGIN = r"[-> \d\u2502\u2771]{0,200}"
-_CALL = re.compile(rf"(?:raise ?[\w.]{{1,80}}|print|warn|warning|error|info)\({_MARGIN}[rf]?{_QUOTE}")
+_CALL_WITH_STRING = re.compile(rf"(?:raise ?[\w.]{{1,80}}|print|warn|warning|error|info)\({_MARGIN}[rf]?{_QUOTE}")
 _OPERATOR = r"\b(?:if|elif|and|or|assert) \(?|\w \+?= \(?|== |match="
-_LINE_NUMBER = r" \d{1,6}[ \u2502]{4,80}"  # in mid-line, where the newlines were lost
-_OPERAND = re.compile(rf"(?:{_OPERATOR}|{_LINE_NUMBER})[rf]?{_QUOTE}{_UNQUOTED}$")
-# IPython and rich put a line number before each line of source; pytest and Python indent it.
+_LINE_NUMBER = r" \d{1,6}[ \u2502]{4,80}"  # in the middle of a line, if the newlines were lost
+_STRING_OPERAND = re.compile(rf"(?:{_OPERATOR}|{_LINE_NUMBER})[rf]?{_QUOTE}{_NO_QUOTES}$")
+# IPython and rich put a line number before each line of source code. pytest and Python indent it.
 _SOURCE_LINE = re.compile(rf"(?:[-> \u2502\u2771]*\d+[ \u2502]+| {{4,}})(?:#|[rf]?{_QUOTE}(?!\w+{_QUOTE}: ))")
-# A warning shows only the first line of its call, which may leave a bracket open for good.
+# Python prints only the first line of a call to warn(), so its bracket may never be closed.
 _WARNING_CALL = re.compile(r"^  (?:warnings\.)?warn\(.*\n", re.MULTILINE)
 
 
-def is_echo(text: str, index: int) -> bool:
-    before = _WARNING_CALL.split(text[max(0, index - _REACH) : index])[-1]
-    unwrapped = before.replace("\n", "")
-    since_printed = _PRINTED.split(unwrapped)[-1]
-    if any(_is_open(since_printed[call.start() :]) for call in _CALL.finditer(since_printed)):
+def is_quoted_source(text: str, index: int) -> bool:
+    """Return True if the index is inside a string or a comment in a line of source code."""
+    before = _WARNING_CALL.split(text[max(0, index - _CONTEXT_CHARS) : index])[-1]
+    since_output = _OUTPUT_START.split(before.replace("\n", ""))[-1]
+    calls = (since_output[call.start() :] for call in _CALL_WITH_STRING.finditer(since_output))
+    if any(call.count("(") > call.count(")") for call in calls):
         return True
     line = before.rpartition("\n")[2]
-    return bool(_OPERAND.search(since_printed) or (_SOURCE_LINE.match(line) and not _PRINTED.search(line)))
-
-
-def _is_open(call: str) -> bool:
-    return call.count("(") > call.count(")")
+    return bool(_STRING_OPERAND.search(since_output) or (_SOURCE_LINE.match(line) and not _OUTPUT_START.search(line)))

@@ -1,13 +1,13 @@
-"""A stretch of log as lines without their prefixes, each rank's lines together and in the order written."""
+"""Removing prefixes such as `[rank0]:` and timestamps from the lines of a log, and grouping the lines by rank."""
 
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ddprepro.diagnose.reading.traceback_frames import DUMP_HEADER
+from ddprepro.diagnose.reading.traceback_frames import STACK_DUMP_HEADER
 
-_LABEL = r"\[(?:rank|default)\d{1,6}\]:|\[\d{1,6},\d{1,6}\]<std(?:out|err)>:"
-_PIECE_BREAK = re.compile(rf"\r(?!$)|(?=\[)(?<!^)(?={_LABEL})")
+_RANK_LABEL = r"\[(?:rank|default)\d{1,6}\]:|\[\d{1,6},\d{1,6}\]<std(?:out|err)>:"
+_LINE_BREAK = re.compile(rf"\r(?!$)|(?=\[)(?<!^)(?={_RANK_LABEL})")
 _PREFIX = re.compile(
     r"""[ \t]{0,8}(?:
       \[rank(?P<rank>\d{1,6})\]:
@@ -27,78 +27,88 @@ _PREFIX = re.compile(
 )
 _MAX_PREFIXES = 8
 _HOST_BEFORE_TRACEBACK = re.compile(r'(?<![\w.-])([a-z][\w.-]{0,62}): (?:\[rank\d+\]: )?(?:Traceback \(|  File ")')
-_HEADER = "raceback (most"
+_TRACEBACK_HEADER = "raceback (most"
 _FRAME = re.compile(r"""File \\?["\u201c]|\.py(?::\d+,?)? in |Cell In ?\[""")
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
+    """One line of a log without its prefixes. `offset` is the index of its text in the raw window."""
+
     text: str
     number: int
     offset: int
     rank: int | None
-    level: str  # E, W, I or F, where torch's logger wrote it
+    level: str  # E, W, I or F, if torch's logger wrote the line
 
 
-def read_lines(text: str, first_number: int) -> list[Line]:
+def read_lines(text: str, first_number: int) -> list[LogLine]:
+    """Return the lines of a text without their prefixes, grouped by rank and in the order they were written."""
     hosts = {"localhost"} | {
-        found[1]
+        match[1]
         for marker in re.finditer(r'Traceback \(|  File "', text)
-        if (found := _HOST_BEFORE_TRACEBACK.search(text, max(0, marker.start() - 80), marker.end()))
+        if (match := _HOST_BEFORE_TRACEBACK.search(text, max(0, marker.start() - 80), marker.end()))
     }
-    lines = list(_stripped(text, first_number, hosts))
-    return _grouped_by_rank(lines[::-1] if _is_reversed(lines) else lines)
+    lines = list(_strip_prefixes(text, first_number, hosts))
+    return _group_by_rank(lines[::-1] if _is_reversed(lines) else lines)
 
 
-def _stripped(text: str, first_number: int, hosts: set[str]) -> Iterator[Line]:
+def _strip_prefixes(text: str, first_number: int, hosts: set[str]) -> Iterator[LogLine]:
+    """Yield the non-empty lines. A CR, or a rank's label in the middle of a line, also starts a new line.
+
+    Spaces between two labels are only padding. `first_number` can be below 1; see `RawWindow.first_line`.
+    """
     offset = 0
-    for number, whole in enumerate(text.split("\n"), first_number):
-        within = offset
-        for piece in _PIECE_BREAK.split(whole) if "\r" in whole or "[" in whole else [whole]:
-            start, labels = _prefixes(piece, hosts)
+    for number, raw_line in enumerate(text.split("\n"), first_number):
+        piece_offset = offset
+        for piece in _LINE_BREAK.split(raw_line) if "\r" in raw_line or "[" in raw_line else [raw_line]:
+            start, labels = _parse_prefixes(piece, hosts)
             rest = piece[start:].rstrip("\r")
-            is_padding = rest.isspace() and within + len(piece) < offset + len(whole)  # before a further label
+            is_padding = rest.isspace() and piece_offset + len(piece) < offset + len(raw_line)
             if rest and not is_padding:
                 rank = next((int(labels[key]) for key in ("rank", "mpi", "local_rank", "srun") if key in labels), None)
                 level = labels.get("level") or labels.get("glog_level", "")
-                yield Line(rest, max(1, number), within + start, rank, level)  # see `first_line` of Window
-            within += len(piece)
-        offset += len(whole) + 1
+                yield LogLine(rest, max(1, number), piece_offset + start, rank, level)
+            piece_offset += len(piece)
+        offset += len(raw_line) + 1
 
 
-def _prefixes(piece: str, hosts: set[str]) -> tuple[int, dict[str, str]]:
-    """Where the text begins, and the labels before it."""
+def _parse_prefixes(piece: str, hosts: set[str]) -> tuple[int, dict[str, str]]:
+    """Return the index at which a line's prefixes end, and the values in them, such as the rank.
+
+    A word before a colon counts as a host name only if it contains a digit or is in `hosts`. Most such words are a part
+    of the message, as in "error: ...".
+    """
     start = 0
     labels: dict[str, str] = {}
     for _ in range(_MAX_PREFIXES):
-        found = _PREFIX.match(piece, start)
-        if not found:
+        match = _PREFIX.match(piece, start)
+        if not match:
             break
-        # Most words before a colon are part of the message, as in "error: ...".
-        if (host := found["host"]) and host not in hosts and not any(map(str.isdigit, host)):
+        if (host := match["host"]) and host not in hosts and not any(map(str.isdigit, host)):
             break
-        if found.lastgroup:
-            labels[found.lastgroup] = found[found.lastgroup]
-        start = found.end()
+        if match.lastgroup:
+            labels[match.lastgroup] = match[match.lastgroup]
+        start = match.end()
     return start, labels
 
 
-def _is_reversed(lines: list[Line]) -> bool:
-    """Some log viewers put the newest line first: a stack's header then follows its first frame."""
+def _is_reversed(lines: list[LogLine]) -> bool:
+    """Return True if the newest line is first, as in some log viewers. A traceback's header then follows a frame."""
     votes: set[int] = set()
     by_rank = sorted(lines, key=lambda line: -1 if line.rank is None else line.rank)
     texts = ["", *(line.text for line in by_rank), ""]
     for before, text, after in zip(texts, texts[1:], texts[2:], strict=False):
-        if (_HEADER in text or DUMP_HEADER in text) and not _FRAME.search(text):
+        if (_TRACEBACK_HEADER in text or STACK_DUMP_HEADER in text) and not _FRAME.search(text):
             votes.add(bool(_FRAME.search(before)) - bool(_FRAME.search(after)))
     return 1 in votes and -1 not in votes
 
 
-def _grouped_by_rank(lines: list[Line]) -> list[Line]:
-    """A line with no label may be the rest of a wrapped one, so it stays with the line before it."""
-    groups: dict[int | None, list[Line]] = {}
-    writer = None
+def _group_by_rank(lines: list[LogLine]) -> list[LogLine]:
+    """Put each rank's lines together. A line with no rank may be wrapped text, so it stays with the line before it."""
+    groups: dict[int | None, list[LogLine]] = {}
+    current_rank = None
     for line in lines:
-        if line.rank is not None or _HEADER in line.text:
-            writer = line.rank
-        groups.setdefault(writer, []).append(line)
+        if line.rank is not None or _TRACEBACK_HEADER in line.text:
+            current_rank = line.rank
+        groups.setdefault(current_rank, []).append(line)
     return [line for group in groups.values() for line in group]
