@@ -1,4 +1,4 @@
-"""run-all against the same scripts started one after another with their plain commands."""
+"""Compares `ddprepro run-all` with a baseline: the same scripts, run one at a time with their normal launchers."""
 
 import shutil
 import statistics
@@ -9,56 +9,62 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from ddprepro.catalog.selection import BUILT_IN, all_cases
-from tools.measure import CLI, Measured, measure_run
+from tools.measure import CLI, Measurement, measure_run
 
 
-def _script_seconds(run: Measured, case_ids: list[str]) -> float:
-    """The scripts' own times: the case's, without its wait for the server or for a free core."""
+def _script_seconds(run: Measurement, case_ids: list[str]) -> float:
+    """Return the total run time of these cases' scripts, without the time spent waiting for the server or a core."""
     return sum(float(run.cases[case_id]["seconds"]) for case_id in case_ids)
 
 
-def _print_what_remains(run: Measured) -> None:
+def _print_time_by_launcher(run: Measurement) -> None:
     launchers = {(case.id, script.name): script.launcher for case in all_cases() for script in case.scripts}
     times: dict[str, list[float]] = defaultdict(list)
     for name, case in run.cases.items():
         for script in case["scripts"]:
             if script["start"]:
                 times[f"{script['start']}, {launchers[name, script['name']]}"].append(script["seconds"])
-    for kind, seconds in sorted(times.items()):
-        print(f"  {kind}: {len(seconds)} scripts, {sum(seconds) / sum(map(sum, times.values())):.0%} of the time")
+    total_seconds = sum(map(sum, times.values()))
+    for label, seconds in sorted(times.items()):
+        print(f"  {label}: {len(seconds)} scripts, {sum(seconds) / total_seconds:.0%} of the time")
 
 
-def against_the_baseline() -> bool:
-    # Once on each side of the baseline, since a shared machine's speed drifts.
+def compare_with_baseline() -> bool:
+    """Print the speedup over the baseline, and return True if warm and cold starts give the same verdicts.
+
+    `run-all` is timed both before and after the baseline, because the speed of a shared machine changes over time.
+    """
     before = measure_run("run-all")
     baseline = measure_run("run-all", "--cold", "--jobs=1")
     warm = measure_run("run-all")
-    # The baseline is charged for its scripts alone, and not for the harness around them.
+    # The baseline's time counts only its scripts, and not ddprepro's own work.
     baseline_seconds = _script_seconds(baseline, list(baseline.cases))
     scripts = sum(script["start"] is not None for case in baseline.cases.values() for script in case["scripts"])
     print(f"baseline: {scripts} scripts of {len(baseline.cases)} cases in {baseline_seconds:.0f} s")
     for run in (before, warm):
-        print(f"run-all: {run.seconds:.0f} s, {baseline_seconds / run.seconds:.1f} times, {run.peak_megabytes:.0f} MB")
-    _print_what_remains(warm)
+        speedup = baseline_seconds / run.seconds
+        print(f"run-all: {run.seconds:.0f} s, {speedup:.1f} times as fast, {run.peak_megabytes:.0f} MB")
+    _print_time_by_launcher(warm)
 
-    quick = [
+    torchrun_ids = [
         case.id
         for case in all_cases()
         if all(script.launcher == "torchrun" for script in case.scripts)
         and all(script["start"] == "warm" for script in warm.cases[case.id]["scripts"])
         and "hang" not in case.record.tags
     ]
-    alone = measure_run("run", *quick, "--jobs=1")
-    cold_seconds, warm_seconds = _script_seconds(baseline, quick), _script_seconds(alone, quick)
+    serial = measure_run("run", *torchrun_ids, "--jobs=1")
+    cold_seconds = _script_seconds(baseline, torchrun_ids)
+    warm_seconds = _script_seconds(serial, torchrun_ids)
     print(
-        f"{len(quick)} warm torchrun cases, one at a time: {warm_seconds:.1f} s against {cold_seconds:.0f} s, "
-        f"{cold_seconds / warm_seconds:.0f} times as fast; {alone.seconds:.1f} s with start-up, "
-        f"{cold_seconds / alone.seconds:.0f} times"
+        f"{len(torchrun_ids)} warm torchrun cases, one at a time: {warm_seconds:.1f} s against {cold_seconds:.0f} s, "
+        f"{cold_seconds / warm_seconds:.0f} times as fast; {serial.seconds:.1f} s with start-up, "
+        f"{cold_seconds / serial.seconds:.0f} times as fast"
     )
-    # A warm failure is repeated cold, so equal verdicts alone could hide a disagreement.
+    # A script that fails after a warm start is run again cold, so equal verdicts could hide a disagreement.
     differing = {
         name
-        for run in (before, warm, alone)
+        for run in (before, warm, serial)
         for name, case in run.cases.items()
         if case["verdict"] != baseline.cases[name]["verdict"] or any(s["warm_disagreement"] for s in case["scripts"])
     }
@@ -67,23 +73,24 @@ def against_the_baseline() -> bool:
     return not differing
 
 
-def _run_copies(copies: int) -> Measured:
+def _run_copies(copies: int) -> Measurement:
     with tempfile.TemporaryDirectory() as folder:
         for number in range(copies):
             shutil.copytree(BUILT_IN / "unused_parameters", Path(folder, f"copy_{number}"))
         return measure_run("run-all", "--cases-dir", folder)
 
 
-def with_ten_times_the_cases() -> None:
+def measure_scaling() -> None:
+    """Print how time and memory grow with the number of cases."""
     first = _run_copies(1)
     print(f"1 copy of a case: {first.seconds:.1f} s")
     for copies in (30, 300):
         run = _run_copies(copies)
-        each = (run.seconds - first.seconds) / (copies - 1)
-        print(f"{copies} copies: {run.seconds:.1f} s, {each:.2f} s for each further one, {run.peak_megabytes:.0f} MB")
+        marginal = (run.seconds - first.seconds) / (copies - 1)
+        print(f"{copies} copies: {run.seconds:.1f} s, {marginal:.2f} s per added copy, {run.peak_megabytes:.0f} MB")
 
 
-def start_up() -> None:
+def measure_startup() -> None:
     for command in ("--help", "list"):
         times = []
         for _ in range(7):
@@ -94,9 +101,9 @@ def start_up() -> None:
 
 
 def main() -> None:
-    start_up()
-    with_ten_times_the_cases()
-    if not against_the_baseline():
+    measure_startup()
+    measure_scaling()
+    if not compare_with_baseline():
         raise SystemExit(1)
 
 

@@ -1,6 +1,7 @@
 """Runs `ddprepro check` on every script of the catalog: `python -m tools.check_catalog [--python PATH] [CASE...]`.
 
-Fails if anything is found in a script that is sound, or if too few of the broken ones are named.
+It fails if `check` reports anything for a script that should succeed, misses a case tagged `forum`, or misses too many
+of the other broken scripts.
 """
 
 import argparse
@@ -21,9 +22,11 @@ from ddprepro.reproduce.verdicts.judge import acceptable
 from tools.measure import CLI
 
 RANKS = 2
+MAX_MISSED_FRACTION = 0.15
 
 
-def cases_named_by_check(plan: Plan) -> list[str]:
+def ids_reported_by_check(plan: Plan) -> list[str]:
+    """Run one script under `check`, and return the case id (or else the rule id) of each finding and advice."""
     with tempfile.TemporaryDirectory() as folder, reserved_port() as port:
         variables = {"PET_MASTER_PORT": str(port), "OMP_NUM_THREADS": "1", "TMPDIR": folder}
         if plan.case.record.rendezvous_env:
@@ -33,9 +36,14 @@ def cases_named_by_check(plan: Plan) -> list[str]:
     if not run.stdout:
         raise SystemExit(f"check wrote no report for {plan.case.id}/{plan.script.name}:\n{run.stderr[-2000:]}")
     report = json.loads(run.stdout)
-    named = [finding["case"] or finding["rule"] for finding in report["findings"] + report["advice"]]
-    print(f"{plan.case.id}/{plan.script.name}: {named}", flush=True)
-    return named
+    ids = [finding["case"] or finding["rule"] for finding in report["findings"] + report["advice"]]
+    print(f"{plan.case.id}/{plan.script.name}: {ids}", flush=True)
+    return ids
+
+
+def must_fail(plan: Plan) -> bool:
+    """Return True if this is a broken script, and its case says that it fails on this version of torch."""
+    return all(acceptable(plan).values())
 
 
 def main() -> int:
@@ -45,19 +53,19 @@ def main() -> int:
     arguments = parser.parse_args()
     cases = named_cases(arguments.cases) or all_cases()
     interpreter = inspect_interpreter(locate_python(arguments.python), cases)
-    plans = [Plan.of(case, s, interpreter, RANKS) for case in cases for s in case.scripts]
+    plans = [Plan.of(case, script, interpreter, RANKS) for case in cases for script in case.scripts]
     plans = [plan for plan in plans if not missing_requirement(plan.case, plan.script, interpreter, plan.placement)]
     with ThreadPoolExecutor(default_jobs(RANKS)) as pool:
-        results = list(zip(plans, pool.map(cases_named_by_check, plans), strict=True))
+        results = list(zip(plans, pool.map(ids_reported_by_check, plans), strict=True))
 
-    faulty = [(plan.case, named) for plan, named in results if all(acceptable(plan).values())]
-    missed = [case for case, named in faulty if case.id not in named]
-    alarms = [f"{p.case.id}/{p.script.name}" for p, named in results if named and not all(acceptable(p).values())]
-    print(f"torch {interpreter.torch}: named {len(faulty) - len(missed)} of {len(faulty)} broken scripts")
+    broken = [(plan.case, ids) for plan, ids in results if must_fail(plan)]
+    missed = [case for case, ids in broken if case.id not in ids]
+    false_alarms = [f"{plan.case.id}/{plan.script.name}" for plan, ids in results if ids and not must_fail(plan)]
+    print(f"torch {interpreter.torch}: identified {len(broken) - len(missed)} of {len(broken)} broken scripts")
     print(f"missed: {', '.join(case.id for case in missed) or 'none'}")
-    print(f"findings in {len(results) - len(faulty)} sound scripts: {', '.join(alarms) or 'none'}")
-    too_few = len(missed) > 0.15 * sum("forum" not in case.record.tags for case, _ in faulty)
-    return int(bool(alarms) or too_few or any("forum" in case.record.tags for case in missed))
+    print(f"findings in {len(results) - len(broken)} scripts that should succeed: {', '.join(false_alarms) or 'none'}")
+    too_many_missed = len(missed) > MAX_MISSED_FRACTION * sum("forum" not in case.record.tags for case, _ in broken)
+    return int(bool(false_alarms) or too_many_missed or any("forum" in case.record.tags for case in missed))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Timing a ddprepro command, for the benchmarks."""
+"""Measures the time and peak memory of a ddprepro command, for the benchmarks."""
 
 import contextlib
 import json
@@ -15,20 +15,23 @@ CLI = [sys.executable, "-m", "ddprepro"]
 
 
 @dataclass(frozen=True)
-class Measured:
+class Measurement:
+    """The cost and the results of one `ddprepro run` or `run-all` command."""
+
     seconds: float
-    peak_megabytes: float  # of the harness process alone
-    cases: dict[str, Any]
+    peak_megabytes: float  # This counts only the ddprepro process, not its children.
+    cases: dict[str, Any]  # The results from the JSON report, by case id.
 
 
-def measure_run(*arguments: str) -> Measured:
+def measure_run(*arguments: str) -> Measurement:
     with tempfile.NamedTemporaryFile("r") as report:
-        started, peak = time.monotonic(), 0
+        started = time.monotonic()
+        peak_bytes = 0
         process = psutil.Popen([*CLI, *arguments, "--json", report.name], stdout=subprocess.DEVNULL)
         while process.poll() is None:
             with contextlib.suppress(psutil.Error):
-                peak = max(peak, process.memory_info().rss)
+                peak_bytes = max(peak_bytes, process.memory_info().rss)
             time.sleep(0.05)
         seconds = time.monotonic() - started
-        with open(report.name) as written:  # the report replaced the file that was opened
-            return Measured(seconds, peak / 1e6, {case["id"]: case for case in json.load(written)["cases"]})
+        with open(report.name) as file:  # Open it again, because ddprepro replaces the file.
+            return Measurement(seconds, peak_bytes / 1e6, {case["id"]: case for case in json.load(file)["cases"]})

@@ -1,6 +1,7 @@
-"""Puts each case's fix in place of its broken script, then the reverse, and fails if a reproduced case still passes.
+"""Tests that every case can fail: swaps its broken and fixed scripts, and fails if either swap still passes.
 
-A case passes only if each of its scripts does, so only the replaced script is run, and judged as the one it replaces.
+The fixed script is judged as if it were the broken one, and the broken script as if it were the fixed one. A case
+passes only if all its scripts pass, so each swap needs to run only the replaced script.
 """
 
 import contextlib
@@ -23,8 +24,8 @@ from ddprepro.reproduce.verdicts.judge import acceptable, judge_script
 RANKS = 2
 
 
-def swapped(plan: Plan, name: str) -> Plan:
-    """The same file, started the same way, under the other's name."""
+def with_script_name(plan: Plan, name: str) -> Plan:
+    """Return a plan that runs the same file in the same way, but is judged as the script called `name`."""
     return dataclasses.replace(plan, script=dataclasses.replace(plan.script, name=name))
 
 
@@ -33,28 +34,26 @@ def main() -> int:
     interpreter = inspect_interpreter(sys.executable, cases)
     plans = []
     for case in cases:
-        broken, fixed = (Plan.of(case, s, interpreter, RANKS) for s in case.scripts[:2])
+        broken, fixed = (Plan.of(case, script, interpreter, RANKS) for script in case.scripts[:2])
         runnable = not any(missing_requirement(case, p.script, interpreter, p.placement) for p in (broken, fixed))
         if runnable and all(acceptable(broken).values()):
-            plans += [swapped(fixed, "broken"), swapped(broken, "fixed")]
+            plans += [with_script_name(fixed, "broken"), with_script_name(broken, "fixed")]
 
     with tempfile.TemporaryDirectory() as logs, contextlib.closing(WarmServer(sys.executable, plans)) as server:
 
         def still_passes(plan: Plan) -> bool:
             limits = Limits(timeout=180, deadlock_after=2, stop=threading.Event())
-            stem = Path(logs, plan.case.id, plan.script.name)
-            verdict = judge_script(
-                plan, execute(plan, stem, limits, Peers(), server if plan.can_start_warm else None)
-            ).verdict
-            print(
-                f"{plan.case.id}, with its {plan.script.name} script replaced: {verdict.value if verdict else 'passed'}"
-            )
+            log_stem = Path(logs, plan.case.id, plan.script.name)
+            execution = execute(plan, log_stem, limits, Peers(), server if plan.can_start_warm else None)
+            verdict = judge_script(plan, execution).verdict
+            outcome = verdict.value if verdict else "passed"
+            print(f"{plan.case.id}, with its {plan.script.name} script replaced: {outcome}")
             return not (verdict and verdict.fails)
 
         with ThreadPoolExecutor(default_jobs(RANKS)) as pool:
-            survivors = sum(pool.map(still_passes, plans))
-    print(f"{len(plans) // 2} cases, {len(plans)} swaps, {survivors} still passed")
-    return int(survivors > 0)
+            passed_count = sum(pool.map(still_passes, plans))
+    print(f"{len(plans) // 2} cases, {len(plans)} swaps, {passed_count} still passed")
+    return int(passed_count > 0)
 
 
 if __name__ == "__main__":
