@@ -1,22 +1,36 @@
+"""Tests of the rule buffer_overwritten."""
+
 from importlib.metadata import version
 
 import pytest
-from rule_tools import PRELUDE, assert_matches_example, at, broken, findings, recording, report_on, run_and_get_finding
+from rule_tools import (
+    PRELUDE,
+    assert_matches_example,
+    at,
+    broken,
+    findings,
+    line_of,
+    recording,
+    report_on,
+    run_and_get_finding,
+)
 
 from ddprepro.catalog.versions import in_range
 from ddprepro.probe.protocol import BufferOverwritten
 
 
 @pytest.mark.quick
-def test_each_line_is_one_finding():
+def test_one_finding_per_line_names_all_buffers():
     events = [(rank, BufferOverwritten(name, at(5))) for rank in (0, 1) for name in ("b", "a")]
     (finding,) = findings(recording(*events))
-    assert (finding.case, finding.evidence) == ("double_forward_buffer", ["overwritten with rank 0's value: a, b"])
+    assert (finding.case, finding.location) == ("double_forward_buffer", "train.py:5")
+    assert finding.evidence[0].endswith(": a, b")
 
 
-def test_a_real_job(tmp_path):
+def test_real_job_with_two_forward_passes(tmp_path):
     finding = run_and_get_finding(tmp_path, broken("double_forward_buffer"))
     if in_range(version("torch"), ">=2.12"):
+        assert (finding.rule, finding.location) == ("buffer_overwritten", "train.py:60")
         assert_matches_example(finding)
     else:
         assert "modified by an inplace operation" in finding.message
@@ -46,19 +60,19 @@ time.sleep(0.05)
 """
 
 
-@pytest.mark.skipif(in_range(version("torch"), "<2.12"), reason="autograd notices by itself")
+@pytest.mark.skipif(in_range(version("torch"), "<2.12"), reason="autograd raises its own error")
 @pytest.mark.parametrize(
     ("earlier", "with_gradients"), [("pass", True), ("pass", False), ("model(data).mean().backward()", True)]
 )
-def test_a_single_second_forward_late_in_a_job_is_found_at_its_own_line(tmp_path, earlier, with_gradients):
+def test_one_extra_forward_pass_late_in_a_job_is_reported_at_its_line(tmp_path, earlier, with_gradients):
     source = PRELUDE + ONE_STEP_DIFFERS.format(earlier=earlier, with_gradients=with_gradients)
     finding = run_and_get_finding(tmp_path, source)
-    line = source[: source.index("other = ")].count("\n") + 1
-    assert (finding.rule, finding.location) == ("buffer_overwritten", f"train.py:{line}")
+    assert (finding.rule, finding.location) == ("buffer_overwritten", line_of("other = ", source))
 
 
-# gloo's thread holds a view of a lone buffer until it next gets a core. Here that always takes as long as backward.
-LATE_TO_LET_GO = """\
+# If a model has one buffer, gloo's thread keeps a view of it until that thread is next scheduled. This job keeps such a
+# view on purpose, until the backward pass is running.
+BROADCAST_KEEPS_A_VIEW = """\
 import threading
 class Late(torch.nn.parallel.DistributedDataParallel):
     def _sync_module_buffers(self, *arguments):
@@ -83,10 +97,10 @@ time.sleep(0.05)
 """
 
 
-@pytest.mark.skipif(in_range(version("torch"), "<2.12"), reason="autograd notices by itself")
+@pytest.mark.skipif(in_range(version("torch"), "<2.12"), reason="autograd raises its own error")
 @pytest.mark.parametrize(
     ("divisor", "pause", "rules"), [("self.scale", 0.1, ["buffer_overwritten"]), ("self.scale.clone()", 0, [])]
 )
-def test_the_broadcasts_own_hold_on_a_buffer_is_not_taken_for_a_graphs(tmp_path, divisor, pause, rules):
-    report = report_on(tmp_path, PRELUDE + LATE_TO_LET_GO.format(divisor=divisor, pause=pause))
+def test_a_view_kept_by_the_broadcast_is_not_mistaken_for_a_saved_tensor(tmp_path, divisor, pause, rules):
+    report = report_on(tmp_path, PRELUDE + BROADCAST_KEEPS_A_VIEW.format(divisor=divisor, pause=pause))
     assert (report.job_status, [finding.rule for finding in report.findings]) == (0, rules)

@@ -1,3 +1,5 @@
+"""Tests of the rule collective_drops_gradient."""
+
 import pytest
 from rule_tools import (
     PRELUDE,
@@ -18,24 +20,25 @@ from ddprepro.probe.protocol import GradientDropped
 @pytest.mark.parametrize(
     ("how", "cases"), [("reduced", ["all_reduce_in_loss"]), ("gathered", [None]), ("gathered_with_own", [])]
 )
-def test_one_finding_for_a_line(how, cases):
+def test_each_line_gets_one_finding_or_one_piece_of_advice(how, cases):
     recorded = recording(*((rank, GradientDropped(how, 2, at(5), at(6))) for rank in (0, 1)))
     assert ([finding.case for finding in findings(recorded)], len(advice(recorded))) == (cases, 1 - len(cases))
 
 
-def test_a_real_mean(tmp_path):
-    finding = run_and_get_finding(
-        tmp_path, PRELUDE + "mean = model(data[rank::2]).mean(0)\ndist.all_reduce(mean)\nmean.pow(2).sum().backward()"
-    )
+def test_real_all_reduce_of_a_mean_in_the_loss(tmp_path):
+    source = PRELUDE + "mean = model(data[rank::2]).mean(0)\ndist.all_reduce(mean)\nmean.pow(2).sum().backward()"
+    finding = run_and_get_finding(tmp_path, source)
+    assert (finding.rule, finding.location) == ("collective_drops_gradient", line_of("all_reduce", source))
+    assert line_of("sum().backward", source) in finding.message
     assert_matches_example(finding)
 
 
-USES = """\
+SIMILAR_COLLECTIVES = """\
 def outputs():
     return model(data[rank::2])
-def gathered(own):
-    parts = [torch.empty_like(own) for _ in range(2)]
-    dist.all_gather(parts, own)
+def gathered(local):
+    parts = [torch.empty_like(local) for _ in range(2)]
+    dist.all_gather(parts, local)
     return parts
 
 loss = outputs().mean()
@@ -48,36 +51,39 @@ dist.all_reduce(part)  # for the log, after its use
 loss.backward()
 
 loss = outputs().mean()
-shown = loss.clone()
-dist.all_reduce(shown)
+logged = loss.clone()
+dist.all_reduce(logged)
 loss.backward()
 
 mean = outputs().mean(0)
-dist.all_reduce(mean)  # made up for
+dist.all_reduce(mean)  # compensated by the factor 2
 (mean.pow(2).sum() * 2).backward()
 
-own = outputs()
-gathered(own)  # for a metric
-own.pow(2).mean().backward()
+local = outputs()
+gathered(local)  # for a metric
+local.pow(2).mean().backward()
 
 loss = outputs().mean()
 dist.all_reduce(loss)  # then halved
 (loss / 2).backward()
 
-own = outputs()
-parts = [torch.empty_like(own) for _ in range(2)]
-dist.all_gather(parts, own)  # as negatives
-(own @ torch.cat(parts).T).logsumexp(1).mean().backward()
+local = outputs()
+parts = [torch.empty_like(local) for _ in range(2)]
+dist.all_gather(parts, local)  # as negatives
+(local @ torch.cat(parts).T).logsumexp(1).mean().backward()
 
-own = outputs()
-dist.all_gather(parts, own)  # with its own put back
-parts[rank] = own
+local = outputs()
+dist.all_gather(parts, local)  # with this rank's tensor put back
+parts[rank] = local
 torch.cat(parts).var().backward()
 """
 
 
-def test_real_uses_that_look_alike(tmp_path):
-    source = PRELUDE + USES
+def test_real_correct_and_incorrect_collectives_are_told_apart(tmp_path):
+    source = PRELUDE + SIMILAR_COLLECTIVES
     report = report_on(tmp_path, source)
-    assert [one.location for one in report.findings] == [line_of("then halved", source), line_of("negatives", source)]
-    assert [one.location for one in report.advice] == [line_of("put back", source)]
+    assert [finding.location for finding in report.findings] == [
+        line_of("then halved", source),
+        line_of("negatives", source),
+    ]
+    assert [finding.location for finding in report.advice] == [line_of("put back", source)]

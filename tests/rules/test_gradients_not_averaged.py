@@ -1,9 +1,13 @@
+"""Tests of the rule gradients_not_averaged."""
+
 import pytest
 from rule_tools import (
     PRELUDE,
     assert_matches_example,
     line_of,
+    numbers_after,
     parting,
+    ranks_in,
     recording,
     report_on,
     rules_and_cases,
@@ -17,7 +21,7 @@ from ddprepro.probe.protocol import UnreducedStep
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("unreduced", "found"),
+    ("unreduced", "expected"),
     [
         (
             (UnreducedStep("never_called", 1), UnreducedStep("never_called", 2)),
@@ -28,29 +32,30 @@ from ddprepro.probe.protocol import UnreducedStep
         (
             (UnreducedStep("no_forward", 1), UnreducedStep("no_forward", 1)),
             ("parameters_differ", None),
-        ),  # averaged by hand
+        ),  # The program averaged them itself.
     ],
 )
-def test_it_needs_gradients_that_differ(unreduced, found):
-    assert rules_and_cases(recording(*weights({"w": [1.0]}, {"w": [2.0]}, unreduced=unreduced))) == [found]
+def test_the_unreduced_gradients_must_differ(unreduced, expected):
+    assert rules_and_cases(recording(*weights({"w": [1.0]}, {"w": [2.0]}, unreduced=unreduced))) == [expected]
 
 
-def test_a_real_forward_round_the_wrapper(tmp_path):
-    finding = run_and_get_finding(
-        tmp_path, PRELUDE.replace("model(inputs)", "model.module(inputs)") + "step(data[rank::2])"
-    )
-    assert finding.case == "bypass_wrapper"
+def test_real_forward_pass_that_bypasses_ddp(tmp_path):
+    source = PRELUDE.replace("model(inputs)", "model.module(inputs)") + "step(data[rank::2])"
+    finding = run_and_get_finding(tmp_path, source)
+    assert (finding.rule, finding.case) == ("gradients_not_averaged", "bypass_wrapper")
+    assert finding.location == line_of("backward()", source)
+    assert (ranks_in(finding), numbers_after("step", finding)) == ({0, 1}, {1})
     assert_matches_example(finding)
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(("is_reduced", "rule"), [(True, "gradients_not_averaged"), (False, "parameters_differ")])
-def test_gradients_were_changed_afterwards_only_if_the_reduction_is_known(is_reduced, rule):
+def test_a_later_change_is_blamed_only_if_ddp_is_known_to_have_reduced(is_reduced, rule):
     inputs = [step_inputs(gradients=[rank], is_reduced=is_reduced) for rank in (0, 1)]
     assert rules_and_cases(recording(*parting(*inputs))) == [(rule, None)]
 
 
-def test_one_late_step_under_no_sync_is_sampled(tmp_path):
+def test_one_late_step_under_no_sync_is_checked(tmp_path):
     source = (
         PRELUDE
         + """\
@@ -61,25 +66,25 @@ with model.no_sync():
 """
     )
     finding = run_and_get_finding(tmp_path, source)
-    assert (finding.case, finding.message[-7:]) == ("step_without_sync", "step 41")
+    assert (finding.case, numbers_after("step", finding.message)) == ("step_without_sync", {41})
     assert finding.location == line_of("no_sync", source)
 
 
 @pytest.mark.parametrize(
-    ("change", "why"),
+    ("change", "key_term"),
     [
-        (("def step", "model.double().float()\ndef step"), "hooks did not run"),
-        (("    optimizer.step", "    model.module.bias.grad *= 1 + rank\n    optimizer.step"), "changed its own"),
-        (("    optimizer.step", "    model.module(inputs).sum().backward()\n    optimizer.step"), "there was another"),
+        (("def step", "model.double().float()\ndef step"), "hooks"),
+        (("    optimizer.step", "    model.module.bias.grad *= 1 + rank\n    optimizer.step"), "changed"),
+        (("    optimizer.step", "    model.module(inputs).sum().backward()\n    optimizer.step"), "second"),
     ],
 )
-def test_a_real_job_says_why(tmp_path, change, why):
+def test_real_job_gets_the_right_reason(tmp_path, change, key_term):
     finding = run_and_get_finding(tmp_path, PRELUDE.replace(*change) + "step(data[rank::2])")
     assert (finding.rule, finding.case) == ("gradients_not_averaged", None)
-    assert why in finding.evidence[-1]
+    assert key_term in finding.evidence[-1]
 
 
-def test_a_static_graph_s_output_is_blamed_only_if_it_hid_its_tensors(tmp_path):
+def test_static_graph_output_is_blamed_only_if_ddp_cannot_find_its_tensors(tmp_path):
     source = """\
 import types
 class Boxed(torch.nn.Linear):
@@ -103,7 +108,7 @@ def test_a_converted_static_graph_is_not_blamed_on_its_output(tmp_path):
     assert [finding.case for finding in report.findings] == [None]
 
 
-def test_a_real_sharded_optimizer_that_keeps_the_weights_equal(tmp_path):
+def test_real_zero_optimizer_that_keeps_the_weights_equal(tmp_path):
     source = (
         PRELUDE.replace("model(inputs)", "model.module(inputs)")
         + """\

@@ -1,3 +1,5 @@
+"""Tests of the rule hyperparameters_differ."""
+
 import pytest
 from rule_tools import (
     PRELUDE,
@@ -5,7 +7,9 @@ from rule_tools import (
     assert_matches_example,
     findings,
     line_of,
+    numbers_after,
     parting,
+    ranks_in,
     recording,
     rules_and_cases,
     run_and_get_finding,
@@ -15,32 +19,34 @@ from rule_tools import (
 
 
 @pytest.mark.quick
-def test_it_gives_both_values():
+def test_the_finding_gives_both_values():
     (finding,) = findings(recording(*parting(step_inputs(lr="0.1"), step_inputs(lr="0.2"))))
     assert (finding.rule, finding.case, finding.location) == ("hyperparameters_differ", None, "train.py:8")
-    assert finding.evidence[:2] == ["rank 0: lr = 0.1, set at train.py:8", "rank 1: lr = 0.2, set at train.py:8"]
+    for rank, value in enumerate(["lr = 0.1", "lr = 0.2"]):
+        line = finding.evidence[rank]
+        assert (ranks_in(line), value in line, "train.py:8" in line) == ({rank}, True, True)
 
 
 @pytest.mark.quick
-def test_a_setting_that_changed_no_weight_is_no_finding():
+def test_a_difference_that_changed_no_weight_is_not_reported():
     inputs = step_inputs(lr="0.1"), step_inputs(lr="0.2")
     assert rules_and_cases(recording(*weights({"w": [1.0]}, {"w": [1.0]}, inputs=inputs))) == []
 
 
 @pytest.mark.quick
-def test_a_rate_that_differed_between_two_samples():
+def test_a_learning_rate_that_differed_between_two_checked_steps():
     inputs = [step_inputs(before=[rank], rates=8.0 + rank) for rank in (0, 1)]
     assert rules_and_cases(recording(*parting(*inputs, step=80, last_equal=64))) == [("hyperparameters_differ", None)]
 
 
 @pytest.mark.quick
-def test_rounding_before_the_step_is_not_taken_for_the_cause():
+def test_rounding_before_the_step_is_not_mistaken_for_the_cause():
     rounded = weights({"w": [1.0]}, {"w": [1 + 2e-7]}, step=2, inputs=[step_inputs()] * 2)
-    parted = weights({"w": [1.0]}, {"w": [2.0]}, inputs=[step_inputs(), step_inputs(before=[1], lr="0.2")])
-    assert rules_and_cases(recording(*rounded, *parted)) == [("hyperparameters_differ", None)]
+    diverged = weights({"w": [1.0]}, {"w": [2.0]}, inputs=[step_inputs(), step_inputs(before=[1], lr="0.2")])
+    assert rules_and_cases(recording(*rounded, *diverged)) == [("hyperparameters_differ", None)]
 
 
-def test_a_real_scheduler(tmp_path):
+def test_real_scheduler_that_steps_on_one_rank(tmp_path):
     source = (
         PRELUDE
         + """\
@@ -52,20 +58,18 @@ for _ in range(4):
 """
     )
     finding = run_and_get_finding(tmp_path, source)
-    assert (finding.location, finding.message[:27]) == (
-        line_of("scheduler.step", source),
-        "ranks 0 and 1 took step 3 w",
-    )
+    assert (finding.rule, finding.location) == ("hyperparameters_differ", line_of("scheduler.step", source))
+    assert (ranks_in(finding), numbers_after("step", finding)) == ({0, 1}, {3})
     assert_matches_example(finding)
 
 
-def test_a_real_assignment_under_fsdp(tmp_path):
+def test_real_assignment_under_fsdp(tmp_path):
     source = SHARDED + 'optimizer.param_groups[0]["weight_decay"] = rank / 10\nstep(data[rank::2])'
     finding = run_and_get_finding(tmp_path, source)
     assert (finding.rule, finding.location) == ("hyperparameters_differ", line_of("weight_decay", source))
 
 
-def test_real_copies_of_shards_that_are_clipped_by_their_own_norm(tmp_path):
+def test_real_fsdp_shards_that_are_clipped_by_their_local_norm(tmp_path):
     source = (
         SHARDED
         + """\

@@ -1,3 +1,7 @@
+"""Tests of the rule non_finite."""
+
+import re
+
 import pytest
 from rule_tools import (
     PRELUDE,
@@ -6,6 +10,9 @@ from rule_tools import (
     at,
     ddp,
     findings,
+    line_of,
+    numbers_after,
+    ranks_in,
     recording,
     rules_and_cases,
     run_and_get_finding,
@@ -14,24 +21,32 @@ from rule_tools import (
 
 from ddprepro.probe.protocol import NonFinite
 
-NAN, INFINITY = {"w": [float("nan")]}, {"w": [float("-inf")]}
+NAN = {"w": [float("nan")]}
+INFINITY = {"w": [float("-inf")]}
+
+
+def origin(finding):
+    """Return the ranks, the steps and the first kind of tensor that the finding's last line names."""
+    line = finding.evidence[-1]
+    return ranks_in(line), numbers_after("step", line), re.search("input|loss|gradient", line)[0]
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("noted", "first"),
+    ("tensors", "expected"),
     [
-        ([(1, 3, "loss"), (1, 3, "gradient")], "first on rank 1, in step 3, in the loss"),
-        ([(1, 3, "input"), (1, 3, "loss")], "first on rank 1, in step 3, in an input of the model"),
-        ([(1, 1, "input"), (1, 3, "input"), (1, 3, "loss")], "first on rank 1, in step 3, in the loss"),  # a mask
-        ([(0, 1, "loss"), (1, 3, "loss")], "first on rank 1, in step 3, in the loss"),  # GradScaler skipped one
-        ([], "they were finite after step 2, and no loss since was seen not to be"),
+        ([(1, 3, "loss"), (1, 3, "gradient")], ({1}, {3}, "loss")),
+        ([(1, 3, "input"), (1, 3, "loss")], ({1}, {3}, "input")),
+        ([(1, 1, "input"), (1, 3, "input"), (1, 3, "loss")], ({1}, {3}, "loss")),  # The input is a mask.
+        ([(0, 1, "loss"), (1, 3, "loss")], ({1}, {3}, "loss")),  # GradScaler skipped step 1.
+        ([], (set(), {2}, "loss")),  # Only the last step with finite weights is known.
     ],
 )
-def test_where_it_began(noted, first):
-    events = [(rank, NonFinite(ddp(rank), step, what, at(9))) for rank, step, what in noted]
+def test_the_finding_names_where_the_value_first_appeared(tensors, expected):
+    events = [(rank, NonFinite(ddp(rank), step, tensor, at(9))) for rank, step, tensor in tensors]
     (finding,) = findings(recording(*events, *weights({"w": [1.0]}, {"w": [1.0]}, step=2), *weights(NAN, NAN)))
-    assert (finding.rule, finding.evidence, finding.fix) == ("non_finite", ["in: w", first], "")
+    assert (finding.rule, origin(finding), finding.fix) == ("non_finite", expected, "")
+    assert finding.evidence[0].endswith(": w")
 
 
 @pytest.mark.quick
@@ -45,19 +60,20 @@ for number in range(1, STEPS + 1):
 """
 
 
-def test_a_real_sample(tmp_path):
+def test_real_input_with_an_infinity(tmp_path):
     finding = run_and_get_finding(tmp_path, PRELUDE + LOOP.replace("STEPS", "3"))
-    assert finding.evidence[-1] == "first on rank 1, in step 3, in an input of the model"
+    assert (finding.rule, finding.location) == ("non_finite", line_of("model(inputs)", PRELUDE))
+    assert origin(finding) == ({1}, {3}, "input")
     assert_matches_example(finding)
 
 
-def test_a_real_loss_in_a_step_that_would_not_be_sampled(tmp_path):
+def test_real_loss_in_a_step_that_is_not_normally_checked(tmp_path):
     finding = run_and_get_finding(tmp_path, SHARDED + LOOP.replace("STEPS", "43"))
-    assert finding.evidence[-1] == "first on rank 1, in step 43, in the loss"
+    assert origin(finding) == ({1}, {43}, "loss")
 
 
-def test_a_real_gradient_of_a_finite_loss(tmp_path):
+def test_real_nan_gradient_of_a_finite_loss(tmp_path):
     finding = run_and_get_finding(
         tmp_path, PRELUDE + "(model(data[rank::2]) * rank).pow(2).sum().sqrt().backward()\noptimizer.step()"
     )
-    assert finding.evidence[-1].startswith("first on rank 0, in step 1, in the gradients")
+    assert origin(finding) == ({0}, {1}, "gradient")

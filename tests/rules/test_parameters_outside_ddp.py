@@ -1,3 +1,5 @@
+"""Tests of the rule parameters_outside_ddp."""
+
 import pytest
 from rule_tools import (
     PRELUDE,
@@ -5,7 +7,9 @@ from rule_tools import (
     broken,
     ddp,
     line_of,
+    numbers_after,
     parting,
+    ranks_in,
     recording,
     report_on,
     rules_and_cases,
@@ -19,23 +23,25 @@ from ddprepro.probe.protocol import ParametersRecreated
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("old", "found"), [(1.0, ("parameters_outside_ddp", "late_parameters")), (2.0, ("parameters_differ", None))]
+    ("old", "expected"), [(1.0, ("parameters_outside_ddp", "late_parameters")), (2.0, ("parameters_differ", None))]
 )
-def test_only_the_late_ones_may_differ(old, found):
-    assert rules_and_cases(
-        recording(*weights({"old": [1.0], "new": [1.0]}, {"old": [old], "new": [2.0]}, late="new"))
-    ) == [found]
+def test_late_parameters_are_blamed_only_if_no_others_differ(old, expected):
+    events = weights({"old": [1.0], "new": [1.0]}, {"old": [old], "new": [2.0]}, late="new")
+    assert rules_and_cases(recording(*events)) == [expected]
 
 
-def test_a_real_job(tmp_path):
+def test_real_parameters_that_are_unfrozen_after_wrapping(tmp_path):
     finding = run_and_get_finding(tmp_path, broken("late_parameters"))
-    assert (finding.case, finding.evidence[0]) == ("late_parameters", "differing: 0.weight, 0.bias")
+    assert (finding.rule, finding.case) == ("parameters_outside_ddp", "late_parameters")
+    assert finding.location == line_of("optimizer.step()", broken("late_parameters"))
+    assert (ranks_in(finding), numbers_after("step", finding)) == ({0, 1}, {4})
+    assert finding.evidence[0].endswith(": 0.weight, 0.bias")
     assert_matches_example(finding)
 
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("traffic", "matrices", "is_found"),
+    ("communication", "matrices", "is_reported"),
     [
         ({}, [0], True),
         ({"crosses": True}, [], True),  # a contrastive loss's temperature
@@ -44,19 +50,19 @@ def test_a_real_job(tmp_path):
         ({"exchanges": ["reduce_scatter"]}, [0], False),
     ],
 )
-def test_loose_parameters_may_be_shards(traffic, matrices, is_found):
-    inputs = [step_inputs(gradients=[rank], reductions=1, **traffic) for rank in (0, 1)]
-    found = rules_and_cases(recording(*parting(*inputs, kind="loose", matrices=matrices)))
-    assert found == [("parameters_outside_ddp", "unwrapped_parameters")] * is_found
+def test_unwrapped_parameters_may_be_model_parallel(communication, matrices, is_reported):
+    inputs = [step_inputs(gradients=[rank], reductions=1, **communication) for rank in (0, 1)]
+    recorded = recording(*parting(*inputs, kind="loose", matrices=matrices))
+    assert rules_and_cases(recorded) == ([("parameters_outside_ddp", "unwrapped_parameters")] if is_reported else [])
 
 
 @pytest.mark.quick
-def test_those_made_for_each_batch_are_no_model():
+def test_parameters_that_are_recreated_for_each_batch_are_not_compared():
     events = parting(step_inputs(gradients=[0]), step_inputs(gradients=[1]), kind="loose")
     assert rules_and_cases(recording(*events, (0, ParametersRecreated(ddp(0, kind="loose"))))) == []
 
 
-def test_a_real_head_is_the_one_finding_though_clipping_spreads_it(tmp_path):
+def test_real_unwrapped_head_is_the_only_finding_although_clipping_spreads_the_difference(tmp_path):
     source = (
         PRELUDE
         + """\
@@ -69,16 +75,16 @@ optimizer.step()
     )
     finding = run_and_get_finding(tmp_path, source)
     assert (finding.case, finding.location) == ("unwrapped_parameters", line_of("head = ", source))
-    assert finding.evidence[0] == "differing: head.weight, head.bias"
+    assert finding.evidence[0].endswith(": head.weight, head.bias")
 
 
-def test_a_real_model_that_is_never_wrapped(tmp_path):
+def test_real_model_that_is_never_wrapped(tmp_path):
     source = PRELUDE.replace("torch.nn.parallel.DistributedDataParallel", "") + "step(data[rank::2])"
     finding = run_and_get_finding(tmp_path, source)
     assert (finding.rule, finding.case, finding.location) == ("parameters_outside_ddp", None, line_of("SGD", source))
 
 
-def test_a_real_parameter_that_is_replaced(tmp_path):
+def test_real_parameter_that_is_replaced(tmp_path):
     replace = "model.module.load_state_dict(torch.nn.Linear(4, 1).state_dict(), assign=True)\n"
     finding = run_and_get_finding(
         tmp_path, PRELUDE.replace("optimizer = ", replace + "optimizer = ") + "step(data[rank::2])"
@@ -87,8 +93,8 @@ def test_a_real_parameter_that_is_replaced(tmp_path):
 
 
 UNWRAPPED = PRELUDE.replace("torch.nn.parallel.DistributedDataParallel", "") + "import copy\n"
-SHARDS = "for inputs in DataLoader(data, 8, sampler=DistributedSampler(data)):\n"
-SHUFFLED = "torch.manual_seed(rank)\nfor inputs in DataLoader(data, 8, shuffle=True): step(inputs)\n"
+SHARDED_LOOP = "for inputs in DataLoader(data, 8, sampler=DistributedSampler(data)):\n"
+SHUFFLED_LOOP = "torch.manual_seed(rank)\nfor inputs in DataLoader(data, 8, shuffle=True): step(inputs)\n"
 INNER_LOOP = """\
     model = copy.deepcopy(slow)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -97,30 +103,36 @@ INNER_LOOP = """\
         old.grad = old.data - new.data
         dist.all_reduce(old.grad)
 """
-REPTILE = "slow, outer = model, optimizer\n" + SHARDS + INNER_LOOP + "    outer.step()\n"
+REPTILE = "slow, outer = model, optimizer\n" + SHARDED_LOOP + INNER_LOOP + "    outer.step()\n"
 AVERAGED_ROUNDS = """\
     optimizer = torch.optim.Adam(model.parameters())
     step(inputs), step(inputs)
     for parameter in model.parameters():
         dist.all_reduce(parameter.data.div_(2))
 """
-SOUND = {
+INTENDED_DIVERGENCE = {
     "reptile": REPTILE,
     "reptile, stopped in its first inner loop": REPTILE,
-    "reptile with no outer optimizer": "slow = model\n" + SHARDS + INNER_LOOP + "        old.data -= old.grad / 4",
-    "federated averaging": SHARDS + AVERAGED_ROUNDS,
-    "federated averaging of a part": SHARDS + "    step(inputs), dist.all_reduce(model.weight.data.div_(2))",
+    "reptile with no outer optimizer": "slow = model\n"
+    + SHARDED_LOOP
+    + INNER_LOOP
+    + "        old.data -= old.grad / 4",
+    "federated averaging": SHARDED_LOOP + AVERAGED_ROUNDS,
+    "federated averaging of a part": SHARDED_LOOP + "    step(inputs), dist.all_reduce(model.weight.data.div_(2))",
     "a linear probe after training": "model = torch.nn.parallel.DistributedDataParallel(model)\nstep(data[rank::2])\n"
-    "model = torch.nn.Linear(4, 2)\noptimizer = torch.optim.Adam(model.parameters())\n" + SHARDS + "    step(inputs)",
-    "an ensemble that is never saved": SHUFFLED,
-    "an ensemble on shards": SHARDS + "    step(inputs)\ntorch.save({'model': model.state_dict()}, f'{rank}.pt')",
-    "a search over rates": "optimizer.param_groups[0]['lr'] *= 1 + rank\nfor _ in range(4): step(data)",
+    "model = torch.nn.Linear(4, 2)\noptimizer = torch.optim.Adam(model.parameters())\n"
+    + SHARDED_LOOP
+    + "    step(inputs)",
+    "an ensemble that is never saved": SHUFFLED_LOOP,
+    "an ensemble on data shards": SHARDED_LOOP
+    + "    step(inputs)\ntorch.save({'model': model.state_dict()}, f'{rank}.pt')",
+    "a search over learning rates": "optimizer.param_groups[0]['lr'] *= 1 + rank\nfor _ in range(4): step(data)",
 }
 
 
-@pytest.mark.parametrize("name", SOUND)
-def test_a_model_for_each_rank_gets_advice_at_most(tmp_path, name):
-    report = report_on(tmp_path, UNWRAPPED + SOUND[name], steps=2 if "stopped" in name else None)
+@pytest.mark.parametrize("name", INTENDED_DIVERGENCE)
+def test_an_intended_divergence_gets_at_most_advice(tmp_path, name):
+    report = report_on(tmp_path, UNWRAPPED + INTENDED_DIVERGENCE[name], steps=2 if "stopped" in name else None)
     assert report.findings == [], report.stderr
     assert len(report.advice) == (name != "reptile")
     assert all("--ignore parameters_outside_ddp" in advice.fix for advice in report.advice)
@@ -130,19 +142,20 @@ TWO_MODELS = """\
 critic = torch.nn.Linear(4, 3)
 other = torch.optim.Adam(critic.parameters())
 """
-FORGOTTEN = {
-    "shards": SHARDS + "    step(inputs)",
-    "one checkpoint": SHUFFLED + "if rank == 0: torch.save(model, 'model.pt')",
-    "a file of other state for each rank": SHARDS + "    step(inputs)\ntorch.save(torch.get_rng_state(), f'{rank}.pt')",
-    "two models": TWO_MODELS + SHARDS + "    step(inputs), critic(inputs).sum().backward(), other.step()",
+FORGOTTEN_WRAPPER = {
+    "data shards": SHARDED_LOOP + "    step(inputs)",
+    "one checkpoint": SHUFFLED_LOOP + "if rank == 0: torch.save(model, 'model.pt')",
+    "a file of other state for each rank": SHARDED_LOOP
+    + "    step(inputs)\ntorch.save(torch.get_rng_state(), f'{rank}.pt')",
+    "two models": TWO_MODELS + SHARDED_LOOP + "    step(inputs), critic(inputs).sum().backward(), other.step()",
     "a new optimizer in each epoch": "for _ in range(3):\n optimizer = torch.optim.Adam(model.parameters())\n "
-    + SHARDS
+    + SHARDED_LOOP
     + "  step(inputs)",
 }
 
 
-@pytest.mark.parametrize("name", FORGOTTEN)
+@pytest.mark.parametrize("name", FORGOTTEN_WRAPPER)
 def test_a_forgotten_wrapper_is_one_finding(tmp_path, name):
-    report = report_on(tmp_path, UNWRAPPED + FORGOTTEN[name])
-    found = [finding.rule for finding in report.findings + report.advice if finding.rule != "same_order_each_epoch"]
-    assert (found, report.failed) == (["parameters_outside_ddp"], True), report.stderr
+    report = report_on(tmp_path, UNWRAPPED + FORGOTTEN_WRAPPER[name])
+    rules = [finding.rule for finding in report.findings + report.advice if finding.rule != "same_order_each_epoch"]
+    assert (rules, report.failed) == (["parameters_outside_ddp"], True), report.stderr

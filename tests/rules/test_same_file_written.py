@@ -1,19 +1,24 @@
+"""Tests of the rule same_file_written."""
+
 import pytest
-from rule_tools import PRELUDE, assert_matches_example, at, line_of, recording, report_on, rules_and_cases
+from rule_tools import PRELUDE, assert_matches_example, at, line_of, ranks_in, recording, report_on, rules_and_cases
 
 from ddprepro.probe.protocol import FileSaved
 
 
+def assert_reports_file(finding, file, source):
+    assert (finding.rule, finding.location, ranks_in(finding)) == ("same_file_written", line_of(file, source), {0, 1})
+    assert file in finding.message.split()
+
+
 @pytest.mark.quick
-@pytest.mark.parametrize(("file", "steps", "is_found"), [("a.pt", 5, True), ("b.pt", 5, False), ("a.pt", 9, False)])
-def test_it_needs_one_file_at_one_step(file, steps, is_found):
-    assert (
-        bool(rules_and_cases(recording((0, FileSaved("a.pt", 5, at(3))), (1, FileSaved(file, steps, at(3))))))
-        == is_found
-    )
+@pytest.mark.parametrize(("file", "steps", "is_reported"), [("a.pt", 5, True), ("b.pt", 5, False), ("a.pt", 9, False)])
+def test_the_saves_must_be_to_the_same_file_at_the_same_step(file, steps, is_reported):
+    recorded = recording((0, FileSaved("a.pt", 5, at(3))), (1, FileSaved(file, steps, at(3))))
+    assert bool(rules_and_cases(recorded)) == is_reported
 
 
-def test_real_saves(tmp_path):
+def test_real_saves_to_shared_and_separate_files(tmp_path):
     source = (
         PRELUDE
         + """\
@@ -27,7 +32,8 @@ open("train.log", "w")
     )
     first, second = report_on(tmp_path, source).findings
     assert_matches_example(first)
-    assert (second.message, second.location) == ("ranks 0-1 each save to state.pkl", line_of("state.pkl", source))
+    assert_reports_file(first, "model.pt", source)
+    assert_reports_file(second, "state.pkl", source)
 
 
 def test_real_ranks_that_take_turns(tmp_path):
@@ -40,6 +46,8 @@ for turn in range(2):
 torch.save(rank, "raced.pt")
 """
     report = report_on(tmp_path, PRELUDE + source)
-    assert [finding.message for finding in report.findings] == ["ranks 0-1 each save to raced.pt"]
+    (finding,) = report.findings
+    assert_reports_file(finding, "raced.pt", PRELUDE + source)
     (advice,) = report.advice
-    assert (advice.message, "--ignore same_file_written" in advice.fix) == ("ranks 0-1 each save to replaced.pt", True)
+    assert_reports_file(advice, "replaced.pt", PRELUDE + source)
+    assert "--ignore same_file_written" in advice.fix

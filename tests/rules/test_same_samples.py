@@ -1,3 +1,5 @@
+"""Tests of the rule same_samples."""
+
 import pytest
 from rule_tools import (
     PRELUDE,
@@ -12,6 +14,7 @@ from rule_tools import (
     forwarded,
     line_of,
     loaded,
+    ranks_in,
     recording,
     rules_and_cases,
     run_and_get_finding,
@@ -22,8 +25,8 @@ from ddprepro.probe.protocol import SamplerInfo, Samples, TrainingEpoch
 
 
 def trained_on(shards, iterable=False, sampler=None, is_unsplit=False):
-    passes = [(rank, TrainingEpoch(ddp(rank), iterable, 0, 64, sampler, at(5), is_unsplit)) for rank in (0, 1)]
-    return recording(*passes, *((rank, Samples(list(shard))) for rank, shard in enumerate(shards)))
+    epochs = [(rank, TrainingEpoch(ddp(rank), iterable, 0, 64, sampler, at(5), is_unsplit)) for rank in (0, 1)]
+    return recording(*epochs, *((rank, Samples(list(shard))) for rank, shard in enumerate(shards)))
 
 
 @pytest.mark.quick
@@ -44,38 +47,38 @@ def test_the_case_depends_on_the_loader(loader, case):
 @pytest.mark.parametrize(
     "shards", [(range(32), range(31, 63)), ([0, 1] * 16, [0, 1] * 16)], ids=["padded", "all alike"]
 )
-def test_sound_shards(shards):
+def test_correct_data_shards_are_not_reported(shards):
     assert rules_and_cases(trained_on(shards)) == []
 
 
-def test_a_real_job(tmp_path):
-    finding = run_and_get_finding(
-        tmp_path, PRELUDE + "for inputs in DataLoader(data, 8, shuffle=True):\n    step(inputs)"
-    )
-    assert finding.case == "missing_sampler"
+def test_real_dataloader_without_a_distributed_sampler(tmp_path):
+    source = PRELUDE + "for inputs in DataLoader(data, 8, shuffle=True):\n    step(inputs)"
+    finding = run_and_get_finding(tmp_path, source)
+    assert (finding.rule, finding.case) == ("same_samples", "missing_sampler")
+    assert (finding.location, ranks_in(finding)) == (line_of("for inputs", source), {0, 1})
     assert_matches_example(finding)
 
 
-def test_a_real_stream(tmp_path):
+def test_real_iterable_dataset(tmp_path):
     assert run_and_get_finding(tmp_path, broken("iterable_not_sharded")).case == "iterable_not_sharded"
 
 
 @pytest.mark.quick
-@pytest.mark.parametrize(("contents", "is_found"), [(1, True), (0, False)])
-def test_indices_see_through_augmentation_only_in_one_dataset(contents, is_found):
+@pytest.mark.parametrize(("contents", "cases"), [(1, ["missing_sampler"]), (0, [])])
+def test_augmented_samples_are_compared_by_index_only_if_the_datasets_match(contents, cases):
     events = loaded(range(64), range(64), size=64, values=lambda *pair: hash(pair), contents=contents, is_unsplit=True)
     report = analyse(recording(*events), catalog())
-    assert [finding.case for finding in report.findings] == ["missing_sampler"] * is_found
-    assert ("samples across ranks" in report.checked) == is_found
+    assert [finding.case for finding in report.findings] == cases
+    assert ("same_samples" not in report.unchecked_rules) == bool(cases)
 
 
 @pytest.mark.quick
-def test_one_batch_throughout_is_advice():
+def test_the_same_batch_in_every_step_is_only_advice():
     recorded = recording(*forwarded(list(range(8)) * 5, list(range(8)) * 5))
-    assert (rules_and_cases(recorded), [one.rule for one in advice(recorded)]) == ([], ["same_samples"])
+    assert (rules_and_cases(recorded), [finding.rule for finding in advice(recorded)]) == ([], ["same_samples"])
 
 
-def test_real_batches_drawn_by_hand_with_one_seed(tmp_path):
+def test_real_batches_drawn_without_a_dataloader_from_one_seed(tmp_path):
     source = PRELUDE + "for _ in range(8):\n    step(data[torch.randint(64, (8,))])"
     finding = run_and_get_finding(tmp_path, source)
     assert (finding.rule, finding.case, finding.location) == ("same_samples", None, line_of("model(inputs)", source))
@@ -92,6 +95,6 @@ for inputs in DataLoader(data, 8, shuffle=True, num_workers=1, collate_fn=augmen
 
 
 @pytest.mark.quick
-def test_ranks_that_are_no_neighbours():
+def test_ranks_that_are_not_adjacent():
     (finding,) = findings(recording(*loaded(*(range(rank % 2, 128, 2) for rank in range(4)), size=256)))
-    assert finding.message == "ranks 0 and 2 train on the same samples"
+    assert (finding.rule, ranks_in(finding)) == ("same_samples", {0, 2})

@@ -1,3 +1,5 @@
+"""Tests of the rule unpicklable_object."""
+
 import re
 import sys
 
@@ -14,7 +16,7 @@ ERROR = UncaughtException(
 
 @pytest.mark.quick
 @pytest.mark.parametrize(
-    ("culprit", "case"),
+    ("unpicklable", "case"),
     [
         (UnpicklableObject("args[0]", "lock", "lock", "no"), None),
         (UnpicklableObject("args[0]", "lock", "Queue", "no", holds="lock"), None),
@@ -27,54 +29,50 @@ ERROR = UncaughtException(
         (UnpicklableObject("self.model", "received_cuda", "Tensor", "no"), "cuda_tensor_workers"),
     ],
 )
-def test_a_case_is_named_only_for_its_own_kind_of_object(culprit, case):
-    events = (LAUNCHER, PicklingFailed("a rank", [culprit], True, at(8))), (LAUNCHER, ERROR)
+def test_the_case_depends_on_the_kind_of_object(unpicklable, case):
+    events = (LAUNCHER, PicklingFailed("a rank", [unpicklable], True, at(8))), (LAUNCHER, ERROR)
     assert rules_and_cases(recording(*events, returncode=1)) == [("unpicklable_object", case)]
 
 
 @pytest.mark.quick
-def test_an_error_that_the_job_caught_is_no_finding():
-    assert (
-        rules_and_cases(
-            recording(
-                (LAUNCHER, PicklingFailed("a rank", [UnpicklableObject("args[0]", "lock", "lock", "no")], True, None))
-            )
-        )
-        == []
-    )
+def test_an_error_that_the_job_caught_is_not_reported():
+    event = PicklingFailed("a rank", [UnpicklableObject("args[0]", "lock", "lock", "no")], True, None)
+    assert rules_and_cases(recording((LAUNCHER, event))) == []
 
 
-def test_a_real_job_with_a_bare_lock(tmp_path):
+def test_real_job_that_sends_a_lock(tmp_path):
     source = "import multiprocessing, threading\nsettings = {'guard': threading.Lock()}\n"
     finding = run_and_get_finding(
         tmp_path, source + "multiprocessing.get_context('spawn').Process(args=(settings,)).start()", ranks=False
     )
-    assert finding.case is None
+    assert (finding.rule, finding.case, finding.location) == ("unpicklable_object", None, "train.py:3")
     assert "writer" not in repr(finding).lower()
     assert_matches_example(finding)
 
 
 @pytest.mark.parametrize("case", ["dataset_handle_pickle", "nonleaf_tensor_spawn"])
-def test_a_real_case(tmp_path, case):
+def test_real_case(tmp_path, case):
     assert run_and_get_finding(tmp_path, broken(case), ranks=False).case == case
 
 
-def test_paths_to_every_object(check):
+def test_every_unpicklable_object_is_named_by_its_path(check):
     result = check(sys.executable, JOBS / "unpicklable.py")
-    messages = {finding["case"]: finding["message"].partition(", so")[0] for finding in result.report["findings"]}
-    assert messages == {
-        "summary_writer": "args[1]['tensorboard'] is a SummaryWriter, which holds a lock",
-        "spectral_norm": "self.model.conv1 is parametrized",
-        "local_function_pickle": "args[1]['schedule'] is <lambda>, which has no importable name",
+    messages = {finding["case"]: finding["message"] for finding in result.report["findings"]}
+    key_terms = {
+        "summary_writer": ["args[1]['tensorboard'] ", "SummaryWriter", "lock"],
+        "spectral_norm": ["self.model.conv1 ", "parametrized"],
+        "local_function_pickle": ["args[1]['schedule'] ", "<lambda>"],
     }
+    assert messages.keys() == key_terms.keys()
+    assert all(term in messages[case] for case, terms in key_terms.items() for term in terms), messages
     assert "dropped" not in result.stderr
     assert all(re.search(r"unpicklable.py:\d+$", finding["location"]) for finding in result.report["findings"])
     assert any("too many" in line for line in result.report["not_checked"])
 
 
-def test_an_object_with_no_path_is_named_by_its_holder(tmp_path):
+def test_an_object_with_no_path_is_named_by_its_container(tmp_path):
     source = "import collections, multiprocessing as mp; counts = collections.defaultdict(lambda: 0)\n"
     finding = run_and_get_finding(
         tmp_path, source + "mp.get_context('spawn').Process(args=(counts,)).start()", ranks=False
     )
-    assert finding.message.startswith("args[0] is a defaultdict, which holds <lambda>")
+    assert all(term in finding.message for term in ("args[0] ", "defaultdict", "<lambda>"))

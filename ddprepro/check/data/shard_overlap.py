@@ -1,4 +1,4 @@
-"""Comparing the samples of one model's ranks: are they the same, and do they overlap by more than chance?"""
+"""This module tests whether the ranks' data shards are identical, or overlap more than chance explains."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -7,27 +7,29 @@ from itertools import chain, pairwise
 
 from ddprepro.probe.protocol import DatasetInfo, Frame, SamplerInfo, TrainingEpoch
 
-MIN_SAMPLES = 8
-MOST = 0.9
-# If ranks draw independently, a repeat is as likely within a rank as between it and any one other. So with these, two
-# sound ranks are taken for overlapping shards less than once in 1,000.
-_REPEATS_FOR_EACH_PEER = 10
-_FOR_EACH_REPEAT_WITHIN = 3
+NEARLY_ALL = 0.9  # as a fraction
+_MIN_SAMPLES = 8
+# If the ranks draw independently, a sample is as likely to repeat within a rank as between it and any one other rank.
+# With these two limits, correct data shards of two ranks are reported as overlapping less than once in 1,000 jobs.
+_CHANCE_REPEATS_PER_RANK = 10
+_CHANCE_REPEATS_PER_LOCAL_REPEAT = 3
+
+BatchesByRank = list[list[list[int]]]
 
 
 @dataclass
-class Shard:
-    """One rank's batches, in one pass over a loader or else in its first steps."""
+class DataShard:
+    """The batches that one rank trained on: in one epoch of a DataLoader, or else in the rank's first steps."""
 
     rank: int
     position: Frame | None
-    training: TrainingEpoch | None = None
-    batches: list[list[int]] = field(default_factory=list)  # of fingerprints
-    index_batches: list[list[int]] = field(default_factory=list)
-    entry_batches: list[list[int]] = field(default_factory=list)
-    is_whole: bool = False
-    is_scrambled: bool = False
-    share: float | None = None
+    epoch: TrainingEpoch | None = None  # None if the batches are the inputs of the model
+    batches: list[list[int]] = field(default_factory=list)  # a fingerprint of each sample's values
+    index_batches: list[list[int]] = field(default_factory=list)  # each sample's index in the dataset
+    entry_batches: list[list[int]] = field(default_factory=list)  # a checksum of its dataset entry, such as a file name
+    is_complete: bool = False  # The whole epoch was recorded.
+    is_shuffled: bool = False
+    used_fraction: float | None = None  # the fraction of the DataLoaders' values that reached the model
 
     @cached_property
     def fingerprints(self) -> list[int]:
@@ -35,161 +37,179 @@ class Shard:
 
     @cached_property
     def indices(self) -> list[int]:
+        """The dataset indices of all samples, or an empty list if any batch has no indices."""
         return list(chain(*self.index_batches)) if all(self.index_batches) else []
 
-
-def _in_step(ours: list[int], theirs: list[int]) -> bool:
-    """The same samples in the same order, and not because they all look alike."""
-    equal = [one for one, other in zip(ours, theirs, strict=False) if one == other]
-    return len(set(equal)) >= MIN_SAMPLES and len(equal) >= MOST * min(len(ours), len(theirs))
+    def sample_ids(self, by_index: bool) -> list[int]:
+        return self.indices if by_index else self.fingerprints
 
 
-def _before_any_repeat(streams: list[list[list[int]]]) -> int:
-    """With no loader to tell, an epoch ends at the step in which a rank first meets one of its own samples again."""
-    seen: list[set[int]] = [set() for _ in streams]
-    for step, batches in enumerate(zip(*streams, strict=False)):
-        if any(not own.isdisjoint(batch) for own, batch in zip(seen, batches, strict=True)):
-            return step
-        for own, batch in zip(seen, batches, strict=True):
-            own.update(batch)
-    return min(map(len, streams))
+def _is_same_sequence(first: list[int], second: list[int]) -> bool:
+    """Return True if two ranks have nearly the same samples in the same order, and those samples are not all alike."""
+    equal = [sample for sample, other in zip(first, second, strict=False) if sample == other]
+    return len(set(equal)) >= _MIN_SAMPLES and len(equal) >= NEARLY_ALL * min(len(first), len(second))
 
 
-def _between(streams: list[list[list[int]]]) -> int:
-    """Repeats of a sample that another rank has too."""
-    distinct = [set(chain(*batches)) for batches in streams]
+def _estimate_epoch_steps(batches_by_rank: BatchesByRank) -> int:
+    """Return the number of steps before any rank repeats a sample. Without a DataLoader, that counts as one epoch."""
+    samples_by_rank: list[set[int]] = [set() for _ in batches_by_rank]
+    for step, batches in enumerate(zip(*batches_by_rank, strict=False)):
+        for samples, batch in zip(samples_by_rank, batches, strict=True):
+            if not samples.isdisjoint(batch):
+                return step
+            samples.update(batch)
+    return min(map(len, batches_by_rank))
+
+
+def _cross_rank_repeats(batches_by_rank: BatchesByRank, steps: slice = slice(None)) -> int:
+    """Count the repeats of samples between ranks in the given steps. A sample that N ranks have counts N - 1 times."""
+    distinct = [set(chain(*batches[steps])) for batches in batches_by_rank]
     return sum(map(len, distinct)) - len(set().union(*distinct))
 
 
 @dataclass(frozen=True, eq=False)
 class ShardComparison:
-    """The shards of one model's ranks."""
+    """A comparison of the data shards of two or more ranks that train the same model."""
 
-    shards: list[Shard]
+    shards: list[DataShard]
 
     @property
-    def training(self) -> TrainingEpoch | None:
-        return self.shards[0].training
+    def epoch(self) -> TrainingEpoch | None:
+        """The first rank's DataLoader epoch, or None if the inputs of the model are compared."""
+        return self.shards[0].epoch
 
     @cached_property
     def datasets(self) -> list[DatasetInfo]:
-        found = [one.training.dataset for one in self.shards if one.training and one.training.dataset]
-        return found if len(found) == len(self.shards) else []
+        """Each rank's dataset, or an empty list if that of any rank is unknown."""
+        datasets = [shard.epoch.dataset for shard in self.shards if shard.epoch and shard.epoch.dataset]
+        return datasets if len(datasets) == len(self.shards) else []
 
     @cached_property
     def samplers(self) -> list[SamplerInfo]:
-        """If every rank has a plain DistributedSampler that splits the data."""
-        found = [one.training.sampler for one in self.shards if one.training and one.training.sampler]
-        return found if len(found) == len(self.shards) and all(one.replicas > 1 for one in found) else []
+        """Each rank's sampler, or an empty list unless all are plain DistributedSamplers that split the data."""
+        samplers = [shard.epoch.sampler for shard in self.shards if shard.epoch and shard.epoch.sampler]
+        is_split = all(sampler.replicas > 1 for sampler in samplers)
+        return samplers if is_split and len(samplers) == len(self.shards) else []
+
+    @property
+    def subsets_differ(self) -> bool:
+        """True if the ranks' DataLoaders read from Subsets with different indices."""
+        return len({dataset.split for dataset in self.datasets}) > 1
 
     @cached_property
     def samplers_disagree(self) -> bool:
-        """Otherwise they cannot give one index twice, other than to pad."""
-        orders = {one.order if one.shuffle else None for one in self.samplers}
-        ranks = [one.rank for one in self.samplers if one.rank is not None]
-        is_split_apart = len({one.split for one in self.datasets}) > 1
-        return bool(self.samplers) and (len(orders) > 1 or len(set(ranks)) < len(ranks) or is_split_apart)
+        """True if the DistributedSamplers can give the same index to two ranks, other than as padding."""
+        orders = {sampler.order if sampler.shuffle else None for sampler in self.samplers}
+        ranks = [sampler.rank for sampler in self.samplers if sampler.rank is not None]
+        return bool(self.samplers) and (len(orders) > 1 or len(set(ranks)) < len(ranks) or self.subsets_differ)
 
     @cached_property
     def by_index(self) -> bool:
-        """An index means the same sample to every rank. To use a DistributedSampler is to say so."""
-        is_alike = len({(one.size, one.contents) for one in self.datasets}) == 1
-        return (
-            is_alike
-            and all(one.indices for one in self.shards)
-            and bool(self.datasets[0].contents or self.samplers_disagree)
-        )
+        """True if samples are compared by index, because an index means the same sample on every rank.
+
+        Either the datasets were seen to have the same contents, or the program assumes so by using DistributedSamplers.
+        """
+        is_same_dataset = len({(dataset.size, dataset.contents) for dataset in self.datasets}) == 1
+        has_indices = all(shard.indices for shard in self.shards)
+        return is_same_dataset and has_indices and bool(self.datasets[0].contents or self.samplers_disagree)
 
     @cached_property
-    def epoch(self) -> list[list[list[int]]]:
-        """Each rank's batches, of indices where those can be trusted."""
-        streams = [one.index_batches if self.by_index else one.batches for one in self.shards]
-        entries = [one.entry_batches for one in self.shards]
-        if not self.by_index and all(map(all, entries)) and _between(entries) > _between(streams):
-            streams = entries
-        steps = None if self.training else _before_any_repeat(streams)
-        return [batches[:steps] for batches in streams]
+    def batches(self) -> BatchesByRank:
+        """Each rank's batches in one epoch. A sample is its index if possible, or else its entry or fingerprint."""
+        batches = [shard.index_batches if self.by_index else shard.batches for shard in self.shards]
+        entries = [shard.entry_batches for shard in self.shards]
+        if not self.by_index and all(map(all, entries)) and _cross_rank_repeats(entries) > _cross_rank_repeats(batches):
+            batches = entries
+        steps = None if self.epoch else _estimate_epoch_steps(batches)
+        return [rank_batches[:steps] for rank_batches in batches]
 
     @cached_property
-    def distinct(self) -> list[set[int]]:
-        return [set(chain(*batches)) for batches in self.epoch]
+    def distinct_by_rank(self) -> list[set[int]]:
+        return [set(chain(*batches)) for batches in self.batches]
 
     @cached_property
-    def drawn(self) -> int:
-        return sum(len(batch) for batches in self.epoch for batch in batches)
+    def num_drawn(self) -> int:
+        """The number of samples that all ranks drew together, including repeats."""
+        return sum(len(batch) for batches in self.batches for batch in batches)
 
     @property
-    def is_whole(self) -> bool:
-        """It has all of an epoch, from every rank."""
-        ddp = self.training.ddp if self.training else None
-        return bool(ddp and ddp.size == len(self.shards)) and all(one.is_whole for one in self.shards)
+    def num_distinct(self) -> int:
+        return len(set().union(*self.distinct_by_rank))
 
     @cached_property
-    def is_telling(self) -> bool:
-        enough = all(len(set(one.indices if self.by_index else one.fingerprints)) >= MIN_SAMPLES for one in self.shards)
-        return enough and len(self.shards) > 1
+    def num_shared(self) -> int:
+        """The number of distinct samples that more than one rank drew."""
+        return sum(ranks > 1 for ranks in Counter(chain(*self.distinct_by_rank)).values())
+
+    @property
+    def is_complete(self) -> bool:
+        """True if the whole epoch was recorded on every rank that trains the model."""
+        has_all_ranks = bool(self.epoch and self.epoch.ddp.size == len(self.shards))
+        return has_all_ranks and all(shard.is_complete for shard in self.shards)
+
+    @cached_property
+    def has_enough_samples(self) -> bool:
+        return all(len(set(shard.sample_ids(self.by_index))) >= _MIN_SAMPLES for shard in self.shards)
 
     @property
     def is_ambiguous(self) -> bool:
-        if self.by_index or not self.datasets or any(one.contents for one in self.datasets) or self.repeated:
+        """True if two ranks get different values for the same indices: from different data, or from augmentation."""
+        if self.by_index or not self.datasets or any(dataset.contents for dataset in self.datasets) or self.num_shared:
             return False
-        ours, theirs = (set(one.indices) for one in self.shards[:2])
-        return len({one.size for one in self.datasets}) == 1 and len(ours & theirs) >= max(1, len(ours) / 4)
+        first, second = (set(shard.indices) for shard in self.shards[:2])
+        return len({dataset.size for dataset in self.datasets}) == 1 and len(first & second) >= max(1, len(first) / 4)
 
     @cached_property
-    def repeated(self) -> int:
-        """Samples that several ranks have."""
-        return sum(ranks > 1 for ranks in Counter(chain(*self.distinct)).values())
-
-    @cached_property
-    def _most_by_chance(self) -> int:
-        within = self.drawn - sum(map(len, self.distinct))
-        return (len(self.shards) - 1) * (_REPEATS_FOR_EACH_PEER + _FOR_EACH_REPEAT_WITHIN * within)
+    def _max_chance_repeats(self) -> int:
+        """The most repeats between ranks that are expected if the ranks draw their samples independently."""
+        local_repeats = self.num_drawn - sum(map(len, self.distinct_by_rank))
+        return (len(self.shards) - 1) * (_CHANCE_REPEATS_PER_RANK + _CHANCE_REPEATS_PER_LOCAL_REPEAT * local_repeats)
 
     @cached_property
     def overlaps(self) -> bool:
-        """More than padding, chance, or the repeated augmentation of one step's samples explains."""
-        between = _between(self.epoch)
+        """True if the ranks share more samples than padding, chance or repeated augmentation explains."""
+        repeats = _cross_rank_repeats(self.batches)
         if self.samplers and self.by_index:
-            return self.samplers_disagree and between >= self.samplers[0].replicas
-        if between < self._most_by_chance or (self.training and self.training.replaces):
+            return self.samplers_disagree and repeats >= self.samplers[0].replicas
+        if repeats < self._max_chance_repeats or (self.epoch and self.epoch.replaces):
             return False
-        steps = min(map(len, self.epoch))
-        in_one_step = sum(_between([[batches[step]] for batches in self.epoch]) for step in range(steps))
-        if steps > 2 and in_one_step > MOST * between:
-            return False
-        if self.training:
-            return steps == 1 or _between([batches[:-1] for batches in self.epoch]) > between / 4
-        # Ranks that pass their shards round repeat each other's samples only from the second epoch on.
-        has_ended = steps < min(len(one.batches) for one in self.shards) and self.repeated < MOST * len(
-            self.distinct[0]
-        )
-        return has_ended or _between([batches[: steps // 2] for batches in self.epoch]) > 0
+        steps = min(map(len, self.batches))
+        same_step_repeats = sum(_cross_rank_repeats(self.batches, slice(step, step + 1)) for step in range(steps))
+        if steps > 2 and same_step_repeats > NEARLY_ALL * repeats:
+            return False  # Repeated augmentation gives one sample to several ranks in the same step.
+        if self.epoch:  # Padding repeats samples only in the last batch.
+            return steps == 1 or _cross_rank_repeats(self.batches, slice(-1)) > repeats / 4
+        # Ranks that swap their data shards between epochs repeat each other's samples only from the second epoch on.
+        has_epoch_ended = steps < min(len(shard.batches) for shard in self.shards)
+        is_partial = self.num_shared < NEARLY_ALL * len(self.distinct_by_rank[0])
+        return (has_epoch_ended and is_partial) or _cross_rank_repeats(self.batches, slice(steps // 2)) > 0
 
     @property
     def could_show_overlap(self) -> bool:
-        """Had each rank shuffled in its own way."""
+        """True if enough of the data was recorded to detect an overlap, if each rank had shuffled it differently."""
         if self.samplers and self.datasets:
             return True
-        if self.training and self.training.replaces:
+        if self.epoch and self.epoch.replaces:
             return False
-        each = self.drawn / len(self.shards)
-        pool = self.drawn if self.is_whole else self.datasets[0].size if self.datasets else None
-        if not self.training and len(self.epoch[0]) < len(self.shards[0].batches):
-            pool = self.drawn
-        expected = self.drawn - pool * (1 - (1 - min(1, each / pool)) ** len(self.shards)) if pool else 0
-        return expected >= 1.5 * self._most_by_chance
+        dataset_size = self.datasets[0].size if self.datasets else 0
+        if self.is_complete or (not self.epoch and len(self.batches[0]) < len(self.shards[0].batches)):
+            dataset_size = self.num_drawn  # The ranks drew a whole epoch.
+        if not dataset_size:
+            return False
+        fraction_per_rank = min(1, self.num_drawn / len(self.shards) / dataset_size)
+        expected_distinct = dataset_size * (1 - (1 - fraction_per_rank) ** len(self.shards))
+        return self.num_drawn - expected_distinct >= 1.5 * self._max_chance_repeats
 
     @cached_property
-    def in_step(self) -> tuple[Shard, Shard] | None:
-        """Two ranks that take the same samples in the same order."""
-        by_start: dict[tuple[int, ...], Shard] = {}
-        alike = [(by_start.setdefault(tuple(self._keys(one)[:MIN_SAMPLES]), one), one) for one in self.shards]
-        for ours, theirs in (*pairwise(self.shards), *alike):
-            is_same = _in_step(ours.fingerprints, theirs.fingerprints) or _in_step(self._keys(ours), self._keys(theirs))
-            if is_same and ours is not theirs:
-                return ours, theirs
+    def identical_pair(self) -> tuple[DataShard, DataShard] | None:
+        """The data shards of two ranks that draw the same samples in the same order, or None if no two ranks do."""
+        candidates = list(pairwise(self.shards))
+        by_first_samples: dict[tuple[int, ...], DataShard] = {}
+        for shard in self.shards:
+            first_samples = tuple(shard.sample_ids(self.by_index)[:_MIN_SAMPLES])
+            candidates.append((by_first_samples.setdefault(first_samples, shard), shard))
+        for first, second in candidates:
+            has_same_indices = self.by_index and _is_same_sequence(first.indices, second.indices)
+            if first is not second and (has_same_indices or _is_same_sequence(first.fingerprints, second.fingerprints)):
+                return first, second
         return None
-
-    def _keys(self, shard: Shard) -> list[int]:
-        return shard.indices if self.by_index else shard.fingerprints

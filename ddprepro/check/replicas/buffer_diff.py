@@ -1,4 +1,4 @@
-"""The buffers that the ranks update in different ways."""
+"""This module finds the buffers that the ranks update to different values."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,19 +8,22 @@ from ddprepro.check.replicas.group_by_model import by_model_and_step
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import BufferChecksums, Frame
 
-_MIN_STEPS = 2
+_MIN_DIFFERING_STEPS = 2
 
 
-def updated_apart(recording: Recording, is_broadcast: bool) -> Iterator[tuple[list[str], Frame | None]]:
-    """For each model that has any: their names, and the line that updates the first."""
-    for series in by_model_and_step(recording, BufferChecksums).values():
-        if series[0][0].is_broadcast != is_broadcast or not is_data_parallel(recording, series[0][0]):
+def differing_buffers(recording: Recording, is_broadcast: bool) -> Iterator[tuple[list[str], Frame | None]]:
+    """Yield, for each model, the names of the buffers that differ between ranks and the line that updates the first.
+
+    `is_broadcast` selects either the models whose buffers DDP broadcasts, or all other models.
+    """
+    for steps in by_model_and_step(recording, BufferChecksums).values():
+        if steps[0][0].is_broadcast != is_broadcast or not is_data_parallel(recording, steps[0][0]):
             continue
-        steps = Counter(
+        differing_steps = Counter(
             name
-            for first, *others in series
+            for first, *others in steps
             for name, checksum in first.checksums.items()
             if any(other.checksums.get(name, checksum) != checksum for other in others)
         )
-        if names := [name for name, count in steps.items() if count >= _MIN_STEPS]:
-            yield names, next(filter(None, (ranks[0].updated_at.get(names[0]) for ranks in series)), None)
+        if names := [name for name, count in differing_steps.items() if count >= _MIN_DIFFERING_STEPS]:
+            yield names, next(filter(None, (ranks[0].updated_at.get(names[0]) for ranks in steps)), None)

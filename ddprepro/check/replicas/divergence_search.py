@@ -1,156 +1,189 @@
-"""How each model's copies fared through the sampled steps: equal, drifting, or rightly different."""
+"""This module searches the checked steps of each model for the first one at which its replicas diverge."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ddprepro.check.replicas.divergence_cause import Drift, inputs_of
-from ddprepro.check.replicas.group_by_model import by_model_and_step, model_of
-from ddprepro.check.replicas.unwrapped_models import why_it_may_be_meant
-from ddprepro.check.replicas.weight_diff import Pair, layouts, names_in
+from ddprepro.check.replicas.divergence_cause import Divergence, step_inputs
+from ddprepro.check.replicas.group_by_model import by_model_and_step, model_key
+from ddprepro.check.replicas.unwrapped_models import why_divergence_may_be_intended
+from ddprepro.check.replicas.weight_diff import ReplicaPair, layouts_by_number, parameter_names
 from ddprepro.evidence.recording import Recording, cached_per_recording
 from ddprepro.probe.protocol import ModelEvent, ParameterLayout, ParametersRecreated, WeightChecksums
 from ddprepro.text import some_of
 
-Series = list[list[WeightChecksums]]  # of one model: for each sampled step, its ranks
-_JUMP = 16  # times the difference of the sample before
-_MAX_RANKS_TRIED = 8
-_SHARDING = {"all_gather", "broadcast", "reduce_scatter"}
+CheckedSteps = list[list[WeightChecksums]]  # One model's weights: a list for each checked step, with an item per rank.
+_MAX_GRADUAL_GROWTH = 16  # A difference that grows by a larger factor between two checked steps has a new cause.
+_MAX_RANKS_COMPARED = 8
+_SHARDING_COLLECTIVES = {"all_gather", "broadcast", "reduce_scatter"}
 
 
-def _widest_pair(ranks: list[WeightChecksums], known: dict[int, ParameterLayout]) -> Pair | None:
+def _differing_pair(ranks: list[WeightChecksums], layouts: dict[int, ParameterLayout]) -> ReplicaPair | None:
+    """Pair the first rank with a rank that differs from it. Prefer one that differs by more than rounding errors."""
     first = ranks[0]
-    others = list({one.checksums: one for one in reversed(ranks) if one.checksums != first.checksums}.values())[::-1]
-    pairs = [Pair(first, one, known[first.layout], known[one.layout]) for one in others[:_MAX_RANKS_TRIED]]
-    pairs = [pair for pair in pairs if pair.differing]
-    return next((pair for pair in pairs if pair.roundings > 1), pairs[0] if pairs else None)
+    one_per_checksum = {other.checksums: other for other in reversed(ranks) if other.checksums != first.checksums}
+    others = list(reversed(one_per_checksum.values()))[:_MAX_RANKS_COMPARED]
+    pairs = [ReplicaPair(first, other, layouts[first.layout], layouts[other.layout]) for other in others]
+    pairs = [pair for pair in pairs if pair.differing_names]
+    return next((pair for pair in pairs if pair.relative_difference > 1), pairs[0] if pairs else None)
 
 
-def _first_drift(series: Series, known: dict[int, ParameterLayout]) -> Drift | None:
-    """Rounding alone is none, but where a difference outgrows it slowly, the cause is where the bits first differ."""
-    first_bits: Drift | None = None
-    last_step, last_roundings = 0, 0.0
-    for ranks in series:
-        pair = _widest_pair(ranks, known)
+def _first_divergence(steps: CheckedSteps, layouts: dict[int, ParameterLayout]) -> Divergence | None:
+    """Return the first divergence of a model's replicas, or None if they differ by rounding errors at most.
+
+    If a difference slowly grows beyond rounding errors, return the step at which the replicas stopped being bitwise
+    equal, because that step shows the cause.
+    """
+    first_bitwise: Divergence | None = None
+    previous_step = 0
+    previous_difference = 0.0
+    for ranks in steps:
+        pair = _differing_pair(ranks, layouts)
         if pair and not pair.is_finite:
             return None
         if pair:
-            drift = Drift(pair, last_step, was_bit_equal=not first_bits)
-            first_bits = first_bits or drift
-            is_written = drift.was_bit_equal and drift.before and drift.has_other_writes
-            if drift.cause in ("outside", "unreduced") or is_written:
-                return drift
-            if pair.roundings > 1:
-                return drift if pair.roundings > _JUMP * last_roundings else first_bits
+            divergence = Divergence(pair, previous_step, was_bitwise_equal=not first_bitwise)
+            first_bitwise = first_bitwise or divergence
+            was_overwritten = divergence.differing_before_step and divergence.has_different_writes
+            if divergence.cause in ("outside_ddp", "unreduced") or (divergence.was_bitwise_equal and was_overwritten):
+                return divergence
+            if pair.relative_difference > 1:
+                is_sudden = pair.relative_difference > _MAX_GRADUAL_GROWTH * previous_difference
+                return divergence if is_sudden else first_bitwise
         else:
-            first_bits = None
-        last_step, last_roundings = ranks[0].step, pair.roundings if pair else 0.0
+            first_bitwise = None
+        previous_step = ranks[0].step
+        previous_difference = pair.relative_difference if pair else 0.0
     return None
 
 
-def _rejoins(series: Series, drift: Drift) -> bool:
-    """A collective of the weights' size makes them equal again. A broadcast that comes late only hides a drift."""
-    for ranks in series:
-        steps_since, inputs = ranks[0].step - drift.pair.ours.step, inputs_of(ranks[0])
-        is_averaged = bool(set(inputs.exchanges) - {"broadcast"}) or (steps_since == 1 and bool(inputs.exchanges))
-        befores = {inputs_of(one).before for one in ranks}
-        is_equal = (len(befores) == 1 and befores != {""}) or len({one.checksums for one in ranks}) == 1
+def _is_resynchronized(steps: CheckedSteps, divergence: Divergence) -> bool:
+    """Return True if a later collective of the weights' size makes the replicas equal again.
+
+    A broadcast counts only in the very next step. A later broadcast only hides the divergence.
+    """
+    for ranks in steps:
+        steps_since = ranks[0].step - divergence.pair.first.step
+        collectives = set(step_inputs(ranks[0]).exchanges)
+        is_averaged = bool(collectives - {"broadcast"}) or (steps_since == 1 and bool(collectives))
+        before_step = {step_inputs(weights).before for weights in ranks}
+        after_step = {weights.checksums for weights in ranks}
+        is_equal = (len(before_step) == 1 and before_step != {""}) or len(after_step) == 1
         if steps_since > 0 and is_averaged and is_equal:
             return True
     return False
 
 
-def _may_be_shards(series: Series, drift: Drift) -> bool:
-    inputs, layout = [inputs_of(ranks[0]) for ranks in series], drift.pair.layout
-    matrices = {name for place, name in enumerate(names_in(layout)) if place in layout.matrices}
-    has_a_matrix = not matrices.isdisjoint(drift.pair.differing)
-    is_gathered = any(_SHARDING & set(one.exchanges) for one in inputs[1:])
-    if is_gathered and (has_a_matrix or max(layout.sizes) > 1):
+def _may_be_model_parallel(steps: CheckedSteps, divergence: Divergence) -> bool:
+    """Return True if the ranks communicate as they would if each held a different part of one model."""
+    all_inputs = [step_inputs(ranks[0]) for ranks in steps]
+    layout = divergence.pair.layout
+    matrices = {name for index, name in enumerate(parameter_names(layout)) if index in layout.matrices}
+    matrix_differs = not matrices.isdisjoint(divergence.pair.differing_names)
+    is_gathered = any(_SHARDING_COLLECTIVES & set(inputs.exchanges) for inputs in all_inputs[1:])
+    if is_gathered and (matrix_differs or max(layout.sizes) > 1):
         return True
-    return any(one.transfers or (one.crosses and has_a_matrix) for one in inputs)
+    return any(inputs.transfers or (inputs.crosses and matrix_differs) for inputs in all_inputs)
 
 
 @dataclass(frozen=True)
 class ReplicaHistory:
-    """How one model's copies fared."""
+    """The result of comparing one model's replicas at all its checked steps."""
 
-    series: Series
-    drift: Drift | None = None
-    excuse: str = ""  # why they may rightly differ
-    doubt: str = ""  # why their drift may be what the program means
+    steps: CheckedSteps
+    divergence: Divergence | None = None
+    skip_reason: str = ""  # If set, the replicas are expected to differ, and the model counts as not checked.
+    advice_reason: str = ""  # If set, the divergence may be intended, and it is reported as advice.
 
 
-def _course(recording: Recording, series: Series, known: dict[int, ParameterLayout]) -> ReplicaHistory:
-    drift = _first_drift(series, known)
-    if drift and _rejoins(series, drift):
-        return ReplicaHistory(series, excuse="the ranks' weights part and are made equal again, as in local SGD")
-    if drift and drift.pair.ours.ddp.kind == "loose" and _may_be_shards(series, drift):
-        names = some_of(drift.pair.differing, 3)
-        return ReplicaHistory(
-            series, excuse=f"{names} differ outside any wrapper, but may be one model's shards or stages"
-        )
-    is_loose = drift and drift.pair.ours.ddp.kind == "loose"
-    return ReplicaHistory(
-        series, drift, doubt=why_it_may_be_meant(recording, drift, series) if drift and is_loose else ""
-    )
+def _compare_replicas(recording: Recording, steps: CheckedSteps) -> ReplicaHistory:
+    divergence = _first_divergence(steps, layouts_by_number(recording))
+    if divergence and _is_resynchronized(steps, divergence):
+        return ReplicaHistory(steps, skip_reason="they diverge and are then made equal again, as in local SGD")
+    if not (divergence and divergence.is_unwrapped):
+        return ReplicaHistory(steps, divergence)
+    if _may_be_model_parallel(steps, divergence):
+        names = some_of(divergence.pair.differing_names, 3)
+        reason = f"the unwrapped parameters that differ ({names}) may be tensor-parallel shards or pipeline stages"
+        return ReplicaHistory(steps, skip_reason=reason)
+    return ReplicaHistory(steps, divergence, advice_reason=why_divergence_may_be_intended(recording, divergence, steps))
 
 
 @cached_per_recording
-def _all_series(recording: Recording) -> dict[str, Series]:
-    known, renewed = layouts(recording), set(map(model_of, recording.of(ParametersRecreated)))
-    return {
-        model: [ranks for ranks in series if all(one.layout in known for one in ranks)]
-        for model, series in by_model_and_step(recording, WeightChecksums).items()
-        if model not in renewed
-    }
+def _checked_steps_by_model(recording: Recording) -> list[CheckedSteps]:
+    """Return each model's checked steps that can be decoded. Models whose parameters were recreated are left out."""
+    layouts = layouts_by_number(recording)
+    recreated = set(map(model_key, recording.of(ParametersRecreated)))
+    return [
+        [ranks for ranks in steps if all(weights.layout in layouts for weights in ranks)]
+        for model, steps in by_model_and_step(recording, WeightChecksums).items()
+        if model not in recreated
+    ]
 
 
 @cached_per_recording
-def courses(recording: Recording) -> list[ReplicaHistory]:
-    known = layouts(recording)
-    copies = (
-        [ranks for ranks in series if not known[ranks[0].layout].may_differ]
-        for series in _all_series(recording).values()
-    )
-    return [_course(recording, series, known) for series in copies if series]
+def replica_histories(recording: Recording) -> list[ReplicaHistory]:
+    """Compare the replicas of each model, leaving out the steps at which the probe knew that they may differ."""
+    layouts = layouts_by_number(recording)
+    histories = []
+    for steps in _checked_steps_by_model(recording):
+        if comparable := [ranks for ranks in steps if not layouts[ranks[0].layout].may_differ]:
+            histories.append(_compare_replicas(recording, comparable))
+    return histories
 
 
 @cached_per_recording
-def drifts(recording: Recording) -> list[Drift]:
-    """At most one for each model."""
-    found = [course.drift for course in courses(recording) if course.drift and not course.doubt]
-    # Clipping by the norm passes one model's difference on to the gradients of another.
-    has_own_gradients = any(drift.cause in ("outside", "unreduced") for drift in found)
-    return [drift for drift in found if not (has_own_gradients and drift.cause == "changed_after_reduction")]
+def find_divergences(recording: Recording) -> list[Divergence]:
+    """Return the divergences to report as findings, at most one for each model."""
+    histories = replica_histories(recording)
+    divergences = [history.divergence for history in histories if history.divergence and not history.advice_reason]
+    if any(divergence.cause in ("outside_ddp", "unreduced") for divergence in divergences):
+        # Clipping by the global norm spreads a difference in one model's gradients to those of another model.
+        return [divergence for divergence in divergences if divergence.cause != "changed_after_reduction"]
+    return divergences
 
 
-def settings_compared(recording: Recording) -> list[Series]:
-    """Of the models whose ranks should have the same: FSDP's, and replicas that nothing excuses."""
-    sharded = [series for series in _all_series(recording).values() if series and series[0][0].ddp.kind == "fsdp"]
-    replicas = [course.series for course in courses(recording) if not (course.excuse or course.doubt)]
-    return [series for series in replicas + sharded if series[0][0].inputs]
+def settings_compared(recording: Recording) -> list[CheckedSteps]:
+    """Return the checked steps of each model whose ranks should use the same hyperparameters.
+
+    These are the FSDP models, and the replicated models that have no reason to differ.
+    """
+    sharded = [steps for steps in _checked_steps_by_model(recording) if steps and steps[0][0].ddp.kind == "fsdp"]
+    histories = replica_histories(recording)
+    replicated = [history.steps for history in histories if not (history.skip_reason or history.advice_reason)]
+    return [steps for steps in replicated + sharded if steps[0][0].inputs]
 
 
 def steps_compared(recording: Recording) -> int:
-    return len({ranks[0].step for course in courses(recording) if not course.excuse for ranks in course.series})
+    """Return the number of steps at which the replicas of at least one model were compared."""
+    histories = replica_histories(recording)
+    return len({ranks[0].step for history in histories if not history.skip_reason for ranks in history.steps})
 
 
 def left_uncompared(recording: Recording) -> Iterator[str]:
-    yield from (f"parameters: {course.excuse}" for course in courses(recording) if course.excuse)
+    """Yield a sentence for each reason why a model's parameters were not compared between the ranks."""
+    reasons = [history.skip_reason for history in replica_histories(recording) if history.skip_reason]
     if any(weights.ddp.kind == "fsdp" for weights in recording.of(WeightChecksums)):
-        yield "parameters: under FSDP each rank holds its own part"
+        reasons.append("each rank holds only its own FSDP shard of them")
+    subject = "Some parameters" if steps_compared(recording) else "Parameters"
+    return (f"{subject} were not compared, because {reason}." for reason in reasons)
 
 
 @cached_per_recording
-def _averaged_by_hand(recording: Recording) -> set[str]:
-    found = set()
-    for course in courses(recording):
-        inputs = [inputs_of(ranks[0]) for ranks in course.series]
-        is_split = course.excuse or course.drift or any(one.crosses or one.transfers for one in inputs)
-        if not is_split and any("all_reduce" in one.exchanges for one in inputs):
-            found.add(model_of(course.series[0][0]))
-    return found
+def _manually_averaged_models(recording: Recording) -> set[str]:
+    """Return the keys of the models whose replicas stay equal while the program calls all_reduce itself."""
+    models = set()
+    for history in replica_histories(recording):
+        all_inputs = [step_inputs(ranks[0]) for ranks in history.steps]
+        is_equal = not (history.skip_reason or history.divergence)
+        is_model_parallel = any(inputs.crosses or inputs.transfers for inputs in all_inputs)
+        if is_equal and not is_model_parallel and any("all_reduce" in inputs.exchanges for inputs in all_inputs):
+            models.add(model_key(history.steps[0][0]))
+    return models
 
 
 def is_data_parallel(recording: Recording, event: ModelEvent) -> bool:
-    """With no wrapper, only equal weights and an all-reduce show that the ranks are not the parts of one model."""
-    return event.ddp.kind != "loose" or model_of(event) in _averaged_by_hand(recording)
+    """Return True if the event's model is trained with data parallelism.
+
+    For an unwrapped model, only equal weights and an all_reduce show that the ranks do not hold parts of one model.
+    """
+    return event.ddp.kind != "loose" or model_key(event) in _manually_averaged_models(recording)

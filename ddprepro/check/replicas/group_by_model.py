@@ -1,4 +1,8 @@
-"""Lining up what the ranks of one model recorded. Other groups may rightly hold other weights or data."""
+"""These functions group the events that the ranks recorded for the same model.
+
+Only ranks that hold replicas of one model are compared. Ranks in other process groups may correctly have other weights
+or other data.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -15,39 +19,49 @@ from ddprepro.probe.protocol import (
     WeightChecksums,
 )
 
-D = TypeVar("D", bound=ModelEvent)
-S = TypeVar("S", WeightChecksums, RngStates, BufferChecksums)
+ModelEventT = TypeVar("ModelEventT", bound=ModelEvent)
+StepEventT = TypeVar("StepEventT", WeightChecksums, RngStates, BufferChecksums)
 
 
-def of_the_first_job(recording: Recording, kind: type[E]) -> list[tuple[int, LoggedEvent[E]]]:
-    """With the rank of each. A command may run several jobs in turn; only the first to hold a rank is compared."""
-    holders = {seen.event.rank: seen.origin for seen in reversed(recording.seen(ProcessGroupInitialized))}
-    ranks = {origin: rank for rank, origin in holders.items()}
-    return [(rank, seen) for seen in recording.seen(kind) if (rank := ranks.get(seen.origin)) is not None]
+def first_job_events(recording: Recording, event_type: type[E]) -> list[tuple[int, LoggedEvent[E]]]:
+    """Return the events of one type as (rank, event) pairs.
+
+    A command may run several jobs, one after another. Only the first process that had each rank is included.
+    """
+    origins = {logged.event.rank: logged.origin for logged in reversed(recording.seen(ProcessGroupInitialized))}
+    ranks = {origin: rank for rank, origin in origins.items()}
+    return [(ranks[logged.origin], logged) for logged in recording.seen(event_type) if logged.origin in ranks]
 
 
-def model_of(event: ModelEvent) -> str:
-    """The same for the ranks that hold copies of one model."""
+def model_key(event: ModelEvent) -> str:
+    """Return a key that is equal on all the ranks that hold a replica of the event's model."""
     return f"{event.ddp.kind} {event.ddp.number} {event.ddp.group}"
 
 
-def peers(
-    recording: Recording, kind: type[D], apart_by: Callable[[LoggedEvent[D]], Hashable] = lambda _: None
-) -> list[list[LoggedEvent[D]]]:
-    """Groups of two or more, with each rank's first event of the kind, in the order of the ranks."""
-    groups: dict[Hashable, dict[int, LoggedEvent[D]]] = defaultdict(dict)
-    for _, seen in of_the_first_job(recording, kind):
-        groups[model_of(seen.event), apart_by(seen)].setdefault(seen.event.ddp.rank, seen)
+def events_by_model(
+    recording: Recording,
+    event_type: type[ModelEventT],
+    split_by: Callable[[LoggedEvent[ModelEventT]], Hashable] = lambda _: None,
+) -> list[list[LoggedEvent[ModelEventT]]]:
+    """Return one group for each model and each value of `split_by`, with each rank's first event in rank order.
+
+    Groups that have only one rank are left out.
+    """
+    groups: dict[Hashable, dict[int, LoggedEvent[ModelEventT]]] = defaultdict(dict)
+    for _, logged in first_job_events(recording, event_type):
+        groups[model_key(logged.event), split_by(logged)].setdefault(logged.event.ddp.rank, logged)
     return [[by_rank[rank] for rank in sorted(by_rank)] for by_rank in groups.values() if len(by_rank) > 1]
 
 
-def by_model_and_step(recording: Recording, kind: type[S]) -> dict[str, list[list[S]]]:
-    """For each model, the ranks' events at each step that two of them have. Earliest step first."""
-    series: dict[str, list[list[S]]] = defaultdict(list)
-    for group in sorted(peers(recording, kind, lambda seen: seen.event.step), key=lambda group: group[0].event.step):
-        series[model_of(group[0].event)].append([seen.event for seen in group])
-    return series
+def by_model_and_step(recording: Recording, event_type: type[StepEventT]) -> dict[str, list[list[StepEventT]]]:
+    """Return, for each model, the ranks' events at each step that at least two ranks recorded, earliest step first."""
+    by_model: dict[str, list[list[StepEventT]]] = defaultdict(list)
+    groups = events_by_model(recording, event_type, split_by=lambda logged: logged.event.step)
+    for group in sorted(groups, key=lambda group: group[0].event.step):
+        by_model[model_key(group[0].event)].append([logged.event for logged in group])
+    return by_model
 
 
 def sampled_passes(recording: Recording) -> list[LoggedEvent[TrainingEpoch]]:
-    return [seen for seen in recording.seen(TrainingEpoch) if seen.event.sampler]
+    """Return the training epochs whose DataLoader used a plain DistributedSampler."""
+    return [logged for logged in recording.seen(TrainingEpoch) if logged.event.sampler]

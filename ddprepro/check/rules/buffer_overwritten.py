@@ -1,3 +1,9 @@
+"""DDP broadcasts rank 0's buffers at the start of each forward pass.
+
+This rule reports a broadcast that changed a buffer that autograd had saved in an earlier forward pass. The backward
+pass then computed gradients from the new value. Before torch 2.12, autograd raises an error instead.
+"""
+
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
@@ -9,34 +15,29 @@ from ddprepro.text import some_of
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    names: dict[str | None, set[str]] = {}
+    names_by_location: dict[str | None, set[str]] = {}
     for event in recording.of(BufferOverwritten):
-        names.setdefault(location_of(event.position), set()).add(event.name)
-    for location, overwritten in names.items():
-        yield RuleResult(
-            "this forward overwrote a buffer that an earlier forward had saved, and backward then used it",
-            location,
-            [f"overwritten with rank 0's value: {some_of(sorted(overwritten))}"],
-            "double_forward_buffer",
-        )
+        names_by_location.setdefault(location_of(event.position), set()).add(event.name)
+    for location, names in names_by_location.items():
+        message = "This forward pass overwrote a buffer that an earlier one had saved, and backward used the new value."
+        evidence = [f"Buffers that DDP overwrote with rank 0's values: {some_of(sorted(names))}"]
+        yield RuleResult(message, location, evidence, "double_forward_buffer")
 
 
 RULE = Rule(
     id="buffer_overwritten",
     kind="silent",
-    title="DDP overwrote a buffer between a forward and its backward",
-    explanation="""\
-Each forward through DDP starts by broadcasting rank 0's buffers. Here that changed one that the graph of an earlier
-forward held, and backward then used it. Before torch 2.12 autograd raises instead.""",
-    checks="buffers between forwards",
+    title="DDP overwrote a buffer between a forward pass and its backward pass",
+    explanation=__doc__ or "",
+    checks="buffers saved for backward",
     needs=required_evidence.BUFFERS,
     cases=("double_forward_buffer",),
     example="""\
 buffer_overwritten at train.py:60
-  this forward overwrote a buffer that an earlier forward had saved, and backward then used it
-  overwritten with rank 0's value: scale
+  This forward pass overwrote a buffer that an earlier one had saved, and backward used the new
+  value.
+  Buffers that DDP overwrote with rank 0's values: scale
   Case: double_forward_buffer
-  Fix: Call `backward()` after each forward: the gradients add up. Or let autograd save a tensor
-  that DDP does not know, by dividing by `self.scale.clone()` (`fixed_clone.py`).""",
+  Fix: ...""",
     find=find,
 )

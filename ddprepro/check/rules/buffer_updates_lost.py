@@ -1,7 +1,14 @@
+"""DDP copies rank 0's buffers to every rank in each forward pass, and never averages them.
+
+If each rank updates a buffer from its own batch, the buffer therefore reflects only rank 0's samples. Typical examples
+are a codebook, a queue and a running mean. The same is true of BatchNorm's running statistics, but that is expected,
+so this rule does not report them.
+"""
+
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.replicas.buffer_diff import updated_apart
+from ddprepro.check.replicas.buffer_diff import differing_buffers
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
@@ -9,30 +16,24 @@ from ddprepro.text import some_of
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    for names, position in updated_apart(recording, is_broadcast=True):
-        yield RuleResult(
-            "each rank updates a buffer in its own way, and the next forward overwrites it with rank 0's",
-            location_of(position),
-            [f"only rank 0's updates last, in: {some_of(names)}"],
-            "unreduced_buffer",
-        )
+    for names, position in differing_buffers(recording, is_broadcast=True):
+        message = "Each rank updates a buffer differently, and DDP then overwrites it with rank 0's value."
+        evidence = [f"Buffers that keep only rank 0's updates: {some_of(names)}"]
+        yield RuleResult(message, location_of(position), evidence, "unreduced_buffer")
 
 
 RULE = Rule(
     id="buffer_updates_lost",
     kind="advice",
-    title="Only rank 0's updates of a buffer last",
-    explanation="""\
-DDP copies rank 0's buffers to every rank at each forward; it never averages them. A codebook, a queue or a running
-centre that each rank updates from its own batch therefore learns from rank 0's samples alone. The same is true of
-BatchNorm's running statistics, which are left out, as that is expected of them.""",
-    checks="updates of buffers",
+    title="Only rank 0's updates to a buffer are kept",
+    explanation=__doc__ or "",
+    checks="buffer updates",
     needs=required_evidence.BUFFER_UPDATES,
     cases=("unreduced_buffer",),
     example="""\
-buffer_updates_lost at train.py:18
-  each rank updates a buffer in its own way, and the next forward overwrites it with rank 0's
-  only rank 0's updates last, in: total
+buffer_updates_lost at train.py:23
+  Each rank updates a buffer differently, and DDP then overwrites it with rank 0's value.
+  Buffers that keep only rank 0's updates: total
   Case: unreduced_buffer
   Fix: ...""",
     find=find,

@@ -1,3 +1,14 @@
+"""Autograd does not track `dist.all_reduce` and `dist.all_gather`.
+
+If the loss uses the result of one of them, the gradient leaves out the effect of this rank's tensor on the other ranks'
+losses. This rule searches the autograd graph of the backward pass for a use of the tensor after the collective.
+
+It does not report a loss that is all-reduced only for logging, a loss that is multiplied by the world size, or a
+collective inside an `autograd.Function`. It assumes that a collective on a detached tensor, or on `tensor.data`, is
+intended. If the program puts this rank's own tensor back into the gathered list, the rule gives only advice, because
+the gradient may be wrong only by a constant factor.
+"""
+
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
@@ -6,48 +17,43 @@ from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import GradientDropped
 
-_GATHER = "Use a differentiable all_gather, whose backward sums the ranks' gradients; see `all_reduce_in_loss`."
+_ALL_GATHER_FIX = "Use a differentiable all_gather, whose backward sums the ranks' gradients. See `all_reduce_in_loss`."
 
 
-def _fault(event: GradientDropped) -> RuleResult:
+def _result_for(event: GradientDropped) -> RuleResult:
     location = location_of(event.position)
-    backward = f"the backward at {event.backward_at.location}" if event.backward_at else "backward"
+    backward = f"The backward pass at {event.backward_at.location}" if event.backward_at else "A backward pass"
+    too_small = f"the gradient is 1/{event.ranks} of its true value"
     if event.how == "reduced":
-        message = f"{backward} goes through the result of an all_reduce, which autograd does not see"
-        why = f"only this rank's term gets a gradient, and DDP then averages: that is 1/{event.ranks} of the true one"
-        return RuleResult(message, location, [why], "all_reduce_in_loss")
+        message = f"{backward} uses the result of an all_reduce, which autograd does not track."
+        reason = f"Only this rank's term of the sum gets a gradient. After DDP averages it, {too_small}."
+        return RuleResult(message, location, [reason], "all_reduce_in_loss")
     if event.how == "gathered":
-        message = f"{backward} goes through a product with the result of an all_gather, which has no gradient"
-        return RuleResult(
-            message, location, ["the gathered tensors count as constants, this rank's own too"], fix=_GATHER
-        )
-    message = f"{backward} goes through the result of an all_gather, in which only this rank's part has a gradient"
-    why = f"if every rank computes the whole loss, the gradient is 1/{event.ranks} of the true one, unless you scale it"
-    return RuleResult(message, location, [why], is_advice=True, fix=_GATHER)
+        message = f"{backward} uses a product with the result of an all_gather, which has no gradient."
+        reason = "Autograd treats all the gathered tensors as constants, including the one from this rank."
+        return RuleResult(message, location, [reason], fix=_ALL_GATHER_FIX)
+    message = f"{backward} uses the result of an all_gather, in which only this rank's tensor has a gradient."
+    reason = f"If every rank computes the whole loss and you do not scale it, {too_small}."
+    return RuleResult(message, location, [reason], is_advice=True, fix=_ALL_GATHER_FIX)
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    return iter({fault.location: fault for fault in map(_fault, recording.of(GradientDropped))}.values())
+    yield from {result.location: result for result in map(_result_for, recording.of(GradientDropped))}.values()
 
 
 RULE = Rule(
     id="collective_drops_gradient",
     kind="silent",
-    title="Backward goes through a collective that autograd does not see",
-    explanation="""\
-`dist.all_reduce` and `dist.all_gather` fill tensors behind autograd's back, so the gradient leaves out what this rank's
-tensor did to the other ranks' losses. The graph of the backward is searched for a use of the tensor after the call.
-
-A loss that is summed for the log is left alone, as is one that is multiplied by the number of ranks, and a collective
-inside an `autograd.Function`. A gather with this rank's own tensor put back is only advice: the gradient may just be
-scaled. A collective on a detached tensor, or on `tensor.data`, is taken to be meant.""",
+    title="The loss uses the result of a collective that autograd does not track",
+    explanation=__doc__ or "",
     checks="collectives in the loss",
     needs=required_evidence.GRAPHS,
     cases=("all_reduce_in_loss",),
     example="""\
 collective_drops_gradient at train.py:14
-  the backward at train.py:15 goes through the result of an all_reduce, which autograd does not see
-  only this rank's term gets a gradient, and DDP then averages: that is 1/2 of the true one
+  The backward pass at train.py:15 uses the result of an all_reduce, which autograd does not track.
+  Only this rank's term of the sum gets a gradient. After DDP averages it, the gradient is 1/2 of
+  its true value.
   Case: all_reduce_in_loss
   Fix: ...""",
     find=find,

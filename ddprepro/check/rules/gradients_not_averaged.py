@@ -1,83 +1,86 @@
+"""At the first checked step where the ranks' parameters differ, their gradients differ too.
+
+The finding says why. For example, the forward pass bypassed the DDP wrapper or ran under `no_sync()`, a second backward
+pass followed one forward pass, DDP's hooks did not run, DDP found no tensors in the output of a `static_graph` model,
+or the program changed the gradients after DDP had averaged them. The finding points to the line of `no_sync()`, of the
+backward pass, or else of the optimizer step.
+"""
+
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.replicas.divergence_cause import inputs_of
-from ddprepro.check.replicas.divergence_search import courses, drifts
+from ddprepro.check.replicas.divergence_cause import step_inputs
+from ddprepro.check.replicas.divergence_search import CheckedSteps, find_divergences, replica_histories
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 
+# These three tables are keyed by UnreducedStep.why.
 _REASONS = {
-    "never_called": "no forward has gone through the wrapper",
-    "no_forward": "no forward went through the wrapper since the step before",
-    "no_sync": "the last forward before this step had synchronisation off",
-    "no_backward": "no backward() followed the forward; torch.autograd.grad does not make DDP reduce",
-    "second_backward": "DDP reduces in the first backward after a forward only, and there was another",
-    "hooks_lost": "backward made no reduction after a forward that asked for one: DDP's hooks did not run",
-    "output_unseen": "backward met no tensor that DDP found in the output, where a static graph's reduction starts",
-    "unused": "some parameters got no gradient, so DDP's reduction was left waiting for them",
+    "never_called": "no forward pass has gone through the DDP wrapper",
+    "no_forward": "no forward pass went through the DDP wrapper since the previous step",
+    "no_sync": "the last forward pass before this step ran with gradient synchronization off, as under no_sync()",
+    "no_backward": "no backward() followed the forward pass (torch.autograd.grad does not trigger DDP's all-reduce)",
+    "second_backward": "DDP reduces only in the first backward pass after a forward pass, and there was a second one",
+    "hooks_lost": "DDP's hooks did not run in the backward pass, although gradient synchronization was on",
+    "output_unseen": "the backward pass reached no tensor that DDP found in the model's output, as static_graph needs",
+    "unused": "some parameters got no gradient, and DDP was still waiting for them",
 }
 _CASES = {"never_called": "bypass_wrapper", "no_sync": "step_without_sync", "output_unseen": "static_graph_output"}
 _FIXES = {
-    "unused": "Pass `find_unused_parameters=True`, or freeze or remove those parameters before wrapping.",
-    "hooks_lost": "If the model was converted, or a parameter replaced, after wrapping: wrap it again afterwards.",
-    "no_backward": "Call `backward()`, or all-reduce what `torch.autograd.grad` returns before the step.",
-    "changed": "Apply a rank's own factor or term to its loss, before backward. Change gradients alike on every rank.",
+    "unused": "Pass `find_unused_parameters=True`, or freeze or remove those parameters before you wrap the model.",
+    "hooks_lost": "If you convert the model or replace a parameter after you wrap it in DDP, wrap it again afterwards.",
+    "no_backward": "Call `backward()`, or all-reduce the result of `torch.autograd.grad` before the optimizer step.",
 }
-_CHANGED = "DDP had averaged them, so each rank changed its own between the backward and this step"
 
 
-def _under_a_sharded_optimizer(recording: Recording) -> Iterator[RuleResult]:
-    """It keeps the weights equal, though each part of them follows one rank's gradient."""
-    for course in courses(recording):
-        for first, *others in course.series if not course.drift else ():
-            ours = first.unreduced
-            differ = ours and any(one.unreduced and one.unreduced.gradients != ours.gradients for one in others)
-            if ours and differ and inputs_of(first).shares_weights:
-                message = f"the ranks' gradients differ in step {first.step}, and {_REASONS[ours.why]}"
-                why = "ZeroRedundancyOptimizer keeps the weights equal, but each part follows one rank's gradient"
-                location = location_of(ours.position or first.position)
-                yield RuleResult(message, location, [why], _CASES.get(ours.why), fix=_FIXES.get(ours.why))
-                break
+def _find_hidden_by_zero_optimizer(steps: CheckedSteps) -> Iterator[RuleResult]:
+    """Report the first step with unreduced gradients under ZeroRedundancyOptimizer, which keeps the replicas equal."""
+    for first, *others in steps:
+        unreduced = first.unreduced
+        if not (unreduced and step_inputs(first).shares_weights):
+            continue
+        if any(other.unreduced and other.unreduced.gradients != unreduced.gradients for other in others):
+            message = f"The ranks' gradients differ in step {first.step}, because {_REASONS[unreduced.why]}."
+            effect = "ZeroRedundancyOptimizer keeps the weights equal, but updates each from only one rank's gradient."
+            location = location_of(unreduced.position or first.position)
+            yield RuleResult(message, location, [effect], _CASES.get(unreduced.why), fix=_FIXES.get(unreduced.why))
+            return
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    yield from _under_a_sharded_optimizer(recording)
-    for drift in drifts(recording):
-        ours, step_at = drift.pair.ours.unreduced, drift.pair.ours.position
-        if drift.cause == "unreduced" and ours:
-            evidence = [*drift.measurement, f"the gradients differ too, and {_REASONS[ours.why]}"]
-            location = location_of(ours.position or step_at)
-            yield RuleResult(
-                drift.message, location, evidence, _CASES.get(ours.why), drift.model, fix=_FIXES.get(ours.why)
-            )
-        elif drift.cause == "changed_after_reduction":
-            evidence = [*drift.measurement, f"the gradients differ too; {_CHANGED}"]
-            yield RuleResult(drift.message, location_of(step_at), evidence, subject=drift.model, fix=_FIXES["changed"])
+    for history in replica_histories(recording):
+        if not history.divergence:
+            yield from _find_hidden_by_zero_optimizer(history.steps)
+    for divergence in find_divergences(recording):
+        weights = divergence.pair.first
+        if divergence.cause == "unreduced" and (unreduced := weights.unreduced):
+            reason = f"The gradients differ too, because {_REASONS[unreduced.why]}."
+            position = unreduced.position or weights.position
+            yield divergence.as_result(position, reason, case=_CASES.get(unreduced.why), fix=_FIXES.get(unreduced.why))
+        elif divergence.cause == "changed_after_reduction":
+            reason = "The gradients differ too. DDP had averaged them, so they were changed after the backward pass."
+            fix = "Put any per-rank factor or term in the loss. After backward, treat all ranks' gradients equally."
+            yield divergence.as_result(weights.position, reason, fix=fix)
 
 
 RULE = Rule(
     id="gradients_not_averaged",
     kind="silent",
-    title="A step used gradients that DDP did not reduce",
-    explanation="""\
-At the step where the parameters are first seen to differ, so do the gradients. The finding says why: the forward went
-round the wrapper or ran under `no_sync()`, it had already served another backward, DDP's hooks did not run, a static
-graph's output hid its tensors, or the gradients were changed after the reduction. The line is that of `no_sync()`, of
-the backward, or else of the step.""",
-    fix="Give the last backward before each step a forward of its own, through the wrapper and outside `no_sync()`.",
+    title="An optimizer step used gradients that were not averaged across the ranks",
+    explanation=__doc__ or "",
+    fix="Give the last backward pass before each step its own forward pass, through DDP and outside `no_sync()`.",
     checks="parameters across ranks",
     needs=required_evidence.WEIGHTS,
     supersedes=("parameters_differ",),
     cases=("bypass_wrapper", "step_without_sync", "static_graph_output"),
     example="""\
 gradients_not_averaged at train.py:11
-  parameters differ between ranks 0 and 1 after step 1
-  differing: weight, bias
-  size: up to 0.042, among weights of up to 0.45
-  the gradients differ too, and no forward has gone through the wrapper
+  The parameters of ranks 0 and 1 differ after step 1.
+  Parameters that differ: weight, bias
+  They differ by up to 0.042, and their largest absolute value is 0.45.
+  The gradients differ too, because no forward pass has gone through the DDP wrapper.
   Case: bypass_wrapper
-  Fix: Send everything that needs gradients through `model(...)`. Move a custom method's work into
-  `forward`, with an argument to choose it if need be.""",
+  Fix: ...""",
     find=find,
 )

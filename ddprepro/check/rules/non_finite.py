@@ -1,90 +1,101 @@
+"""A NaN on one rank spreads to every rank when the gradients are averaged.
+
+The finding names the rank and the step where the NaN or infinity first appeared, and the earliest tensor that contained
+it. ddprepro checks every loss, or only the first 4,096 if a step takes less than 2 ms. At checked steps it also checks
+the model's inputs and, from torch 2.14, the gradients before DDP reduces them. A step that GradScaler skips leaves the
+weights finite, so it is not reported.
+
+ddprepro cannot see why the value appeared, so it suggests no fix. If it appeared on one rank, look at that rank's
+batch. If it appeared on all ranks at once, look at the learning rate and the initial weights. If you skip such a batch,
+skip it on every rank; see `skipped_batch`.
+"""
+
 import math
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.replicas.group_by_model import model_of, of_the_first_job
-from ddprepro.check.replicas.weight_diff import layouts, names_in, unpacked
+from ddprepro.check.replicas.group_by_model import first_job_events, model_key
+from ddprepro.check.replicas.weight_diff import layouts_by_number, parameter_names, unpack
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import NonFinite, WeightChecksums
 from ddprepro.text import name_ranks, some_of
 
-_SOURCES = {
+_TENSOR_DESCRIPTIONS = {  # in the order in which a step computes them
     "input": "an input of the model",
     "loss": "the loss",
-    "gradient": "the gradients, before their reduction, though the loss was finite",
+    "gradient": "the gradients before they were reduced, although the loss was finite",
 }
 
 
-def _first_spoilt(recording: Recording) -> tuple[WeightChecksums, list[str], int] | None:
-    """With the parameters' names, and the step of the sample before."""
-    known = layouts(recording)
-    samples = sorted((seen.event for _, seen in of_the_first_job(recording, WeightChecksums)), key=lambda one: one.step)
-    first_sums: dict[tuple[str, int], dict[str, float]] = {}
-    for one in (one for one in samples if one.layout in known):
-        sums = unpacked("f", one.sums)
-        if one.step > 1 and math.isfinite(sum(sums)):
+def _first_non_finite_weights(recording: Recording) -> tuple[WeightChecksums, list[str], int] | None:
+    """Return the first weights with NaN or infinity, the names of those parameters, and the previous checked step."""
+    layouts = layouts_by_number(recording)
+    all_weights = [logged.event for _, logged in first_job_events(recording, WeightChecksums)]
+    initial_sums: dict[tuple[str, int], dict[str, float]] = {}
+    for weights in sorted(all_weights, key=lambda weights: weights.step):
+        if weights.layout not in layouts or (weights.step > 1 and math.isfinite(sum(unpack("f", weights.sums)))):
             continue
-        by_name = dict(zip(names_in(known[one.layout]), sums, strict=True))
-        # An infinity that is there from the start, and stays, is a mask.
-        first = first_sums.setdefault((model_of(one), one.ddp.rank), by_name if one.step == 1 else {})
-        if names := [
-            name for name, total in by_name.items() if not math.isfinite(total) and total != first.get(name, 0)
-        ]:
-            earlier = (other.step for other in samples if model_of(other) == model_of(one) and other.step < one.step)
-            return one, names, max(earlier, default=0)
+        model = model_key(weights)
+        sums = dict(zip(parameter_names(layouts[weights.layout]), unpack("f", weights.sums), strict=True))
+        # An infinity that is there from the first step, and does not change, is a mask.
+        initial = initial_sums.setdefault((model, weights.ddp.rank), sums if weights.step == 1 else {})
+        if names := [name for name, total in sums.items() if not math.isfinite(total) and total != initial.get(name)]:
+            earlier = [other.step for other in all_weights if model_key(other) == model and other.step < weights.step]
+            return weights, names, max(earlier, default=0)
     return None
 
 
-def _sources(recording: Recording, after: int, until: int) -> list[NonFinite]:
-    """The ranks' own, at the first step that has any. An input that did no harm before is a mask."""
-    events = [seen.event for _, seen in of_the_first_job(recording, NonFinite) if seen.event.step <= until]
-    first = min((one.step for one in events if one.step > after and one.what != "input"), default=None)
-    harmed = {one.ddp.rank for one in events if one.step == first and one.what != "input"}
-    has_masks = any(one.what == "input" and (one.step != first or one.ddp.rank not in harmed) for one in events)
-    for what in list(_SOURCES)[has_masks:]:
-        if sources := [one for one in events if (one.step, one.what) == (first, what)]:
+def _first_non_finite_tensors(recording: Recording, last_finite_step: int, last_step: int) -> list[NonFinite]:
+    """Return the ranks' events for the earliest tensor that was not finite after `last_finite_step`.
+
+    Inputs are ignored if a non-finite input ever left the loss and gradients finite, because it is then a mask.
+    """
+    events = [logged.event for _, logged in first_job_events(recording, NonFinite) if logged.event.step <= last_step]
+    outputs = [event for event in events if event.what != "input"]
+    first_step = min((event.step for event in outputs if event.step > last_finite_step), default=None)
+    affected = {(event.step, event.ddp.rank) for event in outputs if event.step == first_step}
+    if any(event.what == "input" and (event.step, event.ddp.rank) not in affected for event in events):
+        events = outputs
+    for tensor in _TENSOR_DESCRIPTIONS:
+        if sources := [event for event in events if event.step == first_step and event.what == tensor]:
             return sources
     return []
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    if not (spoilt := _first_spoilt(recording)):
+    if not (non_finite := _first_non_finite_weights(recording)):
         return
-    weights, names, last_finite = spoilt
-    evidence, position = [f"in: {some_of(names)}"], weights.position
-    sources = _sources(recording, last_finite, weights.step)
+    weights, names, last_finite = non_finite
+    evidence = [f"Parameters that are not finite: {some_of(names)}"]
+    position = weights.position
+    sources = _first_non_finite_tensors(recording, last_finite, weights.step)
     if sources and len(sources) == weights.ddp.size and sources[0].step > last_finite + 1:
-        # Weights that a gradient had already spoilt would make every rank's loss NaN too.
-        evidence.append(f"it began after step {last_finite}, and by step {sources[0].step} every rank's loss had it")
+        # A non-finite gradient in an unchecked step could have reached the weights first, and so every rank's loss.
+        everywhere = f"By step {sources[0].step}, NaN or infinity had reached every rank."
+        evidence.append(f"They were finite after step {last_finite}. {everywhere}")
     elif sources:
-        first, ranks = sources[0], name_ranks(one.ddp.rank for one in sources)
-        evidence.append(f"first on {ranks}, in step {first.step}, in {_SOURCES[first.what]}")
-        position = first.position or position
+        ranks = name_ranks(source.ddp.rank for source in sources)
+        tensor = _TENSOR_DESCRIPTIONS[sources[0].what]
+        evidence.append(f"NaN or infinity first appeared on {ranks} in step {sources[0].step}, in {tensor}.")
+        position = sources[0].position or position
     elif last_finite:
-        evidence.append(f"they were finite after step {last_finite}, and no loss since was seen not to be")
-    yield RuleResult(f"the weights hold NaN or infinity after step {weights.step}", location_of(position), evidence)
+        evidence.append(f"They were finite after step {last_finite}. No non-finite loss was recorded after that step.")
+    yield RuleResult(f"The weights contain NaN or infinity after step {weights.step}.", location_of(position), evidence)
 
 
 RULE = Rule(
     id="non_finite",
     kind="silent",
-    title="A NaN or an infinity reached the weights",
-    explanation="""\
-One rank's NaN is every rank's once the gradients are averaged. The finding names the rank and the step where it began,
-and the earliest tensor that had it. Every loss is looked at (if steps take under 2 ms, the first 4,096); the model's
-inputs, and from torch 2.14 DDP's gradients before their reduction, only at sampled steps. A step that GradScaler skips
-leaves the weights finite, and is no finding.
-
-Why the number arose is not seen, so no fix is given. On one rank, look at that rank's batch; on all at once, at the
-learning rate and the initial weights. To skip such a batch, skip it on every rank: see `skipped_batch`.""",
-    checks="NaN and infinity",
+    title="The weights contain NaN or infinity",
+    explanation=__doc__ or "",
+    checks="non-finite values",
     needs=required_evidence.FINITE,
     example="""\
 non_finite at train.py:11
-  the weights hold NaN or infinity after step 3
-  in: weight, bias
-  first on rank 1, in step 3, in an input of the model""",
+  The weights contain NaN or infinity after step 3.
+  Parameters that are not finite: weight, bias
+  NaN or infinity first appeared on rank 1 in step 3, in an input of the model.""",
     find=find,
 )

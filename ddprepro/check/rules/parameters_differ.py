@@ -1,44 +1,47 @@
+"""Every rank should hold the same weights, but they differ by more than rounding errors explain.
+
+ddprepro found no cause, so it suggests no fix. If the inputs of the step were equal, look at the optimizer itself: it
+may draw random numbers, or use the loss of its own rank. If the replicas diverged between two checked steps, look at
+code that runs in only some steps.
+"""
+
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.replicas.divergence_cause import Drift
-from ddprepro.check.replicas.divergence_search import drifts
+from ddprepro.check.replicas.divergence_cause import Divergence
+from ddprepro.check.replicas.divergence_search import find_divergences
 from ddprepro.check.rule import Rule
-from ddprepro.check.rule_result import RuleResult, location_of
+from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import some_of
 
 
-def _what_went_in(drift: Drift) -> Iterator[str]:
-    if drift.gradients:
-        yield f"in this step the gradients differ too: {some_of(drift.gradients)}"
-    elif drift.before:
-        yield "they differed before this step too"
-    elif all(one.before and one.gradients for one in drift.inputs):
-        yield "the weights before this step were equal, and so were its gradients"
+def _describe_step_inputs(divergence: Divergence) -> Iterator[str]:
+    if divergence.differing_gradients:
+        yield f"Gradients that also differ in this step: {some_of(divergence.differing_gradients)}"
+    elif divergence.differing_before_step:
+        yield "The parameters already differed before this step."
+    elif all(inputs.before and inputs.gradients for inputs in divergence.inputs):
+        yield "The parameters were equal before this step, and the gradients were equal too."
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    for drift in drifts(recording):
-        evidence = [*drift.measurement, *_what_went_in(drift)]
-        yield RuleResult(drift.message, location_of(drift.pair.ours.position), evidence, subject=drift.model)
+    for divergence in find_divergences(recording):
+        yield divergence.as_result(divergence.pair.first.position, *_describe_step_inputs(divergence))
 
 
 RULE = Rule(
     id="parameters_differ",
     kind="silent",
-    title="The ranks' parameters differ, for no reason that was seen",
-    explanation="""\
-Each rank should hold the same weights. They differ by more than rounding explains, and no cause
-was seen, so no fix is given. If the step's inputs were equal, look at the optimizer itself: it may draw random
-numbers, or use a rank's own loss. If the ranks parted between two sampled steps, look at what runs now and then.""",
+    title="The ranks' parameters differ, and the cause is unknown",
+    explanation=__doc__ or "",
     checks="parameters across ranks",
     needs=required_evidence.WEIGHTS,
     example="""\
 parameters_differ at train.py:12
-  parameters differ between ranks 0 and 1 after step 3
-  differing: bias
-  size: up to 0.25, among weights of up to 0.17
-  the weights before this step were equal, and so were its gradients""",
+  The parameters of ranks 0 and 1 differ after step 3.
+  Parameters that differ: bias
+  They differ by up to 0.25, and their largest absolute value is 0.15.
+  The parameters were equal before this step, and the gradients were equal too.""",
     find=find,
 )

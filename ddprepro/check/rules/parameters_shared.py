@@ -1,8 +1,14 @@
+"""Several ranks on one node train a parameter that is stored in the same memory.
+
+The memory is the same shared-memory file, or has the same CUDA IPC handle. This happens to a model that is passed as an
+argument to `mp.spawn`.
+"""
+
 from collections import Counter
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.replicas.group_by_model import model_of, peers
+from ddprepro.check.replicas.group_by_model import events_by_model, model_key
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
@@ -11,37 +17,32 @@ from ddprepro.text import name_ranks, some_of
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    for group in peers(recording, SharedStorage, apart_by=lambda seen: seen.node):
-        events = [seen.event for seen in group]
-        users = Counter(memory for event in events for memory in set(event.memory.values()))
-        shared = {name: None for event in events for name, memory in event.memory.items() if users[memory] > 1}
+    for group in events_by_model(recording, SharedStorage, split_by=lambda logged: logged.node):
+        events = [logged.event for logged in group]
+        rank_counts = Counter(memory for event in events for memory in set(event.memory.values()))
+        shared = {name: None for event in events for name, memory in event.memory.items() if rank_counts[memory] > 1}
         if shared:
             ranks = name_ranks(event.ddp.rank for event in events if shared.keys() & event.memory.keys())
-            yield RuleResult(
-                f"{ranks} train the same memory, so each update lands once for every rank",
-                location_of(events[0].position),
-                [f"in shared storage: {some_of(list(shared))}"],
-                "shared_model_args",
-                subject=model_of(events[0]),
-            )
+            message = f"The parameters of {ranks} are in the same memory, so each update is applied once per rank."
+            evidence = [f"Parameters in shared memory: {some_of(list(shared))}"]
+            location = location_of(events[0].position)
+            yield RuleResult(message, location, evidence, "shared_model_args", subject=model_key(events[0]))
 
 
 RULE = Rule(
     id="parameters_shared",
     kind="silent",
-    title="Several ranks train the same memory",
-    explanation="""\
-The same file, or the same CUDA IPC handle, is behind a parameter on several ranks of one host. That happens to a
-model that is passed to `mp.spawn`.""",
-    checks="shared storage",
+    title="Several ranks train parameters that are in the same memory",
+    explanation=__doc__ or "",
+    checks="shared parameter memory",
     needs=required_evidence.STORAGE,
     supersedes=("parameters_differ", "state_differs_before_step"),
     cases=("shared_model_args",),
     example="""\
 parameters_shared at train.py:23
-  ranks 0-1 train the same memory, so each update lands once for every rank
-  in shared storage: bias, weight
+  The parameters of ranks 0-1 are in the same memory, so each update is applied once per rank.
+  Parameters in shared memory: bias, weight
   Case: shared_model_args
-  Fix: Give each rank its own weights: `copy.deepcopy` the model in the rank, or build it there.""",
+  Fix: ...""",
     find=find,
 )

@@ -1,3 +1,9 @@
+"""DDP raised an error because some parameters got no gradient in the last backward pass.
+
+DDP could therefore not finish reducing the gradients. torch's error gives at most the indices of those parameters, and
+this rule gives their names.
+"""
+
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
@@ -10,13 +16,14 @@ from ddprepro.text import some_of
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    failure, events = first_failure(recording), recording.seen(UnusedParameters)
-    if failure and any(seen.origin == (failure.process.node, failure.process.pid) for seen in events):
-        names = list(dict.fromkeys(name for seen in events for name in seen.event.names))
-        evidence = [f"got no gradient: {some_of(names, most=20)}"] if names else []
-        if any(seen.event.searched for seen in events):
-            evidence.append("find_unused_parameters is on, so the forward used them, and backward did not reach them")
-            yield RuleResult(failure.describe(), failure.location, evidence)
+    failure = first_failure(recording)
+    events = recording.seen(UnusedParameters)
+    if failure and any(logged.origin == (failure.process.node, failure.process.pid) for logged in events):
+        names = list(dict.fromkeys(name for logged in events for name in logged.event.names))
+        evidence = [f"Parameters that got no gradient: {some_of(names, 20)}"] if names else []
+        if any(logged.event.searched for logged in events):
+            reason = "find_unused_parameters is on, so the forward pass used them, but backward did not reach them."
+            yield RuleResult(failure.describe(), failure.location, [*evidence, reason])
         elif names:
             yield RuleResult(failure.describe(), failure.location, evidence, "unused_parameters")
 
@@ -24,22 +31,18 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 RULE = Rule(
     id="parameters_unused",
     kind="failure",
-    title="A parameter that DDP waits for got no gradient",
-    explanation="""\
-DDP raised because the last backward left some gradients unreduced. torch gives the parameters' numbers, or nothing;
-this gives their names.""",
+    title="DDP waited for the gradient of a parameter that got none",
+    explanation=__doc__ or "",
     checks="exceptions",
     needs=required_evidence.EXCEPTIONS,
     supersedes=("job_failed", "parameters_differ", "gradients_not_averaged"),
     cases=("unused_parameters",),
     example="""\
 parameters_unused at train.py:40
-  RuntimeError in rank 1 at train.py:40: Expected to have finished reduction in the prior iteration
-  before starting a new one. ...
-  got no gradient: classification.weight, classification.bias
+  RuntimeError in rank ... at train.py:40: Expected to have finished reduction in the prior
+  iteration before starting a new one. ...
+  Parameters that got no gradient: classification.weight, classification.bias
   Case: unused_parameters
-  Fix: Pass `find_unused_parameters=True`, which costs a walk over the graph in each step. If the
-  same parameters are always unused, remove or freeze them before wrapping instead.
-  `TORCH_DISTRIBUTED_DEBUG=INFO` names them in the error.""",
+  Fix: ...""",
     find=find,
 )

@@ -1,92 +1,102 @@
+"""Two ranks train on nearly all the same samples.
+
+Samples are compared by index if the ranks' datasets are seen to be the same, and otherwise by value. If there is no
+DataLoader, the inputs of the DDP or FSDP model's forward pass are compared. If every step uses the same batch, as in a
+benchmark, this rule gives only advice.
+"""
+
 from collections.abc import Iterator
 from itertools import pairwise
 
 from ddprepro.check import required_evidence
 from ddprepro.check.data.rank_samples import comparisons
-from ddprepro.check.data.shard_overlap import MOST, Shard, ShardComparison
+from ddprepro.check.data.shard_overlap import NEARLY_ALL, DataShard, ShardComparison
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import some_of
 
-_OF_A_STREAM = 0.75  # a buffer that shuffles it leaves the ends of the windows unlike
-_OWN_SEED = "Seed what draws the batches with the rank added, or give each rank its own part of the data."
+# This is lower than NEARLY_ALL, because a shuffle buffer makes the ends of two recorded parts of a stream differ.
+_MIN_SHARED_FRACTION_OF_STREAM = 0.75
+_SEED_FIX = "Add the rank to the seed of the RNG that draws the batches, or give each rank its own data shard."
 
 
-def _telling_share(found: ShardComparison, count: int) -> float:
-    training = found.training
-    if training and training.iterable:
-        return _OF_A_STREAM
-    is_one_dataset = len({dataset.split for dataset in found.datasets}) <= 1
-    if training and training.is_unsplit and training.size and is_one_dataset and not found.shards[0].is_whole:
-        # Two different shuffles of one unsplit dataset overlap in proportion to how much of it was seen.
-        return MOST if count >= training.size * MOST else count / training.size / 2
-    return MOST
+def _min_shared_fraction(comparison: ShardComparison, count: int) -> float:
+    """Return the fraction of `count` recorded samples that two ranks must share to be reported."""
+    epoch = comparison.epoch
+    if epoch and epoch.iterable:
+        return _MIN_SHARED_FRACTION_OF_STREAM
+    is_part_of_one_dataset = not (comparison.subsets_differ or comparison.shards[0].is_complete)
+    if epoch and epoch.is_unsplit and epoch.size and is_part_of_one_dataset:
+        # Two different shuffles of a whole dataset overlap in proportion to how much of it was recorded.
+        return NEARLY_ALL if count >= epoch.size * NEARLY_ALL else count / epoch.size / 2
+    return NEARLY_ALL
 
 
-def _same(found: ShardComparison) -> tuple[Shard, Shard, int, int] | None:
-    """Two ranks, how many distinct samples they share, and out of how many."""
-    if found.in_step:
-        ours, theirs = found.in_step
-        by_index = found.by_index and ours.indices[:64] == theirs.indices[:64]
-        here, there = (set(one.indices if by_index else one.fingerprints) for one in (ours, theirs))
-        return ours, theirs, len(here & there), min(len(here), len(there))
-    for (ours, here), (theirs, there) in pairwise(zip(found.shards, found.distinct, strict=True)):
-        shared, count = len(here & there), min(len(here), len(there))
-        if found.overlaps and shared >= count * _telling_share(found, count):
-            return ours, theirs, shared, count
+def _check_pairs(comparison: ShardComparison) -> RuleResult | None:
+    """Report the first two ranks that have the same samples, in the same order or in a different order."""
+    if comparison.identical_pair:
+        first, second = comparison.identical_pair
+        by_index = comparison.by_index and first.indices[:64] == second.indices[:64]
+        samples, others = (set(shard.sample_ids(by_index)) for shard in comparison.identical_pair)
+        return _report(comparison, first, second, len(samples & others), min(len(samples), len(others)))
+    shards_and_samples = zip(comparison.shards, comparison.distinct_by_rank, strict=True)
+    for (first, samples), (second, others) in pairwise(shards_and_samples):
+        shared = len(samples & others)
+        count = min(len(samples), len(others))
+        if comparison.overlaps and shared >= count * _min_shared_fraction(comparison, count):
+            return _report(comparison, first, second, shared, count)
     return None
 
 
-def _fault(found: ShardComparison, ours: Shard, theirs: Shard, shared: int, count: int) -> RuleResult:
-    training, location = found.training, location_of(ours.position)
-    message = f"ranks {ours.rank} and {theirs.rank} train on the same samples"
-    evidence = [f"{shared} of the first {count} distinct samples are identical on both"]
-    if not training:
-        is_one_batch = len(set(map(tuple, ours.batches))) == 1
-        evidence += ["it is one batch throughout, as in a benchmark"] * is_one_batch
-        return RuleResult(message, location, evidence, subject=location, is_advice=is_one_batch, fix=_OWN_SEED)
-    if found.samplers and found.is_whole and training.size:
-        evidence.append(
-            f"{max(0, training.size - len(set().union(*found.distinct)))} of {training.size} are never seen"
-        )
-    if len({one.rank for one in found.samplers}) < len(found.samplers) and found.samplers[0].rank is not None:
-        evidence.append(f"the samplers were given the ranks {some_of([str(one.rank) for one in found.samplers])}")
-    if training.built_at and training.built_at != training.position:
-        evidence.append(f"the loader is built at {training.built_at.location}")
-    if training.replaces:
-        return RuleResult(message, location, evidence, subject=location, fix=_OWN_SEED)
-    case = "iterable_not_sharded" if training.iterable else "missing_sampler" if training.is_unsplit else None
-    return RuleResult(message, location, evidence, case, subject=location)
+def _report(comparison: ShardComparison, first: DataShard, second: DataShard, shared: int, count: int) -> RuleResult:
+    epoch = comparison.epoch
+    location = location_of(first.position)
+    message = f"Ranks {first.rank} and {second.rank} train on the same samples."
+    evidence = [f"Of the first {count} distinct samples, {shared} are identical on both ranks."]
+    if not epoch:
+        repeats_one_batch = len(set(map(tuple, first.batches))) == 1
+        if repeats_one_batch:
+            evidence.append("Every recorded step uses the same batch, as in a benchmark.")
+        return RuleResult(message, location, evidence, subject=location, is_advice=repeats_one_batch, fix=_SEED_FIX)
+    if comparison.samplers and comparison.is_complete and epoch.size:
+        unused = max(0, epoch.size - comparison.num_distinct)
+        evidence.append(f"In this epoch, {unused} of the dataset's {epoch.size} samples were not used by any rank.")
+    sampler_ranks = [sampler.rank for sampler in comparison.samplers]
+    if len(set(sampler_ranks)) < len(sampler_ranks) and sampler_ranks[0] is not None:
+        evidence.append(f"The `rank` argument of each sampler: {some_of(list(map(str, sampler_ranks)))}")
+    if epoch.built_at and epoch.built_at != epoch.position:
+        evidence.append(f"The DataLoader is created at {epoch.built_at.location}.")
+    if epoch.replaces:
+        return RuleResult(message, location, evidence, subject=location, fix=_SEED_FIX)
+    if epoch.iterable:
+        return RuleResult(message, location, evidence, "iterable_not_sharded", subject=location)
+    return RuleResult(message, location, evidence, "missing_sampler" if epoch.is_unsplit else None, subject=location)
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    pairs = [(found, _same(found)) for found in comparisons(recording)]
-    # A generator's inputs are noise, which ranks may share while another model's samples differ.
-    if all(same for found, same in pairs if not found.training):
-        yield from [_fault(found, *same) for found, same in pairs if same][:1]
+    results = {comparison: _check_pairs(comparison) for comparison in comparisons(recording)}
+    # Without a DataLoader, the inputs of every model must match. The inputs of a GAN's generator are noise, which the
+    # ranks may share while the samples of another model differ.
+    if all(result for comparison, result in results.items() if not comparison.epoch):
+        yield from [result for result in results.values() if result][:1]
 
 
 RULE = Rule(
     id="same_samples",
     kind="silent",
     title="The ranks train on the same samples",
-    explanation="""\
-Two ranks' samples are nearly all the same: by their indices, where the ranks' datasets are seen to be one, or else by
-their values. With no DataLoader, the inputs of the wrapper's forward are compared. One batch that is used for every
-step is only advice.""",
-    fix="Give each rank its own part of the data: look at the rank and the seed by which the sampler splits it.",
+    explanation=__doc__ or "",
+    fix="Give each rank its own data shard. Check the rank and the seed that the sampler uses to split the data.",
     checks="samples across ranks",
     needs=required_evidence.SAMPLES,
     supersedes=("shards_overlap",),
     cases=("missing_sampler", "iterable_not_sharded"),
     example="""\
 same_samples at train.py:13
-  ranks 0 and 1 train on the same samples
-  64 of the first 64 distinct samples are identical on both
+  Ranks 0 and 1 train on the same samples.
+  Of the first 64 distinct samples, 64 are identical on both ranks.
   Case: missing_sampler
-  Fix: Pass a `DistributedSampler` instead of `shuffle=True`, and see `missing_set_epoch`. A seed
-  per rank, as in these scripts, makes the batches differ, but one epoch is still as many passes as
-  there are ranks, which upsets any schedule counted in epochs.""",
+  Fix: ...""",
     find=find,
 )

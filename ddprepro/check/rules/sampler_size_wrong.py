@@ -1,3 +1,8 @@
+"""The `num_replicas` of the training `DistributedSampler` differs from the size of the model's process group.
+
+If it is larger, no rank reads some of the data shards. If it is smaller, several ranks read the same samples.
+"""
+
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
@@ -8,39 +13,38 @@ from ddprepro.probe.protocol import ProcessGroupInitialized, TrainingEpoch
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    world_size = max((joined.world_size for joined in recording.of(ProcessGroupInitialized)), default=0)
-    sizes = {
-        location_of(one.position): (one.sampler.replicas, ranks)
-        for one in recording.of(TrainingEpoch)
-        if one.sampler and one.sampler.replicas != (ranks := one.ddp.size or len(one.ddp.group))
-        # Under tensor or context parallelism, several ranks of a mesh rightly take the same part.
-        if one.ddp.kind == "ddp" or one.sampler.replicas > ranks == world_size
-    }
-    for location, (replicas, ranks) in sizes.items():
-        message = f"the sampler splits the data {replicas} ways, but {ranks} train on it"
-        if replicas > ranks:
-            yield RuleResult(message, location, ["some samples are never seen"], "sampler_replicas", subject=location)
+    world_size = max((event.world_size for event in recording.of(ProcessGroupInitialized)), default=0)
+    mismatches: dict[str | None, tuple[int, int]] = {}
+    for epoch in recording.of(TrainingEpoch):
+        group_size = epoch.ddp.size or len(epoch.ddp.group)
+        if not epoch.sampler or epoch.sampler.replicas == group_size:
+            continue
+        # Under tensor or context parallelism, several ranks of a device mesh correctly read the same data shard.
+        if epoch.ddp.kind == "ddp" or epoch.sampler.replicas > group_size == world_size:
+            mismatches[location_of(epoch.position)] = epoch.sampler.replicas, group_size
+    for location, (num_replicas, group_size) in mismatches.items():
+        message = f"The sampler has num_replicas={num_replicas}, but the model's process group has size {group_size}."
+        if num_replicas > group_size:
+            yield RuleResult(message, location, ["Each epoch misses some samples."], "sampler_replicas", location)
         else:
-            yield RuleResult(message, location, ["ranks repeat each other's samples"], subject=location)
+            yield RuleResult(message, location, ["Several ranks train on the same samples."], subject=location)
 
 
 RULE = Rule(
     id="sampler_size_wrong",
     kind="silent",
-    title="A sampler splits the data among another number of ranks than train on it",
-    explanation="""\
-The `num_replicas` of the training loader's `DistributedSampler` is not the size of the DDP's process group.""",
-    fix="Leave out `num_replicas` and `rank`, or take both from the DDP's own process group.",
-    checks="the sampler's size",
+    title="A sampler splits the data among the wrong number of ranks",
+    explanation=__doc__ or "",
+    fix="Leave out `num_replicas` and `rank`, or take both from the process group that DDP uses.",
+    checks="number of data shards",
     needs=required_evidence.SAMPLER,
     supersedes=("same_samples", "shards_overlap"),
     cases=("sampler_replicas",),
     example="""\
 sampler_size_wrong at train.py:13
-  the sampler splits the data 4 ways, but 2 train on it
-  some samples are never seen
+  The sampler has num_replicas=4, but the model's process group has size 2.
+  Each epoch misses some samples.
   Case: sampler_replicas
-  Fix: Leave out `num_replicas` and `rank`: they default to the process group's.
-  `torch.cuda.device_count()` is right on one node only.""",
+  Fix: ...""",
     find=find,
 )

@@ -1,7 +1,17 @@
+"""The ranks split an epoch without communicating: each shuffles the same dataset in the same way, and keeps its part.
+
+If the data shards overlap, the ranks' shuffles or datasets differ. Common causes are a seed that depends on the rank, a
+`random_split` or a list of files that each rank orders differently, and wrong slice bounds. This rule also reports data
+that is split twice, which misses samples without repeating any.
+
+It does not report padding, sampling with replacement, or repeated augmentation of a sample within one step.
+"""
+
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ddprepro.check import required_evidence
-from ddprepro.check.data.rank_samples import comparisons, passes_compared
+from ddprepro.check.data.rank_samples import comparisons, epoch_comparisons
 from ddprepro.check.data.shard_overlap import ShardComparison
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
@@ -9,114 +19,127 @@ from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Frame
 from ddprepro.text import some_of
 
-_SPLIT_ONCE = "Leave out the DistributedSampler where a library, as in Accelerate's `prepare`, splits the data itself."
-_Cause = tuple[str, Frame | None, str | None]  # the evidence, the line and the case
+_MISSED_SAMPLES = "The ranks' data shards miss some samples."
 
 
-def _counts(found: ShardComparison) -> Iterator[str]:
-    if not found.repeated:
-        return
-    seen, training = len(set().union(*found.distinct)), found.training
-    when = f"epoch {training.number + 1}" if training else f"the first {len(found.epoch[0])} steps"
-    when = when if found.is_whole or not training else f"the part of {when} that was recorded"
-    yield f"in {when}, the ranks drew {found.drawn} samples, and {found.repeated} were repeated on another rank"
-    if found.is_whole and training and training.size and training.size >= found.drawn - len(found.shards):
-        whole = found.datasets[0].size if found.by_index else training.size
-        meant = training.size if found.samplers else min(training.size, found.drawn)
-        held_out = f", where {whole - meant} were meant to be left out" if whole > meant else ""
-        yield f"{whole - seen} of the dataset's {whole} were never seen{held_out}"
+class _OverlapCause(NamedTuple):
+    """The reason why data shards overlap, with the line and the case if they are known."""
+
+    reason: str = ""
+    position: Frame | None = None
+    case: str | None = None
+
+
+def _describe_counts(comparison: ShardComparison) -> Iterator[str]:
+    """Yield the lines of evidence that count the repeated and the missed samples."""
+    epoch = comparison.epoch
+    drawn = comparison.num_drawn
+    distinct = comparison.num_distinct
+    period = f"epoch {epoch.number + 1}" if epoch else f"the first {len(comparison.batches[0])} steps"
+    if epoch and not comparison.is_complete:
+        period = f"the recorded part of {period}"
+    yield f"In {period}, the ranks drew {drawn} samples, and {comparison.num_shared} were drawn by more than one rank."
+    if comparison.is_complete and epoch and epoch.size and epoch.size >= drawn - len(comparison.shards):
+        size = comparison.datasets[0].size if comparison.by_index else epoch.size
+        intended = epoch.size if comparison.samplers else min(epoch.size, drawn)
+        held_out = f" Only {size - intended} were meant to be left out." if size > intended else ""
+        yield f"Of the dataset's {size} samples, {size - distinct} were not used by any rank.{held_out}"
     else:
-        yield f"only {seen} were distinct, so {found.drawn - seen} others went unseen"
+        yield f"Only {distinct} samples were distinct, so the repeats took the place of {drawn - distinct} others."
 
 
-def _of_the_samplers(found: ShardComparison) -> _Cause | None:
-    """A DistributedSampler takes its share of a shuffle that every rank must make alike."""
-    samplers = found.samplers
-    if not samplers or len({one.training.size for one in found.shards if one.training}) > 1:
+def _cause_in_samplers(comparison: ShardComparison) -> _OverlapCause | None:
+    """Compare the ranks' DistributedSamplers, which must all shuffle the same dataset in the same way."""
+    samplers = comparison.samplers
+    if not samplers or len({shard.epoch.size for shard in comparison.shards if shard.epoch}) > 1:
         return None
-    if all(one.shuffle for one in samplers) and len({one.order for one in samplers}) > 1:
-        seeds = [str(one.seed) for one in samplers]
+    if all(sampler.shuffle for sampler in samplers) and len({sampler.order for sampler in samplers}) > 1:
+        seeds = [str(sampler.seed) for sampler in samplers]
         if len(set(seeds)) > 1:
-            return f"the samplers' seeds differ: {some_of(seeds)}", samplers[0].made_at, "sampler_seed"
-        epochs = [str(one.order - (one.seed or 0)) for one in samplers]
-        position = next(filter(None, (one.epoch_set_at for one in samplers)), None)
-        return f"the samplers' epochs differ: {some_of(epochs)}; give set_epoch the same on every rank", position, None
-    if found.by_index and len({dataset.split for dataset in found.datasets}) > 1:
-        if found.is_whole and not found.overlaps:
-            why = "each rank has its own Subset, and its DistributedSampler then takes only a part of that"
-            return why, samplers[0].made_at, None
-        why = "the Subset that the samplers divide, as from random_split, differs between the ranks"
-        return why, found.datasets[0].split_at, "split_per_rank" if found.overlaps else None
+            return _OverlapCause(f"The samplers' seeds differ: {some_of(seeds)}.", samplers[0].made_at, "sampler_seed")
+        epochs = some_of([str(sampler.order - (sampler.seed or 0)) for sampler in samplers])
+        reason = f"The samplers' epoch numbers differ: {epochs}. Pass the same number to set_epoch on every rank."
+        return _OverlapCause(reason, next(filter(None, (sampler.epoch_set_at for sampler in samplers)), None))
+    if comparison.by_index and comparison.subsets_differ:
+        if comparison.is_complete and not comparison.overlaps:
+            reason = "Each rank has its own Subset, and its DistributedSampler then takes only a part of that Subset."
+            return _OverlapCause(reason, samplers[0].made_at)
+        reason = "The samplers split a Subset, such as one from random_split, that differs between the ranks."
+        return _OverlapCause(reason, comparison.datasets[0].split_at, "split_per_rank" if comparison.overlaps else None)
     return None
 
 
-def _split_twice(found: ShardComparison) -> RuleResult | None:
-    """Each rank has a share of its share."""
-    training, ranks = found.training, len(found.shards)
-    if not (training and training.inner_sampler and training.size and found.is_whole):
+def _cause_in_data(comparison: ShardComparison) -> _OverlapCause:
+    """Say what is known about an overlap that the DistributedSamplers' arguments do not explain."""
+    if comparison.subsets_differ:
+        reason = "The ranks use different Subsets of the same dataset." if comparison.by_index else ""
+        return _OverlapCause(reason, comparison.datasets[0].split_at)
+    if comparison.samplers and not comparison.samplers_disagree:
+        return _OverlapCause("The samplers agree, so the ranks' datasets must hold their samples in different orders.")
+    if comparison.by_index:
+        return _OverlapCause("The ranks have the same dataset, so their samplers must differ in order or in bounds.")
+    return _OverlapCause()
+
+
+def _check_double_split(comparison: ShardComparison) -> RuleResult | None:
+    """Report a sampler that splits the data shard from a DistributedSampler among the ranks a second time."""
+    epoch = comparison.epoch
+    if not (epoch and epoch.inner_sampler and epoch.size and comparison.is_complete):
         return None
-    shares, batch = training.inner_sampler.replicas * ranks, len(found.epoch[0][0])
-    if training.inner_sampler.replicas == 1 or abs(found.drawn / ranks - training.size / shares) > batch:
+    num_ranks = len(comparison.shards)
+    batch_size = len(comparison.batches[0][0])
+    size_if_split_twice = epoch.size / (epoch.inner_sampler.replicas * num_ranks)
+    if epoch.inner_sampler.replicas == 1 or abs(comparison.num_drawn / num_ranks - size_if_split_twice) > batch_size:
         return None
-    if training.size - found.drawn < batch * ranks:  # drop_last can lose that many
+    unused = epoch.size - comparison.num_drawn
+    if unused < batch_size * num_ranks:  # drop_last can drop that many.
         return None
     evidence = [
-        f"in an epoch, {training.size - found.drawn} of the dataset's {training.size} were never seen",
-        "a DistributedSampler takes this rank's share, and the sampler that wraps it takes a share of that",
+        f"In one epoch, {unused} of the dataset's {epoch.size} samples were not used by any rank.",
+        "A DistributedSampler selects this rank's data shard, and the sampler that wraps it splits that shard again.",
     ]
-    return RuleResult(
-        "the ranks' shards miss samples", location_of(training.inner_sampler.made_at), evidence, fix=_SPLIT_ONCE
-    )
+    fix = "Leave out the DistributedSampler if a library splits the data itself, as Accelerate's `prepare` does."
+    return RuleResult(_MISSED_SAMPLES, location_of(epoch.inner_sampler.made_at), evidence, fix=fix)
 
 
-def _fault(found: ShardComparison, cause: _Cause | None) -> RuleResult:
-    loop, built_at = found.shards[0].position, found.training.built_at if found.training else None
-    why, position, case = cause or ("", None, None)
-    if not cause and len({dataset.split for dataset in found.datasets}) > 1:
-        why, position = "the ranks have different Subsets of one dataset" * found.by_index, found.datasets[0].split_at
-    elif not cause and found.samplers and not found.samplers_disagree:
-        why = "the samplers agree, so it is the datasets that hold their samples in different orders"
-    elif not cause and found.by_index:
-        why = "the ranks have one dataset, so it is their samplers that disagree on its order or its bounds"
-    message = "the ranks' shards repeat some samples and miss others"
-    if cause and found.is_whole and not found.repeated:
-        message = "the ranks' shards miss samples"
-    evidence = [*_counts(found), *filter(None, [why])]
-    return RuleResult(message, location_of(position or built_at or loop), evidence, case, subject=location_of(loop))
+def _report(comparison: ShardComparison, cause: _OverlapCause) -> RuleResult:
+    message = "The ranks' data shards repeat some samples and miss others."
+    if comparison.is_complete and not comparison.num_shared:
+        message = _MISSED_SAMPLES
+    evidence = list(_describe_counts(comparison)) if comparison.num_shared else []
+    if cause.reason:
+        evidence.append(cause.reason)
+    loop = comparison.shards[0].position
+    built_at = comparison.epoch.built_at if comparison.epoch else None
+    return RuleResult(message, location_of(cause.position or built_at or loop), evidence, cause.case, location_of(loop))
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    for found in (*comparisons(recording), *passes_compared(recording)):
-        cause = _of_the_samplers(found)
-        if cause or (found in comparisons(recording) and found.overlaps):
-            yield _fault(found, cause)
+    for comparison in (*comparisons(recording), *epoch_comparisons(recording)):
+        cause = _cause_in_samplers(comparison)
+        if cause or (comparison in comparisons(recording) and comparison.overlaps):
+            yield _report(comparison, cause or _cause_in_data(comparison))
             return
-        if found.is_telling and (fault := _split_twice(found)):
-            yield fault
+        if comparison.has_enough_samples and (result := _check_double_split(comparison)):
+            yield result
             return
 
 
 RULE = Rule(
     id="shards_overlap",
     kind="silent",
-    title="The ranks' shards repeat some samples and miss others",
-    explanation="""\
-Ranks divide an epoch without talking: each makes the same shuffle of the same dataset, and keeps its share. Here the
-shares overlap, so the shuffles or the datasets differ: a seed with the rank in it, a `random_split` or a list of files
-that each rank orders in its own way, or bounds that are wrong. Data that is split twice only misses samples, and is
-reported here too.
-
-Padding, drawing with replacement, and one step's repeated augmentation of a sample are left alone.""",
-    fix="Order and split the data with one seed on every rank, and only then take this rank's share, once.",
-    checks="overlap of shards",
+    title="The ranks' data shards repeat some samples and miss others",
+    explanation=__doc__ or "",
+    fix="Shuffle and split the data with the same seed on every rank. Then select this rank's data shard, only once.",
+    checks="overlap of data shards",
     needs=required_evidence.SHARDS,
     cases=("sampler_seed", "split_per_rank"),
     example="""\
 shards_overlap at train.py:13
-  the ranks' shards repeat some samples and miss others
-  in epoch 1, the ranks drew 64 samples, and 15 were repeated on another rank
-  15 of the dataset's 64 were never seen
-  the samplers' seeds differ: 0, 1
+  The ranks' data shards repeat some samples and miss others.
+  In epoch 1, the ranks drew 64 samples, and 20 were drawn by more than one rank.
+  Of the dataset's 64 samples, 20 were not used by any rank.
+  The samplers' seeds differ: 0, 1.
   Case: sampler_seed
   Fix: ...""",
     find=find,

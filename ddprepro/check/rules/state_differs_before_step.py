@@ -1,96 +1,103 @@
+"""DDP makes the ranks' weights equal once, when it is built. After that, it only averages the gradients.
+
+This rule reports weights or optimizer state that already differed when a step began, although the previous step had
+left them equal. Some rank loaded a checkpoint, changed its weights, or skipped an optimizer step. The finding points to
+the `load_state_dict` call, or else to the optimizer step.
+"""
+
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.replicas.divergence_cause import Drift, inputs_of
-from ddprepro.check.replicas.divergence_search import drifts
-from ddprepro.check.replicas.group_by_model import of_the_first_job
+from ddprepro.check.replicas.divergence_cause import Divergence, step_inputs
+from ddprepro.check.replicas.divergence_search import find_divergences
+from ddprepro.check.replicas.group_by_model import first_job_events
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import DdpCreated, OptimizerStepped, WeightChecksums
 from ddprepro.text import name_ranks, some_of
 
-_STEP_TOGETHER = "Step on every rank or on none: all-reduce the flag that decides it."
-_START_ALIKE = "Broadcast rank 0's weights before the first step, as DDP does when it is built."
+_SKIPPED_STEP_FIX = "Call `optimizer.step()` on every rank or on none. All-reduce the flag that decides whether to."
 
 
-def _fewer_steps(drift: Drift) -> RuleResult:
-    ahead, behind = sorted((drift.pair.ours, drift.pair.theirs), key=lambda one: inputs_of(one).reductions)
-    why = (
-        f"rank {behind.ddp.rank} left out an optimizer step: it took this one after {inputs_of(behind).reductions} "
-        f"reductions of gradients, and rank {ahead.ddp.rank} after {inputs_of(ahead).reductions}"
+def _report_skipped_step(divergence: Divergence) -> RuleResult:
+    pair = divergence.pair
+    stepping, skipping = sorted((pair.first, pair.second), key=lambda weights: step_inputs(weights).reductions)
+    reason = (
+        f"Rank {skipping.ddp.rank} skipped an earlier step. It took this one after {step_inputs(skipping).reductions} "
+        f"gradient reductions, but rank {stepping.ddp.rank} took it after {step_inputs(stepping).reductions}."
     )
-    location = location_of(ahead.position)
-    return RuleResult(drift.message, location, [*drift.measurement, why], subject=drift.model, fix=_STEP_TOGETHER)
+    return divergence.as_result(stepping.position, reason, fix=_SKIPPED_STEP_FIX)
 
 
-def _changed(drift: Drift) -> RuleResult:
-    ours, of_weights = drift.pair.ours, drift.cause == "weights"
-    what = "the weights" if of_weights else f"the optimizer's {some_of(drift.state)}"
-    evidence = [*drift.measurement, f"{what} differed before that step"]
-    loads = {
-        one.ddp.rank: position
-        for one in (ours, drift.pair.theirs)
-        if (position := inputs_of(one).loaded_weights if of_weights else inputs_of(one).loaded_state)
-    }
-    if loads:
-        evidence.append(f"load_state_dict was called on {name_ranks(loads)}" + " only" * (len(loads) == 1))
-        case = "resume_on_one_rank" if len(loads) == 1 else None
-        return RuleResult(drift.message, location_of(next(iter(loads.values()))), evidence, case, drift.model)
-    if of_weights and ours.step == 1 and ours.ddp.kind == "loose":
-        evidence.append("no wrapper holds them, so nothing made them equal at the start")
-        return RuleResult(drift.message, location_of(ours.built_at), evidence, subject=drift.model, fix=_START_ALIKE)
-    since = f"step {drift.last_equal}" if drift.last_equal else f"the wrapping at {location_of(ours.built_at)}"
-    evidence.append(f"a rank changed its own outside any step, since {since}")
-    return RuleResult(drift.message, location_of(ours.position), evidence, subject=drift.model)
+def _report_change_outside_step(divergence: Divergence) -> RuleResult:
+    first = divergence.pair.first
+    if divergence.cause == "weights":
+        summary = "The weights already differed before that step."
+        positions = [inputs.loaded_weights for inputs in divergence.inputs]
+    else:
+        summary = f"The optimizer state ({some_of(divergence.differing_state)}) already differed before that step."
+        positions = [inputs.loaded_state for inputs in divergence.inputs]
+    if all(positions):
+        reason = f"load_state_dict was called on {name_ranks([first.ddp.rank, divergence.pair.second.ddp.rank])}."
+        return divergence.as_result(positions[0], summary, reason)
+    if any(positions):
+        loading = first if positions[0] else divergence.pair.second
+        reason = f"Of these two ranks, only rank {loading.ddp.rank} called load_state_dict."
+        return divergence.as_result(positions[0] or positions[1], summary, reason, case="resume_on_one_rank")
+    if divergence.cause == "weights" and first.step == 1 and divergence.is_unwrapped:
+        reason = "They are in no DDP or FSDP wrapper, so nothing made them equal at the start."
+        fix = "Broadcast rank 0's weights before the first step, as DDP does when it is built."
+        return divergence.as_result(first.built_at, summary, reason, fix=fix)
+    since = f"step {divergence.last_equal_step}"
+    if not divergence.last_equal_step:
+        since = f"the model was wrapped at {first.built_at.location}" if first.built_at else "the model was wrapped"
+    reason = f"A rank changed its copy outside an optimizer step, at some time after {since}."
+    return divergence.as_result(first.position, summary, reason)
 
 
-def _never_stepped(recording: Recording) -> Iterator[RuleResult]:
-    built, stepped = (
-        {rank for rank, _ in of_the_first_job(recording, kind)} for kind in (DdpCreated, OptimizerStepped)
-    )
-    samples = [seen.event for _, seen in of_the_first_job(recording, WeightChecksums) if seen.event.ddp.kind == "ddp"]
-    # A third reduction needs the others to have come through the step after the second.
-    later = next((one for one in samples if one.step >= 3 and inputs_of(one).is_reduced), None)
-    is_shared_by_hand = any(inputs_of(one).exchanges for one in samples)
-    if not later or is_shared_by_hand or any(node.evidence_lost for node in recording.nodes):
+def _find_ranks_that_never_step(recording: Recording) -> Iterator[RuleResult]:
+    ranks_with_ddp = {rank for rank, _ in first_job_events(recording, DdpCreated)}
+    stepping_ranks = {rank for rank, _ in first_job_events(recording, OptimizerStepped)}
+    records = [logged.event for _, logged in first_job_events(recording, WeightChecksums)]
+    records = [weights for weights in records if weights.ddp.kind == "ddp"]
+    # A third gradient reduction shows that the other ranks got past the place where they should have stepped.
+    later = next((weights for weights in records if weights.step >= 3 and step_inputs(weights).is_reduced), None)
+    is_synchronized_manually = any(step_inputs(weights).exchanges for weights in records)
+    if not later or is_synchronized_manually or any(node.evidence_lost for node in recording.nodes):
         return
-    if idle := (built - stepped) & set(later.ddp.group or built):
-        message = f"{name_ranks(idle)} took no optimizer step while rank {later.ddp.rank} trained the same DDP"
-        yield RuleResult(
-            message, location_of(later.position), ["DDP shares gradients, and not weights"], fix=_STEP_TOGETHER
-        )
+    if idle := (ranks_with_ddp - stepping_ranks) & set(later.ddp.group or ranks_with_ddp):
+        message = f"Rank {later.ddp.rank} trained a DDP model, but {name_ranks(idle)} took no optimizer step."
+        reason = "DDP synchronizes gradients, not weights, so every rank must update its own replica."
+        yield RuleResult(message, location_of(later.position), [reason], fix=_SKIPPED_STEP_FIX)
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    for drift in drifts(recording):
-        if drift.cause == "fewer_steps":
-            yield _fewer_steps(drift)
-        elif drift.cause in ("weights", "state"):
-            yield _changed(drift)
-    yield from _never_stepped(recording)
+    for divergence in find_divergences(recording):
+        if divergence.cause == "fewer_steps":
+            yield _report_skipped_step(divergence)
+        elif divergence.cause in ("weights", "state"):
+            yield _report_change_outside_step(divergence)
+    yield from _find_ranks_that_never_step(recording)
 
 
 RULE = Rule(
     id="state_differs_before_step",
     kind="silent",
-    title="Weights or optimizer state were changed on some ranks only",
-    explanation="""\
-DDP makes the weights equal once, when it is built, and after that only averages gradients. Here the weights or the
-optimizer's state already differed when a step began, though the step before had left them equal: a rank loaded a
-checkpoint, changed its weights, or left out a step. The line is that of `load_state_dict`, or else of the step.""",
-    fix="Make the change on every rank, with the same values; or make it on one, and broadcast the result.",
+    title="The weights or the optimizer state were changed on only some ranks",
+    explanation=__doc__ or "",
+    fix="Make the same change on every rank, or make it on one rank and broadcast the result.",
     checks="parameters across ranks",
     needs=required_evidence.WEIGHTS,
     supersedes=("parameters_differ", "hyperparameters_differ"),
     cases=("resume_on_one_rank",),
     example="""\
 state_differs_before_step at train.py:14
-  parameters differ between ranks 0 and 1 after step 1
-  differing: weight, bias
-  size: up to 0.41, among weights of up to 0.42
-  the weights differed before that step
-  load_state_dict was called on rank 0 only
+  The parameters of ranks 0 and 1 differ after step 1.
+  Parameters that differ: weight, bias
+  They differ by up to 0.78, and their largest absolute value is 0.47.
+  The weights already differed before that step.
+  Of these two ranks, only rank 0 called load_state_dict.
   Case: resume_on_one_rank
   Fix: ...""",
     find=find,

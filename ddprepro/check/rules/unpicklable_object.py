@@ -1,3 +1,9 @@
+"""`multiprocessing` pickles everything that it sends to a spawned rank or a DataLoader worker.
+
+When pickling fails, the error names only the type of the first object that failed. ddprepro then runs the same pickler
+on the arguments, one level at a time, to find the path to every object that cannot be pickled.
+"""
+
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
@@ -8,57 +14,54 @@ from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import PicklingFailed, UnpicklableObject
 
 
-def _case(culprit: UnpicklableObject) -> str | None:
-    if culprit.type == "SummaryWriter":
+def _case_for(unpicklable: UnpicklableObject) -> str | None:
+    if unpicklable.type == "SummaryWriter":
         return "summary_writer"
-    if culprit.kind == "handle" and culprit.in_dataset:
+    if unpicklable.kind == "handle" and unpicklable.in_dataset:
         return "dataset_handle_pickle"
     return {
         "parametrized": "spectral_norm",
         "nonleaf": "nonleaf_tensor_spawn",
         "received_cuda": "cuda_tensor_workers",
         "local": "local_function_pickle",
-    }.get(culprit.kind)
+    }.get(unpicklable.kind)
 
 
-def _describe(culprit: UnpicklableObject) -> str:
-    what = {
-        "parametrized": "parametrized",
+def _describe(unpicklable: UnpicklableObject) -> str:
+    description = {
+        "parametrized": "a parametrized module",
         "nonleaf": "a tensor that is part of an autograd graph",
         "received_cuda": "a CUDA tensor received from another process",
-        "local": f"{culprit.name}, which has no importable name",
+        "local": f"{unpicklable.name}, which has no importable name",
         "lock": "a lock",
-    }.get(culprit.kind, f"a {culprit.holds or culprit.type}")
-    holder = f"a {culprit.type}, which holds " if culprit.holds else ""
-    return f"{culprit.path} is {holder}{what}"
+    }.get(unpicklable.kind, f"a {unpicklable.holds or unpicklable.type}")
+    container = f"a {unpicklable.type}, which holds " if unpicklable.holds else ""
+    return f"{unpicklable.path} is {container}{description}"
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
     failure = first_failure(recording)
     frames = failure.raised.frames if failure and failure.raised else []
     if not any(frame.file.endswith("multiprocessing/reduction.py") for frame in frames):
-        return  # the job caught the error, or failed first in some other way
-    # One fault for each kind of object, however many ranks met it.
-    alike: dict[tuple[str | None, str | None, str], dict[str, UnpicklableObject]] = {}
+        return  # The job caught the error, or it failed first for another reason.
+    # Objects with the same case, line and receiver make one finding, however many ranks failed to pickle them.
+    groups: dict[tuple[str | None, str | None, str], dict[str, UnpicklableObject]] = {}
     for event in recording.of(PicklingFailed):
-        for culprit in event.objects:
-            key = _case(culprit), location_of(event.position), event.receiver
-            alike.setdefault(key, {})[_describe(culprit)] = culprit
-    for (case, location, receiver), culprits in alike.items():
-        first, *others = culprits
-        evidence = [*(f"also: {other}" for other in others), culprits[first].problem]
-        yield RuleResult(f"{first}, so it cannot be sent to {receiver}", location, evidence, case)
+        for unpicklable in event.objects:
+            key = _case_for(unpicklable), location_of(event.position), event.receiver
+            groups.setdefault(key, {})[_describe(unpicklable)] = unpicklable
+    for (case, location, receiver), by_description in groups.items():
+        first, *others = by_description
+        evidence = [*(f"Also, {other}." for other in others), f"Pickling error: {by_description[first].problem}"]
+        yield RuleResult(f"The object {first}. It cannot be pickled and sent to {receiver}.", location, evidence, case)
 
 
 RULE = Rule(
     id="unpicklable_object",
     kind="failure",
-    title="An object cannot be sent to a new process",
-    explanation="""\
-multiprocessing pickles what it sends to a spawned rank or a DataLoader worker, and its error names only the type at
-which it stopped. Its own pickler is then made to take the arguments apart one level at a time, which gives the path
-to every object that it refuses.""",
-    fix="Send what is needed to make it, such as a path or a setting, and make it in the process that uses it.",
+    title="An object cannot be pickled and sent to a new process",
+    explanation=__doc__ or "",
+    fix="Create the object in the process that uses it. Send only what is needed to create it, such as a path.",
     checks="pickling",
     needs=required_evidence.PICKLING,
     supersedes=("job_failed",),
@@ -72,9 +75,9 @@ to every object that it refuses.""",
     ),
     example="""\
 unpicklable_object at train.py:3
-  args[0]['guard'] is a lock, so it cannot be sent to a new process
-  TypeError: cannot pickle '_thread.lock' object
-  Fix: Send what is needed to make it, such as a path or a setting, and make it in the process that
-  uses it.""",
+  The object args[0]['guard'] is a lock. It cannot be pickled and sent to a new process.
+  Pickling error: TypeError: cannot pickle '_thread.lock' object
+  Fix: Create the object in the process that uses it. Send only what is needed to create it, such
+  as a path.""",
     find=find,
 )
