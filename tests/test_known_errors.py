@@ -10,7 +10,7 @@ from builders import assert_usage_error
 from ddprepro import api
 from ddprepro.catalog.known_error import load_entry
 from ddprepro.catalog.selection import all_cases, all_catalog_items, built_in_known_errors
-from ddprepro.diagnose.advice import has_several_causes, numbered_causes, tell_apart
+from ddprepro.diagnose.advice import has_several_causes, how_to_confirm, numbered_causes
 from ddprepro.diagnose.signature_selftest import sample_problems
 from ddprepro.evidence.failure_order import Failure
 from ddprepro.evidence.model import Process, RaisedException
@@ -68,7 +68,7 @@ def test_a_page_with_several_causes_has_a_fix_for_each_and_lists_its_sources(ite
 @pytest.mark.parametrize("item", WITH_SEVERAL_CAUSES, ids=lambda item: item.id)
 def test_advice_does_not_refer_to_a_cause_by_its_number(item):
     """The numbered list of causes is not always printed with this advice."""
-    assert not re.search(r"\b(is|are|means?|suspect|suggests|points? to|cause) [1-9][.,;: ]", tell_apart(item))
+    assert not re.search(r"\b(is|are|means?|suspect|suggests|points? to|cause) [1-9][.,;: ]", how_to_confirm(item))
 
 
 @pytest.mark.parametrize("known_error", SECONDARY_ERRORS, ids=lambda known_error: known_error.id)
