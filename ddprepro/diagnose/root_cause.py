@@ -152,7 +152,7 @@ class RootCauseAnalysis:
             text += " When one rank fails, the other ranks time out while they wait for it."
             alternatives += [case.id for case in self._hang_cases]
         if alternatives:
-            text += f" If the job continued after this error, the cause may be one of: {', '.join(alternatives)}."
+            text += f" If the job survived it, consider these causes instead: {', '.join(alternatives)}."
         return _note("unknown_error", text, error, self._origin_facts(error) + self._signal_facts)
 
     def _last_error_notes(self) -> list[Note]:
