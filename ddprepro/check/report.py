@@ -67,7 +67,7 @@ class CheckReport:
         hang = next((finding for finding in self.findings if finding.rule in self.hang_rules), None)
         if not hang:
             return []
-        return [f"likely cause: {hang.rule}{f' at {hang.location}' if hang.location else ''}", *hang.evidence]
+        return [f"Likely cause: {hang.rule}{f' at {hang.location}' if hang.location else ''}", *hang.evidence]
 
     def as_data(self) -> dict[str, Any]:
         """Return the data that --json writes."""

@@ -116,8 +116,8 @@ def _pickling_limitations(recording: Recording) -> Iterator[str]:
 def _process_group_limitations(recording: Recording) -> Iterator[str]:
     ranks = _ranks(recording)
     if missing := set(range(_world_size(recording))) - ranks:
-        problem = f"The world size is {_world_size(recording)}, but {name_ranks(missing)} did not join on the recorded"
-        yield f"{problem} nodes. To check several nodes together, use --record on each, and then --from."
+        hint = "To check several nodes together, use --record on each, and then --from."
+        yield f"Not every rank was seen to initialize the process group (missing: {name_ranks(missing)}). {hint}"
     if sum(bool(process.world_size) for process in recording.processes) > len(ranks):
         yield "The ranks were started again. Parameters and data are from their first start, collectives from the last."
 
