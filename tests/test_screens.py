@@ -85,6 +85,10 @@ def test_a_wide_matrix_and_a_long_diff_line_stay_readable(tmp_path):
     assert re.search(r"(?m)^\+ .*# FIX:.*\n\+ {8,}\w", shown)
 
 
+def test_the_ending_of_the_job_moves_below_a_long_verdict():
+    assert re.search(r"(?m)^ddprepro check: .* ran\n  \(.* status 0\)$", on_a_terminal("check", "--", "true"))
+
+
 def test_a_pipe_gets_whole_lines(ddprepro):
     assert ddprepro("list", env={"COLUMNS": "40"}).stdout == ddprepro("list").stdout
 

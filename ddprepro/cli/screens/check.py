@@ -90,7 +90,10 @@ def _show_row(printer: Printer, row: TableRow, with_checks: bool) -> None:
 
 def show_report(printer: Printer, report: CheckReport, command: str = "check") -> None:
     """Print the whole summary. For `attach`, the checks that need the probe are not listed one by one."""
-    printer.say((f"\nddprepro {command}: ", "bold"), verdict(report), f" ({_describe_ending(report)})")
+    text, style = verdict(report)
+    ending = f"({_describe_ending(report)})"
+    is_too_long = printer.width and len(f"ddprepro {command}: {text} {ending}") > printer.width
+    printer.say((f"\nddprepro {command}: ", "bold"), (text, style), "\n  " if is_too_long else " ", ending)
     for line in report.last_places:
         printer.say("  ", one_line(line, _MAX_LINE_CHARACTERS))
     for finding in report.findings + report.advice:
