@@ -112,7 +112,7 @@ def behaviour_key(case: Case, world_size: int, evidence: ScriptEvidence) -> str:
 def describe_success(case: Case, world_size: int, evidence: ScriptEvidence) -> str:
     steps = min(process.steps for process in evidence.processes if process.world_size == world_size or process.steps)
     work = f"took {counted(steps, 'optimizer step')}" if steps else "finished"
-    measured = [f"{expected.measure} is {decisive_measurement(expected, evidence):.3g}" for expected in case.measures]
+    measured = [f"{expected.measure} = {decisive_measurement(expected, evidence):.3g}" for expected in case.measures]
     return ", ".join([f"{counted(world_size, 'rank')} {work}", *measured])
 
 

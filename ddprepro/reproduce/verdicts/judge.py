@@ -154,7 +154,7 @@ def _compare_measurements(broken: ScriptResult, fixed: ScriptResult) -> str:
         return value if isinstance(value, str) else f"{value:.3g}"
 
     return "; ".join(
-        f"{name} is {rounded(value)} in the broken script and {rounded(fixed.measurements[name])} in the fix"
+        f"{name} = {rounded(value)} in the broken script and {rounded(fixed.measurements[name])} in the fix"
         for name, value in broken.measurements.items()
         if name in fixed.measurements
     )
