@@ -9,7 +9,9 @@ import sys
 import weakref
 from typing import Any, Callable
 
-from . import stack_frames, stack_sampler, torch_compile
+from . import stack_frames
+from . import stack_snapshots
+from . import torch_compile
 from .event_log import emit
 from .patching import notify, notify_all, observe, when_imported
 from .protocol import RECORDING_VARIABLE, ProcessGroupInitialized
@@ -49,7 +51,7 @@ def _backend(c10d: Any) -> str:
 def _joined(*_: Any, **__: Any) -> None:
     c10d = sys.modules["torch.distributed.distributed_c10d"]
     emit(ProcessGroupInitialized(c10d.get_rank(), c10d.get_world_size(), _backend(c10d), _agree_on_a_job_name(c10d)))
-    stack_sampler.start_sampling(c10d.get_rank(), c10d.get_world_size())
+    stack_snapshots.start_sampling(c10d.get_rank(), c10d.get_world_size())
 
 
 def _is_inner_step() -> bool:

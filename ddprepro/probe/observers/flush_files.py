@@ -10,7 +10,8 @@ import signal
 import sys
 from typing import Any, Sequence
 
-from .. import process_failures, stack_sampler
+from .. import process_failures
+from .. import stack_snapshots
 from ..event_log import mark, publish, scratch_file
 from ..patching import notify, notify_all
 from ..protocol import ENDING_FILE, FLUSH_SIGNAL, FLUSHED_MARK, INHERITED, LIMIT_MARK, LOADER_WORKER_MARK
@@ -97,5 +98,5 @@ def _on_loader_worker(_: Any) -> None:
 def install() -> None:
     signal.signal(FLUSH_SIGNAL, _on_flush_signal)
     os.register_at_fork(after_in_child=_note_inherited_files)
-    stack_sampler.progress_reporters.append(_on_stack_sample)
+    stack_snapshots.progress_reporters.append(_on_stack_sample)
     process_failures.loader_worker_observers.append(_on_loader_worker)

@@ -15,7 +15,11 @@ from ..protocol import Frame, NonFinite
 from ..topics import Topic
 from . import step_counters
 from .data.sample_hashing import parts_of
-from .training import ddp_forward, deferred_reads, object_notes, step_sampling, trained_models
+from .training import ddp_forward
+from .training import deferred_reads
+from .training import object_origins
+from .training import checked_steps
+from .training import trained_models
 
 TOPIC = Topic.NON_FINITE_VALUES
 _MAX_WAITING = 4096
@@ -81,7 +85,7 @@ def _report(model: trained_models.Model, steps_by_now: int, noted: list[Any], an
 
 
 def _leave_quick_steps_alone(model: trained_models.Model) -> None:
-    notes = object_notes.notes_on(model)
+    notes = object_origins.notes_on(model)
     started = notes.setdefault("first step's time", time.monotonic())
     is_quick = model.steps >= _STEPS_WITH_EVERY_LOSS and time.monotonic() - started < model.steps * _QUICK_SECONDS
     if is_quick and _backward in step_counters.backward_observers:
@@ -102,4 +106,4 @@ def _sample(model: trained_models.Model, _: Any) -> None:
 def install() -> None:
     ddp_forward.input_observers.append(_forward)
     step_counters.backward_observers.append(_backward)
-    step_sampling.sample_observers.append(_sample)
+    checked_steps.sample_observers.append(_sample)

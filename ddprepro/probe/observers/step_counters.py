@@ -6,7 +6,9 @@ import sys
 from types import CodeType, FrameType
 from typing import Any, Callable
 
-from .. import stack_frames, stack_sampler, training_events
+from .. import stack_frames
+from .. import stack_snapshots
+from .. import training_events
 from ..collective_ring_buffer import StepCounters
 from ..patching import notify_all, observe, when_imported
 from ..protocol import Progress
@@ -167,4 +169,4 @@ def install() -> None:
     dataloader_epochs.batch_observers.append(_fetched)
     dataloader_epochs.end_observers.append(_ran_out)
     training_events.step_observers.append(_stepped)
-    stack_sampler.progress_reporters.append(_report)
+    stack_snapshots.progress_reporters.append(_report)

@@ -14,7 +14,9 @@ import sys
 import time
 from typing import Any
 
-from .. import background_threads, stack_sampler, training_events
+from .. import background_threads
+from .. import stack_snapshots
+from .. import training_events
 from ..event_log import count_marks, emit, mark, scratch_file
 from ..patching import notify
 from ..protocol import BLOCKED_MARK, IDLE_MARK, LIMIT_MARK, STEPS_VARIABLE, StepLimitReached
@@ -42,7 +44,7 @@ def _wait_for_other_ranks() -> None:
 
 
 def _has_working_threads() -> bool:
-    others = {thread: stack for thread, stack in stack_sampler.all_threads().items() if thread not in _blocked_threads}
+    others = {thread: stack for thread, stack in stack_snapshots.all_threads().items() if thread not in _blocked_threads}
     return bool(background_threads.that_could_call(others))
 
 

@@ -17,7 +17,7 @@ from ...topics import Topic
 from .. import step_counters
 from ..training import trained_models
 from .call_sites import Site
-from .log_writer import Group
+from .collective_log import Group
 
 TOPIC = Topic.AUTOGRAD_GRAPH
 _KEY = "ddprepro"

@@ -18,7 +18,7 @@ from ...topics import Topic
 from .. import step_counters
 from ..training import ddp_forward
 from . import process_groups
-from .log_writer import Group
+from .collective_log import Group
 
 TOPIC = Topic.DDP_COLLECTIVES
 _armed: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()  # each DDP whose next backward reduces

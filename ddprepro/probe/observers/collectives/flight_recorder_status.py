@@ -11,7 +11,7 @@ import pickle
 import sys
 from typing import Any, Iterator
 
-from ... import stack_sampler
+from ... import stack_snapshots
 from ...protocol import Progress
 from ...topics import Topic
 from .. import step_counters
@@ -60,4 +60,4 @@ def _report(progress: Progress) -> None:
 
 
 def install() -> None:
-    stack_sampler.progress_reporters.append(_report)
+    stack_snapshots.progress_reporters.append(_report)

@@ -9,11 +9,14 @@ import sys
 import zlib
 from typing import Any, Callable
 
-from ... import process_failures, stack_sampler
+from ... import process_failures
+from ... import stack_snapshots
 from ...patching import notify_all, observe, when_imported
 from ...topics import Topic
 from .. import step_counters
-from .log_writer import CallLog, Group, note_fatal
+from .collective_log import CallLog
+from .collective_log import Group
+from .collective_log import note_fatal
 
 TOPIC = Topic.PROCESS_GROUPS
 _C10D = "torch.distributed.distributed_c10d"
@@ -63,7 +66,7 @@ def _joining(*args: Any, **kwargs: Any) -> None:
         for number, variable in zip(numbers, ("RANK", "WORLD_SIZE"))
     )
     if rank.isdecimal() and world_size.isdecimal():
-        stack_sampler.start_sampling(int(rank), int(world_size))
+        stack_snapshots.start_sampling(int(rank), int(world_size))
 
 
 def _joined(*_: Any, **__: Any) -> None:

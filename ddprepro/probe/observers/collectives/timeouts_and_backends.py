@@ -8,7 +8,9 @@ import re
 from datetime import timedelta
 from typing import Any
 
-from ... import ddp_registry, device_reads, stack_sampler
+from ... import ddp_registry
+from ... import device_reads
+from ... import stack_snapshots
 from ...patching import observe, when_imported
 from ...protocol import Progress
 from ...topics import Topic
@@ -47,5 +49,5 @@ def _watch(c10d: Any) -> None:
 
 
 def install() -> None:
-    stack_sampler.progress_reporters.append(_report)
+    stack_snapshots.progress_reporters.append(_report)
     when_imported("torch.distributed.distributed_c10d", _watch)

@@ -7,10 +7,11 @@ from types import CodeType
 from typing import Any
 
 from ...topics import Topic
-from ..training import object_notes, trained_models
+from ..training import object_origins
+from ..training import trained_models
 from . import autograd_graph
 from .call_sites import Site
-from .log_writer import Group
+from .collective_log import Group
 
 TOPIC = Topic.USER_COLLECTIVES
 _MAX_SHAPES = 256
@@ -70,7 +71,7 @@ def could_see_other_ranks(parameters: list[Any]) -> bool:
 
 def take(model: trained_models.Model, parameters: list[Any]) -> list[str]:
     """The operations that were given what may be its largest parameter, or all of them, since this was last asked."""
-    notes = object_notes.notes_on(model)
+    notes = object_origins.notes_on(model)
     since, notes["calls"] = notes.get("calls", 0), _calls
     sizes = [parameter.numel() for parameter in parameters]
     largest, total = max(sizes), sum(sizes)

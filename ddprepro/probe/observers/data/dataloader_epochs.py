@@ -13,7 +13,9 @@ from ...event_log import measure
 from ...patching import notify_all, observe, when_imported
 from ...protocol import DatasetInfo, Frame, SamplerInfo, TrainingEpoch
 from ...topics import Topic
-from ..training import object_notes, step_sampling, trained_models
+from ..training import object_origins
+from ..training import checked_steps
+from ..training import trained_models
 from . import dataset_identity
 
 TOPIC = Topic.DATALOADER_EPOCHS
@@ -57,7 +59,7 @@ def _describe_sampler(sampler: Any) -> SamplerInfo | None:
     if not all(type(value) is bool or safe_introspection.is_integer(value) for value in values):
         return None
     replicas, rank, shuffle, epoch, seed = map(int, values)
-    made_at, epoch_set_at = object_notes.made_at(sampler), object_notes.noted(sampler, "epoch_set_at")
+    made_at, epoch_set_at = object_origins.made_at(sampler), object_origins.noted(sampler, "epoch_set_at")
     return SamplerInfo(_source_of(sampler), replicas, bool(shuffle), epoch + seed, seed, made_at, epoch_set_at, rank)
 
 
@@ -85,7 +87,7 @@ class Pass:
         self.iterable = safe_introspection.is_a(iterator._dataset, data.IterableDataset)
         self.size: int | None = None
         self.sampler: SamplerInfo | None = None
-        self.built_at = object_notes.made_at(loader)
+        self.built_at = object_origins.made_at(loader)
         self.dataset: DatasetInfo | None = None
         self._is_described = not self.iterable and counts.trained < PASSES_WITH_SAMPLES
         samplers: list[Any] = [sampler, safe_introspection.attribute(batch_sampler, "sampler")]
@@ -133,8 +135,8 @@ def _gave_batch(batch: Any, iterator: Any) -> None:
     if current:
         if current not in _fetched:
             _fetched.append(current)
-        if current.number is None and _stepped not in step_sampling.observers:
-            step_sampling.observers.append(_stepped)
+        if current.number is None and _stepped not in checked_steps.observers:
+            checked_steps.observers.append(_stepped)
         current.batches += 1
         if current.batches == 1:
             current.describe_dataset(iterator._dataset)
@@ -162,7 +164,7 @@ def _stepped(model: trained_models.Model, _: Any) -> None:
     if not _fetched or (model.identity.kind == "loose" and trained_models.wrapped):
         return
     if all(one.number is not None for one in _fetched):  # as in nearly every step, so wait for a new pass
-        step_sampling.observers.remove(_stepped)
+        checked_steps.observers.remove(_stepped)
     fetched = [one for one in _fetched if not one.exhausted]
     _fetched.clear()
     current = _main_pass(fetched)
@@ -176,7 +178,7 @@ def _stepped(model: trained_models.Model, _: Any) -> None:
 
 
 def _epoch_set(_: None, sampler: Any, *__: Any, **___: Any) -> None:
-    object_notes.notes_on(sampler)["epoch_set_at"] = stack_frames.user_position()
+    object_origins.notes_on(sampler)["epoch_set_at"] = stack_frames.user_position()
 
 
 def _watch(data: Any) -> None:
@@ -185,7 +187,7 @@ def _watch(data: Any) -> None:
     observe(data.dataloader._BaseDataLoaderIter, "__next__", after=_gave_batch, failed=_ran_out)
     observe(data.DistributedSampler, "set_epoch", after=_epoch_set)
     for kind in (data.DataLoader, data.DistributedSampler, data.Subset):
-        observe(kind, "__init__", after=object_notes.note_making)
+        observe(kind, "__init__", after=object_origins.note_making)
 
 
 def install() -> None:

@@ -13,7 +13,7 @@ from ... import safe_introspection
 from ...checksums import is_plain
 from ...patching import observe
 from ...protocol import DatasetInfo
-from ..training import object_notes
+from ..training import object_origins
 
 _ENTRIES = 32
 _VALUES = 32
@@ -69,7 +69,7 @@ def _is_column(value: Any) -> bool:
 
 def _took_length(length: int, measured: Any) -> None:
     if type(measured) not in (list, tuple, range) and type(measured).__weakrefoffset__:
-        object_notes.notes_on(measured)["length"] = length
+        object_origins.notes_on(measured)["length"] = length
 
 
 def watch_lengths(data: Any) -> None:
@@ -88,7 +88,7 @@ def size_of(dataset: Any) -> int | None:
         return size_of(safe_introspection.attribute(dataset, "indices"))
     if method is data.TensorDataset.__len__:
         return size_of(safe_introspection.attribute(dataset, "tensors", [None])[0])
-    length: int | None = object_notes.noted(dataset, "length")
+    length: int | None = object_origins.noted(dataset, "length")
     return length
 
 
@@ -162,5 +162,5 @@ def describe(dataset: Any) -> DatasetInfo | None:
     spaced = [[int(index) for index in one.indices[:: len(one.indices) // 4096 | 1]] for one in subsets]
     split = zlib.crc32(repr(spaced).encode()) if subsets else 0
     return DatasetInfo(
-        size, Contents(root, size).checksum(), split, object_notes.made_at(subsets[0]) if subsets else None
+        size, Contents(root, size).checksum(), split, object_origins.made_at(subsets[0]) if subsets else None
     )

@@ -11,7 +11,8 @@ from ... import device_reads
 from ...event_log import measure
 from ...protocol import Batches
 from ...topics import Topic
-from ..training import deferred_reads, step_sampling
+from ..training import deferred_reads
+from ..training import checked_steps
 from . import dataloader_epochs, dataset_identity, sampler_indices
 from .sample_hashing import Rows
 
@@ -117,4 +118,4 @@ def install() -> None:
     dataloader_epochs.start_observers.append(_started)
     dataloader_epochs.batch_observers.append(_gave)
     dataloader_epochs.end_observers.append(_ran_out)
-    step_sampling.sample_observers.append(_request)
+    checked_steps.sample_observers.append(_request)

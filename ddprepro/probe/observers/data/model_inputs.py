@@ -10,7 +10,9 @@ from ... import stack_frames
 from ...event_log import measure
 from ...protocol import Frame, ModelInputs
 from ...topics import Topic
-from ..training import ddp_forward, deferred_reads, step_sampling
+from ..training import ddp_forward
+from ..training import deferred_reads
+from ..training import checked_steps
 from ..training.trained_models import Model
 from . import dataloader_epochs
 from .sample_hashing import Rows, volume_of
@@ -35,7 +37,7 @@ def _forward(model: Model, arguments: Any) -> None:
     if model.steps >= ddp_forward.STEPS_WITH_INPUTS or (model not in _taken and len(_taken) >= _MAX_MODELS):
         return
     taken = _taken.get(model) or _taken.setdefault(model, _Taken())
-    if model.steps < step_sampling.EARLY:
+    if model.steps < checked_steps.EARLY:
         taken.volume += volume_of(arguments)
     if taken.room > 0:
         rows = Rows(arguments)
@@ -58,7 +60,7 @@ def _write(event: ModelInputs, by_step: list[list[Rows]], answers: list[list[int
 def _sample(model: Model, _: Any) -> None:
     taken = _taken.get(model)
     loaded = sum(volume for source, volume in _volumes.items() if source.number is not None)
-    if model.steps >= step_sampling.EARLY and _gave in dataloader_epochs.batch_observers:
+    if model.steps >= checked_steps.EARLY and _gave in dataloader_epochs.batch_observers:
         dataloader_epochs.batch_observers.remove(_gave)
         _volumes.clear()
     if taken and taken.by_step:
@@ -72,4 +74,4 @@ def _sample(model: Model, _: Any) -> None:
 def install() -> None:
     ddp_forward.input_observers.append(_forward)
     dataloader_epochs.batch_observers.append(_gave)
-    step_sampling.sample_observers.append(_sample)
+    checked_steps.sample_observers.append(_sample)

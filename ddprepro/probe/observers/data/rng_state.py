@@ -13,7 +13,8 @@ from ...library_frames import is_library_file
 from ...patching import observe, when_imported
 from ...protocol import Frame, RngStates, WorkerUsedRng
 from ...topics import Topic
-from ..training import object_notes, step_sampling
+from ..training import object_origins
+from ..training import checked_steps
 from ..training.trained_models import Model
 from . import dataloader_epochs
 
@@ -47,7 +48,7 @@ def _states() -> dict[tuple[str, int], int]:
 def _sample(model: Model, _: Any) -> None:
     if model.steps > _MAX_STEPS:
         return
-    notes, states = object_notes.notes_on(model), _states()
+    notes, states = object_origins.notes_on(model), _states()
     before, passes = notes.get("generators", ({}, -1))
     notes["generators"] = states, dataloader_epochs.counts.started
     if (
@@ -85,4 +86,4 @@ def _watch(module: Any) -> None:
 def install() -> None:
     when_imported("torch.random", _watch)
     process_failures.worker_end_observers.append(_worker_ended)
-    step_sampling.sample_observers.append(_sample)
+    checked_steps.sample_observers.append(_sample)

@@ -9,14 +9,14 @@ from typing import Any
 from ... import safe_introspection
 from ...patching import observe, stop_observing, when_imported
 from ...topics import Topic
-from ..training import object_notes
+from ..training import object_origins
 
 TOPIC = Topic.SAMPLER_INDICES
 _MAX_AHEAD = 1024
 
 
 def queue_of(iterator: Any) -> deque[Any]:
-    queue: deque[Any] = object_notes.notes_on(iterator).setdefault("indices", deque())
+    queue: deque[Any] = object_origins.notes_on(iterator).setdefault("indices", deque())
     return queue
 
 

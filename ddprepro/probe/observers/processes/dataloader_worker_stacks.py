@@ -6,7 +6,9 @@ import _thread
 import time
 from typing import Any
 
-from ... import process_failures, stack_frames, stack_sampler
+from ... import process_failures
+from ... import stack_frames
+from ... import stack_snapshots
 from ...event_log import publish
 from ...library_frames import is_idle_worker
 from ...patching import notify
@@ -21,7 +23,7 @@ def _sample(thread: int, rank_pid: int) -> None:
     was_at_work = False
     while True:
         time.sleep(_INTERVAL)
-        stack = stack_sampler.all_threads().get(thread)
+        stack = stack_snapshots.all_threads().get(thread)
         if not stack:
             return
         is_at_work = not is_idle_worker([code.co_name for code, _ in stack])

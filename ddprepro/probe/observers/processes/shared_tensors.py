@@ -11,7 +11,7 @@ from ...event_log import emit, measure
 from ...patching import observe, when_imported
 from ...protocol import CudaUsed, SharedStorage
 from ...topics import Topic
-from ..training import step_sampling
+from ..training import checked_steps
 from ..training.trained_models import Model
 
 TOPIC = Topic.SHARED_TENSORS
@@ -65,6 +65,6 @@ def _watch_cuda(cuda: Any) -> None:
 
 
 def install() -> None:
-    step_sampling.sample_observers.append(_find_shared_memory)
+    checked_steps.sample_observers.append(_find_shared_memory)
     when_imported("torch.multiprocessing.reductions", lambda m: observe(m, "rebuild_cuda_tensor", after=_received))
     when_imported("torch.cuda", _watch_cuda)

@@ -14,7 +14,8 @@ from ...event_log import emit_once, measure
 from ...patching import observe, when_imported
 from ...protocol import Frame, ModelId, NotChecked, ParametersRecreated, UnreducedReason
 from ...topics import Topic
-from . import object_notes, unwrapped_parameters
+from . import object_origins
+from . import unwrapped_parameters
 
 TOPIC = Topic.TRAINED_MODELS
 _C10D = "torch.distributed.distributed_c10d"
@@ -144,7 +145,7 @@ def _has_another_trained(earlier: Model, steps_then: dict[Model, int]) -> bool:
 
 def _loose_model(optimizer: Any, parameters: list[Any]) -> Model | None:
     """Ranks may have different optimizers, so the number comes from the line and the shapes, not from a count."""
-    c10d, position = sys.modules.get(_C10D), object_notes.made_at(optimizer)
+    c10d, position = sys.modules.get(_C10D), object_origins.made_at(optimizer)
     if not (parameters and c10d and c10d.is_initialized()):
         return None
     place = position and (os.path.basename(position.file), position.line)
@@ -203,7 +204,7 @@ def _making_optimizer(optimizer: Any, *_: Any, **__: Any) -> None:
     _by_optimizer.pop(id(optimizer), None)  # an id may be used again
     _unstepped[id(optimizer)] = optimizer
     training_events.before_steps.are_wanted = True
-    object_notes.notes_on(optimizer).setdefault("made_at", stack_frames.user_position())
+    object_origins.notes_on(optimizer).setdefault("made_at", stack_frames.user_position())
 
 
 def _watch_optimizers(module: Any) -> None:

@@ -15,7 +15,10 @@ from ...checksums import is_plain, sum_of_bits
 from ...event_log import measure
 from ...protocol import BufferChecksums, Frame
 from ...topics import Topic
-from ..training import deferred_reads, object_notes, step_sampling, trained_models
+from ..training import deferred_reads
+from ..training import object_origins
+from ..training import checked_steps
+from ..training import trained_models
 from ..training.trained_models import Model
 
 TOPIC = Topic.BUFFER_UPDATES
@@ -27,7 +30,7 @@ def _mentions(module: Any, name: str) -> list[list[Frame]]:
     methods = [inspect.unwrap(one) for one in vars(type(module)).values() if safe_introspection.is_a(one, FunctionType)]
     codes = sorted((one.__code__ for one in methods if hasattr(one, "__code__")), key=lambda code: code.co_firstlineno)
     by_method: dict[str, list[Frame]] = {}
-    for line in object_notes.lines_matching(rf"\.{re.escape(name)}\b", [code.co_filename for code in codes]):
+    for line in object_origins.lines_matching(rf"\.{re.escape(name)}\b", [code.co_filename for code in codes]):
         for code in codes:
             if code.co_name != "__init__" and any(number == line.line for _, number in dis.findlinestarts(code)):
                 by_method.setdefault(code.co_name, []).append(line)
@@ -47,7 +50,7 @@ def _updated_at(module: Any, name: str) -> Frame | None:
 
 
 def _write(model: Model, event: BufferChecksums, owners: dict[str, Any], answers: list[list[int]]) -> None:
-    notes = object_notes.notes_on(model)
+    notes = object_origins.notes_on(model)
     before, checksums = notes.get("buffers", {}), {name: checksum for name, (checksum,) in zip(owners, answers)}
     notes["buffers"], lines = checksums, notes.setdefault("lines of buffers", {})
     for name in [name for name in checksums if before.get(name, checksums[name]) != checksums[name]][:_MAX_NAMES]:
@@ -61,7 +64,7 @@ def _write(model: Model, event: BufferChecksums, owners: dict[str, Any], answers
 
 def _sample(model: Model, _: Any) -> None:
     ddp = model.ddp()
-    if model.steps > step_sampling.EARLY or safe_introspection.attribute(ddp, "buffer_hook") is not None:
+    if model.steps > checked_steps.EARLY or safe_introspection.attribute(ddp, "buffer_hook") is not None:
         return
     norms = sys.modules["torch.nn.modules.batchnorm"]._NormBase
     others = [
@@ -85,4 +88,4 @@ def _sample(model: Model, _: Any) -> None:
 
 
 def install() -> None:
-    step_sampling.sample_observers.append(_sample)
+    checked_steps.sample_observers.append(_sample)

@@ -9,7 +9,9 @@ from ...patching import observe, when_imported
 from ...protocol import Frame, UnreducedReason
 from ...topics import Topic
 from .. import step_counters
-from ..training import ddp_forward, step_sampling, trained_models
+from ..training import ddp_forward
+from ..training import checked_steps
+from ..training import trained_models
 
 TOPIC = Topic.GRADIENT_SYNC
 _no_sync_at: Frame | None = None
@@ -100,9 +102,9 @@ def _stepped(model: trained_models.Model, _: Any) -> None:
 
 def _built(wrapper: ddp_registry.Wrapper) -> None:
     """With one rank there is nothing to reduce."""
-    if wrapper.identity.size > 1 and _stepped not in step_sampling.observers:
+    if wrapper.identity.size > 1 and _stepped not in checked_steps.observers:
         ddp_forward.training_observers.append(_forward)
-        step_sampling.observers.insert(0, _stepped)
+        checked_steps.observers.insert(0, _stepped)
 
 
 def _watch(module: Any) -> None:

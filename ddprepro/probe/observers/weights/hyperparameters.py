@@ -10,7 +10,7 @@ from ...checksums import is_plain
 from ...patching import observe, when_imported
 from ...protocol import Frame, Hyperparameter
 from ...topics import Topic
-from ..training import object_notes
+from ..training import object_origins
 
 TOPIC = Topic.HYPERPARAMETERS
 _MAX_GROUPS = 32
@@ -32,7 +32,7 @@ def _as_text(value: Any) -> str | None:
 
 def _note_changes(optimizer: Any, keys: Any, at: Frame | None, by_scheduler: bool = False) -> dict[str, Hyperparameter]:
     """With no line given, a change is the program's own assignment."""
-    known: dict[str, Hyperparameter] = object_notes.notes_on(optimizer).setdefault("settings", {})
+    known: dict[str, Hyperparameter] = object_origins.notes_on(optimizer).setdefault("settings", {})
     for key in keys:
         values = [
             text
@@ -47,10 +47,10 @@ def _note_changes(optimizer: Any, keys: Any, at: Frame | None, by_scheduler: boo
 
 
 def _assignment(optimizer: Any, key: str) -> Frame | None:
-    notes = object_notes.notes_on(optimizer)
+    notes = object_origins.notes_on(optimizer)
     if f"assigns {key}" not in notes:
         files = [frame.f_code.co_filename for frame in stack_frames.enclosing(sys._getframe())]
-        lines = object_notes.lines_matching(rf"\[.{key}.\] *[-+*/]?=[^=]", [*files, *stack_frames.cell_names])
+        lines = object_origins.lines_matching(rf"\[.{key}.\] *[-+*/]?=[^=]", [*files, *stack_frames.cell_names])
         notes[f"assigns {key}"] = lines[0] if len(lines) == 1 else None
     position: Frame | None = notes[f"assigns {key}"]
     return position

@@ -8,14 +8,15 @@ from ... import safe_introspection, stack_frames
 from ...patching import observe, when_imported
 from ...protocol import Frame
 from ...topics import Topic
-from ..training import object_notes, trained_models
+from ..training import object_origins
+from ..training import trained_models
 
 TOPIC = Topic.CHECKPOINT_LOADS
 
 
 def take(model: trained_models.Model, optimizer: Any) -> tuple[Frame | None, Frame | None]:
     """The latest loads of weights and of state, since this was last asked."""
-    return object_notes.notes_on(model).pop("loaded_at", None), object_notes.notes_on(optimizer).pop("loaded_at", None)
+    return object_origins.notes_on(model).pop("loaded_at", None), object_origins.notes_on(optimizer).pop("loaded_at", None)
 
 
 def _loaded_weights(_: Any, module: Any, *__: Any, **___: Any) -> None:
@@ -23,11 +24,11 @@ def _loaded_weights(_: Any, module: Any, *__: Any, **___: Any) -> None:
     loaded = set(map(id, safe_introspection.named_parameters(module).values())) if living else set()
     for model in living:
         if not loaded.isdisjoint(map(id, model.parameters().values())):
-            object_notes.notes_on(model)["loaded_at"] = stack_frames.user_position()
+            object_origins.notes_on(model)["loaded_at"] = stack_frames.user_position()
 
 
 def _loaded_state(_: Any, optimizer: Any, *__: Any, **___: Any) -> None:
-    object_notes.notes_on(optimizer)["loaded_at"] = stack_frames.user_position()
+    object_origins.notes_on(optimizer)["loaded_at"] = stack_frames.user_position()
 
 
 def install() -> None:

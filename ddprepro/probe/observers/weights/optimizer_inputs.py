@@ -12,7 +12,8 @@ from ...protocol import StepInputs
 from ...topics import Topic
 from .. import step_counters
 from ..collectives import user_collectives
-from ..training import deferred_reads, object_notes
+from ..training import deferred_reads
+from ..training import object_origins
 from ..training.trained_models import Model
 from . import fsdp_grad_clipping, gradient_sync, hyperparameters, load_state_dict
 
@@ -30,7 +31,7 @@ def note_state(model: Model, optimizer: Any, parameters: list[Any]) -> None:
                 numbers[str(key)] = numbers.get(str(key), 0) + zlib.crc32(repr(value).encode())
             elif is_plain(value):
                 tensors.append((str(key), sum_of_bits(value)))
-    object_notes.notes_on(model)["before"] = model.steps + 1, list(map(sum_of_bits, parameters)), numbers, tensors
+    object_origins.notes_on(model)["before"] = model.steps + 1, list(map(sum_of_bits, parameters)), numbers, tensors
 
 
 def _gradient_checksum(parameter: Any) -> Any | None:
@@ -42,7 +43,7 @@ def _gradient_checksum(parameter: Any) -> Any | None:
 
 def request(model: Model, optimizer: Any, parameters: list[Any]) -> StepInputs:
     """Its checksums are filled in when the device is read. Gradients are taken now, since a closure may make them."""
-    notes = object_notes.notes_on(model)
+    notes = object_origins.notes_on(model)
     inputs = StepInputs("", hyperparameters.of(optimizer), rates=model.rates, reductions=step_counters.now.reductions)
     inputs.is_reduced, inputs.exchanges = (
         gradient_sync.is_plain_average(model),

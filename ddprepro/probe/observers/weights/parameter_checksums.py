@@ -14,7 +14,8 @@ from ...event_log import emit_once, measure, publish, stamped
 from ...patching import observe, when_imported
 from ...protocol import NotChecked, ParameterLayout, UnreducedStep, WeightChecksums, values_kept
 from ...topics import Topic
-from ..training import deferred_reads, step_sampling
+from ..training import deferred_reads
+from ..training import checked_steps
 from ..training.trained_models import Model
 from . import gradient_sync, optimizer_inputs
 
@@ -91,7 +92,7 @@ def _sum_and_values(parameter: Any, count: int) -> Any:
 
 def _store(model: Model, weights: WeightChecksums, is_extra: bool) -> None:
     # Of the samples between the doublings' own, and of those that a full log refuses, only the latest are kept.
-    if (weights.step % step_sampling.stride_at(weights.step) and not is_extra) or not measure(weights):
+    if (weights.step % checked_steps.stride_at(weights.step) and not is_extra) or not measure(weights):
         _latest[model] = [*_latest.get(model, [])[-1:], stamped(weights)]
         publish("latest", [line for lines in _latest.values() for line in lines])
 
@@ -112,7 +113,7 @@ def _sample(model: Model, optimizer: Any) -> None:
         model.identity, model.steps, layout.number, "", "", "", stack_frames.user_position(), model.position
     )
     why_not, why_at = reduction.why_not, gradient_sync.position_of(reduction)
-    is_extra = bool(model.steps % step_sampling.LONGEST_STRIDE)
+    is_extra = bool(model.steps % checked_steps.LONGEST_STRIDE)
     # It is answered first, since it is asked first.
     weights.inputs = inputs = optimizer_inputs.request(model, optimizer, parameters)
 
@@ -136,8 +137,8 @@ def _made_averager(*_: Any, **__: Any) -> None:
 
 
 def install() -> None:
-    step_sampling.before_sample_observers.append(_before_sample)
-    step_sampling.sample_observers.append(_sample)
+    checked_steps.before_sample_observers.append(_before_sample)
+    checked_steps.sample_observers.append(_sample)
     when_imported(
         "torch.distributed.algorithms.model_averaging.averagers",
         lambda m: observe(m.ModelAverager, "__init__", after=_made_averager),

@@ -12,14 +12,19 @@ import sys
 from types import FrameType
 from typing import Any
 
-from ...collective_names import SIZED_BY_OUTPUTS, operation_named
+from ...collective_names import SIZED_BY_OUTPUTS
+from ...collective_names import operation_named
 from ...library_frames import WRAPPERS_CALLS
-from ...patching import notify, observe, when_imported
+from ...patching import notify
+from ...patching import observe
+from ...patching import when_imported
 from ...topics import Topic
-from .. import non_finite, step_counters
+from .. import non_finite
+from .. import step_counters
 from ..training import trained_models
-from . import process_groups, user_collectives
-from .log_writer import Group
+from . import process_groups
+from . import user_collectives
+from .collective_log import Group
 
 TOPIC = Topic.COLLECTIVES
 _HOOK_ID = 0xDD9E9E0

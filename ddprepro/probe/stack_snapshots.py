@@ -11,10 +11,14 @@ import time
 from types import CodeType
 from typing import Callable
 
-from . import background_threads, stack_frames, work_waits
+from . import background_threads
+from . import stack_frames
+from . import work_waits
 from .event_log import publish
 from .patching import notify
-from .protocol import CHECK_VARIABLE, Progress, StackSnapshot
+from .protocol import CHECK_VARIABLE
+from .protocol import Progress
+from .protocol import StackSnapshot
 from .topics import Topic
 
 TOPIC = Topic.STACKS

@@ -9,8 +9,10 @@ from typing import Any, Iterable
 
 from ... import stack_frames
 from ...library_frames import is_library_file
-from ...patching import observe, when_imported
-from ...protocol import NOTEBOOK_CELL_PREFIX, Frame
+from ...patching import observe
+from ...patching import when_imported
+from ...protocol import NOTEBOOK_CELL_PREFIX
+from ...protocol import Frame
 from ...topics import Topic
 
 TOPIC = Topic.OBJECT_CREATION

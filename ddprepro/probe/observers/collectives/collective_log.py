@@ -14,10 +14,13 @@ from typing import Any, Sequence
 
 from ... import event_log
 from ...collective_ring_buffer import RingBuffer
-from ...protocol import NEW_GROUP, NotChecked, ProcessGroupInfo
+from ...protocol import NEW_GROUP
+from ...protocol import NotChecked
+from ...protocol import ProcessGroupInfo
 from ...topics import Topic
 from .. import step_counters
-from .call_sites import Site, Sites
+from .call_sites import Site
+from .call_sites import Sites
 
 TOPIC = Topic.COLLECTIVE_LOG
 _MAX_GROUPS = 32  # each ring holds a descriptor

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import Any, Callable
 
-from ... import device_reads, training_events
+from ... import device_reads
+from ... import training_events
 from ...event_log import emit
 from ...patching import notify_all
 from ...protocol import OptimizerStepped
 from ...topics import Topic
-from . import deferred_reads, trained_models
+from . import deferred_reads
+from . import trained_models
 
 TOPIC = Topic.OPTIMIZER_STEPS
 EARLY = 32  # steps, each of which is sampled
