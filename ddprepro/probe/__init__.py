@@ -1,1 +1,1 @@
-"""The code that runs in the interpreter under test: Python 3.8 and later, standard library only."""
+"""The probe: the code that ddprepro loads into the job's processes. It needs only Python 3.8's standard library."""

@@ -1,21 +1,20 @@
-"""Which of a rank's other threads could yet make the call that its peers wait for."""
+"""Tells which of a rank's other threads could still issue the collective that the other ranks wait for."""
 
 from __future__ import annotations
 
-import os
 import sys
 from types import CodeType
 
-from .library_frames import is_library_file
+from .library_frames import PROBE_FOLDER, is_library_file
 
-# Where the threads start that only ever do one chore: a file's ending, and a function in it.
-_HOUSEKEEPING = (
+# Threads that start in these functions never issue a collective. Each entry is the end of a path and a function.
+_HOUSEKEEPING_THREADS = (
     ("tqdm/_monitor.py", "run"),
     ("tensorboard/summary/writer/event_file_writer.py", "run"),
     ("tensorboardX/event_file_writer.py", "run"),
     ("rich/live.py", "run"),
-    ("callbacks/progress/rich_progress.py", "run"),  # Lightning's
-    ("strategies/launchers/subprocess_script.py", "run"),  # Lightning's
+    ("callbacks/progress/rich_progress.py", "run"),  # in Lightning
+    ("strategies/launchers/subprocess_script.py", "run"),  # in Lightning
     ("logging/handlers.py", "_monitor"),
     ("multiprocessing/queues.py", "_feed"),
     ("multiprocessing/resource_sharer.py", "_serve"),
@@ -26,18 +25,19 @@ _HOUSEKEEPING = (
 )
 
 
-def _is_harmless(stack: list[CodeType]) -> bool:
+def _is_housekeeping(stack: list[CodeType]) -> bool:
     if not all(is_library_file(code.co_filename) for code in stack):
         return False
-    if stack[0].co_filename.startswith(os.path.dirname(__file__)):
-        return True  # one of the probe's own threads
+    if stack[0].co_filename.startswith(PROBE_FOLDER):
+        return True
     if stack[-1].co_name == "_worker" and stack[-1].co_filename.endswith("concurrent/futures/thread.py"):
-        return True  # a pool's idle worker, which only another thread can give work to
+        return True  # It is an idle worker of a thread pool, and only another thread can give it work.
     start = next((code for code in stack if not code.co_filename.endswith("/threading.py")), stack[-1])
-    return any(start.co_filename.endswith(file) and start.co_name == function for file, function in _HOUSEKEEPING)
+    return any(start.co_filename.endswith(file) and start.co_name == name for file, name in _HOUSEKEEPING_THREADS)
 
 
-def that_could_call(stacks: dict[int, list[tuple[CodeType, int]]]) -> list[str]:
-    able = [thread for thread, stack in stacks.items() if not _is_harmless([code for code, _ in stack])]
-    names = {thread.ident: thread.name for thread in sys.modules["threading"].enumerate()} if able else {}
-    return [names.get(thread, "unnamed")[:100] for thread in able[:3]]
+def active_thread_names(stacks: dict[int, list[tuple[CodeType, int]]]) -> list[str]:
+    """Return the names of up to three of these threads that do more than housekeeping."""
+    active = [thread for thread, stack in stacks.items() if not _is_housekeeping([code for code, _ in stack])]
+    names = {thread.ident: thread.name for thread in sys.modules["threading"].enumerate()} if active else {}
+    return [names.get(thread, "unnamed")[:100] for thread in active[:3]]

@@ -1,13 +1,13 @@
-"""One name for each collective, of which torch has many spellings."""
+"""Maps torch's many spellings of each collective to one name."""
 
 from __future__ import annotations
 
 import functools
 import re
 
-# The longer of two that begin alike comes first.
+# Where one name starts with another, the longer one comes first.
 _OPERATIONS = ("all_reduce", "all_gather", "all_to_all", "reduce_scatter", "reduce", "broadcast", "gather", "scatter")
-SIZED_BY_OUTPUTS = ("all_gather", "scatter")  # the inputs may rightly differ between ranks
+SIZED_BY_OUTPUTS = ("all_gather", "scatter")  # Their inputs may rightly differ in size between ranks.
 
 
 @functools.lru_cache(256)

@@ -1,77 +1,70 @@
-"""The DDP wrappers that this process has built."""
+"""Keeps track of the DistributedDataParallel wrappers that this process has created."""
 
 from __future__ import annotations
 
-import itertools
-import os
 import sys
 import weakref
 from typing import Any, Callable
 
-from . import safe_introspection, stack_frames
+from . import patch_table, stack_frames
+from .callbacks import Callbacks
 from .event_log import emit
-from .patching import notify_all, observe, when_imported
+from .probe_state import probe_state
 from .protocol import DdpCreated, ModelId
-from .topics import Topic
-
-TOPIC = Topic.DDP_CONSTRUCTION
-_numbers = itertools.count()
+from .safe_introspection import attribute, named_parameters, optimizer_parameters, wrapped_module
 
 
-class Wrapper:
-    def __init__(self, ddp: Any) -> None:
+class DdpInfo:
+    """The facts about one DDP wrapper at the time when it was created."""
+
+    def __init__(self, ddp: Any, number: int) -> None:
         self.reference = weakref.ref(ddp)
-        self.position = stack_frames.user_position()
-        parameters = safe_introspection.named_parameters(safe_introspection.wrapped_module(ddp))
+        self.created_at = stack_frames.user_frame()
+        parameters = named_parameters(wrapped_module(ddp))
         self.parameter_ids = set(map(id, parameters.values()))
-        self.synchronised = [name for name, parameter in parameters.items() if parameter.requires_grad]
-        c10d = sys.modules["torch.distributed.distributed_c10d"]
+        self.synchronised_names = [name for name, parameter in parameters.items() if parameter.requires_grad]
+        c10d = sys.modules[patch_table.C10D]
         if hasattr(c10d, "get_process_group_ranks"):
-            self.group = sorted(c10d.get_process_group_ranks(ddp.process_group))
+            self.ranks = sorted(c10d.get_process_group_ranks(ddp.process_group))
         elif ddp.process_group is c10d.group.WORLD or ddp.process_group.size() == c10d.get_world_size():
-            self.group = list(range(c10d.get_world_size()))
+            self.ranks = list(range(c10d.get_world_size()))
         else:
-            self.group = sorted(c10d._pg_group_ranks[ddp.process_group])
-        is_everyone = len(self.group) == c10d.get_world_size()
-        self.identity = ModelId(next(_numbers), c10d.get_rank(), [] if is_everyone else self.group, len(self.group))
+            self.ranks = sorted(c10d._pg_group_ranks[ddp.process_group])
+        has_every_rank = len(self.ranks) == c10d.get_world_size()
+        self.model_id = ModelId(number, c10d.get_rank(), [] if has_every_rank else self.ranks, len(self.ranks))
 
 
-_wrappers: list[Wrapper] = []
-new_observers: list[Callable[[Wrapper], None]] = []
+class _State:
+    def __init__(self) -> None:
+        self.wrappers: list[DdpInfo] = []
+        self.created = 0
 
 
-def living() -> list[tuple[Wrapper, Any]]:
-    pairs = [(wrapper, wrapper.reference()) for wrapper in _wrappers]
-    return [(wrapper, ddp) for wrapper, ddp in pairs if ddp is not None]
+_state = probe_state.section(_State)
+on_ddp_created: Callbacks[Callable[[DdpInfo], None]] = Callbacks()
 
 
-def is_any_evaluating() -> bool:
-    return any(
-        not safe_introspection.attribute(safe_introspection.wrapped_module(ddp), "training", True)
-        for _, ddp in living()
-    )
+def live_wrappers() -> list[tuple[DdpInfo, Any]]:
+    pairs = [(info, info.reference()) for info in _state.wrappers]
+    return [(info, ddp) for info, ddp in pairs if ddp is not None]
 
 
-def stepped_by(optimizer: Any) -> list[tuple[Wrapper, Any]]:
-    stepped = []
-    for wrapper in _wrappers:
-        ddp = wrapper.reference()
-        for group in safe_introspection.param_groups(optimizer) if ddp is not None else ():
-            if not wrapper.parameter_ids.isdisjoint(map(id, group["params"])):
-                stepped.append((wrapper, ddp))
-                break
-    return stepped
+def is_any_in_eval_mode() -> bool:
+    return any(not attribute(wrapped_module(ddp), "training", True) for _, ddp in live_wrappers())
 
 
-def _built(_: None, ddp: Any, *__: Any, **___: Any) -> None:
-    if not _wrappers:
+def trained_by(optimizer: Any) -> list[tuple[DdpInfo, Any]]:
+    parameter_ids = set(map(id, optimizer_parameters(optimizer)))
+    return [(info, ddp) for info, ddp in live_wrappers() if info.parameter_ids & parameter_ids]
+
+
+def _after_ddp_init(_: None, ddp: Any, *__: Any, **___: Any) -> None:
+    if not _state.created:
         emit(DdpCreated())
-    _wrappers[:] = [*(wrapper for wrapper, _ in living()), Wrapper(ddp)]
-    notify_all(new_observers, _wrappers[-1])
+    _state.wrappers = [*(info for info, _ in live_wrappers()), DdpInfo(ddp, _state.created)]
+    _state.created += 1
+    on_ddp_created.notify(_state.wrappers[-1])
 
 
 def install() -> None:
-    os.register_at_fork(after_in_child=_wrappers.clear)
-    when_imported(
-        "torch.nn.parallel.distributed", lambda m: observe(m.DistributedDataParallel, "__init__", after=_built)
-    )
+    patch_table.DDP_INIT.observe(after=_after_ddp_init)

@@ -1,7 +1,7 @@
-"""The evidence folder: two append-only logs that every process shares, and a few small files per process.
+"""Writes to the scratch folder: two append-only logs that all processes share, and a few small files per process.
 
-The logs have limits, so that a job of any length fits in a small folder. As `events` grows it stops taking the comings
-and goings of processes, and then anything that is not from a rank.
+The logs have size limits, so that a job of any length fits in a small folder. As the event log grows, it first stops
+taking the starts and clean exits of processes, and later any event that is not from a rank.
 """
 
 from __future__ import annotations
@@ -22,167 +22,172 @@ from .protocol import (
     ProcessStarted,
     as_line,
 )
+from .topics import Topic
 
-_ROOM_FOR_ROUTINE = 1_000_000
-_ROOM_FOR_ANY_PROCESS = 4_000_000
-_ROOM_FOR_RANKS = 6_000_000
-_ROOM_FOR_MEASUREMENTS = 36_000_000
+_MAX_BYTES_FOR_ROUTINE_EVENTS = 1_000_000
+_MAX_BYTES_FOR_ANY_PROCESS = 4_000_000
+_MAX_BYTES_FOR_RANKS = 6_000_000
+_MAX_BYTES_FOR_MEASUREMENTS = 36_000_000
 
-_folder = ""
-_log = -1
-_log_inode = -1
-_faulty: set[str] = set()
-_said: list[Event] = []
-_introduction: list[bytes] = []  # held back until this process has something else to say
-_is_rank = False
+
+class _Log:
+    """This process's connection to the event log. A forked child keeps it, so it is not part of the ProbeState."""
+
+    folder = ""
+    descriptor = inode = -1
+    is_rank = False
+
+
+_log = _Log()
+_failed_topics: set[Topic] = set()
+_emitted_once: list[Event] = []
+_held_back: list[bytes] = []  # routine lines that did not fit, and are written before this process's next event
 
 
 def record_into(folder: str) -> None:
-    global _folder
-    _folder = folder
+    _log.folder = folder
     announce_process()
 
 
+def scratch_file(name: str) -> str:
+    return os.path.join(_log.folder, name)
+
+
 def _open_log(name: str) -> int:
-    return os.open(os.path.join(_folder, name), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
+    return os.open(scratch_file(name), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
 
-def _event_log() -> int:
-    """Held open, because a process that has run out of descriptors must still be able to say so."""
-    global _log, _log_inode
-    # A program that closes every descriptor may have reused this number for a file of its own.
+def _event_log_descriptor() -> int:
+    """Return the log's descriptor. It stays open, so that a process with no descriptors left can still report that."""
+    # A job that closes every descriptor may have reused this number for a file of its own.
     with contextlib.suppress(OSError):
-        if os.fstat(_log).st_ino == _log_inode:
-            return _log
-    _log = _open_log(EVENTS)
-    _log_inode = os.fstat(_log).st_ino
-    return _log
+        if os.fstat(_log.descriptor).st_ino == _log.inode:
+            return _log.descriptor
+    _log.descriptor = _open_log(EVENTS)
+    _log.inode = os.fstat(_log.descriptor).st_ino
+    return _log.descriptor
 
 
-def note_loss(error: OSError | None) -> None:
-    """Renaming the harness's file works even on a full disk. No error means that a log is at its limit."""
+def report_lost_data(error: OSError | None) -> None:
+    """Tell the harness that something was not recorded. None means that a log is at its size limit.
+
+    The probe renames a file that the harness made, because that works even on a full disk.
+    """
     if error and not error.errno:
-        raise error  # not the system's, but such as the TimeoutError of the program's own signal handler
+        raise error  # It is not from the system. It may be the TimeoutError of the job's own signal handler.
     with contextlib.suppress(OSError):
-        os.rename(os.path.join(_folder, "intact"), os.path.join(_folder, f"lost.{error.errno if error else 0}"))
+        os.rename(scratch_file("intact"), scratch_file(f"lost.{error.errno if error else 0}"))
 
 
-def stamped(event: Event) -> dict[str, object]:
+def with_pid_and_time(event: Event) -> dict[str, object]:
     return as_line(event, os.getpid(), time.time())
 
 
-def _line(event: Event) -> bytes:
-    return json.dumps(stamped(event), default=vars).encode() + b"\n"
+def _encode(event: Event) -> bytes:
+    return json.dumps(with_pid_and_time(event), default=vars).encode() + b"\n"
 
 
-def _append(log: int, lines: bytes, room: int) -> bool:
-    if os.fstat(log).st_size + len(lines) > room:
+def _append(descriptor: int, lines: bytes, max_bytes: int) -> bool:
+    if os.fstat(descriptor).st_size + len(lines) > max_bytes:
         return False
-    if os.write(log, lines) < len(lines):
+    if os.write(descriptor, lines) < len(lines):
         raise OSError(errno.ENOSPC, "a short write")
     return True
 
 
-def _log_event(lines: bytes, room: int) -> bool:
+def _append_to_event_log(lines: bytes, max_bytes: int) -> bool:
     try:
-        return bool(_folder) and _append(_event_log(), lines, room)
+        return bool(_log.folder) and _append(_event_log_descriptor(), lines, max_bytes)
     except OSError as error:
-        note_loss(error)
+        report_lost_data(error)
         return False
 
 
 def emit(event: Event) -> None:
-    global _is_rank
-    _is_rank |= isinstance(event, ProcessGroupInitialized)
-    room = _ROOM_FOR_RANKS if _is_rank and not isinstance(event, ChildExited) else _ROOM_FOR_ANY_PROCESS
-    if _log_event(b"".join([*_introduction, _line(event)]), room):
-        _introduction.clear()
-    elif _folder:
-        note_loss(None)
+    _log.is_rank |= isinstance(event, ProcessGroupInitialized)
+    is_about_a_rank = _log.is_rank and not isinstance(event, ChildExited)
+    max_bytes = _MAX_BYTES_FOR_RANKS if is_about_a_rank else _MAX_BYTES_FOR_ANY_PROCESS
+    if _append_to_event_log(b"".join([*_held_back, _encode(event)]), max_bytes):
+        _held_back.clear()
+    elif _log.folder:
+        report_lost_data(None)
 
 
 def emit_once(event: Event) -> None:
-    if event not in _said:
-        _said.append(event)
+    if event not in _emitted_once:
+        _emitted_once.append(event)
         emit(event)
 
 
-def emit_routine(event: Event) -> None:
-    _log_event(_line(event), _ROOM_FOR_ROUTINE)
+def emit_routine(event: Event, hold_back: bool = False) -> None:
+    """Log an event that may be dropped. With `hold_back`, it is still written if this process logs a later event."""
+    line = _encode(event)
+    if not _append_to_event_log(line, _MAX_BYTES_FOR_ROUTINE_EVENTS) and hold_back:
+        _held_back.append(line)
 
 
-def introduce(event: Event) -> None:
-    line = _line(event)
-    if not _log_event(line, _ROOM_FOR_ROUTINE):
-        _introduction.append(line)
-
-
-def _number(variable: str) -> int | None:
-    text = os.environ.get(variable, "")
+def _integer_variable(name: str) -> int | None:
+    text = os.environ.get(name, "")
     return int(text) if text.isdecimal() else None
 
 
 def announce_process() -> None:
-    global _is_rank
-    _is_rank = False
-    _introduction.clear()
-    rank = _number("RANK") if "LOCAL_RANK" in os.environ else None
-    introduce(ProcessStarted(os.getppid(), rank, _number("WORLD_SIZE"), _number("TORCHELASTIC_RESTART_COUNT")))
+    _log.is_rank = False
+    _held_back.clear()
+    rank = _integer_variable("RANK") if "LOCAL_RANK" in os.environ else None
+    world_size, restarts = map(_integer_variable, ("WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT"))
+    emit_routine(ProcessStarted(os.getppid(), rank, world_size, restarts), hold_back=True)
 
 
-def measure(event: Event) -> bool:
-    """Logs what is to be compared between ranks, apart from the events, so that it cannot crowd out a failure."""
+def log_measurement(event: Event) -> bool:
+    """Log data that is to be compared between ranks. It has its own log, so that it cannot crowd out a failure."""
     try:
         with open(_open_log(MEASUREMENTS), "ab") as log:
-            if _append(log.fileno(), _line(event), _ROOM_FOR_MEASUREMENTS):
+            if _append(log.fileno(), _encode(event), _MAX_BYTES_FOR_MEASUREMENTS):
                 return True
-        note_loss(None)
+        report_lost_data(None)
     except OSError as error:
-        note_loss(error)
+        report_lost_data(error)
     return False
 
 
-def scratch_file(name: str) -> str:
-    return os.path.join(_folder, name)
-
-
-def _own_file(name: str) -> str:
+def process_file(name: str) -> str:
     return scratch_file(f"{os.getpid()}.{name}")
 
 
-def append_to(path: str, value: object) -> None:
+def append_json(path: str, value: object) -> None:
     try:
         with open(path, "a") as file:
             file.write(json.dumps(value, default=vars) + "\n")
     except OSError as error:
-        note_loss(error)
+        report_lost_data(error)
 
 
-def mark(name: str) -> None:
-    """An empty file, which a full disk still has room for."""
+def create_marker(name: str) -> None:
+    """Create the empty file PID.NAME, for which even a full disk has room."""
     with contextlib.suppress(OSError):
-        open(_own_file(name), "w").close()
+        open(process_file(name), "w").close()
 
 
-def count_marks(name: str) -> int:
-    return sum(entry.endswith(f".{name}") for entry in os.listdir(_folder))
+def count_markers(name: str) -> int:
+    return sum(entry.endswith(f".{name}") for entry in os.listdir(_log.folder))
 
 
 def publish(name: str, value: object) -> None:
-    """Replace this process's latest `name`, for facts that change too often to log."""
-    if not _folder:
+    """Replace the file PID.NAME with the latest value of something that changes too often to log."""
+    if not _log.folder:
         return
-    path = _own_file(name)
+    path = process_file(name)
     try:
         with open(path + ".new", "w") as file:
             file.write(json.dumps(value, default=vars))
         os.replace(path + ".new", path)
     except OSError as error:
-        note_loss(error)
+        report_lost_data(error)
 
 
-def report_fault(topic: str, error: Exception) -> None:
-    """A fault in the probe is reported, once, and never reaches the program under test."""
-    if topic not in _faulty:
-        _faulty.add(topic)
-        emit(ProbeError(topic, f"{type(error).__name__}: {error}"[:500]))
+def report_probe_error(topic: Topic, message: str) -> None:
+    """Log the first error of each topic. The checks that need the topic are then reported as not checked."""
+    if topic not in _failed_topics:
+        _failed_topics.add(topic)
+        emit(ProbeError(topic, message[:500]))

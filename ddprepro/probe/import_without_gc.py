@@ -1,6 +1,6 @@
-"""Pauses the garbage collector while torch is imported, in a warm run's server and in its real child processes.
+"""Pauses the garbage collector while torch is imported, in the warm server and in the processes that it starts.
 
-An import makes little garbage, yet collecting during it, and again at exit, is about a third of its cost.
+An import makes little garbage, but collections during the import and at exit are about a third of its cost.
 """
 
 from __future__ import annotations
@@ -8,7 +8,7 @@ from __future__ import annotations
 import gc
 from typing import Any
 
-from .patching import around_import
+from .wrapping import around_import
 
 VARIABLE = "DDPREPRO_QUICK_IMPORTS"
 _was_collecting: list[bool] = []  # one entry for each import in progress
@@ -21,7 +21,7 @@ def _pause(*_: Any) -> None:
 
 def _resume(*_: Any) -> None:
     if _was_collecting.pop():
-        gc.freeze()  # which also spares a fork from copying the whole heap at its first collection
+        gc.freeze()  # This also keeps a forked child from copying the whole heap at its first collection.
         gc.enable()
 
 

@@ -1,45 +1,74 @@
 """Installs the probe in this process."""
 
 import os
-import sys
+from typing import Any
 
 from . import (
     ddp_registry,
     dispatch_modes,
     event_log,
     import_without_gc,
+    patch_table,
     process_failures,
+    stack_snapshots,
     torch_compile,
     training_events,
     work_waits,
 )
-from .patching import when_imported
+from .callbacks import install_observers
+from .probe_state import probe_state
 from .protocol import CHECK_VARIABLE
+from .topics import Topic
+from .wrapping import when_imported
 
 
-def _keep_store_on_loopback(_: object) -> None:
-    from . import store_on_loopback  # it imports socket and ctypes, which a process without torch need not pay for
+def _after_fork() -> None:
+    probe_state.reset()
+    event_log.announce_process()
 
-    store_on_loopback.restrict(sys.modules["torch.distributed"].TCPStore)
+
+def _keep_store_on_loopback(_: Any) -> None:
+    from . import store_on_loopback  # It imports socket and ctypes, which a process without torch does not need.
+
+    store_on_loopback.restrict(patch_table.TCP_STORE.get())
+
+
+def _hide_from_torch_compile() -> None:
+    state, skip_code, skip_package = patch_table.TRACER_STATE, patch_table.SKIP_CODE, patch_table.SKIP_PACKAGE
+    for symbol in (state, skip_code, skip_package):
+        symbol.require(torch_compile.__name__)
+    when_imported(skip_package.module, lambda _: skip_package.get() and skip_package.get()(__package__))
+    when_imported("torch._dynamo", lambda _: torch_compile.connect(state.get(), skip_code.get()))
+
+
+def _hide_from_dispatch_modes() -> None:
+    symbols = (patch_table.DISABLE_TORCH_FUNCTION, patch_table.DISPATCH_MODE_COUNT, patch_table.DISABLE_DISPATCH_MODES)
+    for symbol in symbols:
+        symbol.require(dispatch_modes.__name__)
+    when_imported("torch", lambda _: dispatch_modes.connect(*(symbol.get() for symbol in symbols)))
 
 
 def install() -> None:
-    os.register_at_fork(after_in_child=event_log.announce_process)
-    process_failures.install()
-    training_events.install()
-    ddp_registry.install()
-    work_waits.install()
-    when_imported("torch._dynamo.trace_rules", lambda rules: rules.add(__package__))  # torch.compile skips us
-    when_imported("torch._dynamo", torch_compile.on_compiler_import)
+    os.register_at_fork(after_in_child=_after_fork)
+    install_observers(
+        (process_failures, Topic.EXCEPTIONS),
+        (training_events, Topic.TRAINING_EVENTS),
+        (ddp_registry, Topic.DDP_CONSTRUCTION),
+        (stack_snapshots, Topic.STACKS),
+        (work_waits, Topic.STACKS),
+        (torch_compile, Topic.COMPILED_CODE),
+        (dispatch_modes, Topic.DISPATCH_MODES),
+    )
+    _hide_from_torch_compile()
     import_without_gc.install(os.environ.get(import_without_gc.VARIABLE, "").split())
     if os.environ.get(CHECK_VARIABLE):
         from . import observers
 
-        when_imported("torch", dispatch_modes.on_torch_import)
+        _hide_from_dispatch_modes()
         observers.install()
     else:
         from . import verify_training
 
         verify_training.install()
-        when_imported("torch.distributed.distributed_c10d", _keep_store_on_loopback)
-        process_failures.watch_threads()
+        when_imported(patch_table.TCP_STORE.module, _keep_store_on_loopback)
+        process_failures.observe_threads()

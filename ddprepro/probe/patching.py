@@ -1,148 +1,145 @@
-"""Watching modules and calls without importing or changing them."""
+"""The two kinds of row in the patch table, which find their targets, wrap them, and report a missing target."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import inspect
+import builtins
 import os
+import re
 import sys
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from traceback import walk_tb
-from typing import Any, Callable, Iterable, Optional
+from typing import Any, Callable
 
-from . import dispatch_modes
-from .event_log import report_fault
-from .topics import Topic
-from .torch_compile import HIDDEN_FILE, is_tracing_full_graph, traceable
-
-Observer = Optional[Callable[..., None]]
-_watchers: dict[str, list[dict[str, Any]]] = {}
+from .callbacks import module_of, position_and_topic
+from .event_log import report_probe_error
+from .torch_compile import HIDDEN_FILE, is_tracing_full_graph
+from .wrapping import Callback, CallCallbacks, when_imported, wrap
 
 
-def is_from_a_signal_handler(error: BaseException) -> bool:
-    """Python runs a handler in the middle of any code, ours included, and gives it the frame that it interrupted."""
-    for frame, _ in walk_tb(error.__traceback__):
-        if frame.f_back and not frame.f_code.co_filename.startswith(os.path.dirname(__file__)):
-            for value in frame.f_locals.values():
-                if any(argument is frame.f_back for argument in (value if type(value) is tuple else [value])):
-                    return True
-    return False
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
 
 
-def _contain(observer: Callable[..., None], error: Exception) -> None:
-    if is_from_a_signal_handler(error):
-        raise error
-    module = sys.modules[getattr(observer, "func", observer).__module__]
-    report_fault(getattr(module, "TOPIC", Topic.OTHER), error)
+def is_torch_at_least(version: str) -> bool:
+    return _release(sys.modules["torch"].__version__) >= _release(version)
 
 
-def notify(observer: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
-    try:
-        with dispatch_modes.disabled():
-            observer(*args, **kwargs)
-    except Exception as error:
-        _contain(observer, error)
+def _matching_names(owner: Any, pattern: str) -> list[str]:
+    members = getattr(owner, "__dict__", {})
+    if pattern.isidentifier():  # As in Python itself, a module's globals fall back to the built-ins.
+        return [pattern] if pattern in members or (owner and hasattr(builtins, pattern)) else []
+    return [name for name, member in members.items() if re.fullmatch(pattern, name) and callable(member)]
 
 
-def notify_all(observers: Iterable[Callable[..., None]], *args: Any) -> None:
-    for observer in observers:
-        try:
-            observer(*args)
-        except Exception as error:
-            _contain(observer, error)
+def _has_source_file(module: str) -> bool:
+    """Return True if the installed torch has this Python module. Unlike importlib's find_spec, this imports nothing."""
+    path = os.path.join(sys.modules["torch"].__path__[0], *module.split(".")[1:])
+    return os.path.isdir(path) or os.path.isfile(f"{path}.py")
 
 
-class _Finder:
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _watchers:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec and isinstance(spec.loader, SourceFileLoader):
-            for observers in _watchers[name]:
-                observe(spec.loader, "exec_module", **observers)
-            _only_once(spec.loader, "exec_module", own=None)
-        return spec
+class Symbol:
+    """A name in torch or in another library that the probe depends on.
+
+    Args:
+        module: the module that defines the name.
+        name: "function" or "Class.method". Either part may be a regular expression, which can match several names.
+        since: the first release of torch that has the name. It is empty if every release from 1.6 has it.
+        fallback: the symbol to use on a torch that is not newer than `since`, if this one is not found.
+        package: once this package is imported, `module` must exist. That is how a moved module is noticed.
+        is_required: returns False where the name may rightly be absent, as in a build without CUDA.
+    """
+
+    def __init__(
+        self,
+        module: str,
+        name: str,
+        since: str = "",
+        fallback: Symbol | None = None,
+        package: str = "",
+        is_required: Callable[[], bool] = lambda: True,
+    ) -> None:
+        self.module, self.name, self.since, self.fallback = module, name, since, fallback
+        self.package = package or ("torch" if module.startswith("torch.") else module)
+        self._is_required = is_required
+        self._observers: set[str] = set()  # the modules of the probe that depend on it
+        self._imported: set[str] = set()
+
+    def find(self) -> list[tuple[Any, str]]:
+        """Return the owner and the attribute name of each match. The list is empty until the module is imported."""
+        module = sys.modules.get(self.module)
+        class_pattern, _, pattern = self.name.rpartition(".")
+        classes = dict.fromkeys(getattr(module, name) for name in _matching_names(module, class_pattern))
+        owners = classes if class_pattern else [module]
+        matches = [(owner, name) for owner in owners for name in _matching_names(owner, pattern)]
+        if not matches and self.fallback and _release(sys.modules["torch"].__version__) <= _release(self.since):
+            return self.fallback.find()
+        return matches
+
+    def get(self) -> Any:
+        """Return the object that has this name, or None."""
+        return next((getattr(owner, name) for owner, name in self.find()), None)
+
+    def is_expected(self) -> bool:
+        """Return True if the installed version should have this symbol or its fallback."""
+        since = (self.fallback or self).since
+        return (not since or is_torch_at_least(since)) and self._is_required()
+
+    def require(self, observer: str) -> None:
+        """Note that a module of the probe depends on this symbol. If it is missing, that module's checks cannot run."""
+        is_first = not self._observers
+        self._observers.add(observer)
+        if is_first:
+            for module in {self.module, (self.fallback or self).module, self.package}:
+                when_imported(module, self._on_import)
+
+    def _on_import(self, module: Any) -> None:
+        self._imported.add(module.__name__)
+        pending = {self.module, (self.fallback or self).module} - self._imported
+        if self.find() or any(map(_has_source_file, pending)) or not self.is_expected():
+            return
+        library = self.module.partition(".")[0]
+        version = getattr(sys.modules[library], "__version__", "here")
+        for observer in self._observers:
+            message = f"{library} {version} has no {self.module}.{self.name}"
+            report_probe_error(position_and_topic(observer)[1], message)
 
 
-def around_import(name: str, **observers: Callable[..., None]) -> None:
-    """Observes the running of a module's code, with the keywords of `observe`."""
-    if not _watchers:
-        sys.meta_path.insert(0, _Finder())
-    _watchers.setdefault(name, []).append(observers)
+class Patch(Symbol):
+    """A function that the probe wraps. It is wrapped once, however many observers it has, and only if it has any.
 
+    `skip_if` is passed to `wrap`. The other arguments are those of `Symbol`.
+    """
 
-def when_imported(name: str, hook: Callable[[Any], None]) -> None:
-    around_import(name, after=lambda _, module: notify(hook, module))
-    if name in sys.modules:
-        notify(hook, sys.modules[name])
+    def __init__(self, *args: Any, skip_if: Callable[[], bool] = is_tracing_full_graph, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._skip_if = skip_if
+        self._callbacks: CallCallbacks | None = None
+        self._wrapped: set[tuple[Any, str]] = set()
+        self.is_installed = False
 
+    def observe(self, before: Callback = None, after: Callback = None, failed: Callback = None) -> None:
+        """Call `before(*args)`, and then `after(result, *args)` or `failed(error, *args)`, around each call."""
+        self._callbacks = self._callbacks or CallCallbacks()
+        self._callbacks.add(before, after, failed)
+        for callback in filter(None, (before, after, failed)):
+            self.require(module_of(callback))
+        if self._imported:
+            self._wrap_targets()
 
-def observe(
-    owner: Any,
-    name: str,
-    before: Observer = None,
-    after: Observer = None,
-    failed: Observer = None,
-    unless: Callable[[], bool] = is_tracing_full_graph,
-) -> None:
-    """Call `before(*args)`, then `after(result, *args)` or `failed(error, *args)`, around each call of `owner.name`."""
-    setattr(owner, name, _wrap(getattr(owner, name), before, after, failed, unless))
+    def unwrap(self) -> None:
+        """Put the original function back, unless other code has wrapped it since."""
+        for owner, name in self._wrapped:
+            function = getattr(owner, name)
+            if getattr(getattr(function, "__code__", None), "co_filename", None) == HIDDEN_FILE:
+                setattr(owner, name, function.__wrapped__)
 
+    def _on_import(self, module: Any) -> None:
+        super()._on_import(module)
+        self._wrap_targets()
 
-def stop_observing(owner: Any, name: str) -> None:
-    """Unless something else has wrapped it since."""
-    observed = getattr(owner, name)
-    if getattr(getattr(observed, "__code__", None), "co_filename", None) == HIDDEN_FILE:
-        setattr(owner, name, observed.__wrapped__)
-
-
-def observe_once(instance: Any, name: str, failed: Observer, after: Observer = None) -> None:
-    """Leaves nothing among the instance's attributes, which the program may copy or pickle, once the call has begun."""
-    _only_once(instance, name, vars(instance).get(name), failed, after)
-
-
-def _only_once(instance: Any, name: str, own: Any, failed: Observer = None, after: Observer = None) -> None:
-    def restore(*_: Any, **__: Any) -> None:
-        delattr(instance, name)
-        if own:
-            setattr(instance, name, own)
-
-    observe(instance, name, before=restore, after=after, failed=failed)
-
-
-def _wrap(
-    original: Any, before: Observer, after: Observer, failed: Observer, unless: Callable[[], bool]
-) -> Callable[..., Any]:
-    def observed(*args: Any, **kwargs: Any) -> Any:
-        if unless():
-            return original(*args, **kwargs)
-        if before:
-            try:  # as in `notify`, since a quick step feels each call
-                with dispatch_modes.disabled():
-                    before(*args, **kwargs)
-            except Exception as error:
-                _contain(before, error)
-        try:
-            result = original(*args, **kwargs)
-        except BaseException as error:
-            if failed:
-                notify(failed, error, *args, **kwargs)
-            if error.__traceback__:  # keeps this frame out of the user's traceback
-                error.__traceback__ = error.__traceback__.tb_next
-            raise
-        if after:
-            try:
-                with dispatch_modes.disabled():
-                    after(result, *args, **kwargs)
-            except Exception as error:
-                _contain(after, error)
-        return result
-
-    functools.update_wrapper(traceable(observed), original)
-    # Unlike inspect.signature, getfullargspec does not follow __wrapped__.
-    if not hasattr(original, "__wrapped__"):
-        with contextlib.suppress(TypeError, ValueError):  # a native function may have no signature
-            vars(observed)["__signature__"] = inspect.signature(original)
-    return observed
+    def _wrap_targets(self) -> None:
+        for owner, name in self.find():
+            if self._callbacks and (owner, name) not in self._wrapped:
+                self._wrapped.add((owner, name))
+                self.is_installed = True
+                wrapper = wrap(getattr(owner, name, None) or getattr(builtins, name), self._callbacks, self._skip_if)
+                is_static = isinstance(vars(owner).get(name), staticmethod)
+                setattr(owner, name, staticmethod(wrapper) if is_static else wrapper)

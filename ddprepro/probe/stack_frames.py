@@ -1,60 +1,71 @@
-"""Stacks and tracebacks as plain data."""
+"""Turns stacks and tracebacks into plain data, and finds the user's own line in them."""
 
 from __future__ import annotations
 
 import linecache
-import os
 import sys
+from inspect import CO_OPTIMIZED
 from traceback import walk_tb
 from types import CodeType, FrameType, TracebackType
-from typing import Any, Iterator
+from typing import Any, Iterator, Tuple
 
-from .library_frames import is_library_file
+from .library_frames import PROBE_FOLDER, is_library_file
 from .protocol import Frame
 
-_PROBE_FOLDER = os.path.dirname(os.path.abspath(__file__))
+Position = Tuple[CodeType, int]  # a code object and a line. Unlike a frame, it keeps none of the job's objects alive
 _MAX_FRAMES = 80
-_NEW_LOCALS = 0x1  # CO_OPTIMIZED: the code is a function's
-cell_names: dict[str, str] = {}  # by the name of the file that IPython makes up for each
+cell_names: dict[str, str] = {}  # by the file name that IPython makes up for each cell
 
 
-def at_line(file: str, line: int, function: str) -> Frame:
+def frame_at(file: str, line: int, function: str) -> Frame:
     return Frame(cell_names.get(file, file), line, function, linecache.getline(file, line).strip()[:200])
 
 
-def describe(positions: list[tuple[CodeType, int]]) -> list[Frame]:
+def to_frames(positions: list[Position]) -> list[Frame]:
     return [
-        at_line(code.co_filename, line or 0, code.co_name)
+        frame_at(code.co_filename, line or 0, code.co_name)
         for code, line in positions[-_MAX_FRAMES:]
-        if not code.co_filename.startswith(_PROBE_FOLDER)
+        if not code.co_filename.startswith(PROBE_FOLDER)
     ]
 
 
-def of_traceback(traceback: TracebackType | None) -> list[Frame]:
-    return describe([(frame.f_code, line) for frame, line in walk_tb(traceback)])
+def traceback_frames(traceback: TracebackType | None) -> list[Frame]:
+    return to_frames([(frame.f_code, line) for frame, line in walk_tb(traceback)])
 
 
-def enclosing(frame: FrameType | None) -> Iterator[FrameType]:
+def walk_stack(frame: FrameType | None) -> Iterator[FrameType]:
+    """Yield the frame, and then each of its callers."""
     while frame:
         yield frame
         frame = frame.f_back
 
 
-def positions_of(frame: FrameType | None) -> list[tuple[CodeType, int]]:
-    """Outermost first. Unlike the frames themselves, these keep none of the program's objects alive."""
-    return [(outer.f_code, outer.f_lineno) for outer in enclosing(frame)][::-1]
+def caller_frame() -> FrameType:
+    """Return the innermost frame outside the probe. In a callback, that is the caller of the wrapped function."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_code.co_filename.startswith(PROBE_FOLDER):
+        frame = frame.f_back
+    return frame
 
 
-def own_positions(positions: list[tuple[CodeType, int]]) -> list[tuple[CodeType, int]]:
-    """The user's, or else the innermost. A forked process still has its parent's, above those of multiprocessing."""
+def stack_positions(frame: FrameType | None) -> list[Position]:
+    """Return the positions of a frame and its callers, outermost first."""
+    return [(outer.f_code, outer.f_lineno) for outer in walk_stack(frame)][::-1]
+
+
+def user_positions(positions: list[Position]) -> list[Position]:
+    """Return the positions in the user's code, or else the innermost one.
+
+    A forked process still has its parent's frames, above those of multiprocessing. They are left out.
+    """
     files = [code.co_filename for code, _ in positions]
-    birth = max((index for index, file in enumerate(files) if file.endswith("multiprocessing/process.py")), default=0)
-    own = [position for position in positions[birth:] if not is_library_file(position[0].co_filename)]
-    return own or [position for position in positions if not position[0].co_filename.startswith(_PROBE_FOLDER)][-1:]
+    start = max((index for index, file in enumerate(files) if file.endswith("multiprocessing/process.py")), default=0)
+    in_user_code = [position for position in positions[start:] if not is_library_file(position[0].co_filename)]
+    return in_user_code or [entry for entry in positions if not entry[0].co_filename.startswith(PROBE_FOLDER)][-1:]
 
 
-def own_line(frame: FrameType | None) -> tuple[CodeType, int] | None:
-    """The innermost of the user's own code, from this frame outwards."""
+def user_position(frame: FrameType | None) -> Position | None:
+    """Return the innermost position in the user's code, from this frame outwards."""
     while frame:
         code = frame.f_code
         if not is_library_file(code.co_filename):
@@ -63,18 +74,18 @@ def own_line(frame: FrameType | None) -> tuple[CodeType, int] | None:
     return None
 
 
-def user_position() -> Frame | None:
-    """The innermost frame of the user's own code."""
-    own = own_line(sys._getframe(1))
-    return describe([own])[0] if own else None
+def user_frame() -> Frame | None:
+    """Return the line of the user's code that is running now."""
+    position = user_position(sys._getframe(1))
+    return to_frames([position])[0] if position else None
 
 
-def variables_of(frame: FrameType) -> dict[str, Any]:
+def local_variables(frame: FrameType) -> dict[str, Any]:
     variables, code = frame.f_locals, frame.f_code
     copy = dict(variables)
-    # Before Python 3.13 this is a copy that the frame keeps, and it would hold tensors that the program has let go.
-    # Three references are the frame's, ours and the argument; a fourth is the program's own `locals()`.
-    if sys.version_info < (3, 13) and code.co_flags & _NEW_LOCALS and sys.getrefcount(variables) <= 3:
-        for own in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            variables.pop(own, None)
+    # Before Python 3.13 the frame keeps this dictionary, which would keep tensors alive that the job has deleted.
+    # Three references are the frame's, this function's and getrefcount's. A fourth is the job's own `locals()`.
+    if sys.version_info < (3, 13) and code.co_flags & CO_OPTIMIZED and sys.getrefcount(variables) <= 3:
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            variables.pop(name, None)
     return copy

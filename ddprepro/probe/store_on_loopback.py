@@ -16,7 +16,7 @@ import struct
 import time
 from typing import Any, Iterator
 
-from .patching import notify
+from .callbacks import call_safely
 from .protocol import LOOPBACK_VARIABLE
 from .torch_compile import traceable
 
@@ -32,7 +32,7 @@ _ONLY_LOOPBACK = (
 
 
 def _listen_on_loopback(host: str, port: int) -> socket.socket | None:
-    """Return None if the port is in use, so that torch tries it and raises its own error."""
+    """Return a listening socket, or None if the port is in use, so that torch tries it and raises its own error."""
     if host == "localhost" or host.startswith("127."):
         with contextlib.suppress(OSError, OverflowError):
             return socket.create_server(("127.0.0.1" if host == "localhost" else host, port), backlog=socket.SOMAXCONN)
@@ -44,20 +44,18 @@ def _filter_listening_sockets() -> None:
     option = struct.pack("HP", len(_ONLY_LOOPBACK), ctypes.addressof(program))
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # it is not a socket, or it has been closed
-            one = socket.socket(fileno=descriptor)
+            candidate = socket.socket(fileno=descriptor)
             try:
-                if one.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN) and one.getsockname()[0] in (
-                    "0.0.0.0",
-                    "::",
-                ):
-                    one.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, option)
+                is_listening = candidate.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+                if is_listening and candidate.getsockname()[0] in ("0.0.0.0", "::"):
+                    candidate.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, option)
             finally:
-                one.detach()
+                candidate.detach()
 
 
 @contextlib.contextmanager
 def _filtering() -> Iterator[None]:
-    """The store listens while its constructor waits for the other ranks, so a thread looks for its socket."""
+    """Filter the store's socket from a thread, because the store already listens while its constructor waits."""
     is_building = [True]
 
     def filter_meanwhile() -> None:
@@ -65,15 +63,16 @@ def _filtering() -> Iterator[None]:
             _filter_listening_sockets()
             time.sleep(0.01)
 
-    _thread.start_new_thread(notify, (filter_meanwhile,))
+    _thread.start_new_thread(call_safely, (filter_meanwhile,))
     try:
         yield
     finally:
         is_building.clear()
-        notify(_filter_listening_sockets)
+        call_safely(_filter_listening_sockets)
 
 
 def restrict(store_class: Any) -> None:
+    """Replace the constructor of TCPStore with one that listens on loopback only."""
     original = store_class.__init__
     takes_a_socket = "master_listen_fd" in (original.__doc__ or "")
 
@@ -88,9 +87,10 @@ def restrict(store_class: Any) -> None:
             listener = _listen_on_loopback(str(given.get("host_name")), given["port"]) if can_replace else None
             if listener:
                 port = listener.getsockname()[1]  # torch refuses port 0 together with a socket
-                args, kwargs = (
-                    ((args[0], port, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "port": port})
-                )
+                if len(args) > 1:
+                    args = (args[0], port, *args[2:])
+                else:
+                    kwargs["port"] = port
                 kwargs["master_listen_fd"] = listener.detach()
             else:
                 guard = _filtering()

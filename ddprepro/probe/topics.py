@@ -44,6 +44,8 @@ class Topic(str, Enum):
     MODEL_INPUTS = "inputs"
     RNG_STATE = "draws"
     STEP_LIMIT = "stopping"
+    COMPILED_CODE = "compiling"
+    DISPATCH_MODES = "modes"
     OTHER = "other"
 
 

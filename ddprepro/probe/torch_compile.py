@@ -1,21 +1,22 @@
 """Keeps the probe out of the way of torch.compile.
 
-The compiler skips the probe's files, so a call to an observer is a graph break. With `fullgraph=True` a graph break is
-an error. So the compiler may trace the few functions that torch calls directly, and they then call no observer.
+The compiler skips the probe's files, so a call to a callback is a graph break. With `fullgraph=True` a graph break is
+an error. So the compiler may trace the few functions that torch calls directly, and these then call no callback.
 """
 
 from __future__ import annotations
 
-import os
 import sys
 from types import CodeType
 from typing import Any, Callable, TypeVar
 
+from .library_frames import PROBE_FOLDER
+
 F = TypeVar("F", bound=Callable[..., Any])
 
-# The compiler does not skip this file, since it is not inside the probe's folder. warnings and logging pass over a
-# frame whose file's name has the words in brackets, so a stacklevel still finds the real caller.
-HIDDEN_FILE = f"{os.path.dirname(os.path.abspath(__file__))} (hidden, like importlib._bootstrap)"
+# The compiler does not skip this file name, because it is not inside the probe's folder. warnings and logging skip
+# a frame whose file name has the words in brackets, so their `stacklevel` still finds the real caller.
+HIDDEN_FILE = f"{PROBE_FOLDER} (hidden, like importlib._bootstrap)"
 _traceable_code: dict[CodeType, CodeType] = {}
 _compiler_state: Any = None  # the compiler's thread-local variables, once it is imported
 _skip_code: Callable[[CodeType], None] | None = None
@@ -52,24 +53,24 @@ def is_tracing_full_graph() -> bool:
 
 
 class _Slots:
-    """Compiled code runs none of the probe's, but it does repeat an assignment to an attribute after its graph."""
+    """An object whose attributes compiled code assigns. The compiler repeats such an assignment after the graph."""
 
 
 class _Trigger:
-    """It waits in a slot. When compiled code assigns a value there, this object is freed and calls the observer."""
+    """The value in a slot. When compiled code replaces it, it is freed and passes the new value to the callback."""
 
-    def __init__(self, slot: str, observer: Callable[[Any], None]) -> None:
-        self._slot, self._observer = slot, observer
+    def __init__(self, slot: str, callback: Callable[[Any], None]) -> None:
+        self._slot, self._callback = slot, callback
 
     def __del__(self) -> None:
         if not sys.is_finalizing():
             value = getattr(_slots, self._slot)
-            setattr(_slots, self._slot, _Trigger(self._slot, self._observer))
-            self._observer(value)
+            setattr(_slots, self._slot, _Trigger(self._slot, self._callback))
+            self._callback(value)
 
 
 _slots = _Slots()
-_step_observer: Callable[[Any], None] | None = None
+_step_callback: Callable[[Any], None] | None = None
 
 
 @_run_while_tracing
@@ -79,37 +80,37 @@ def _next_slot() -> str:
     tracer["ddprepro_steps"] = tracer.get("ddprepro_steps", 0) + 1
     slot = f"step_{tracer['ddprepro_steps']}"
     if not hasattr(_slots, slot):
-        setattr(_slots, slot, _Trigger(slot, sys.modules["torch._dynamo"].disable(_step_observer)))
+        setattr(_slots, slot, _Trigger(slot, sys.modules["torch._dynamo"].disable(_step_callback)))
     return slot
 
 
 @_run_while_tracing
 def _may_break_graph(optimizer_class: type) -> bool:
-    """torch's own optimizers break the graph in any case. A break would leave another one's step uncompiled."""
+    """Return True for torch's own optimizers, which break the graph anyway. Any other step must stay compiled."""
     return optimizer_class.__module__.startswith("torch.") and not is_tracing_full_graph()
 
 
-def step_hook(observer: Callable[[Any], None], is_after_step: bool) -> Callable[..., None]:
-    """Return a global hook for optimizers.
+def step_hook(callback: Callable[[Any], None], is_after_step: bool) -> Callable[..., None]:
+    """Return a global optimizer hook that calls `callback(optimizer)`.
 
-    For a step inside a graph, the observer of a post hook is called after the graph, and that of a pre hook never.
+    For a step inside a graph, the callback of a post hook runs after the graph, and that of a pre hook never runs.
     """
-    global _step_observer
+    global _step_callback
 
     def hook(optimizer: Any, *_: Any) -> None:
         if not is_tracing() or _may_break_graph(type(optimizer)):
-            observer(optimizer)
+            callback(optimizer)
         elif is_after_step:
             setattr(_slots, _next_slot(), optimizer)
 
     if is_after_step:
-        _step_observer = observer
+        _step_callback = callback
     return traceable(hook)
 
 
-def on_compiler_import(dynamo: Any) -> None:
+def connect(compiler_state: Any, skip_code: Callable[[CodeType], None]) -> None:
+    """Start to use the compiler's thread-local state and its `skip_code`, once the job has imported the compiler."""
     global _compiler_state, _skip_code
-    _compiler_state = getattr(dynamo.symbolic_convert, "tls", None)
-    _skip_code = dynamo.eval_frame.skip_code
+    _compiler_state, _skip_code = compiler_state, skip_code
     for code in _traceable_code.values():
-        dynamo.eval_frame.skip_code(code)
+        skip_code(code)

@@ -1,21 +1,19 @@
-"""Sees a thread wait on the handle of a collective or a transfer. That method is native, so no stack shows it."""
+"""Notes which threads are in `wait()` of a collective's handle. That method is native, so no stack shows it."""
 
 from __future__ import annotations
 
 import _thread
-import sys
 import weakref
 from typing import Any
 
-from .patching import observe, when_imported
+from . import patch_table
 
 waiting_threads: set[int] = set()
-_futures: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # those that a handle gave, by id
-_watches_futures = False
+_futures: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # from `Work.get_future`, by id
 
 
 def _before_wait(_: Any, *timeout: Any, **named_timeout: Any) -> None:
-    if not (timeout or named_timeout):  # a wait with a time limit of its own ends by itself
+    if not (timeout or named_timeout):  # A wait with its own time limit ends by itself.
         waiting_threads.add(_thread.get_ident())
 
 
@@ -28,20 +26,13 @@ def _before_future_wait(future: Any) -> None:
         waiting_threads.add(_thread.get_ident())
 
 
-def _got_future(future: Any, _: Any) -> None:
-    global _watches_futures
+def _after_get_future(future: Any, _: Any) -> None:
+    if not _futures:  # Only a job that asks a handle for its future pays for this patch.
+        patch_table.FUTURE_WAIT.observe(_before_future_wait, after=_after_wait, failed=_after_wait)
     _futures[id(future)] = future
-    if not _watches_futures:  # only a job that asks a handle for its future pays for this
-        _watches_futures = True
-        observe(sys.modules["torch"]._C.Future, "wait", _before_future_wait, after=_after_wait, failed=_after_wait)
-
-
-def _watch(_: Any) -> None:
-    native = sys.modules.get("torch._C._distributed_c10d") or sys.modules["torch.distributed"]  # the second before 1.8
-    observe(native.Work, "wait", before=_before_wait, after=_after_wait, failed=_after_wait)
-    if hasattr(native.Work, "get_future"):
-        observe(native.Work, "get_future", after=_got_future)
 
 
 def install() -> None:
-    when_imported("torch.distributed.distributed_c10d", _watch)
+    patch_table.WORK_WAIT.observe(_before_wait, after=_after_wait, failed=_after_wait)
+    patch_table.WORK_GET_FUTURE.observe(after=_after_get_future)
+    patch_table.FUTURE_WAIT.require(__name__)

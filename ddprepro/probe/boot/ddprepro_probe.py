@@ -1,4 +1,4 @@
-"""Makes the folder above importable under this name, on an interpreter that need not have ddprepro."""
+"""Makes the probe importable as `ddprepro_probe`, even on an interpreter that does not have ddprepro installed."""
 
 import importlib.util
 import os

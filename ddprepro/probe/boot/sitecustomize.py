@@ -17,7 +17,11 @@ def _start_probe() -> None:
 
 
 def _restore_path() -> None:
-    # With none set, a script's PYTHONPATH=$PYTHONPATH:src makes an empty entry, for the working folder, where ours is.
+    """Take this folder out of `sys.path`.
+
+    If PYTHONPATH was unset, a script's `PYTHONPATH=$PYTHONPATH:src` would have made an empty entry where this folder
+    now is. An empty entry means the working folder, so that is put in its place.
+    """
     was_empty = os.environ.get("DDPREPRO_NO_PYTHONPATH") and os.pathsep in os.environ["PYTHONPATH"]
     place = sys.path.index(_HERE)
     sys.path[place : place + 1] = [os.getcwd()] if was_empty else []

@@ -1,18 +1,20 @@
-"""What `ddprepro check` watches besides. These only read: no collective, no random number, no change to a tensor."""
+"""The observers that `ddprepro check` adds. They issue no collective, draw no random number and change no tensor."""
 
-from . import non_finite, step_counters, step_limit
-from .collectives import ddp_before_2_14
-from .collectives import flight_recorder_status
-from .collectives import collective_hooks
-from .collectives import process_groups
-from .collectives import timeouts_and_backends
-from .data import dataloader_epochs, loader_batches, model_inputs, rng_state, sampler_indices
+from ..callbacks import install_observers
+from ..topics import Topic
+from . import flush_files, non_finite, step_counters, step_limit
+from .collectives import (
+    autograd_graph,
+    collective_hooks,
+    ddp_before_2_14,
+    flight_recorder_status,
+    process_groups,
+    timeouts_and_backends,
+    user_collectives,
+)
+from .data import dataloader_epochs, dataset_identity, loader_batches, model_inputs, rng_state, sampler_indices
 from .processes import dataloader_worker_stacks, pickling_errors, shared_tensors
-from .training import ddp_forward
-from .training import object_origins
-from .training import checked_steps
-from .training import trained_models
-from .training import unwrapped_parameters
+from .training import checked_steps, ddp_forward, object_origins, trained_models, unwrapped_parameters
 from .weights import (
     buffer_broadcast,
     buffer_updates,
@@ -21,43 +23,48 @@ from .weights import (
     gradient_sync,
     hyperparameters,
     load_state_dict,
+    optimizer_inputs,
     parameter_checksums,
     unused_parameters,
 )
 
-_OF_CALLS = (
-    timeouts_and_backends,
-    step_counters,
-    process_groups,
-    collective_hooks,
-    ddp_before_2_14,
-    flight_recorder_status,
-    dataloader_worker_stacks,
-)
-_OF_PROCESSES = (object_origins, pickling_errors, shared_tensors, unused_parameters, checkpoint_writes)
-_OF_WEIGHTS = (
-    unwrapped_parameters,
-    trained_models,
-    fsdp_grad_clipping,
-    ddp_forward,
-    gradient_sync,
-    hyperparameters,
-    load_state_dict,
-    parameter_checksums,
-    non_finite,
-)
-_OF_DATA = (
-    buffer_broadcast,
-    buffer_updates,
-    dataloader_epochs,
-    sampler_indices,
-    loader_batches,
-    model_inputs,
-    rng_state,
-)
-
 
 def install() -> None:
-    # The last one may end the process, so the others see each step first.
-    for check in (*_OF_CALLS, *_OF_PROCESSES, *_OF_WEIGHTS, *_OF_DATA, checked_steps, step_limit):
-        check.install()
+    """Install the observers. When several have a callback for one event, they are called in this order."""
+    install_observers(
+        (timeouts_and_backends, Topic.TIMEOUTS),
+        (step_counters, Topic.STEP_COUNTERS),
+        (process_groups, Topic.PROCESS_GROUPS),
+        (collective_hooks, Topic.COLLECTIVES),
+        (user_collectives, Topic.USER_COLLECTIVES),
+        (flight_recorder_status, Topic.COLLECTIVE_STATUS),
+        (dataloader_worker_stacks, Topic.DATALOADER_WORKERS),
+        (object_origins, Topic.OBJECT_CREATION),
+        (pickling_errors, Topic.PICKLING),
+        (shared_tensors, Topic.SHARED_TENSORS),
+        (unused_parameters, Topic.UNUSED_PARAMETERS),
+        (checkpoint_writes, Topic.CHECKPOINT_WRITES),
+        (unwrapped_parameters, Topic.UNWRAPPED_PARAMETERS),
+        (trained_models, Topic.TRAINED_MODELS),
+        (fsdp_grad_clipping, Topic.GRADIENT_CLIPPING),
+        (ddp_forward, Topic.FORWARD_PASSES),
+        (gradient_sync, Topic.GRADIENT_SYNC),
+        (hyperparameters, Topic.HYPERPARAMETERS),
+        (load_state_dict, Topic.CHECKPOINT_LOADS),
+        (optimizer_inputs, Topic.OPTIMIZER_INPUTS),
+        (parameter_checksums, Topic.PARAMETERS),
+        (non_finite, Topic.NON_FINITE_VALUES),
+        (ddp_before_2_14, Topic.DDP_COLLECTIVES),
+        (autograd_graph, Topic.AUTOGRAD_GRAPH),
+        (buffer_broadcast, Topic.BUFFER_BROADCASTS),
+        (buffer_updates, Topic.BUFFER_UPDATES),
+        (dataset_identity, Topic.DATALOADER_EPOCHS),
+        (dataloader_epochs, Topic.DATALOADER_EPOCHS),
+        (sampler_indices, Topic.SAMPLER_INDICES),
+        (loader_batches, Topic.BATCHES),
+        (model_inputs, Topic.MODEL_INPUTS),
+        (rng_state, Topic.RNG_STATE),
+        (checked_steps, Topic.OPTIMIZER_STEPS),
+        (flush_files, Topic.STEP_LIMIT),
+        (step_limit, Topic.STEP_LIMIT),  # It must be last, because its callback never returns from the last step.
+    )

@@ -1,4 +1,4 @@
-"""--steps: writes out what a process has buffered, as Python would at exit, before the harness kills it."""
+"""Under --steps, writes out a process's buffered files, as Python would at exit, before the harness kills it."""
 
 from __future__ import annotations
 
@@ -10,55 +10,56 @@ import signal
 import sys
 from typing import Any, Sequence
 
-from .. import process_failures
-from .. import stack_snapshots
-from ..event_log import mark, publish, scratch_file
-from ..patching import notify, notify_all
+from .. import process_failures, stack_snapshots
+from ..callbacks import call_safely
+from ..event_log import create_marker, process_file, publish, scratch_file
+from ..probe_state import probe_state
 from ..protocol import ENDING_FILE, FLUSH_SIGNAL, FLUSHED_MARK, INHERITED, LIMIT_MARK, LOADER_WORKER_MARK
 
-_BUFFERED = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
+_BUFFERED_CLASSES = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
 # A file of one of these classes is not valid until it is closed. An archive comes before the compressor under it.
-_ARCHIVES = (
-    *(("tarfile", "TarFile"), ("zipfile", "ZipFile"), ("h5py", "File")),
-    *(("gzip", "GzipFile"), ("bz2", "BZ2File"), ("lzma", "LZMAFile")),
-)
-_inherited: set[tuple[int, int]] = set()  # the descriptor and the inode of each file that was open at the fork
-_is_loader_worker = _has_answered = False
+_ARCHIVE_CLASSES = ("tarfile.TarFile", "zipfile.ZipFile", "h5py.File", "gzip.GzipFile", "bz2.BZ2File", "lzma.LZMAFile")
+_inherited_files: set[tuple[int, int]] = set()  # the descriptor and the inode of each file that was open at the fork
 
 
-def _identity(descriptor: int) -> tuple[int, int]:
-    return descriptor, os.fstat(descriptor).st_ino
+class _State:
+    is_loader_worker = False
+    has_flushed_for_the_end = False
+
+
+_state = probe_state.section(_State)
 
 
 def _note_inherited_files() -> None:
-    """A forked child has a copy of its parent's buffers, and to flush that copy would write the data twice."""
+    """Note the files whose buffers this forked child shares with its parent. A flush would write their data twice."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):  # the listing's own descriptor is closed by now
-            if descriptor > 2:  # multiprocessing flushes the standard streams before it forks
-                _inherited.add(_identity(descriptor))
+        with contextlib.suppress(OSError):  # The listing's own descriptor is closed by now.
+            if descriptor > 2:  # multiprocessing flushes the standard streams before it forks.
+                _inherited_files.add((descriptor, os.fstat(descriptor).st_ino))
 
 
-def _instances(kinds: Sequence[Any]) -> list[Any]:
-    """Return the objects whose type is exactly one of these, in the order of the types. A subclass is user code."""
-    gc.unfreeze()  # get_objects leaves out what gc.freeze has set aside
-    order = {id(kind): place for place, kind in enumerate(kinds)}
-    return sorted((one for one in gc.get_objects() if id(type(one)) in order), key=lambda one: order[id(type(one))])
+def _instances_of(classes: Sequence[Any]) -> list[Any]:
+    """Return the objects whose type is exactly one of these, in the order of the classes. A subclass is user code."""
+    gc.unfreeze()  # get_objects leaves out what gc.freeze has set aside.
+    order = {id(file_class): index for index, file_class in enumerate(classes)}
+    return sorted((obj for obj in gc.get_objects() if id(type(obj)) in order), key=lambda obj: order[id(type(obj))])
 
 
 def _is_inherited(file: Any) -> bool:
     for stream in (file, getattr(file, "fp", file), getattr(file, "fileobj", file)):
         with contextlib.suppress(AttributeError, OSError, ValueError):
-            return _identity(stream.fileno()) in _inherited
+            return (stream.fileno(), os.fstat(stream.fileno()).st_ino) in _inherited_files
     return False
 
 
-def open_archives() -> list[Any]:
-    return _instances([getattr(sys.modules[module], name, None) for module, name in _ARCHIVES if module in sys.modules])
+def find_open_archives() -> list[Any]:
+    names = (name.split(".") for name in _ARCHIVE_CLASSES)
+    return _instances_of([getattr(sys.modules[module], name, None) for module, name in names if module in sys.modules])
 
 
 def flush_files(archives: Sequence[Any] = ()) -> None:
-    """Flush every buffered file, and then close the archives. A file that is closed or in use raises, and is left."""
-    for files, method in ((_instances(_BUFFERED), "flush"), (archives, "close")):
+    """Flush every buffered file, and then close the archives. A file that is closed or in use is left as it is."""
+    for files, method in ((_instances_of(_BUFFERED_CLASSES), "flush"), (archives, "close")):
         for file in files:
             with contextlib.suppress(OSError, ValueError, RuntimeError):
                 if not _is_inherited(file):
@@ -68,35 +69,33 @@ def flush_files(archives: Sequence[Any] = ()) -> None:
 
 
 def flush_if_job_is_ending(archives: Sequence[Any] = ()) -> None:
-    global _has_answered
-    if not _has_answered and os.path.exists(scratch_file(ENDING_FILE)):
-        _has_answered = True
+    if not _state.has_flushed_for_the_end and os.path.exists(scratch_file(ENDING_FILE)):
+        _state.has_flushed_for_the_end = True
         flush_files(archives)
-        if _is_loader_worker:
-            notify_all(process_failures.worker_end_observers)
-        mark(FLUSHED_MARK)
+        if _state.is_loader_worker:
+            process_failures.on_loader_worker_end.notify()
+        create_marker(FLUSHED_MARK)
 
 
 def _on_flush_signal(*_: Any) -> None:
-    notify(publish, INHERITED, sorted(_inherited))
-    if _is_loader_worker:
-        mark(LOADER_WORKER_MARK)
-    notify(flush_if_job_is_ending if os.path.exists(scratch_file(ENDING_FILE)) else flush_files)
+    call_safely(publish, INHERITED, sorted(_inherited_files))
+    if _state.is_loader_worker:
+        create_marker(LOADER_WORKER_MARK)
+    call_safely(flush_if_job_is_ending if os.path.exists(scratch_file(ENDING_FILE)) else flush_files)
 
 
-def _on_stack_sample(_: Any) -> None:
-    """A rank that waits in a collective runs no signal handler. One that is at the limit has a thread for this."""
-    if not os.path.exists(scratch_file(f"{os.getpid()}.{LIMIT_MARK}")):
+def _on_stack_snapshot(_: Any) -> None:
+    """Flush from the snapshot thread, because a rank that waits in a collective runs no signal handler."""
+    if not os.path.exists(process_file(LIMIT_MARK)):  # A rank at the step limit has its own thread for this.
         flush_if_job_is_ending()
 
 
-def _on_loader_worker(_: Any) -> None:
-    global _is_loader_worker
-    _is_loader_worker = True
+def _on_loader_worker_start(_: Any) -> None:
+    _state.is_loader_worker = True
 
 
-def install() -> None:
+def flush_on_request() -> None:
     signal.signal(FLUSH_SIGNAL, _on_flush_signal)
     os.register_at_fork(after_in_child=_note_inherited_files)
-    stack_snapshots.progress_reporters.append(_on_stack_sample)
-    process_failures.loader_worker_observers.append(_on_loader_worker)
+    stack_snapshots.on_snapshot.add(_on_stack_snapshot)
+    process_failures.on_loader_worker_start.add(_on_loader_worker_start)

@@ -1,172 +1,158 @@
-"""Counts a rank's batches, forwards and backward passes, which tell why it fell out of step with the others."""
+"""Counts a rank's batches, forward passes and backward passes. They show why its collectives differ from others'."""
 
 from __future__ import annotations
 
-import sys
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any, Callable
 
-from .. import stack_frames
-from .. import stack_snapshots
-from .. import training_events
+from .. import patch_table, stack_frames, stack_snapshots, training_events
+from ..callbacks import Callbacks
 from ..collective_ring_buffer import StepCounters
-from ..patching import notify_all, observe, when_imported
+from ..probe_state import probe_state
 from ..protocol import Progress
-from ..topics import Topic
 from .data import dataloader_epochs
+from .data.dataloader_epochs import LoaderEpoch
 from .training import ddp_forward
 
-TOPIC = Topic.STEP_COUNTERS
+# These are the indices of the fields of StepCounters.
 _STEPS, _BATCHES, _FORWARDS, BACKWARDS, _DROPPED_BATCHES, _DROPPED_FORWARDS = range(6)
-_CUT_OFF, _UNSYNCHRONISED, _RAISED, _PASS_BATCHES, _WHOLE_PASS, _EXHAUSTED = range(6, 12)
-
-counts = [0] * len(StepCounters._fields)  # a list, since every collective copies it
+_WITHOUT_ALLREDUCE, _UNDER_NO_SYNC, _RAISED, _EPOCH_BATCHES, _FULL_EPOCH_BATCHES, _EXHAUSTED = range(6, 12)
 
 
-class _Now:
-    moves = 0  # anything that shows progress
-    collectives = 0
-    collectives_before_backward = 0
-    backward_depth = 0  # reentrant checkpointing nests them
-    backward_caller: FrameType | None = None  # a GPU's backward runs on a thread that has no frames of the user's
-    unused_batch: dataloader_epochs.Pass | None = None  # where the latest came from, until a backward follows it
-    feeding: dataloader_epochs.Pass | None = None
-    unused_forward = False
-    in_forward = False
-    synchronising = True
-    unreduced_at: tuple[CodeType, int] | None = None  # the latest backward that made no collective
-    reductions = 0  # backward passes that made a collective
-    last_reduction = 0  # the number of the latest, among all backward passes
+class _State:
+    def __init__(self) -> None:
+        self.counts = [0] * len(StepCounters._fields)  # It is a plain list, because every collective copies it.
+        self.progress_events = 0  # batches, backward passes, steps and transfers
+        self.collectives = self.collectives_before_backward = 0
+        self.backward_depth = 0  # Reentrant checkpointing nests backward passes.
+        self.backward_caller: FrameType | None = None  # On a GPU, backward runs in a thread without the user's frames.
+        self.pending_batch: LoaderEpoch | None = None  # the source of a batch that no backward pass has followed yet
+        self.training_epoch: LoaderEpoch | None = None
+        self.has_pending_forward = self.in_forward = False
+        self.is_sync_enabled = True
+        self.unreduced_at: stack_frames.Position | None = None  # the latest backward pass that issued no collective
+        self.reductions = 0  # backward passes that issued a collective
+        self.last_reduction = 0  # the number of the latest of these, among all backward passes
 
 
-now = _Now()
-# Told of a change that no collective may follow, as when a rank skips its last batch and exits.
-change_observers: list[Callable[[], None]] = []
-backward_observers: list[Callable[[Any], None]] = []  # given what it starts from
-after_backward_observers: list[Callable[[], None]] = []
+state = probe_state.section(_State)
+# This reports a change that may be followed by no collective, as when a rank skips its last batch and exits.
+on_change: Callbacks[Callable[[], None]] = Callbacks()
+before_backward: Callbacks[Callable[[Any], None]] = Callbacks()  # given the loss, or a sequence of tensors
+after_backward: Callbacks[Callable[[], None]] = Callbacks()
 
 
-def _changed() -> None:
-    notify_all(change_observers)
+def _drop_pending_forward() -> None:
+    if state.has_pending_forward:
+        state.counts[_DROPPED_FORWARDS] += 1
+        state.counts[_RAISED] += state.in_forward
+        state.has_pending_forward = state.in_forward = False
+        on_change.notify()
 
 
-def _close_forward() -> None:
-    if now.unused_forward:
-        counts[_DROPPED_FORWARDS] += 1
-        counts[_RAISED] += now.in_forward
-        now.unused_forward = now.in_forward = False
-        _changed()
+def _drop_pending_batch(epoch: LoaderEpoch) -> None:
+    if epoch is state.training_epoch:
+        _drop_pending_forward()
+        state.counts[_DROPPED_BATCHES] += state.pending_batch is epoch
 
 
-def _close_batch(source: dataloader_epochs.Pass) -> None:
-    if source is now.feeding:
-        _close_forward()
-        counts[_DROPPED_BATCHES] += now.unused_batch is source
+def _on_batch(epoch: LoaderEpoch, _: Any) -> None:
+    state.progress_events += 1
+    if state.has_pending_forward or state.pending_batch:
+        _drop_pending_batch(epoch)
+    state.pending_batch = epoch
+    if epoch is state.training_epoch:
+        state.counts[_BATCHES] += 1
+        state.counts[_EPOCH_BATCHES] = epoch.batches
 
 
-def _fetched(source: dataloader_epochs.Pass, _: Any) -> None:
-    now.moves += 1
-    if now.unused_forward or now.unused_batch:
-        _close_batch(source)
-    now.unused_batch = source
-    if source is now.feeding:
-        counts[_BATCHES] += 1
-        counts[_PASS_BATCHES] = source.batches
+def _on_epoch_end(epoch: LoaderEpoch) -> None:
+    _drop_pending_batch(epoch)
+    if epoch is state.pending_batch:
+        state.pending_batch = None
+    if epoch is state.training_epoch:
+        state.counts[_FULL_EPOCH_BATCHES] = epoch.batches
+        state.counts[_EXHAUSTED] = 1
+        on_change.notify()
 
 
-def _ran_out(source: dataloader_epochs.Pass) -> None:
-    _close_batch(source)
-    if source is now.unused_batch:
-        now.unused_batch = None
-    if source is now.feeding:
-        counts[_WHOLE_PASS], counts[_EXHAUSTED] = source.batches, 1
-        _changed()
+def _set_training_epoch(epoch: LoaderEpoch) -> None:
+    """Count the epoch's batches so far. Only a backward pass shows that an epoch is used for training."""
+    if not epoch.has_reached_backward:
+        epoch.has_reached_backward = True
+        state.counts[_BATCHES] += epoch.batches
+        state.counts[_DROPPED_BATCHES] += epoch.batches - 1
+    state.training_epoch = epoch
+    state.counts[_EPOCH_BATCHES] = epoch.batches
+    state.counts[_EXHAUSTED] = epoch.exhausted
 
 
-def _feed_from(source: dataloader_epochs.Pass) -> None:
-    """Only a backward shows that a pass is training, so its batches so far are counted now."""
-    if not source.has_fed:
-        source.has_fed = True
-        counts[_BATCHES] += source.batches
-        counts[_DROPPED_BATCHES] += source.batches - 1
-    now.feeding, counts[_PASS_BATCHES], counts[_EXHAUSTED] = source, source.batches, source.exhausted
+def _on_training_forward(ddp: Any, _: Any) -> None:
+    if state.has_pending_forward:
+        _drop_pending_forward()
+    state.counts[_FORWARDS] += 1
+    state.has_pending_forward = True
+    state.is_sync_enabled = ddp.require_backward_grad_sync
+    state.in_forward = patch_table.DDP_FORWARD_END.is_installed
 
 
-def _forward(ddp: Any, _: Any) -> None:
-    if now.unused_forward:
-        _close_forward()
-    counts[_FORWARDS] += 1
-    now.unused_forward, now.synchronising = True, ddp.require_backward_grad_sync
-    now.in_forward = hasattr(type(ddp), "_check_sync_bufs_post_fwd")  # or its end cannot be seen
+def _on_forward_end(*_: Any, **__: Any) -> None:
+    state.in_forward = False
 
 
-def _forward_returned(*_: Any, **__: Any) -> None:
-    now.in_forward = False
-
-
-def _backward(tensors: Any = None, *_: Any, **__: Any) -> None:
-    now.backward_depth += 1
-    if now.backward_depth > 1:
+def _before_backward(tensors: Any = None, *_: Any, **__: Any) -> None:
+    state.backward_depth += 1
+    if state.backward_depth > 1:
         return
-    now.moves += 1
-    counts[BACKWARDS] += 1
-    if now.unused_batch and now.unused_batch is not now.feeding:
-        _feed_from(now.unused_batch)
-    now.unused_batch, now.unused_forward = None, False
-    now.backward_caller = sys._getframe(2)  # past the wrapper
-    notify_all(backward_observers, tensors)
-    now.collectives_before_backward = now.collectives
+    state.progress_events += 1
+    state.counts[BACKWARDS] += 1
+    if state.pending_batch and state.pending_batch is not state.training_epoch:
+        _set_training_epoch(state.pending_batch)
+    state.pending_batch = None
+    state.has_pending_forward = False
+    state.backward_caller = stack_frames.caller_frame()
+    before_backward.notify(tensors)
+    state.collectives_before_backward = state.collectives
 
 
-def _leave_backward(kind_if_unreduced: int) -> None:
-    now.backward_depth -= 1
-    if now.backward_depth:
+def _end_backward(counter_if_unreduced: int) -> None:
+    state.backward_depth -= 1
+    if state.backward_depth:
         return
-    caller, now.backward_caller = now.backward_caller, None
-    if after_backward_observers:
-        notify_all(after_backward_observers)
-    if now.collectives == now.collectives_before_backward:
-        counts[kind_if_unreduced] += 1
-        if now.collectives:  # or there is no peer to compare with
-            now.unreduced_at = stack_frames.own_line(caller)
-            notify_all(change_observers)
-    else:
-        now.reductions, now.last_reduction = now.reductions + 1, counts[BACKWARDS]
+    caller, state.backward_caller = state.backward_caller, None
+    if after_backward.functions:
+        after_backward.notify()
+    if state.collectives != state.collectives_before_backward:
+        state.reductions += 1
+        state.last_reduction = state.counts[BACKWARDS]
+        return
+    state.counts[counter_if_unreduced] += 1
+    if state.collectives:  # Otherwise there is no other rank to compare with.
+        state.unreduced_at = stack_frames.user_position(caller)
+        on_change.notify()
 
 
-def _backward_returned(*_: Any, **__: Any) -> None:
-    _leave_backward(_CUT_OFF if now.synchronising else _UNSYNCHRONISED)
+def _after_backward(*_: Any, **__: Any) -> None:
+    _end_backward(_WITHOUT_ALLREDUCE if state.is_sync_enabled else _UNDER_NO_SYNC)
 
 
-def _backward_failed(*_: Any, **__: Any) -> None:
-    _leave_backward(_RAISED)
+def _after_step(_: Any, steps: int) -> None:
+    state.progress_events += 1
+    state.counts[_STEPS] = steps
 
 
-def _stepped(_: Any, steps: int) -> None:
-    now.moves += 1
-    counts[_STEPS] = steps
-
-
-def _report(progress: Progress) -> None:
-    progress.moves = now.moves + now.collectives
-    progress.batches, progress.whole_pass = counts[_PASS_BATCHES] or None, counts[_WHOLE_PASS] or None
-    progress.exhausted = bool(counts[_EXHAUSTED])
-
-
-def _watch_autograd(module: Any) -> None:
-    observe(module, "backward", before=_backward, after=_backward_returned, failed=_backward_failed)
-
-
-def _watch_wrappers(module: Any) -> None:
-    if hasattr(module.DistributedDataParallel, "_check_sync_bufs_post_fwd"):
-        observe(module.DistributedDataParallel, "_check_sync_bufs_post_fwd", before=_forward_returned)
+def _report_progress(progress: Progress) -> None:
+    progress.moves = state.progress_events + state.collectives
+    progress.batches = state.counts[_EPOCH_BATCHES] or None
+    progress.whole_pass = state.counts[_FULL_EPOCH_BATCHES] or None
+    progress.exhausted = bool(state.counts[_EXHAUSTED])
 
 
 def install() -> None:
-    when_imported("torch.autograd", _watch_autograd)
-    when_imported("torch.nn.parallel.distributed", _watch_wrappers)
-    ddp_forward.training_observers.append(_forward)
-    dataloader_epochs.batch_observers.append(_fetched)
-    dataloader_epochs.end_observers.append(_ran_out)
-    training_events.step_observers.append(_stepped)
-    stack_snapshots.progress_reporters.append(_report)
+    patch_table.BACKWARD.observe(_before_backward, _after_backward, failed=lambda *_, **__: _end_backward(_RAISED))
+    patch_table.DDP_FORWARD_END.observe(before=_on_forward_end)
+    ddp_forward.on_training_forward.add(_on_training_forward)
+    dataloader_epochs.on_batch.add(_on_batch)
+    dataloader_epochs.on_epoch_end.add(_on_epoch_end)
+    training_events.after_step.add(_after_step)
+    stack_snapshots.on_snapshot.add(_report_progress)

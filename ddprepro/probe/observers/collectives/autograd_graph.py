@@ -1,6 +1,6 @@
-"""Whether a backward goes through the result of a collective that autograd does not see.
+"""Finds a backward pass that goes through the result of a collective that autograd does not know about.
 
-The tensor's node is marked in its `metadata`, which keeps no graph alive, and the next backward's graph is searched.
+The result's node is marked in its `metadata`, which keeps no graph alive. The next backward pass's graph is searched.
 """
 
 from __future__ import annotations
@@ -9,175 +9,183 @@ import sys
 from collections import Counter
 from typing import Any, NamedTuple
 
-from ... import device_reads, stack_frames
-from ...checksums import is_plain
-from ...event_log import measure
+from ... import device_reads, patch_table, stack_frames
+from ...checksums import is_readable
+from ...event_log import log_measurement
+from ...probe_state import probe_state
 from ...protocol import Frame, GradientDropped
-from ...topics import Topic
 from .. import step_counters
 from ..training import trained_models
-from .call_sites import Site
-from .collective_log import Group
+from .call_sites import KnownSite
+from .collective_log import GroupLog
 
-TOPIC = Topic.AUTOGRAD_GRAPH
-_KEY = "ddprepro"
-_MAX_SEARCHES = 4  # for one site
+_METADATA_KEY = "ddprepro"
+_MAX_SEARCHES_PER_SITE = 4
 _MAX_NODES = 100_000
-_SUM = 2  # among the reductions of torch's losses
-_KEEPS_THE_SCALE = ("Add", "Sub", "Clone", "View", "Squeeze", "Unsqueeze", "ToCopy", "Alias", "Sum", "Mean", "Warn")
+_SUM_REDUCTION = 2  # the value of reduction="sum" in torch's losses
+_SCALE_PRESERVING = ("Add", "Sub", "Clone", "View", "Squeeze", "Unsqueeze", "ToCopy", "Alias", "Sum", "Mean", "Warn")
 
 
 class _Mark(NamedTuple):
+    """The facts about a collective that are stored on the autograd node of its tensor."""
+
     site: int
     operation: str
     averages: bool
-    is_a_sum: bool  # over the samples
-    output: int  # of the node's
+    is_sum_over_samples: bool
+    output_number: int
     shape: tuple[int, ...]
-    ranks: int
-    is_data_parallel: bool  # a wrapper averages gradients over the same ranks
-    next_node: int | None  # the sequence number of the first node made after the call
+    group_size: int
+    is_data_parallel: bool  # A wrapper averages gradients over the same ranks.
+    next_sequence_number: int | None  # of the first node that is created after the collective
     position: Frame | None
 
 
-class _Seen:
-    crosses = False  # with no wrapper over those ranks, that is tensor parallelism
+class _State:
+    activations_cross_ranks = False  # With no wrapper over those ranks, that is tensor parallelism.
 
 
-seen = _Seen()
-_searches: Counter[int] = Counter()
-_marked: set[int] = set()  # the sites, since the last backward
+state = probe_state.section(_State)
+_searches_by_site: Counter[int] = probe_state.container(Counter)
+_marked_sites: set[int] = probe_state.container(set)  # since the last backward pass
 
 
-def is_data_parallel(group: Group) -> bool:
-    return any(model.identity.group == sorted(group.members) for model in trained_models.wrapped.values())
+def is_data_parallel(log: GroupLog) -> bool:
+    return any(model.model_id.group == sorted(log.members) for model in trained_models.wrapped_models.values())
 
 
-def leaves_under(tensor: Any) -> set[int]:
-    """The ids of the parameters that it was computed from."""
-    found, waiting = {tensor.grad_fn}, [tensor.grad_fn]
-    while waiting and len(found) < _MAX_NODES:
-        new = {node for node, _ in waiting.pop().next_functions if node is not None} - found
-        found |= new
-        waiting += new
-    return {id(node.variable) for node in found if node.name().endswith("AccumulateGrad")}
+def parameter_ids_under(tensor: Any) -> set[int]:
+    """Return the ids of the parameters that the tensor was computed from."""
+    nodes, unvisited = {tensor.grad_fn}, [tensor.grad_fn]
+    while unvisited and len(nodes) < _MAX_NODES:
+        new_nodes = {node for node, _ in unvisited.pop().next_functions if node is not None} - nodes
+        nodes |= new_nodes
+        unvisited += new_nodes
+    return {id(node.variable) for node in nodes if node.name().endswith("AccumulateGrad")}
 
 
-def mark(group: Group, site: Site, operation: str, tensor: Any, reduce: str) -> None:
+def mark_result(log: GroupLog, site: KnownSite, operation: str, tensor: Any, reduce: str) -> None:
     adds = operation == "all_reduce" and reduce in ("", "SUM", "AVG")
-    if not (adds or operation == "all_gather") or _searches[site.number] >= _MAX_SEARCHES:
+    if not (adds or operation == "all_gather") or _searches_by_site[site.number] >= _MAX_SEARCHES_PER_SITE:
         return
-    torch = sys.modules["torch"]
-    counter = getattr(getattr(torch._C, "_autograd", None), "_get_sequence_nr", None)
-    tensor.grad_fn.metadata[_KEY] = _Mark(
+    node, next_sequence_number = tensor.grad_fn, patch_table.AUTOGRAD_SEQUENCE_NUMBER.get()
+    node.metadata[_METADATA_KEY] = _Mark(
         site.number,
         operation,
         reduce == "AVG",
-        tensor.grad_fn.name().startswith("Sum") or getattr(tensor.grad_fn, "_saved_reduction", None) == _SUM,
+        node.name().startswith("Sum") or getattr(node, "_saved_reduction", None) == _SUM_REDUCTION,
         tensor.output_nr,
         tuple(tensor.shape),
-        len(group.members) or torch.distributed.get_world_size(),
-        is_data_parallel(group),
-        counter() if counter and hasattr(tensor.grad_fn, "_sequence_nr") else None,
-        stack_frames.user_position(),
+        len(log.members) or sys.modules[patch_table.C10D].get_world_size(),
+        is_data_parallel(log),
+        next_sequence_number() if next_sequence_number and hasattr(node, "_sequence_nr") else None,
+        stack_frames.user_frame(),
     )
-    _marked.add(site.number)
-    if _backward not in step_counters.backward_observers:  # most jobs never pay for it
-        step_counters.backward_observers.append(_backward)
+    _marked_sites.add(site.number)
+    step_counters.before_backward.add(_before_backward)  # It is added only now, so that most jobs never pay for it.
 
 
-def _paths(root: Any) -> list[tuple[_Mark, list[Any]]]:
-    """For each use of a marked tensor after its collective, the nodes from there up to the loss."""
-    found: list[tuple[_Mark, list[Any]]] = []
-    if _KEY in root.grad_fn.metadata:
-        found.append((root.grad_fn.metadata[_KEY], []))
-    users, waiting = {root.grad_fn: None}, [root.grad_fn]
-    while waiting and len(users) < _MAX_NODES:
-        user = waiting.pop()
-        for node, output in user.next_functions:
-            own = None if node is None else node.metadata.get(_KEY)
-            if own and own.output == output and (own.next_node is None or user._sequence_nr() >= own.next_node):
-                path = [user]
-                while users[path[-1]] is not None:
-                    path.append(users[path[-1]])
-                found.append((own, path))
-            if node is not None and node not in users:
-                users[node] = user
-                waiting.append(node)
-    return found
+def _paths_to_loss(loss: Any) -> list[tuple[_Mark, list[Any]]]:
+    """Return, for each use of a marked tensor after its collective, the mark and the nodes from there to the loss."""
+    paths: list[tuple[_Mark, list[Any]]] = []
+    if _METADATA_KEY in loss.grad_fn.metadata:
+        paths.append((loss.grad_fn.metadata[_METADATA_KEY], []))
+    consumers, unvisited = {loss.grad_fn: None}, [loss.grad_fn]
+    while unvisited and len(consumers) < _MAX_NODES:
+        consumer = unvisited.pop()
+        for node, output_number in consumer.next_functions:
+            mark = None if node is None else node.metadata.get(_METADATA_KEY)
+            if mark and mark.output_number == output_number and _is_after_collective(consumer, mark):
+                path = [consumer]
+                while consumers[path[-1]] is not None:
+                    path.append(consumers[path[-1]])
+                paths.append((mark, path))
+            if node is not None and node not in consumers:
+                consumers[node] = consumer
+                unvisited.append(node)
+    return paths
 
 
-def _constant(node: Any) -> float | None:
-    """What a product or a quotient is by, if that is a number on the host."""
-    if not node.name().startswith(("Mul", "Div")) or sum(one is not None for one, _ in node.next_functions) > 1:
+def _is_after_collective(node: Any, mark: _Mark) -> bool:
+    return mark.next_sequence_number is None or node._sequence_nr() >= mark.next_sequence_number
+
+
+def _constant_operand(node: Any) -> float | None:
+    """Return the number by which the node multiplies or divides, if that number is on the host."""
+    if not node.name().startswith(("Mul", "Div")) or sum(edge is not None for edge, _ in node.next_functions) > 1:
         return None
     if getattr(getattr(node, "_raw_saved_other", None), "unpack_hook", None):
-        return None  # to read it would make a checkpoint compute again
+        return None  # Reading it would make activation checkpointing recompute.
     other: Any = getattr(node, "_saved_other", None)
-    if is_plain(other):
+    if is_readable(other):
         other = other.item() if other.device.type == "cpu" and other.numel() == 1 else None
     return other if type(other) in (int, float) and other else None
 
 
-def _is_made_up_for(own: _Mark, path: list[Any]) -> bool:
-    """The loss is multiplied by the number of ranks."""
+def _is_multiplied_by_group_size(mark: _Mark, path: list[Any]) -> bool:
+    """Return True if the loss is multiplied by the number of ranks, which makes up for the lost gradient."""
     for node in reversed(path):
-        if not node.name().startswith(("Mul", "Div", *_KEEPS_THE_SCALE)):
+        if not node.name().startswith(("Mul", "Div", *_SCALE_PRESERVING)):
             break
-        if node.name().startswith("Mul") and _constant(node) == own.ranks:
+        if node.name().startswith("Mul") and _constant_operand(node) == mark.group_size:
             return True
     return False
 
 
-def _is_a_summed_loss(own: _Mark, path: list[Any]) -> bool:
-    """Backward from the ranks' sum gives each its own gradient, just as if the sum had been made only for the log."""
-    if own.averages or any(length > 1 for length in own.shape):
+def _is_a_summed_loss(mark: _Mark, path: list[Any]) -> bool:
+    """Return True if the loss is the ranks' sum. Each rank then gets its own gradient, as without the collective."""
+    if mark.averages or any(length > 1 for length in mark.shape):
         return False
     for node in path:
-        name, constant = node.name(), _constant(node)
-        # A mean that is divided by some other number is being accumulated; a sum is being made a mean.
-        if name.startswith("Div") and (not constant or constant == own.ranks or own.is_a_sum):
+        name, constant = node.name(), _constant_operand(node)
+        # A mean that is divided by another number is being accumulated. A sum that is divided is being made a mean.
+        if name.startswith("Div") and (not constant or constant == mark.group_size or mark.is_sum_over_samples):
             return False
-        if name.startswith("Mul") and constant == 1 / own.ranks:
+        if name.startswith("Mul") and constant == 1 / mark.group_size:
             return False
-        if not name.startswith(("Mul", "Div", *_KEEPS_THE_SCALE)):
+        if not name.startswith(("Mul", "Div", *_SCALE_PRESERVING)):
             return False
     return True
 
 
-def _use_of_gathered(own: _Mark, path: list[Any]) -> Any:
-    """The gathered tensors are not in the graph, but their place is: an operand with no gradient, of their size."""
-    rows = own.ranks * (own.shape or (1,))[0]
+def _use_of_gathered_tensors(mark: _Mark, path: list[Any]) -> Any:
+    """Find an operand that has no gradient and the size of the gathered tensors, which are not in the graph."""
+    rows = mark.group_size * (mark.shape or (1,))[0]
     for node in path:
-        constants = sum(one is None for one, _ in node.next_functions)
-        if node.name().startswith(("Cat", "Stack")) and constants == own.ranks - 1 == len(node.next_functions) - 1:
+        constants = sum(edge is None for edge, _ in node.next_functions)
+        if node.name().startswith(("Cat", "Stack")) and constants + 1 == mark.group_size == len(node.next_functions):
             return "gathered_with_own"
-        shapes = [one.shape for one in getattr(node, "_input_metadata", ())]
+        shapes = [metadata.shape for metadata in getattr(node, "_input_metadata", ())]
         if node.name().startswith(("Mm", "Bmm")) and constants and any(rows in shape for shape in shapes):
             return "gathered"
     return None
 
 
-def _judge(own: _Mark, path: list[Any]) -> None:
-    if own.operation == "all_gather":
-        how = _use_of_gathered(own, path)
+def _report_dropped_gradient(mark: _Mark, path: list[Any]) -> None:
+    if mark.operation == "all_gather":
+        use = _use_of_gathered_tensors(mark, path)
     else:
-        # Without sequence numbers, a scalar that was used before it was summed for the log looks the same.
-        is_doubtful = own.next_node is None and not own.shape
-        how = None if is_doubtful or _is_a_summed_loss(own, path) else "reduced"
-    if how and not own.is_data_parallel:
-        seen.crosses = True
-    elif how and (how == "gathered" or not _is_made_up_for(own, path)) and _searches[own.site] <= _MAX_SEARCHES:
-        _searches[own.site] = _MAX_SEARCHES + 1
-        measure(GradientDropped(how, own.ranks, own.position, stack_frames.user_position()))
+        # Without sequence numbers, a scalar that was used first, and then summed for the log, looks the same.
+        is_ambiguous = mark.next_sequence_number is None and not mark.shape
+        use = None if is_ambiguous or _is_a_summed_loss(mark, path) else "reduced"
+    is_reported = _searches_by_site[mark.site] > _MAX_SEARCHES_PER_SITE
+    if use and not mark.is_data_parallel:
+        state.activations_cross_ranks = True
+    elif use and not is_reported and (use == "gathered" or not _is_multiplied_by_group_size(mark, path)):
+        _searches_by_site[mark.site] = _MAX_SEARCHES_PER_SITE + 1
+        log_measurement(GradientDropped(use, mark.group_size, mark.position, stack_frames.user_frame()))
 
 
-def _backward(tensors: Any) -> None:
-    if not _marked:
+def _before_backward(tensors: Any) -> None:
+    if not _marked_sites:
         return
-    _searches.update(_marked)
-    _marked.clear()
-    for root in tensors if type(tensors) in (list, tuple) else [tensors]:
-        if getattr(root, "grad_fn", None) is not None and not device_reads.is_capturing():
-            for own, path in _paths(root):
-                _judge(own, path)
+    _searches_by_site.update(_marked_sites)
+    _marked_sites.clear()
+    for loss in tensors if type(tensors) in (list, tuple) else [tensors]:
+        if getattr(loss, "grad_fn", None) is not None and not device_reads.is_capturing():
+            for mark, path in _paths_to_loss(loss):
+                _report_dropped_gradient(mark, path)
+
+
+def install() -> None:
+    patch_table.AUTOGRAD_SEQUENCE_NUMBER.require(__name__)

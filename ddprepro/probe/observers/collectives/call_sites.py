@@ -1,4 +1,4 @@
-"""Where a collective is called from. Each place is described once, and is then known by its number."""
+"""Identifies the stack from which a collective is called. Each stack is logged once, and then known by a number."""
 
 from __future__ import annotations
 
@@ -16,83 +16,86 @@ from .. import step_counters
 
 _MAX_SITES = 1000
 _MAX_FRAMES = 8
-_LOOP = re.compile(r"\bfor \(?(\w+)[\w, ()]* in (.*)")
-_LINES_UP_TO_A_LOOP = 12
+_FOR_LOOP = re.compile(r"\bfor \(?(\w+)[\w, ()]* in (.*)")
+_MAX_LINES_UP_TO_LOOP = 12
 
 
-class _Key(NamedTuple):
-    """The variable of a loop around a call. If it is a string, it may be all that tells two calls apart."""
+class _LoopVariable(NamedTuple):
+    """The variable of a loop around a collective. If it is a string, it may be all that tells two collectives apart."""
 
-    depth: int  # of its frame, from the call's
+    frame_depth: int  # counted from the collective's frame
     name: str
-    selects: bool  # the loop looks a value up by it
+    is_lookup_key: bool  # The loop uses it to look up a value.
 
 
-class Site(NamedTuple):
+class KnownSite(NamedTuple):
+    """A call site that has been logged. Its number is 0 if there were too many."""
+
     number: int
-    key: _Key | None
-    codes: list[CodeType]  # kept alive, since their ids are the site's name
-    via: str = ""
+    loop_variable: _LoopVariable | None
+    codes: list[CodeType]  # They are kept alive, because their ids identify the site.
+    torch_call: str = ""
 
 
-def _loop_variable(frame: FrameType, depth: int) -> _Key | None:
+def _loop_variable_in(frame: FrameType, depth: int) -> _LoopVariable | None:
     body, indent = "", sys.maxsize
-    for number in range(frame.f_lineno, max(0, frame.f_lineno - _LINES_UP_TO_A_LOOP), -1):
+    for number in range(frame.f_lineno, max(0, frame.f_lineno - _MAX_LINES_UP_TO_LOOP), -1):
         line = linecache.getline(frame.f_code.co_filename, number)
         body = line + body
         if line.strip() and len(line) - len(line.lstrip()) < indent:
-            indent, loop = len(line) - len(line.lstrip()), _LOOP.search(line)
-            if loop:
-                return _Key(depth, loop[1], f"[{loop[1]}]" in body or ".items()" in loop[2])
+            indent = len(line) - len(line.lstrip())
+            if loop := _FOR_LOOP.search(line):
+                return _LoopVariable(depth, loop[1], f"[{loop[1]}]" in body or ".items()" in loop[2])
             if line.lstrip().startswith("def "):
                 break
     return None
 
 
-def _string_in(frame: FrameType, name: str) -> str:
-    value = stack_frames.variables_of(frame).get(name)
+def _string_variable(frame: FrameType, name: str) -> str:
+    value = stack_frames.local_variables(frame).get(name)
     return value if type(value) is str else ""
 
 
-def _find_key(stack: list[FrameType]) -> _Key | None:
-    own = [(depth, frame) for depth, frame in enumerate(stack) if not is_library_file(frame.f_code.co_filename)]
-    for depth, frame in own[:3]:
-        key = _loop_variable(frame, depth)
-        if key:
-            return key if _string_in(frame, key.name) else None
+def _find_string_loop_variable(stack: list[FrameType]) -> _LoopVariable | None:
+    depths = [depth for depth, frame in enumerate(stack) if not is_library_file(frame.f_code.co_filename)]
+    for depth in depths[:3]:
+        if variable := _loop_variable_in(stack[depth], depth):
+            return variable if _string_variable(stack[depth], variable.name) else None
     return None
 
 
-class Sites:
-    def __init__(self, write: Callable[[CallSite], None]) -> None:
-        self._write = write
-        self._known: dict[tuple[int, ...], Site] = {}
+class CallSiteTable:
+    """The call sites that a rank has used. `log` is called once for each new site."""
 
-    def look_up(self, innermost: FrameType | None) -> tuple[Site, str, bool]:
-        """The site, whose number is 0 if there are too many; and its key, with whether that selects a value."""
-        name: list[int] = []
+    def __init__(self, log: Callable[[CallSite], None]) -> None:
+        self._log = log
+        self._sites: dict[tuple[int, ...], KnownSite] = {}
+
+    def look_up(self, innermost: FrameType | None) -> tuple[KnownSite, str, bool]:
+        """Return the site, the current value of its loop variable, and whether the loop uses that value as a key."""
+        key: list[int] = []
         frame = innermost
         while frame:
-            name.append(id(frame.f_code) << 24 | frame.f_lasti)
+            key.append(id(frame.f_code) << 24 | frame.f_lasti)
             frame = frame.f_back
-        known = self._known.get(tuple(name)) or self._learn(tuple(name), list(stack_frames.enclosing(innermost)))
-        if not known.key:
-            return known, "", False
-        frame = list(stack_frames.enclosing(innermost))[known.key.depth]
-        return known, _string_in(frame, known.key.name), known.key.selects
+        site = self._sites.get(tuple(key)) or self._add(tuple(key), list(stack_frames.walk_stack(innermost)))
+        if not site.loop_variable:
+            return site, "", False
+        frame = list(stack_frames.walk_stack(innermost))[site.loop_variable.frame_depth]
+        return site, _string_variable(frame, site.loop_variable.name), site.loop_variable.is_lookup_key
 
-    def _learn(self, name: tuple[int, ...], stack: list[FrameType]) -> Site:
-        if len(self._known) >= _MAX_SITES:
-            return Site(0, None, [])
-        positions = stack_frames.own_positions([(frame.f_code, frame.f_lineno) for frame in reversed(stack)])
-        via = enclosing_torch_call([(frame.f_code.co_filename, frame.f_code.co_name) for frame in reversed(stack)])
-        if stack and stack[0] is step_counters.now.backward_caller:
-            via = "backward"
-        key = None
-        if via not in WRAPPERS_CALLS:
-            with contextlib.suppress(TypeError):  # a frame may have no line
-                key = _find_key(stack)
-        known = self._known[name] = Site(len(self._known) + 1, key, [frame.f_code for frame in stack], via)
-        evaluating = ddp_registry.is_any_evaluating()
-        self._write(CallSite(known.number, stack_frames.describe(positions[-_MAX_FRAMES:]), via, evaluating))
-        return known
+    def _add(self, key: tuple[int, ...], stack: list[FrameType]) -> KnownSite:
+        if len(self._sites) >= _MAX_SITES:
+            return KnownSite(0, None, [])
+        positions = stack_frames.user_positions([(frame.f_code, frame.f_lineno) for frame in reversed(stack)])
+        call = enclosing_torch_call([(frame.f_code.co_filename, frame.f_code.co_name) for frame in reversed(stack)])
+        if stack and stack[0] is step_counters.state.backward_caller:
+            call = "backward"
+        variable = None
+        if call not in WRAPPERS_CALLS:
+            with contextlib.suppress(TypeError):  # A frame may have no line number.
+                variable = _find_string_loop_variable(stack)
+        site = self._sites[key] = KnownSite(len(self._sites) + 1, variable, [frame.f_code for frame in stack], call)
+        frames = stack_frames.to_frames(positions[-_MAX_FRAMES:])
+        self._log(CallSite(site.number, frames, call, ddp_registry.is_any_in_eval_mode()))
+        return site

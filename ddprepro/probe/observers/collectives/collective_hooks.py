@@ -1,7 +1,7 @@
-"""Writes each collective down before it is issued, since a mismatch can abort the rank at once.
+"""Logs each collective before it is issued, because a mismatch can abort the rank at once.
 
-From torch 2.14 a group's own hook sees them all, but not their reduce operations, which ProcessGroup's methods do.
-Before that, those methods see all that Python calls, and `native_calls` adds DDP's.
+From torch 2.14 a process group's pre-hook sees every collective, but only ProcessGroup's methods see the reduce
+operation. On an older torch those methods see all that Python calls, and `ddp_before_2_14` adds DDP's collectives.
 """
 
 from __future__ import annotations
@@ -9,138 +9,113 @@ from __future__ import annotations
 import _thread
 import functools
 import sys
-from types import FrameType
 from typing import Any
 
-from ...collective_names import SIZED_BY_OUTPUTS
-from ...collective_names import operation_named
+from ... import patch_table, stack_frames
+from ...callbacks import call_safely
+from ...collective_names import SIZED_BY_OUTPUTS, operation_named
 from ...library_frames import WRAPPERS_CALLS
-from ...patching import notify
-from ...patching import observe
-from ...patching import when_imported
-from ...topics import Topic
-from .. import non_finite
-from .. import step_counters
+from ...wrapping import when_imported
+from .. import non_finite, step_counters
 from ..training import trained_models
-from . import process_groups
-from . import user_collectives
-from .collective_log import Group
+from . import process_groups, user_collectives
+from .collective_log import GroupLog
 
-TOPIC = Topic.COLLECTIVES
 _HOOK_ID = 0xDD9E9E0
 _TAKES_OUTPUTS_FIRST = ("all_gather", "all_to_all", "reduce_scatter", "gather", "scatter")
-_reduce_operations: dict[int, str] = {}  # by thread, for the call that it is making
+_reduce_op_by_thread: dict[int, str] = {}  # for the collective that the thread is issuing
+# These two are caches, because pybind11 is slow to find the name of an enum's member.
+_operation_names: dict[int, str | None] = {}
+_reduce_op_names: dict[int, str] = {}
 
 
-def _calling_frame(depth: int) -> FrameType | None:
-    return step_counters.now.backward_caller or sys._getframe(depth).f_back
-
-
-def _write(
-    group: Group, frame: FrameType | None, operation: str, inputs: list[Any], outputs: list[Any], reduce: str, root: int
-) -> None:
-    if operation == "barrier" or not (inputs or outputs):
-        group.write(frame, operation)
+def _log_collective(log: GroupLog, name: str, inputs: list[Any], outputs: list[Any], reduce: str, root: int) -> None:
+    frame = step_counters.state.backward_caller or stack_frames.caller_frame()
+    if name == "barrier" or not (inputs or outputs):
+        log.write(frame, name)
         return
-    sized = outputs if operation in SIZED_BY_OUTPUTS else inputs
-    shown = (outputs if operation == "scatter" or not inputs else inputs)[0]
+    first_tensor = (outputs if name == "scatter" or not inputs else inputs)[0]
     size = 0
-    if operation != "all_to_all":
-        for tensor in sized:
+    if name != "all_to_all":
+        for tensor in outputs if name in SIZED_BY_OUTPUTS else inputs:
             size += tensor.numel() * tensor.element_size()
-    site = group.write(frame, operation, shown.dtype, shown.shape, size, reduce, root)
-    if site and site.via in WRAPPERS_CALLS and (trained_models.wrapped or site.via != "backward"):
-        if site.via == "backward" and non_finite.is_watching:
-            notify(non_finite.reducing, shown)
+    site = log.write(frame, name, first_tensor.dtype, first_tensor.shape, size, reduce, root)
+    if site and site.torch_call in WRAPPERS_CALLS and (trained_models.wrapped_models or site.torch_call != "backward"):
+        if site.torch_call == "backward" and non_finite.state.is_checking_gradients:
+            call_safely(non_finite.on_gradient_bucket, first_tensor)
     elif site:
-        notify(user_collectives.calling, group, site, operation, shown, reduce)
+        call_safely(user_collectives.on_collective, log, site, name, first_tensor, reduce)
 
 
-_operation_by_hook_name: dict[int, str | None] = {}
-
-
-def _hooked(group: Group, call: Any) -> None:
-    name = int(call.name)  # each look at torch's objects is dear, and an enum's hash is one
-    if name not in _operation_by_hook_name:
-        _operation_by_hook_name[name] = operation_named(call.name.name)
-    operation = _operation_by_hook_name[name]
+def _pre_hook(log: GroupLog, call: Any) -> None:
+    number = int(call.name)
+    if number not in _operation_names:
+        _operation_names[number] = operation_named(call.name.name)
+    operation = _operation_names[number]
     if operation:
-        reduce, inputs = _reduce_operations.pop(_thread.get_ident(), ""), call.input_tensors
+        inputs = call.input_tensors
         outputs = call.output_tensors if operation in SIZED_BY_OUTPUTS or not inputs else []
-        _write(group, _calling_frame(2), operation, inputs, outputs, reduce, call.root)
+        _log_collective(log, operation, inputs, outputs, _reduce_op_by_thread.pop(_thread.get_ident(), ""), call.root)
 
 
-def _hook(own: Any, group: Group) -> None:
-    own.register_pre_hook(_HOOK_ID, functools.partial(notify, _hooked, group))
+def _register_hook(group: Any, log: GroupLog) -> None:
+    group.register_pre_hook(_HOOK_ID, functools.partial(call_safely, _pre_hook, log))
 
 
-def _unhook(own: Any) -> None:
-    own.unregister_pre_hook(_HOOK_ID)
-
-
-_reduce_names: dict[int, str] = {}
-
-
-def _reduce_operation(args: Any, kwargs: Any) -> str:
-    last = kwargs.get("opts", kwargs.get("op", args[-1] if args else None))
-    chosen = getattr(last, "reduceOp", last)
-    if type(chosen).__name__ not in ("ReduceOp", "RedOpType"):
+def _reduce_op_name(args: Any, kwargs: Any) -> str:
+    options = kwargs.get("opts", kwargs.get("op", args[-1] if args else None))
+    reduce_op = getattr(options, "reduceOp", options)
+    if type(reduce_op).__name__ not in ("ReduceOp", "RedOpType"):
         return ""
-    kind = getattr(chosen, "op", chosen)
-    number = int(kind)
-    if number not in _reduce_names:  # pybind11 finds a name by a slow search
-        _reduce_names[number] = kind.name
-    return _reduce_names[number]
+    member = getattr(reduce_op, "op", reduce_op)
+    number = int(member)
+    if number not in _reduce_op_names:
+        _reduce_op_names[number] = member.name
+    return _reduce_op_names[number]
 
 
-def _note_reduce_operation(own: Any, *args: Any, **kwargs: Any) -> None:
-    if id(own) in process_groups.by_id:
-        _reduce_operations[_thread.get_ident()] = _reduce_operation(args, kwargs)
+def _note_reduce_op(group: Any, *args: Any, **kwargs: Any) -> None:
+    if id(group) in process_groups.logs_by_id:
+        _reduce_op_by_thread[_thread.get_ident()] = _reduce_op_name(args, kwargs)
 
 
-def _forget_reduce_operation(*_: Any, **__: Any) -> None:
-    _reduce_operations.pop(_thread.get_ident(), None)
+def _forget_reduce_op(*_: Any, **__: Any) -> None:
+    _reduce_op_by_thread.pop(_thread.get_ident(), None)
 
 
-def _tensors(value: Any) -> list[Any]:
+def _tensors_in(value: Any) -> list[Any]:
     if isinstance(value, (list, tuple)):
-        return [tensor for part in value for tensor in _tensors(part)]
+        return [tensor for part in value for tensor in _tensors_in(part)]
     return [value] if isinstance(value, sys.modules["torch"].Tensor) else []
 
 
-def _watch_method(kind: Any, name: str, operation: str) -> None:
-    def called(own: Any, *args: Any, **kwargs: Any) -> None:
-        if id(own) in process_groups.by_id:
-            first, second = (_tensors(args[index : index + 1]) for index in (0, 1))
-            inputs, outputs = (second, first) if operation in _TAKES_OUTPUTS_FIRST else (first, [])
-            last = kwargs.get("opts", kwargs.get("root", args[-1] if args else None))
-            root = last if type(last) is int else getattr(last, "rootRank", -1)
-            reduce = _reduce_operation(args, kwargs)
-            _write(process_groups.by_id[id(own)], _calling_frame(2), operation, inputs, outputs, reduce, root)
-
-    observe(kind, name, before=called)
+def _before_method(operation: str, group: Any, /, *args: Any, **kwargs: Any) -> None:
+    if log := process_groups.logs_by_id.get(id(group)):
+        first, second = _tensors_in(args[:1]), _tensors_in(args[1:2])
+        inputs, outputs = (second, first) if operation in _TAKES_OUTPUTS_FIRST else (first, [])
+        options = kwargs.get("opts", kwargs.get("root", args[-1] if args else None))
+        root = options if type(options) is int else getattr(options, "rootRank", -1)
+        _log_collective(log, operation, inputs, outputs, _reduce_op_name(args, kwargs), root)
 
 
-def _transferring(*_: Any, **__: Any) -> None:
-    step_counters.now.moves += 1
-    user_collectives.seen.transfers = True
+def _before_send_or_recv(*_: Any, **__: Any) -> None:
+    step_counters.state.progress_events += 1
+    user_collectives.state.has_point_to_point = True
 
 
-def _watch(c10d: Any) -> None:
-    kind = getattr(c10d, "ProcessGroup", None) or sys.modules["torch.distributed"].ProcessGroup  # as in torch 1.6
-    has_hooks = hasattr(kind, "register_pre_hook")
+def _observe_collectives(_: Any) -> None:
+    has_hooks = patch_table.COLLECTIVE_PRE_HOOK.get()
     if has_hooks:
-        process_groups.new_observers.append(_hook)
-        process_groups.end_observers.append(_unhook)
-    for name in dir(kind):
-        operation = operation_named(name)
-        if operation and not has_hooks:
-            _watch_method(kind, name, operation)
-        elif operation and "reduce" in operation:
-            observe(kind, name, before=_note_reduce_operation, failed=_forget_reduce_operation)
-        elif name in ("send", "recv", "recv_anysource"):
-            observe(kind, name, before=_transferring)
+        process_groups.on_group_created.add(_register_hook)
+        process_groups.on_group_destroyed.add(lambda group: group.unregister_pre_hook(_HOOK_ID))
+    for operation, patch in patch_table.COLLECTIVES.items():
+        if not has_hooks:
+            patch.observe(before=functools.partial(_before_method, operation))
+        elif operation in ("all_reduce", "reduce", "reduce_scatter"):
+            patch.observe(before=_note_reduce_op, failed=_forget_reduce_op)
 
 
 def install() -> None:
-    when_imported("torch.distributed.distributed_c10d", _watch)
+    patch_table.COLLECTIVE_PRE_HOOK.require(__name__)
+    patch_table.SEND_OR_RECV.observe(before=_before_send_or_recv)
+    when_imported(patch_table.DISTRIBUTED, _observe_collectives)

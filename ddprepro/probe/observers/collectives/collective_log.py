@@ -1,4 +1,4 @@
-"""A rank's record of its collectives: a ring for each group, and RANK.PID.names, which describes groups and sites."""
+"""Logs a rank's collectives: one ring buffer for each process group, and RANK.PID.names for groups and call sites."""
 
 from __future__ import annotations
 
@@ -14,106 +14,107 @@ from typing import Any, Sequence
 
 from ... import event_log
 from ...collective_ring_buffer import RingBuffer
-from ...protocol import NEW_GROUP
-from ...protocol import NotChecked
-from ...protocol import ProcessGroupInfo
+from ...probe_state import probe_state
+from ...protocol import NEW_GROUP, NotChecked, ProcessGroupInfo
 from ...topics import Topic
 from .. import step_counters
-from .call_sites import Site
-from .call_sites import Sites
+from .call_sites import CallSiteTable, KnownSite
 
-TOPIC = Topic.COLLECTIVE_LOG
-_MAX_GROUPS = 32  # each ring holds a descriptor
-_REDUCING = ("all_reduce", "reduce", "reduce_scatter")
-_fatal: type[BaseException] | None = None
+_MAX_GROUPS = 32  # Each ring buffer holds a file descriptor.
+_REDUCING_OPERATIONS = ("all_reduce", "reduce", "reduce_scatter")
+
+
+class _State:
+    log: RankLog | None = None
+    uncaught_error: type[BaseException] | None = None
+
+
+state = probe_state.section(_State)
 
 
 @functools.lru_cache(512)
-def _describe(
-    operation: str, dtype: Any, shape: Any, size: int, reduce: str, root: int, key: str, selects: bool, handling: str
+def _encode(
+    operation: str, dtype: Any, shape: Any, size: int, reduce: str, root: int, key: str, is_lookup: bool, error: str
 ) -> tuple[bytes, bytes]:
-    """As evidence.calls reads it, and the part of it that sound ranks share."""
+    """Return a collective's text, as the harness reads it, and the part of it that must be equal on every rank."""
     dtype_name = str(dtype or "").replace("torch.", "")
     shape_text = shape if isinstance(shape, str) else str(list(shape))
-    words = [operation, dtype_name, shape_text[:36], size, reduce, root, int(selects), handling[:24], key[:32]]
-    shared = (operation, size, root, dtype_name if operation in _REDUCING else "", reduce if reduce != "SUM" else "")
-    return "\t".join(map(str, words)).encode(errors="replace"), repr(shared).encode()
+    fields = [operation, dtype_name, shape_text[:36], size, reduce, root, int(is_lookup), error[:24], key[:32]]
+    shared_dtype = dtype_name if operation in _REDUCING_OPERATIONS else ""
+    shared = (operation, size, root, shared_dtype, reduce if reduce != "SUM" else "")
+    return "\t".join(map(str, fields)).encode(errors="replace"), repr(shared).encode()
 
 
-def note_fatal(error: BaseException) -> None:
-    """The calls of exit handlers are after-effects of it."""
-    global _fatal
+def on_uncaught_exception(error: BaseException) -> None:
+    """Note the error, so that collectives in exit handlers are known to follow from it."""
     if _thread.get_native_id() == os.getpid():
-        _fatal = type(error)
+        state.uncaught_error = type(error)
 
 
-def _is_alive(pid: str) -> bool:
-    return os.path.exists(f"/proc/{pid}")
-
-
-class CallLog:
-    """For one init_process_group."""
-
-    def __init__(self, rank: int, world_size: int, job: str) -> None:
-        self.rank, self.world_size, self._job = rank, world_size, job
-        self._stem = event_log.scratch_file(f"{rank}.{os.getpid()}")
-        self.sites = Sites(self._name)
-        self._made: Counter[tuple[int, ...]] = Counter()
-        self.groups: list[Group] = []
-        # A command may run any number of jobs, one after another.
-        for path in glob.glob(glob.escape(event_log.scratch_file(f"{rank}.")) + "*.names"):
-            if not _is_alive(path.split(".")[-2]):
-                _remove(path[: -len(".names")])
-        self.new_groups = Group(self, NEW_GROUP, [])
-
-    def _name(self, described: object) -> None:
-        event_log.append_to(f"{self._stem}.names", described)
-
-    def add_group(self, members: list[int]) -> Group:
-        """torch's own names for groups are no use: they differ once one rank has made a group too many."""
-        self._made[tuple(members)] += 1
-        is_everyone = members == list(range(self.world_size))
-        return Group(self, str(self._made[tuple(members)]), [] if is_everyone else members)
-
-    def open_ring(self, group: Group) -> RingBuffer | None:
-        if len(self.groups) == _MAX_GROUPS:
-            event_log.emit(
-                NotChecked(Topic.COLLECTIVES, f"collectives were compared in a rank's first {_MAX_GROUPS} groups only")
-            )
-            return None
-        try:
-            ring = RingBuffer(f"{self._stem}.{len(self.groups)}.calls")
-        except OSError as error:
-            event_log.note_loss(error)
-            return None
-        self._name(ProcessGroupInfo(len(self.groups), self._job, self.rank, self.world_size, group.name, group.members))
-        self.groups.append(group)
-        return ring
-
-    def note_tally(self) -> None:
-        for group in self.groups:
-            if group.ring:
-                group.ring.note_tally(step_counters.counts)
-
-    def discard(self) -> None:
-        _remove(self._stem)
-
-
-def _remove(stem: str) -> None:
+def _remove_files(stem: str) -> None:
     for path in glob.glob(glob.escape(stem) + ".*"):
         with contextlib.suppress(OSError):
             os.unlink(path)
 
 
-class Group:
-    def __init__(self, log: CallLog, name: str, members: list[int]) -> None:
-        self.name, self.members = name, members
+class RankLog:
+    """The log of a rank from one init_process_group to the next."""
+
+    def __init__(self, rank: int, world_size: int, job: str) -> None:
+        self.rank, self.world_size, self._job = rank, world_size, job
+        self._stem = event_log.scratch_file(f"{rank}.{os.getpid()}")
+        self.sites = CallSiteTable(self._log_name)
+        self._groups_by_members: Counter[tuple[int, ...]] = Counter()
+        self._rings: list[RingBuffer] = []
+        # A command may run any number of jobs, one after another. Only the files of the last are kept.
+        for path in glob.glob(glob.escape(event_log.scratch_file(f"{rank}.")) + "*.names"):
+            if not os.path.exists(f"/proc/{path.split('.')[-2]}"):
+                _remove_files(path[: -len(".names")])
+        self.new_group_calls = GroupLog(self, NEW_GROUP, [])
+
+    def _log_name(self, description: object) -> None:
+        event_log.append_json(f"{self._stem}.names", description)
+
+    def add_group(self, members: list[int]) -> GroupLog:
+        """Name a group by counting those with the same members. torch's names differ once a rank has an extra group."""
+        self._groups_by_members[tuple(members)] += 1
+        has_every_rank = members == list(range(self.world_size))
+        return GroupLog(self, str(self._groups_by_members[tuple(members)]), [] if has_every_rank else members)
+
+    def open_ring(self, group: GroupLog) -> RingBuffer | None:
+        number = len(self._rings)
+        if number == _MAX_GROUPS:
+            reason = f"Only the first {_MAX_GROUPS} process groups of each rank were compared."
+            event_log.emit_once(NotChecked(Topic.COLLECTIVES, reason))
+            return None
+        try:
+            self._rings.append(RingBuffer(f"{self._stem}.{number}.calls"))
+        except OSError as error:
+            event_log.report_lost_data(error)
+            return None
+        self._log_name(ProcessGroupInfo(number, self._job, self.rank, self.world_size, group.name, group.members))
+        return self._rings[-1]
+
+    def write_counters(self) -> None:
+        for ring in self._rings:
+            ring.write_counters(step_counters.state.counts)
+
+    def discard(self) -> None:
+        _remove_files(self._stem)
+
+
+class GroupLog:
+    """The log of a rank's collectives in one process group. `members` is empty if the group has every rank."""
+
+    def __init__(self, log: RankLog, name: str, members: list[int]) -> None:
+        self.name, self.members, self._log = name, members, log
         self.ring: RingBuffer | None = None
-        self._log, self._is_new = log, True
+        self._is_opened = False
 
     def open(self) -> None:
-        if self._is_new:
-            self._is_new, self.ring = False, self._log.open_ring(self)
+        if not self._is_opened:
+            self._is_opened = True
+            self.ring = self._log.open_ring(self)
 
     def write(
         self,
@@ -124,16 +125,16 @@ class Group:
         size: int = 0,
         reduce: str = "",
         root: int = -1,
-    ) -> Site | None:
-        """`size` is what must be equal on every rank: bytes, or for a new group a checksum of its members."""
-        step_counters.now.collectives += 1
+    ) -> KnownSite | None:
+        """Log a collective. `size` must be equal on every rank: it is bytes, or a checksum of a new group's members."""
+        step_counters.state.collectives += 1
+        if self._log is not state.log:  # A forked child shares its parent's ring buffers, and must not write to them.
+            return None
         self.open()
         if not self.ring:
             return None
-        site, key, selects = self._log.sites.look_up(frame)
-        handling = sys.exc_info()[0] or _fatal
-        described = _describe(
-            operation, dtype, shape, size, reduce, root, key, selects, handling.__name__ if handling else ""
-        )
-        self.ring.add(site.number, *described, step_counters.counts)
+        site, key, is_lookup = self._log.sites.look_up(frame)
+        error = sys.exc_info()[0] or state.uncaught_error
+        encoded = _encode(operation, dtype, shape, size, reduce, root, key, is_lookup, error.__name__ if error else "")
+        self.ring.add(site.number, *encoded, step_counters.state.counts)
         return site

@@ -1,63 +1,66 @@
-"""Which of a resting rank's collectives have not completed, from the Flight Recorder's status.
+"""Reads from the Flight Recorder which of an idle rank's collectives have not completed.
 
-Under NCCL a call returns at once, so the stack does not show this. Unlike asking a call's handle, the status makes no
-call to the device, which could spoil the capture of a graph.
+Under NCCL a collective returns at once, so the stack does not show this. Unlike a question to the collective's handle,
+the Flight Recorder's status makes no call to the device, which could break the capture of a CUDA graph.
 """
 
 from __future__ import annotations
 
 import contextlib
 import pickle
-import sys
 from typing import Any, Iterator
 
-from ... import stack_snapshots
+from ... import patch_table, stack_snapshots
+from ...probe_state import probe_state
 from ...protocol import Progress
-from ...topics import Topic
 from .. import step_counters
 from . import process_groups
 from .ddp_before_2_14 import sequence_number
 
-TOPIC = Topic.COLLECTIVE_STATUS
-_moves_at_last_sample = -1
+
+class _State:
+    progress_at_last_snapshot = -1
+
+
+_state = probe_state.section(_State)
 
 
 def _dump(backend: str) -> Any:
-    native = sys.modules["torch"]._C._distributed_c10d
-    if backend == "gloo":
-        return native._dump_fr_trace(False, False, True)
     if backend == "nccl":
-        return native._dump_nccl_trace(False, False, True)
-    return native._dump_fr_trace(False, False, True, backend)
+        return patch_table.NCCL_DUMP.get()(False, False, True)
+    dump = patch_table.FLIGHT_RECORDER_DUMP.get()
+    return dump(False, False, True) if backend == "gloo" else dump(False, False, True, backend)
 
 
-def _statuses(own: Any) -> Iterator[dict[str, int]]:
-    for device in getattr(own, "_device_types", ()):
-        with contextlib.suppress(AttributeError, KeyError, RuntimeError, TypeError):  # not on this torch or backend
-            yield from pickle.loads(_dump(own._get_backend(device).name()))["pg_status"].values()
+def _statuses(group: Any) -> Iterator[dict[str, int]]:
+    for device in getattr(group, "_device_types", ()):
+        with contextlib.suppress(AttributeError, KeyError, RuntimeError, TypeError):  # This torch or backend has none.
+            yield from pickle.loads(_dump(group._get_backend(device).name()))["pg_status"].values()
 
 
-def _unfinished(own: Any) -> int:
-    """The recorder has its own numbers for groups, so a group's status is told by its count of calls."""
-    issued = sequence_number(own)
-    lags = set()
-    for status in _statuses(own):
-        enqueued, completed = (int(status[f"last_{what}_collective"]) for what in ("enqueued", "completed"))
-        if issued and issued - enqueued in (0, 1):  # some releases number the calls from 0
-            lags.add(issued if completed < 0 else enqueued - completed)
-    return max(0, min(lags, default=0))
+def _count_unfinished(group: Any) -> int:
+    """Find the group's status by its count of collectives, because the recorder has its own numbers for groups."""
+    issued = sequence_number(group)
+    counts = set()
+    for status in _statuses(group):
+        enqueued, completed = int(status["last_enqueued_collective"]), int(status["last_completed_collective"])
+        if issued and issued - enqueued in (0, 1):  # Some releases number the collectives from 0.
+            counts.add(issued if completed < 0 else enqueued - completed)
+    return max(0, min(counts, default=0))
 
 
-def _report(progress: Progress) -> None:
-    global _moves_at_last_sample
-    moves = step_counters.now.moves + step_counters.now.collectives
-    is_resting, _moves_at_last_sample = moves == _moves_at_last_sample, moves
-    for own, group in process_groups.living():
-        if group.ring:
-            unfinished = min(group.ring.count, _unfinished(own)) if is_resting else 0
-            group.ring.note_unfinished(group.ring.count - unfinished + 1 if unfinished else 0)
+def _report_unfinished(progress: Progress) -> None:
+    events = step_counters.state.progress_events + step_counters.state.collectives
+    is_idle = events == _state.progress_at_last_snapshot
+    _state.progress_at_last_snapshot = events
+    for group, log in process_groups.live_groups():
+        if log.ring:
+            unfinished = min(log.ring.count, _count_unfinished(group)) if is_idle else 0
+            log.ring.write_first_unfinished(log.ring.count - unfinished + 1 if unfinished else 0)
             progress.unfinished += unfinished
 
 
 def install() -> None:
-    stack_snapshots.progress_reporters.append(_report)
+    patch_table.FLIGHT_RECORDER_DUMP.require(__name__)
+    patch_table.NCCL_DUMP.require(__name__)
+    stack_snapshots.on_snapshot.add(_report_unfinished)

@@ -1,4 +1,4 @@
-"""What the program's own collectives carry, which tells local SGD and model parallelism from replicas that drift."""
+"""Notes what the user's own collectives carry. That tells local SGD and model parallelism from diverging replicas."""
 
 from __future__ import annotations
 
@@ -6,81 +6,80 @@ import math
 from types import CodeType
 from typing import Any
 
-from ...topics import Topic
-from ..training import object_origins
+from ...probe_state import probe_state
 from ..training import trained_models
 from . import autograd_graph
-from .call_sites import Site
-from .collective_log import Group
+from .call_sites import KnownSite
+from .collective_log import GroupLog
 
-TOPIC = Topic.USER_COLLECTIVES
 _MAX_SHAPES = 256
-_A_BUCKET = 2**18  # values; so large a tensor may be any part of the weights
+_BUCKET_NUMEL = 2**18  # A tensor with more values than this may hold any part of the weights.
 
 
-class _Seen:
-    crosses = transfers = False
+class _State:
+    def __init__(self) -> None:
+        self.activations_cross_ranks = self.has_point_to_point = False
+        self.callers: dict[int, str] = {}  # by call site
+        self.count = 0
+        self.count_by_shape: dict[tuple[str, tuple[int, ...]], int] = {}  # at the latest with this operation and shape
+        self.count_at_last_check: dict[trained_models.TrainedModel, int] = {}
+        self.local_parameter_ids: set[int] = set()  # parameters that see only this rank's own samples
 
 
-seen = _Seen()
-_callers: dict[int, str] = {}  # by site
-_shapes: dict[tuple[str, tuple[int, ...]], int] = {}  # by operation and shape: the count of calls at the latest
-_calls = 0
-_before_any_crossing: set[int] = set()  # the ids of parameters that work on a rank's own samples alone
+state = probe_state.section(_State)
 
 
-def _is_in_an_autograd_function(code: CodeType) -> bool:
-    """Before torch 2.0, `apply` has no frame."""
+def _is_autograd_function(code: CodeType) -> bool:
     is_apply = code.co_name == "apply" and code.co_filename.endswith("torch/autograd/function.py")
+    # Before torch 2.0, `apply` has no frame.
     return is_apply or (code.co_name in ("forward", "backward") and code.co_varnames[:1] == ("ctx",))
 
 
-def _caller(site: Site) -> str:
+def _kind_of_caller(site: KnownSite) -> str:
     if any(code.co_filename.endswith("torch/nn/modules/_functions.py") for code in site.codes):
         return "SyncBatchNorm"
-    return "Function" if any(map(_is_in_an_autograd_function, site.codes)) else ""
+    return "Function" if any(map(_is_autograd_function, site.codes)) else ""
 
 
-def calling(group: Group, site: Site, operation: str, tensor: Any, reduce: str) -> None:
-    global _calls
-    size = tensor.numel()
+def on_collective(log: GroupLog, site: KnownSite, operation: str, tensor: Any, reduce: str) -> None:
+    numel = tensor.numel()
     if operation == "all_gather" and str(tensor.dtype) == "torch.uint8":
         operation = "all_gather_object"
     elif not tensor.is_floating_point():
         return
-    if site.number not in _callers:
-        _callers[site.number] = _caller(site)
-        for model in trained_models.living() if size > 1 else ():
-            model.want_sample("exchange")  # it may have averaged the weights
-    is_the_first = not seen.crosses and operation == "all_gather" and _callers[site.number] == "Function"
-    if is_the_first and tensor.grad_fn is not None and autograd_graph.is_data_parallel(group):
-        _before_any_crossing.update(autograd_graph.leaves_under(tensor))
-    seen.crosses |= operation == "all_to_all" or (_callers[site.number] == "Function" and size > 1)
-    if tensor.grad_fn is not None and not _callers[site.number]:
-        autograd_graph.mark(group, site, operation, tensor, reduce)
+    if site.number not in state.callers:
+        state.callers[site.number] = _kind_of_caller(site)
+        for model in trained_models.live_models() if numel > 1 else ():
+            model.request_check("user collective")  # It may have averaged the weights.
+    caller = state.callers[site.number]
+    is_first_gather = not state.activations_cross_ranks and operation == "all_gather" and caller == "Function"
+    if is_first_gather and tensor.grad_fn is not None and autograd_graph.is_data_parallel(log):
+        state.local_parameter_ids.update(autograd_graph.parameter_ids_under(tensor))
+    state.activations_cross_ranks |= operation == "all_to_all" or (caller == "Function" and numel > 1)
+    if tensor.grad_fn is not None and not caller:
+        autograd_graph.mark_result(log, site, operation, tensor, reduce)
     key = operation, tuple(tensor.shape)
-    if tensor.grad_fn is None and (len(_shapes) < _MAX_SHAPES or key in _shapes):  # so, no activation
-        _shapes[key] = _calls = _calls + 1
+    if tensor.grad_fn is None and (len(state.count_by_shape) < _MAX_SHAPES or key in state.count_by_shape):
+        state.count += 1
+        state.count_by_shape[key] = state.count
 
 
-def could_see_other_ranks(parameters: list[Any]) -> bool:
-    """Whether their activations may have come from other ranks, as a shard's do."""
-    has_crossed = seen.crosses or autograd_graph.seen.crosses
-    return has_crossed and not _before_any_crossing.issuperset(map(id, parameters))
+def may_see_other_ranks(parameters: list[Any]) -> bool:
+    """Return True if the activations of these parameters may have come from other ranks, as in tensor parallelism."""
+    has_crossed = state.activations_cross_ranks or autograd_graph.state.activations_cross_ranks
+    return has_crossed and not state.local_parameter_ids.issuperset(map(id, parameters))
 
 
-def take(model: trained_models.Model, parameters: list[Any]) -> list[str]:
-    """The operations that were given what may be its largest parameter, or all of them, since this was last asked."""
-    notes = object_origins.notes_on(model)
-    since, notes["calls"] = notes.get("calls", 0), _calls
+def take_weight_collectives(model: trained_models.TrainedModel, parameters: list[Any]) -> list[str]:
+    """Return the collectives since the last call whose tensor may be the model's largest parameter, or all of them."""
+    since = state.count_at_last_check.get(model, 0)
+    state.count_at_last_check[model] = state.count
     sizes = [parameter.numel() for parameter in parameters]
     largest, total = max(sizes), sum(sizes)
-    wanted = {(largest,), (total,), *(tuple(one.shape) for one in parameters if one.numel() == largest)}
-    return sorted(
-        {
-            name
-            for (name, shape), at in _shapes.items()
-            if at > since
-            and (shape in wanted or math.prod(shape) > (2 * total if name == "all_gather_object" else _A_BUCKET))
-        }
-    )
+    shapes = {(largest,), (total,), *(tuple(p.shape) for p in parameters if p.numel() == largest)}
+    operations = set()
+    for (operation, shape), count in state.count_by_shape.items():
+        is_large = math.prod(shape) > (2 * total if operation == "all_gather_object" else _BUCKET_NUMEL)
+        if count > since and (shape in shapes or is_large):
+            operations.add(operation)
+    return sorted(operations)

@@ -1,194 +1,194 @@
-"""A rank's passes over its DataLoaders. A pass is training if a step follows its batch."""
+"""Tracks a rank's epochs over its DataLoaders. An epoch is a training epoch if an optimizer step follows a batch."""
 
 from __future__ import annotations
 
-import itertools
 import sys
 import weakref
 from collections import Counter, deque
 from typing import Any, Callable
 
-from ... import safe_introspection, stack_frames
-from ...event_log import measure
-from ...patching import notify_all, observe, when_imported
+from ... import patch_table, stack_frames
+from ...callbacks import Callbacks
+from ...event_log import log_measurement
+from ...probe_state import probe_state
 from ...protocol import DatasetInfo, Frame, SamplerInfo, TrainingEpoch
-from ...topics import Topic
-from ..training import object_origins
-from ..training import checked_steps
-from ..training import trained_models
+from ...safe_introspection import attribute, attributes, is_instance, is_integer
+from ..training import checked_steps, object_origins, trained_models
 from . import dataset_identity
 
-TOPIC = Topic.DATALOADER_EPOCHS
-PASSES_WITH_SAMPLES = 3
-_MAX_PASSES = 20  # of one loop; a long job has any number
-_DEEPEST_WRAPPING = 4
-_serials = itertools.count()
-_sources: dict[int, tuple[Any, int]] = {}  # by id, since a dataset may be a tensor, whose == gives no truth value
-_passes: dict[int, Pass] = {}  # by the id of a living iterator
-_fetched: deque[Pass] = deque(maxlen=4)  # the sources of batches since the latest step
-_fetched_before: list[Pass] = []
-_logged_passes: Counter[tuple[int, Frame | None]] = Counter()  # by model and loop
-start_observers: list[Callable[[Pass, Any], None]] = []  # given the iterator too
-batch_observers: list[Callable[[Pass, Any], None]] = []
-end_observers: list[Callable[[Pass], None]] = []
+EPOCHS_WITH_SAMPLES = 3
+_MAX_EPOCHS_PER_LOOP = 20
+_MAX_SAMPLER_NESTING = 4
 
 
-class _Counts:
-    started = trained = 0
+class _State:
+    def __init__(self) -> None:
+        self.epochs_started = self.training_epochs = self.datasets_seen = 0
+        # The key is an id, because a dataset may be a tensor, whose == gives no truth value.
+        self.dataset_numbers: dict[int, tuple[weakref.ref[Any], int]] = {}
+        self.epochs: dict[int, LoaderEpoch] = {}  # by the id of a live iterator
+        self.used_in_step: deque[LoaderEpoch] = deque(maxlen=4)  # the epochs that gave a batch since the last step
+        self.used_in_previous_step: list[LoaderEpoch] = []
+        self.logged_epochs: Counter[tuple[int, Frame | None]] = Counter()  # by model and loop
 
 
-counts = _Counts()
+state = probe_state.section(_State)
+_set_epoch_at: object_origins.ObjectMap[Frame | None] = object_origins.ObjectMap()
+on_epoch_start: Callbacks[Callable[[LoaderEpoch, Any], None]] = Callbacks()  # given the iterator too
+on_batch: Callbacks[Callable[[LoaderEpoch, Any], None]] = Callbacks()
+on_epoch_end: Callbacks[Callable[[LoaderEpoch], None]] = Callbacks()
 
 
-def _source_of(sampler: Any) -> int:
-    """A number for the dataset, since a program may build a new sampler of it in each epoch."""
+def _dataset_number(sampler: Any) -> int:
+    """Return a number for the sampler's dataset, because a job may create a new sampler for it in each epoch."""
     try:
-        source = weakref.ref(safe_introspection.attribute(sampler, "dataset"))
-    except TypeError:  # a plain list
-        source = weakref.ref(sampler)
-    key = id(source())
-    if key not in _sources or _sources[key][0]() is None:
-        _sources[key] = source, next(_serials)
-    return _sources[key][1]
+        reference = weakref.ref(attribute(sampler, "dataset"))
+    except TypeError:  # The dataset is a plain list.
+        reference = weakref.ref(sampler)
+    key = id(reference())
+    if key not in state.dataset_numbers or state.dataset_numbers[key][0]() is None:
+        state.dataset_numbers[key] = reference, state.datasets_seen
+        state.datasets_seen += 1
+    return state.dataset_numbers[key][1]
 
 
 def _describe_sampler(sampler: Any) -> SamplerInfo | None:
-    """Return None if a subclass computes one of the settings, since that would run its code."""
+    """Return None if a subclass computes one of the attributes, because reading it would run the user's code."""
     names = ("num_replicas", "rank", "shuffle", "epoch", "seed")
-    values = [safe_introspection.attribute(sampler, name, 0 if name == "seed" else None) for name in names]
-    if not all(type(value) is bool or safe_introspection.is_integer(value) for value in values):
+    values = [attribute(sampler, name, 0 if name == "seed" else None) for name in names]
+    if not all(type(value) is bool or is_integer(value) for value in values):
         return None
     replicas, rank, shuffle, epoch, seed = map(int, values)
-    made_at, epoch_set_at = object_origins.made_at(sampler), object_origins.noted(sampler, "epoch_set_at")
-    return SamplerInfo(_source_of(sampler), replicas, bool(shuffle), epoch + seed, seed, made_at, epoch_set_at, rank)
+    lines = object_origins.created_at.get(sampler), _set_epoch_at.get(sampler)
+    return SamplerInfo(_dataset_number(sampler), replicas, bool(shuffle), epoch + seed, seed, *lines, rank)
 
 
-def _inner_sampler(wrappers: list[Any]) -> Any | None:
-    """A plain DistributedSampler among their attributes, or those of what they wrap."""
-    plain = sys.modules["torch.utils.data"].DistributedSampler.__iter__
-    for _ in range(_DEEPEST_WRAPPING):
-        held = [(name, one) for wrapper in wrappers for name, one in safe_introspection.attributes(wrapper).items()]
-        wrappers = [one for name, one in held if "sampler" in f"{name} {type(one).__name__}".lower()]
-        for one in wrappers:
-            if getattr(type(one), "__iter__", None) is plain:
-                return one
+def _is_distributed_sampler(value: Any) -> bool:
+    """Return False for a subclass with its own `__iter__`, whose attributes may mean something else."""
+    return getattr(type(value), "__iter__", None) is sys.modules["torch.utils.data"].DistributedSampler.__iter__
+
+
+def _find_inner_sampler(samplers: list[Any]) -> Any | None:
+    """Return a DistributedSampler that one of these samplers wraps."""
+    for _ in range(_MAX_SAMPLER_NESTING):
+        members = [member for sampler in samplers for member in attributes(sampler).items()]
+        samplers = [value for name, value in members if "sampler" in f"{name} {type(value).__name__}".lower()]
+        for sampler in filter(_is_distributed_sampler, samplers):
+            return sampler
     return None
 
 
-class Pass:
+def _shuffles_by_epoch(sampler: Any) -> bool:
+    default = not hasattr(type(sampler), "shuffle")
+    return hasattr(type(sampler), "set_epoch") and attribute(sampler, "shuffle", default) is True
+
+
+class LoaderEpoch:
+    """One iteration over a DataLoader. The fields of TrainingEpoch in protocol.py explain most attributes."""
+
     def __init__(self, loader: Any, iterator: Any) -> None:
         data = sys.modules["torch.utils.data"]
         self.batches = 0
-        self.exhausted = self.has_fed = False
-        self.number: int | None = None  # among the training passes, once it is one
-        sampler, batch_sampler = (safe_introspection.attribute(loader, name) for name in ("sampler", "batch_sampler"))
+        self.exhausted = self.has_reached_backward = False
+        self.number: int | None = None  # among the training epochs, once it is known to be one
+        sampler, batch_sampler = attribute(loader, "sampler"), attribute(loader, "batch_sampler")
         self.is_batched = batch_sampler is not None
-        self.position, self.workers = stack_frames.user_position(), iterator._num_workers
-        self.iterable = safe_introspection.is_a(iterator._dataset, data.IterableDataset)
+        self.position, self.created_at = stack_frames.user_frame(), object_origins.created_at.get(loader)
+        self.workers = iterator._num_workers
+        self.worker_seed = int(iterator._base_seed) if self.workers else None
+        self.iterable = is_instance(iterator._dataset, data.IterableDataset)
         self.size: int | None = None
-        self.sampler: SamplerInfo | None = None
-        self.built_at = object_origins.made_at(loader)
         self.dataset: DatasetInfo | None = None
-        self._is_described = not self.iterable and counts.trained < PASSES_WITH_SAMPLES
-        samplers: list[Any] = [sampler, safe_introspection.attribute(batch_sampler, "sampler")]
-        plain = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
-        self.is_unsplit = type(samplers[1]) in plain and type(batch_sampler) is data.BatchSampler
-        self.replaces = any(type(one) in plain and getattr(one, "replacement", False) for one in samplers)
-        self.has_epochs = any(
-            hasattr(type(one), "set_epoch")
-            and safe_introspection.attribute(one, "shuffle", not hasattr(type(one), "shuffle")) is True
-            for one in (*samplers, batch_sampler)
-        )
-        for one in samplers:
-            # A subclass with its own __iter__ may mean something else by these attributes.
-            if getattr(type(one), "__iter__", None) is data.DistributedSampler.__iter__:
-                self.sampler = _describe_sampler(one)
-        inner = _inner_sampler([sampler, batch_sampler]) if self._is_described and not self.sampler else None
+        self._records_samples = not self.iterable and state.training_epochs < EPOCHS_WITH_SAMPLES
+        samplers: list[Any] = [sampler, attribute(batch_sampler, "sampler")]
+        unsplit = (data.SequentialSampler, data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+        self.is_unsplit = type(samplers[1]) in unsplit and type(batch_sampler) is data.BatchSampler
+        self.replaces = any(type(entry) in unsplit and getattr(entry, "replacement", False) for entry in samplers)
+        self.has_epochs = any(map(_shuffles_by_epoch, [*samplers, batch_sampler]))
+        distributed = list(filter(_is_distributed_sampler, samplers))
+        self.sampler = _describe_sampler(distributed[-1]) if distributed else None
+        inner = _find_inner_sampler([sampler, batch_sampler]) if self._records_samples and not self.sampler else None
         self.inner_sampler = None if inner is None else _describe_sampler(inner)
-        self.worker_seed: int | None = None
 
     def describe_dataset(self, dataset: Any) -> None:
-        """Call this after the first batch, since a sampler may not ask for the dataset's length before it."""
-        self.size = None if self.iterable else dataset_identity.size_of(dataset)
-        self.dataset = dataset_identity.describe(dataset) if self._is_described else None
+        """Call this after the first batch, because a sampler may not ask for the dataset's length before it."""
+        self.size = None if self.iterable else dataset_identity.dataset_size(dataset)
+        self.dataset = dataset_identity.describe_dataset(dataset) if self._records_samples else None
 
-    def as_event(self, model: trained_models.Model) -> TrainingEpoch:
-        event = TrainingEpoch(model.identity, self.iterable, self.workers, self.size, self.sampler, self.position)
+    def as_event(self, model: trained_models.TrainedModel) -> TrainingEpoch:
+        event = TrainingEpoch(model.model_id, self.iterable, self.workers, self.size, self.sampler, self.position)
         event.is_unsplit, event.replaces, event.has_epochs = self.is_unsplit, self.replaces, self.has_epochs
-        event.number, event.built_at, event.dataset = self.number or 0, self.built_at, self.dataset
+        event.number, event.built_at, event.dataset = self.number or 0, self.created_at, self.dataset
         event.inner_sampler, event.worker_seed = self.inner_sampler, self.worker_seed
         return event
 
 
-def _started(iterator: Any, loader: Any) -> None:
-    counts.started += 1
-    if safe_introspection.is_a(iterator, sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter):
-        if id(iterator) not in _passes:  # persistent workers keep theirs
-            weakref.finalize(iterator, _passes.pop, id(iterator), None).atexit = False
-        _passes[id(iterator)] = Pass(loader, iterator)
-        _passes[id(iterator)].worker_seed = int(iterator._base_seed) if iterator._num_workers else None
-        notify_all(start_observers, _passes[id(iterator)], iterator)
+def _after_loader_iter(iterator: Any, loader: Any) -> None:
+    state.epochs_started += 1
+    if is_instance(iterator, sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter):
+        if id(iterator) not in state.epochs:  # With persistent workers, the iterator is used again.
+            weakref.finalize(iterator, state.epochs.pop, id(iterator), None).atexit = False
+        state.epochs[id(iterator)] = LoaderEpoch(loader, iterator)
+        on_epoch_start.notify(state.epochs[id(iterator)], iterator)
 
 
-def _gave_batch(batch: Any, iterator: Any) -> None:
-    current = _passes.get(id(iterator))
-    if current:
-        if current not in _fetched:
-            _fetched.append(current)
-        if current.number is None and _stepped not in checked_steps.observers:
-            checked_steps.observers.append(_stepped)
-        current.batches += 1
-        if current.batches == 1:
-            current.describe_dataset(iterator._dataset)
-        notify_all(batch_observers, current, batch)
+def _after_next(batch: Any, iterator: Any) -> None:
+    epoch = state.epochs.get(id(iterator))
+    if epoch:
+        if epoch not in state.used_in_step:
+            state.used_in_step.append(epoch)
+        if epoch.number is None:
+            checked_steps.after_every_step.add(_find_training_epoch)
+        epoch.batches += 1
+        if epoch.batches == 1:
+            epoch.describe_dataset(iterator._dataset)
+        on_batch.notify(epoch, batch)
 
 
-def _ran_out(_: BaseException, iterator: Any) -> None:
-    if id(iterator) in _passes:
-        ended = _passes[id(iterator)]
-        ended.exhausted = True
-        notify_all(end_observers, ended)
+def _on_next_failed(_: BaseException, iterator: Any) -> None:
+    if epoch := state.epochs.get(id(iterator)):
+        epoch.exhausted = True
+        on_epoch_end.notify(epoch)
 
 
-def _main_pass(fetched: list[Pass]) -> Pass | None:
-    """Of several, one may be a look at validation data, or a small set that every rank replays. A second step tells."""
-    if len(fetched) == 1:
-        return fetched[0]
-    steady = [one for one in fetched if one in _fetched_before]
-    if any(one.number is not None for one in steady):
+def _main_epoch(epochs: list[LoaderEpoch]) -> LoaderEpoch | None:
+    """Choose the epoch with the training data, among those that gave a batch in this step.
+
+    Another may be validation data, or a small set that every rank replays. Only a second step tells them apart.
+    """
+    if len(epochs) == 1:
+        return epochs[0]
+    in_both_steps = [epoch for epoch in epochs if epoch in state.used_in_previous_step]
+    if any(epoch.number is not None for epoch in in_both_steps):
         return None
-    return max(steady, key=lambda one: (one.sampler is not None, one.size or sys.maxsize), default=None)
+    return max(in_both_steps, key=lambda epoch: (epoch.sampler is not None, epoch.size or sys.maxsize), default=None)
 
 
-def _stepped(model: trained_models.Model, _: Any) -> None:
-    if not _fetched or (model.identity.kind == "loose" and trained_models.wrapped):
+def _find_training_epoch(model: trained_models.TrainedModel, _: Any) -> None:
+    if not state.used_in_step or (model.unwrapped and trained_models.wrapped_models):
         return
-    if all(one.number is not None for one in _fetched):  # as in nearly every step, so wait for a new pass
-        checked_steps.observers.remove(_stepped)
-    fetched = [one for one in _fetched if not one.exhausted]
-    _fetched.clear()
-    current = _main_pass(fetched)
-    _fetched_before[:] = fetched
-    if current and current.number is None:
-        current.number, counts.trained = counts.trained, counts.trained + 1
-        loop = model.identity.number, current.position
-        _logged_passes[loop] += 1
-        if _logged_passes[loop] <= _MAX_PASSES:
-            measure(current.as_event(model))
+    if all(epoch.number is not None for epoch in state.used_in_step):  # Nothing is left to do until a new epoch starts.
+        checked_steps.after_every_step.remove(_find_training_epoch)
+    running = [epoch for epoch in state.used_in_step if not epoch.exhausted]
+    state.used_in_step.clear()
+    epoch = _main_epoch(running)
+    state.used_in_previous_step = running
+    if epoch and epoch.number is None:
+        epoch.number = state.training_epochs
+        state.training_epochs += 1
+        loop = model.model_id.number, epoch.position
+        state.logged_epochs[loop] += 1
+        if state.logged_epochs[loop] <= _MAX_EPOCHS_PER_LOOP:
+            log_measurement(epoch.as_event(model))
 
 
-def _epoch_set(_: None, sampler: Any, *__: Any, **___: Any) -> None:
-    object_origins.notes_on(sampler)["epoch_set_at"] = stack_frames.user_position()
-
-
-def _watch(data: Any) -> None:
-    dataset_identity.watch_lengths(data)
-    observe(data.DataLoader, "__iter__", after=_started)
-    observe(data.dataloader._BaseDataLoaderIter, "__next__", after=_gave_batch, failed=_ran_out)
-    observe(data.DistributedSampler, "set_epoch", after=_epoch_set)
-    for kind in (data.DataLoader, data.DistributedSampler, data.Subset):
-        observe(kind, "__init__", after=object_origins.note_making)
+def _after_set_epoch(_: None, sampler: Any, *__: Any, **___: Any) -> None:
+    _set_epoch_at.set(sampler, stack_frames.user_frame())
 
 
 def install() -> None:
-    when_imported("torch.utils.data", _watch)
+    patch_table.LOADER_ITER.observe(after=_after_loader_iter)
+    patch_table.LOADER_NEXT.observe(after=_after_next, failed=_on_next_failed)
+    patch_table.SAMPLER_SET_EPOCH.observe(after=_after_set_epoch)
+    for patch in (patch_table.LOADER_INIT, patch_table.SAMPLER_INIT, patch_table.SUBSET_INIT):
+        patch.observe(after=object_origins.record_creation)

@@ -1,77 +1,77 @@
-"""What goes into a wrapper's first forwards, which shows the samples where no DataLoader does."""
+"""Records fingerprints of the inputs of a model's first forward passes, for jobs that use no DataLoader."""
 
 from __future__ import annotations
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import Any
 
 from ... import stack_frames
-from ...event_log import measure
-from ...protocol import Frame, ModelInputs
-from ...topics import Topic
-from ..training import ddp_forward
-from ..training import deferred_reads
-from ..training import checked_steps
-from ..training.trained_models import Model
+from ...event_log import log_measurement
+from ...probe_state import probe_state
+from ...protocol import ModelInputs
+from ..training import checked_steps, ddp_forward, deferred_reads
+from ..training.trained_models import TrainedModel
 from . import dataloader_epochs
-from .sample_hashing import Rows, volume_of
+from .sample_hashing import BatchExcerpt, largest_numel
 
-TOPIC = Topic.MODEL_INPUTS
 _MAX_ROWS = 4096
 _MAX_MODELS = 4
 
 
-class _Taken:
+class _Inputs:
+    """The inputs of one model that have not been logged yet."""
+
     def __init__(self) -> None:
-        self.by_step: dict[int, list[Rows]] = defaultdict(list)
-        self.room, self.volume = _MAX_ROWS, 0
-        self.position: Frame | None = stack_frames.user_position()
+        self.by_step: dict[int, list[BatchExcerpt]] = defaultdict(list)
+        self.rows_left = _MAX_ROWS
+        self.numel = 0
+        self.position = stack_frames.user_frame()
 
 
-_taken: dict[Model, _Taken] = {}
-_volumes: dict[dataloader_epochs.Pass, int] = defaultdict(int)
+_inputs: dict[TrainedModel, _Inputs] = probe_state.container(dict)
+_numel_by_epoch: Counter[dataloader_epochs.LoaderEpoch] = probe_state.container(Counter)
 
 
-def _forward(model: Model, arguments: Any) -> None:
-    if model.steps >= ddp_forward.STEPS_WITH_INPUTS or (model not in _taken and len(_taken) >= _MAX_MODELS):
+def _on_inputs(model: TrainedModel, arguments: Any) -> None:
+    if model.steps >= ddp_forward.STEPS_WITH_INPUTS or (model not in _inputs and len(_inputs) >= _MAX_MODELS):
         return
-    taken = _taken.get(model) or _taken.setdefault(model, _Taken())
-    if model.steps < checked_steps.EARLY:
-        taken.volume += volume_of(arguments)
-    if taken.room > 0:
-        rows = Rows(arguments)
-        taken.by_step[model.steps].append(rows)
-        taken.room -= max(1, rows.count)
+    inputs = _inputs.get(model) or _inputs.setdefault(model, _Inputs())
+    if model.steps < checked_steps.EARLY_STEPS:
+        inputs.numel += largest_numel(arguments)
+    if inputs.rows_left > 0:
+        excerpt = BatchExcerpt(arguments)
+        inputs.by_step[model.steps].append(excerpt)
+        inputs.rows_left -= max(1, excerpt.count)
 
 
-def _gave(source: dataloader_epochs.Pass, batch: Any) -> None:
-    _volumes[source] += volume_of(batch)
+def _on_batch(epoch: dataloader_epochs.LoaderEpoch, batch: Any) -> None:
+    _numel_by_epoch[epoch] += largest_numel(batch)
 
 
-def _write(event: ModelInputs, by_step: list[list[Rows]], answers: list[list[int]]) -> None:
-    values = iter(answers)
-    # One batch may go through the model several times in a step.
-    forwarded = [dict.fromkeys(tuple(rows.fingerprints(values)) for rows in step) for step in by_step]
-    event.steps = [[fingerprint for batch in step for fingerprint in batch] for step in forwarded]
-    measure(event)
+def _log_inputs(event: ModelInputs, by_step: list[list[BatchExcerpt]], values: list[list[int]]) -> None:
+    remaining = iter(values)
+    # One batch may go through the model several times in a step, and then counts once.
+    distinct = [dict.fromkeys(tuple(excerpt.fingerprints(remaining)) for excerpt in step) for step in by_step]
+    event.steps = [[fingerprint for batch in step for fingerprint in batch] for step in distinct]
+    log_measurement(event)
 
 
-def _sample(model: Model, _: Any) -> None:
-    taken = _taken.get(model)
-    loaded = sum(volume for source, volume in _volumes.items() if source.number is not None)
-    if model.steps >= checked_steps.EARLY and _gave in dataloader_epochs.batch_observers:
-        dataloader_epochs.batch_observers.remove(_gave)
-        _volumes.clear()
-    if taken and taken.by_step:
-        by_step = list(taken.by_step.values())
-        taken.by_step.clear()
-        event = ModelInputs(model.identity, [], taken.position, taken.volume / loaded if loaded else None)
-        columns = [column for step in by_step for rows in step for column in rows.columns]
-        deferred_reads.request((__name__, model), columns, functools.partial(_write, event, by_step))
+def _after_checked_step(model: TrainedModel, _: Any) -> None:
+    inputs = _inputs.get(model)
+    loaded = sum(numel for epoch, numel in _numel_by_epoch.items() if epoch.number is not None)
+    if model.steps >= checked_steps.EARLY_STEPS:
+        dataloader_epochs.on_batch.remove(_on_batch)
+        _numel_by_epoch.clear()
+    if inputs and inputs.by_step:
+        by_step = list(inputs.by_step.values())
+        inputs.by_step.clear()
+        event = ModelInputs(model.model_id, [], inputs.position, inputs.numel / loaded if loaded else None)
+        columns = [column for step in by_step for excerpt in step for column in excerpt.columns]
+        deferred_reads.request((__name__, model), columns, functools.partial(_log_inputs, event, by_step))
 
 
 def install() -> None:
-    ddp_forward.input_observers.append(_forward)
-    dataloader_epochs.batch_observers.append(_gave)
-    checked_steps.sample_observers.append(_sample)
+    ddp_forward.on_inputs.add(_on_inputs)
+    dataloader_epochs.on_batch.add(_on_batch)
+    checked_steps.after_checked_step.add(_after_checked_step)

@@ -1,4 +1,4 @@
-"""Which global generators of random numbers a rank's first steps draw from. Reading a state draws nothing."""
+"""Records which global random number generators a rank's first steps use. Reading a state does not change it."""
 
 from __future__ import annotations
 
@@ -7,35 +7,29 @@ import sys
 import zlib
 from typing import Any
 
-from ... import device_reads, process_failures, stack_frames
-from ...event_log import count_marks, mark, measure
+from ... import device_reads, patch_table, process_failures, stack_frames
+from ...event_log import count_markers, create_marker, log_measurement
 from ...library_frames import is_library_file
-from ...patching import observe, when_imported
+from ...probe_state import probe_state
 from ...protocol import Frame, RngStates, WorkerUsedRng
-from ...topics import Topic
-from ..training import object_origins
 from ..training import checked_steps
-from ..training.trained_models import Model
+from ..training.trained_models import TrainedModel
 from . import dataloader_epochs
 
-TOPIC = Topic.RNG_STATE
 _MAX_STEPS = 12
 _MAX_WORKERS = 64
-_seeded_at: Frame | None = None
+_seeded_at: Frame | None = None  # A forked child inherits the generator, and so this line too.
+# For each model, the states at its previous step and the number of epochs that had started by then.
+_previous: dict[TrainedModel, tuple[dict[tuple[str, int], int], int]] = probe_state.container(dict)
 
 
-def _checksum(state: Any) -> int:
-    return zlib.crc32(bytes(state.tolist()))
-
-
-def _states() -> dict[tuple[str, int], int]:
-    """By the generator's name and its device."""
+def _state_checksums() -> dict[tuple[str, int], int]:
+    """Return a checksum of each generator's state, by the generator's name and its device index."""
     generators = {("torch", 0): sys.modules["torch"].default_generator}
-    for module in device_reads.in_use():
-        generators.update(
-            {(module.__name__, at): one for at, one in enumerate(getattr(module, "default_generators", ()))}
-        )
-    states = {name: _checksum(one.get_state()) for name, one in generators.items()}
+    for module in device_reads.accelerators_in_use():
+        for index, generator in enumerate(getattr(module, "default_generators", ())):
+            generators[module.__name__, index] = generator
+    states = {key: zlib.crc32(bytes(generator.get_state().tolist())) for key, generator in generators.items()}
     if "numpy.random" in sys.modules:
         state = sys.modules["numpy.random"].get_state(legacy=False)["state"]
         parts = [part.tolist() if hasattr(part, "tolist") else part for part in state.values()]
@@ -45,45 +39,41 @@ def _states() -> dict[tuple[str, int], int]:
     return states
 
 
-def _sample(model: Model, _: Any) -> None:
+def _after_checked_step(model: TrainedModel, _: Any) -> None:
     if model.steps > _MAX_STEPS:
         return
-    notes, states = object_origins.notes_on(model), _states()
-    before, passes = notes.get("generators", ({}, -1))
-    notes["generators"] = states, dataloader_epochs.counts.started
-    if (
-        passes == dataloader_epochs.counts.started
-    ):  # a new pass over a loader draws its seed, whatever the training does
-        drawn = {key[0]: state for key, state in states.items() if before.get(key, state) != state}
-        measure(RngStates(model.identity, model.steps, drawn, _seeded_at, stack_frames.user_position()))
+    states, epochs = _state_checksums(), dataloader_epochs.state.epochs_started
+    previous_states, previous_epochs = _previous.get(model, ({}, -1))
+    _previous[model] = states, epochs
+    if epochs == previous_epochs:  # A new epoch draws a seed for the DataLoader, whatever the training does.
+        changed = {key[0]: state for key, state in states.items() if previous_states.get(key, state) != state}
+        log_measurement(RngStates(model.model_id, model.steps, changed, _seeded_at, stack_frames.user_frame()))
 
 
-def _seeded(*_: Any, **__: Any) -> None:
+def _after_manual_seed(*_: Any, **__: Any) -> None:
     global _seeded_at
-    _seeded_at = stack_frames.user_position()
+    _seeded_at = stack_frames.user_frame()
 
 
-def _restored(*_: Any, **__: Any) -> None:
-    if not is_library_file(sys._getframe(2).f_code.co_filename):  # activation checkpointing does it in every step
-        _seeded()
+def _after_set_rng_state(*_: Any, **__: Any) -> None:
+    # Activation checkpointing restores the state in every step, which is not the user's seeding.
+    if not is_library_file(stack_frames.caller_frame().f_code.co_filename):
+        _after_manual_seed()
 
 
-def _worker_ended() -> None:
+def _on_loader_worker_end() -> None:
     torch = sys.modules["torch"]
     process, seed = sys.modules["multiprocessing"].current_process(), torch.initial_seed()
-    given = dict(zip(inspect.signature(process._target).parameters, process._args))
-    has_drawn = not torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state())
-    if given.get("worker_id") == 0 and has_drawn and count_marks("drew") < _MAX_WORKERS:
-        mark("drew")
-        measure(WorkerUsedRng(process._parent_pid, int(given.get("base_seed", given.get("seed", 0))), seed))
-
-
-def _watch(module: Any) -> None:
-    observe(module, "manual_seed", after=_seeded)
-    observe(module, "set_rng_state", after=_restored)
+    arguments = dict(zip(inspect.signature(process._target).parameters, process._args))
+    has_used_rng = not torch.equal(torch.get_rng_state(), torch.Generator().manual_seed(seed).get_state())
+    if arguments.get("worker_id") == 0 and has_used_rng and count_markers("used_rng") < _MAX_WORKERS:
+        create_marker("used_rng")
+        given_seed = int(arguments.get("base_seed", arguments.get("seed", 0)))
+        log_measurement(WorkerUsedRng(process._parent_pid, given_seed, seed))
 
 
 def install() -> None:
-    when_imported("torch.random", _watch)
-    process_failures.worker_end_observers.append(_worker_ended)
-    checked_steps.sample_observers.append(_sample)
+    patch_table.MANUAL_SEED.observe(after=_after_manual_seed)
+    patch_table.SET_RNG_STATE.observe(after=_after_set_rng_state)
+    process_failures.on_loader_worker_end.add(_on_loader_worker_end)
+    checked_steps.after_checked_step.add(_after_checked_step)

@@ -1,4 +1,4 @@
-"""Fingerprints of the samples in a batch, which may be on any device."""
+"""Computes a fingerprint of each sample in a batch, which may be on any device."""
 
 from __future__ import annotations
 
@@ -8,8 +8,8 @@ import zlib
 from collections.abc import Mapping
 from typing import Any, Iterable, Iterator
 
-from ... import safe_introspection
-from ...checksums import is_plain
+from ...checksums import is_readable
+from ...safe_introspection import attributes, is_instance
 
 _VALUES_PER_ROW = 128
 _MAX_PARTS = 16
@@ -17,29 +17,29 @@ _MAX_ROWS = 4096
 
 
 def _members(batch: Any) -> Iterable[Any]:
-    """Through the built-in types' own methods, since a subclass's may load or augment."""
-    if safe_introspection.is_a(batch, dict):
+    """Return a container's members through the built-in type's own methods. A subclass's may load or augment data."""
+    if is_instance(batch, dict):
         return dict.values(batch)
-    if safe_introspection.is_a(batch, (list, tuple)):
-        return list.__iter__(batch) if safe_introspection.is_a(batch, list) else tuple.__iter__(batch)
-    is_a_record = safe_introspection.is_a(batch, Mapping) or hasattr(type(batch), "__dataclass_fields__")
-    return safe_introspection.attributes(batch).values() if is_a_record else ()
+    if is_instance(batch, (list, tuple)):
+        return list.__iter__(batch) if is_instance(batch, list) else tuple.__iter__(batch)
+    is_record = is_instance(batch, Mapping) or hasattr(type(batch), "__dataclass_fields__")
+    return attributes(batch).values() if is_record else ()
 
 
-def parts_of(batch: Any, depth: int = 0) -> Iterator[Any]:
-    """Each plain tensor, and each list of strings."""
-    if safe_introspection.is_a(batch, sys.modules["torch"].Tensor):
-        if is_plain(batch) and batch.dim() and batch.numel() and not batch.is_complex():
+def batch_parts(batch: Any, depth: int = 0) -> Iterator[Any]:
+    """Yield each readable tensor and each list of strings in a batch."""
+    if is_instance(batch, sys.modules["torch"].Tensor):
+        if is_readable(batch) and batch.dim() and batch.numel() and not batch.is_complex():
             yield batch
-    elif type(batch) in (list, tuple) and batch and all(safe_introspection.is_a(item, str) for item in batch):
+    elif type(batch) in (list, tuple) and batch and all(is_instance(item, str) for item in batch):
         yield batch
     elif depth < 4:
         for part in itertools.islice(_members(batch), _MAX_PARTS):
-            yield from parts_of(part, depth + 1)
+            yield from batch_parts(part, depth + 1)
 
 
-def volume_of(batch: Any) -> int:
-    return max((part.numel() for part in parts_of(batch) if hasattr(part, "numel")), default=0)
+def largest_numel(batch: Any) -> int:
+    return max((part.numel() for part in batch_parts(batch) if hasattr(part, "numel")), default=0)
 
 
 def _as_integers(part: Any) -> Any:
@@ -52,19 +52,19 @@ def _as_integers(part: Any) -> Any:
     return (rows.float() * 2**24).long() if rows.is_floating_point() else rows.to(torch.long, copy=True)
 
 
-class Rows:
-    """A copy of a few values of each sample, which stays on its device until it is read."""
+class BatchExcerpt:
+    """A copy of a few values of each sample, which stays on its device until it is read. Each row is one sample."""
 
     def __init__(self, batch: Any) -> None:
-        parts = list(itertools.islice(parts_of(batch), _MAX_PARTS))
+        parts = list(itertools.islice(batch_parts(batch), _MAX_PARTS))
         lengths = [len(part) for part in parts]
-        length = max(lengths, key=lengths.count, default=0)  # a mask or a table may go along with the batch
+        length = max(lengths, key=lengths.count, default=0)  # A batch may also hold a mask or a table.
         self.count = min(length, _MAX_ROWS)
         self.columns = [_as_integers(part[:_MAX_ROWS]) for part in parts if len(part) == length]
 
-    def fingerprints(self, answers: Iterator[list[int]]) -> list[int]:
-        """Takes the values that were read of its columns."""
-        columns = [(next(answers), column.shape[1]) for column in self.columns]
+    def fingerprints(self, values_read: Iterator[list[int]]) -> list[int]:
+        """Return a fingerprint of each sample. The values that were read of `columns` are taken from the iterator."""
+        columns = [(next(values_read), column.shape[1]) for column in self.columns]
         return [
             hash(tuple(tuple(values[row * width : (row + 1) * width]) for values, width in columns)) % 2**48
             for row in range(self.count)

@@ -1,48 +1,32 @@
-"""The indices that a loader takes from its sampler. With workers, that is some batches ahead of what it gives."""
+"""Queues the indices that a DataLoader takes from its sampler. With workers, it takes them some batches ahead."""
 
 from __future__ import annotations
 
-import sys
 from collections import deque
 from typing import Any
 
-from ... import safe_introspection
-from ...patching import observe, stop_observing, when_imported
-from ...topics import Topic
-from ..training import object_origins
+from ... import patch_table
+from ...safe_introspection import is_integer
+from ..training.object_origins import ObjectMap
 
-TOPIC = Topic.SAMPLER_INDICES
-_MAX_AHEAD = 1024
+_MAX_QUEUED_BATCHES = 1024
+_queues: ObjectMap[deque[Any]] = ObjectMap()
 
 
 def queue_of(iterator: Any) -> deque[Any]:
-    queue: deque[Any] = object_origins.notes_on(iterator).setdefault("indices", deque())
-    return queue
+    return _queues.setdefault(iterator, deque())
 
 
-def as_numbers(batch: Any) -> list[int]:
-    are_numbers = type(batch) is list and all(map(safe_introspection.is_integer, batch))
-    return list(map(int, batch)) if are_numbers else []
+def as_integers(indices: Any) -> list[int]:
+    return list(map(int, indices)) if type(indices) is list and all(map(is_integer, indices)) else []
 
 
-def _took(batch: Any, iterator: Any) -> None:
-    if len(queue_of(iterator)) < _MAX_AHEAD:
-        queue_of(iterator).append(list(batch) if type(batch) is list else None)
-
-
-def _starting_again(iterator: Any, *_: Any, **__: Any) -> None:
-    queue_of(iterator).clear()
-
-
-def stop() -> None:
-    stop_observing(sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter, "_next_index")
-
-
-def _watch(module: Any) -> None:
-    observe(module._BaseDataLoaderIter, "_next_index", after=_took)
-    if hasattr(module._BaseDataLoaderIter, "_reset"):
-        observe(module._BaseDataLoaderIter, "_reset", before=_starting_again)
+def _after_next_index(indices: Any, iterator: Any) -> None:
+    queue = queue_of(iterator)
+    if len(queue) < _MAX_QUEUED_BATCHES:
+        queue.append(list(indices) if type(indices) is list else None)
 
 
 def install() -> None:
-    when_imported("torch.utils.data.dataloader", _watch)
+    patch_table.LOADER_NEXT_INDEX.observe(after=_after_next_index)
+    patch_table.LOADER_RESET.observe(before=lambda iterator, *_, **__: queue_of(iterator).clear())

@@ -1,4 +1,4 @@
-"""Where a DataLoader's worker is while it fetches, for when its rank waits in vain."""
+"""Publishes the stack of a DataLoader worker while it loads data, to explain why its rank is waiting."""
 
 from __future__ import annotations
 
@@ -6,40 +6,32 @@ import _thread
 import time
 from typing import Any
 
-from ... import process_failures
-from ... import stack_frames
-from ... import stack_snapshots
+from ... import process_failures, stack_frames, stack_snapshots
+from ...callbacks import call_safely
 from ...event_log import publish
 from ...library_frames import is_idle_worker
-from ...patching import notify
 from ...protocol import WorkerSnapshot
-from ...topics import Topic
 
-TOPIC = Topic.DATALOADER_WORKERS
-_INTERVAL = 1.0
+_INTERVAL_SECONDS = 1.0
 
 
-def _sample(thread: int, rank_pid: int) -> None:
-    was_at_work = False
+def _take_snapshots(thread: int, rank_pid: int) -> None:
+    was_loading = False
     while True:
-        time.sleep(_INTERVAL)
-        stack = stack_snapshots.all_threads().get(thread)
+        time.sleep(_INTERVAL_SECONDS)
+        stack = stack_snapshots.all_thread_stacks().get(thread)
         if not stack:
             return
-        is_at_work = not is_idle_worker([code.co_name for code, _ in stack])
-        if is_at_work or was_at_work:
-            publish(
-                "worker",
-                WorkerSnapshot(
-                    rank_pid, stack_frames.describe(stack_frames.own_positions(stack)) if is_at_work else []
-                ),
-            )
-        was_at_work = is_at_work
+        is_loading = not is_idle_worker([code.co_name for code, _ in stack])
+        if is_loading or was_loading:
+            frames = stack_frames.to_frames(stack_frames.user_positions(stack)) if is_loading else []
+            publish("worker", WorkerSnapshot(rank_pid, frames))
+        was_loading = is_loading
 
 
-def _start(process: Any) -> None:
-    _thread.start_new_thread(notify, (_sample, _thread.get_ident(), process._parent_pid))
+def _start_snapshots(process: Any) -> None:
+    _thread.start_new_thread(call_safely, (_take_snapshots, _thread.get_ident(), process._parent_pid))
 
 
 def install() -> None:
-    process_failures.loader_worker_observers.append(_start)
+    process_failures.on_loader_worker_start.add(_start_snapshots)

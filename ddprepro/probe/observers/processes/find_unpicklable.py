@@ -1,4 +1,4 @@
-"""A bounded walk through what multiprocessing's pickler would send, naming each object on the way."""
+"""Searches the objects that multiprocessing would pickle, within limits, for those that the pickler refuses."""
 
 from __future__ import annotations
 
@@ -9,22 +9,24 @@ from collections import deque
 from types import CodeType, MethodType
 from typing import Any, Iterator
 
-from ... import safe_introspection
+from ...safe_introspection import attributes, is_instance, user_defined_methods
 
-_ATOMS = {type(None), bool, int, float, complex, str, bytes, bytearray}
+_ATOMIC_TYPES = {type(None), bool, int, float, complex, str, bytes, bytearray}
 _MAX_OBJECTS = 200_000
 _MAX_SECONDS = 10.0
-_MAX_CULPRITS = 200
+_MAX_REFUSED = 200
 _ITEMS_PER_TURN = 100
 # The pickler calls these. An object whose class has one of the user's is never given to it a second time.
 _STATE_METHODS = ("__getstate__", "__reduce__", "__reduce_ex__", "__getnewargs__", "__getnewargs_ex__")
 _MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 
 
-class Node:
+class ObjectNode:
+    """An object in the search. `label` leads to it from its parent, as ".weight" or "[0]" does."""
+
     __slots__ = ("label", "parent", "problem", "value")
 
-    def __init__(self, value: Any, label: str, parent: Node | None) -> None:
+    def __init__(self, value: Any, label: str, parent: ObjectNode | None) -> None:
         self.value, self.label, self.parent, self.problem = value, label, parent, ""
 
     @property
@@ -36,39 +38,39 @@ class Node:
         return "".join(reversed(labels))
 
 
-def _pieces(value: Any) -> list[Any]:
-    """What the real pickler takes this one object apart into. Raises what that pickler raises."""
-    pieces: list[Any] = []
+def _direct_parts(value: Any) -> list[Any]:
+    """Return the objects that the real pickler finds directly inside this one, or raise that pickler's error."""
+    direct_parts: list[Any] = []
 
     class OneLevel(sys.modules["multiprocessing.reduction"].ForkingPickler):  # type: ignore[misc]
         def persistent_id(self, piece: Any) -> int | None:
-            if piece is value or type(piece) in _ATOMS:
+            if piece is value or type(piece) in _ATOMIC_TYPES:
                 return None
-            pieces.append(piece)
+            direct_parts.append(piece)
             return 0
 
     OneLevel(io.BytesIO()).dump(value)
-    return pieces
+    return direct_parts
 
 
-def _attributes(state: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
+def _labelled_attributes(state: dict[Any, Any]) -> Iterator[tuple[str, Any]]:
     for name, value in state.items():
-        if name in _MODULE_TABLES and safe_introspection.is_a(value, dict):
-            yield from _attributes(value)
+        if name in _MODULE_TABLES and is_instance(value, dict):
+            yield from _labelled_attributes(value)
         else:
             yield f"[{name}]" if str(name).isdigit() else f".{name}", value
 
 
-def _items(value: Any) -> Iterator[tuple[str, Any]]:
-    """Use the built-in types' own methods, since a subclass's are the program's code."""
-    if safe_introspection.is_a(value, dict):
+def _labelled_items(value: Any) -> Iterator[tuple[str, Any]]:
+    """Yield a container's items through the built-in type's own methods, because a subclass's are the user's code."""
+    if is_instance(value, dict):
         for key, item in dict.items(value):
-            yield f"[{key!r}]" if type(key) in _ATOMS else "[...]", item
+            yield f"[{key!r}]" if type(key) in _ATOMIC_TYPES else "[...]", item
             yield " (a key)", key
-    for kind in (list, tuple, set, frozenset):
-        if safe_introspection.is_a(value, kind):
-            for index, item in enumerate(kind.__iter__(value)):
-                yield f"[{index}]" if kind in (list, tuple) else " (a member)", item
+    for container in (list, tuple, set, frozenset):
+        if is_instance(value, container):
+            for index, item in enumerate(container.__iter__(value)):
+                yield f"[{index}]" if container in (list, tuple) else " (a member)", item
 
 
 def _strings_in(constants: Any) -> Iterator[str]:
@@ -79,66 +81,66 @@ def _strings_in(constants: Any) -> Iterator[str]:
             yield from _strings_in(getattr(constant, "co_consts", constant))
 
 
-def chooses_own_state(value: Any) -> bool:
-    """Return True if the user's code decides what is pickled of the object, so that the walk can only guess it."""
-    return bool(safe_introspection.users_methods(type(value), _STATE_METHODS))
+def has_custom_state(value: Any) -> bool:
+    """Return True if the user's code decides what is pickled of the object, so that the search can only guess it."""
+    return bool(user_defined_methods(type(value), _STATE_METHODS))
 
 
 def _pickling_runs_user_code(value: Any) -> bool:
     names = [*_STATE_METHODS, "__getattribute__"]
-    if not hasattr(type(value), "__getstate__"):  # as before Python 3.11
+    if not hasattr(type(value), "__getstate__"):  # That is so before Python 3.11.
         names.append("__getattr__")
-    if safe_introspection.is_a(value, (dict, list, tuple, set)):
+    if is_instance(value, (dict, list, tuple, set)):
         names += ["__iter__", "items"]
-    return bool(safe_introspection.users_methods(type(value), names))
+    return bool(user_defined_methods(type(value), names))
 
 
 def _likely_state(value: Any) -> dict[str, Any]:
-    """An attribute that `__getstate__` names in a string is one that it removes or replaces, as a rule."""
-    methods = safe_introspection.users_methods(type(value), _STATE_METHODS)
+    """Return the attributes that `__getstate__` does not name in a string. It usually removes those that it names."""
+    methods = user_defined_methods(type(value), _STATE_METHODS)
     named = set(_strings_in(method.__code__ for method in methods))
-    return {name: item for name, item in safe_introspection.attributes(value).items() if name not in named}
+    return {name: item for name, item in attributes(value).items() if name not in named}
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
     if type(value) is MethodType:
         yield ".__self__", value.__self__
         return
-    yield from _items(value)
+    yield from _labelled_items(value)
     if type(value) in (dict, list, tuple, set, frozenset):
         return
-    is_tensor = "torch" in sys.modules and safe_introspection.is_a(value, sys.modules["torch"].Tensor)
+    is_tensor = "torch" in sys.modules and is_instance(value, sys.modules["torch"].Tensor)
     if is_tensor and not value.is_cuda and (value.is_leaf or not value.requires_grad):
-        return  # it would be accepted, at the cost of moving it to shared memory
+        return  # The pickler would accept it, and would move it to shared memory.
     if _pickling_runs_user_code(value):
         yield "", type(value)
-        yield from _attributes(_likely_state(value))
+        yield from _labelled_attributes(_likely_state(value))
         return
-    for piece in _pieces(value):
-        for part in piece if type(piece) is tuple else [piece]:  # arguments, or the state of a class with slots
-            yield from _attributes(part) if type(part) is dict else [("", part)]
+    for piece in _direct_parts(value):
+        for part in piece if type(piece) is tuple else [piece]:  # A tuple has arguments, or the values of slots.
+            yield from _labelled_attributes(part) if type(part) is dict else [("", part)]
 
 
-def find_unpicklable(roots: list[tuple[str, Any]]) -> tuple[list[Node], bool]:
-    """The objects that the pickler refuses, and whether the walk saw everything."""
+def find_unpicklable(roots: list[tuple[str, Any]]) -> tuple[list[ObjectNode], bool]:
+    """Return the objects that the pickler refuses, and whether the search saw every object."""
     deadline = time.monotonic() + _MAX_SECONDS
-    seen: dict[int, Any] = {}  # holds each object, so that no id is used twice
-    culprits: list[Node] = []
+    seen: dict[int, Any] = {}  # It keeps each object alive, so that no id is used twice.
+    refused: list[ObjectNode] = []
     # Containers take turns, so that a huge one does not use up the budget before its neighbours are seen.
-    turns: deque[tuple[Node | None, Iterator[tuple[str, Any]]]] = deque([(None, iter(roots))])
-    while turns and len(seen) < _MAX_OBJECTS and len(culprits) < _MAX_CULPRITS and time.monotonic() < deadline:
-        parent, children = turns.popleft()
+    queue: deque[tuple[ObjectNode | None, Iterator[tuple[str, Any]]]] = deque([(None, iter(roots))])
+    while queue and len(seen) < _MAX_OBJECTS and len(refused) < _MAX_REFUSED and time.monotonic() < deadline:
+        parent, children = queue.popleft()
         try:
             for _ in range(_ITEMS_PER_TURN):
                 label, value = next(children)
-                if type(value) not in _ATOMS and id(value) not in seen:
+                if type(value) not in _ATOMIC_TYPES and id(value) not in seen:
                     seen[id(value)] = value
-                    turns.append((Node(value, label, parent), _children(value)))
-            turns.append((parent, children))
+                    queue.append((ObjectNode(value, label, parent), _children(value)))
+            queue.append((parent, children))
         except StopIteration:
             pass
         except Exception as error:
             if parent:
                 parent.problem = f"{type(error).__name__}: {error}"
-                culprits.append(parent)
-    return culprits, not turns
+                refused.append(parent)
+    return refused, not queue

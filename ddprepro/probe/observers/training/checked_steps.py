@@ -1,60 +1,56 @@
-"""Tells the checks of each step that trains a model, and makes a sampled step's one read of the device."""
+"""Chooses the optimizer steps at which the probe takes checksums, and reads the device once at each of them."""
 
 from __future__ import annotations
 
 from typing import Any, Callable
 
-from ... import device_reads
-from ... import training_events
+from ... import device_reads, training_events
+from ...callbacks import Callbacks
 from ...event_log import emit
-from ...patching import notify_all
 from ...protocol import OptimizerStepped
-from ...topics import Topic
-from . import deferred_reads
-from . import trained_models
+from . import deferred_reads, trained_models
 
-TOPIC = Topic.OPTIMIZER_STEPS
-EARLY = 32  # steps, each of which is sampled
-LONGEST_STRIDE = 512
-Observer = Callable[[trained_models.Model, Any], None]  # given the optimizer too
-observers: list[Observer] = []
-before_sample_observers: list[Observer] = []
-sample_observers: list[Observer] = []
+EARLY_STEPS = 32
+MAX_INTERVAL = 512
+StepCallback = Callable[[trained_models.TrainedModel, Any], None]  # It is given the model and the optimizer.
+after_every_step: Callbacks[StepCallback] = Callbacks()
+before_checked_step: Callbacks[StepCallback] = Callbacks()
+after_checked_step: Callbacks[StepCallback] = Callbacks()
 
 
-def stride_at(step: int) -> int:
-    """Each of the early steps, then 4 in each doubling. The same on every rank."""
-    return 1 if step < EARLY else 1 << (step.bit_length() - 3)
+def interval_at(step: int) -> int:
+    """Return the distance to the next step of the schedule 1 to 32, 40, 48, 56, 64, 80, 96, and so on."""
+    return 1 if step < EARLY_STEPS else 1 << (step.bit_length() - 3)
 
 
 def _before_step(optimizer: Any) -> None:
     for model in trained_models.trained_by(optimizer):
-        if model.is_due and not device_reads.is_capturing():
-            notify_all(before_sample_observers, model, optimizer)
+        if model.is_check_due and not device_reads.is_capturing():
+            before_checked_step.notify(model, optimizer)
 
 
 def _after_step(optimizer: Any, steps: int) -> None:
     if steps == 1:
         emit(OptimizerStepped())
-    sampled = False
+    has_checked = False
     for model in trained_models.trained_by(optimizer):
-        notify_all(observers, model, optimizer)
-        is_due = model.is_due
+        after_every_step.notify(model, optimizer)
+        was_due = model.is_check_due
         model.steps += 1
-        rate: Any = object.__getattribute__(optimizer, "param_groups")[0].get("lr")  # trained_by has read it safely
-        model.rates += float.__float__(rate) if issubclass(type(rate), float) else 0.0
-        if model.steps >= model.next_sample:
-            model.next_sample += min(LONGEST_STRIDE, stride_at(model.steps))
-        model.is_due = model.steps + 1 >= model.next_sample
-        if model.is_due or is_due:
-            training_events.before_steps.are_wanted = model.is_due or trained_models.may_one_be_due()
-        if is_due and not device_reads.is_capturing():
-            sampled = True
-            notify_all(sample_observers, model, optimizer)
-    if sampled:
-        deferred_reads.deliver()
+        rate: Any = object.__getattribute__(optimizer, "param_groups")[0].get("lr")  # trained_by has read it safely.
+        model.learning_rate_sum += float.__float__(rate) if issubclass(type(rate), float) else 0.0
+        if model.steps >= model.next_checked_step:
+            model.next_checked_step += min(MAX_INTERVAL, interval_at(model.steps))
+        model.is_check_due = model.steps + 1 >= model.next_checked_step
+        if model.is_check_due or was_due:
+            training_events.state.needs_before_step = model.is_check_due or trained_models.may_a_check_be_due()
+        if was_due and not device_reads.is_capturing():
+            has_checked = True
+            after_checked_step.notify(model, optimizer)
+    if has_checked:
+        deferred_reads.read_all()
 
 
 def install() -> None:
-    training_events.before_step_observers.append(_before_step)
-    training_events.step_observers.append(_after_step)
+    training_events.before_step.add(_before_step)
+    training_events.after_step.add(_after_step)

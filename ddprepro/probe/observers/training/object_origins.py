@@ -1,49 +1,53 @@
-"""The user's lines that made an object or that change a value."""
+"""Finds the lines of the user's code that created an object or that change a value."""
 
 from __future__ import annotations
 
 import linecache
 import re
 import weakref
-from typing import Any, Iterable
+from typing import Any, Generic, Iterable, TypeVar
 
-from ... import stack_frames
+from ... import patch_table, stack_frames
 from ...library_frames import is_library_file
-from ...patching import observe
-from ...patching import when_imported
-from ...protocol import NOTEBOOK_CELL_PREFIX
-from ...protocol import Frame
-from ...topics import Topic
+from ...protocol import NOTEBOOK_CELL_PREFIX, Frame
 
-TOPIC = Topic.OBJECT_CREATION
-_notes: dict[int, dict[str, Any]] = {}
+T = TypeVar("T")
 
 
-def notes_on(owner: Any) -> dict[str, Any]:
-    """Kept by its id while it lives: it may have no hash, and an attribute would be copied and pickled with it."""
-    if id(owner) not in _notes:
-        weakref.finalize(owner, _notes.pop, id(owner), None).atexit = False
-        _notes[id(owner)] = {}
-    return _notes[id(owner)]
+class ObjectMap(Generic[T]):
+    """A value for each of the job's objects, kept for as long as the object lives.
+
+    The key is the object's id. The object may have no hash, and an attribute would be copied and pickled with it.
+    """
+
+    def __init__(self) -> None:
+        self._values: dict[int, T] = {}
+
+    def get(self, owner: Any) -> T | None:
+        return self._values.get(id(owner))
+
+    def setdefault(self, owner: Any, value: T) -> T:
+        if id(owner) not in self._values:
+            weakref.finalize(owner, self._values.pop, id(owner), None).atexit = False
+        return self._values.setdefault(id(owner), value)
+
+    def set(self, owner: Any, value: T) -> None:
+        self.setdefault(owner, value)
+        self._values[id(owner)] = value
 
 
-def noted(owner: Any, key: str) -> Any:
-    return _notes.get(id(owner), {}).get(key)
+created_at: ObjectMap[Frame | None] = ObjectMap()
 
 
-def note_making(_: None, made: Any, *__: Any, **___: Any) -> None:
-    notes_on(made)["made_at"] = stack_frames.user_position()
+def record_creation(_: None, instance: Any, *__: Any, **___: Any) -> None:
+    """Note the user's line. This is an `after` callback for a constructor."""
+    created_at.set(instance, stack_frames.user_frame())
 
 
-def made_at(made: Any) -> Frame | None:
-    position: Frame | None = noted(made, "made_at")
-    return position
-
-
-def lines_matching(pattern: str, files: Iterable[str]) -> list[Frame]:
-    """For a change that no hook can see, such as an assignment to a dict."""
+def user_lines_matching(pattern: str, files: Iterable[str]) -> list[Frame]:
+    """Search the user's source, for a change that no hook can see, such as an assignment to a dictionary."""
     return [
-        stack_frames.at_line(file, number, "")
+        stack_frames.frame_at(file, number, "")
         for file in dict.fromkeys(files)
         if not is_library_file(file)
         for number, line in enumerate(linecache.getlines(file), 1)
@@ -51,9 +55,9 @@ def lines_matching(pattern: str, files: Iterable[str]) -> list[Frame]:
     ]
 
 
-def _cached_cell(file: str, _: Any, code: str = "", number: int = 0, *__: Any, **___: Any) -> None:
+def _after_cell_cached(file: str, _: Any, code: str = "", number: int = 0, *__: Any, **___: Any) -> None:
     stack_frames.cell_names[file] = f"{NOTEBOOK_CELL_PREFIX}{number}]"
 
 
 def install() -> None:
-    when_imported("IPython.core.compilerop", lambda m: observe(m.CachingCompiler, "cache", after=_cached_cell))
+    patch_table.CELL_CACHE.observe(after=_after_cell_cached)

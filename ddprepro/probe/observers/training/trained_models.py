@@ -1,4 +1,4 @@
-"""What the optimizers train: a DDP's module, FSDP2's, and whatever lies outside both."""
+"""Finds the models that each optimizer trains: a DDP's module, an FSDP2 module, or unwrapped parameters."""
 
 from __future__ import annotations
 
@@ -8,221 +8,218 @@ import weakref
 import zlib
 from typing import Any, Callable
 
-from ... import ddp_registry, safe_introspection, stack_frames, training_events
-from ...checksums import local_part
-from ...event_log import emit_once, measure
-from ...patching import observe, when_imported
+from ... import ddp_registry, patch_table, stack_frames, training_events
+from ...callbacks import Callbacks
+from ...checksums import local_shard
+from ...event_log import emit_once, log_measurement
+from ...probe_state import probe_state
 from ...protocol import Frame, ModelId, NotChecked, ParametersRecreated, UnreducedReason
+from ...safe_introspection import named_parameters, optimizer_parameters, wrapped_module
 from ...topics import Topic
 from . import object_origins
-from . import unwrapped_parameters
+from .unwrapped_parameters import UnwrappedParameters, possible_replicas
 
-TOPIC = Topic.TRAINED_MODELS
-_C10D = "torch.distributed.distributed_c10d"
-_MAX_LOOSE = 8
-_MAX_EXTRA_SAMPLES = 4  # for each reason
+_MAX_UNWRAPPED_MODELS = 8
+_MAX_EXTRA_CHECKS = 4  # for each reason
 
 
-class Reduction:
-    """What `reductions` keeps of a DDP's forwards."""
+class GradientSync:
+    """What the `gradient_sync` observer knows about a DDP's forward passes."""
 
     has_had_forward = False
-    is_synchronising: bool | None = None  # at the latest; None if there was none since the step
+    is_sync_enabled: bool | None = None  # at the latest forward pass, or None if there was none since the last step
     backwards_at_forward = 0
-    switched_off_at: Frame | None = None
-    why_not: UnreducedReason | None = None  # at the latest step
+    no_sync_at: Frame | None = None
+    unreduced_reason: UnreducedReason | None = None  # at the latest step
 
 
-class Model:
-    def __init__(self, identity: ModelId, position: Frame | None, owner: Any) -> None:
-        """The owner is the wrapper, FSDP's root module, or the optimizer."""
-        self.identity, self.position, self.owner = identity, position, weakref.ref(owner)
-        self.steps, self.next_sample = 0, 1
-        self.is_due = True  # its coming step is to be sampled
-        self.forwarded_at = -1  # its steps at its latest forward with gradients
-        self.reduction = Reduction()
-        self.has_copies = False  # an optimizer trains copies of its shards
-        self.rates = 0.0  # the sum of its learning rates
-        self.wrapper: ddp_registry.Wrapper | None = None
-        self.loose: unwrapped_parameters.Loose | None = None
-        self._extra_samples: dict[str, int] = {}
+class TrainedModel:
+    """A model on this rank. Its owner is the DDP, FSDP2's root module, or the optimizer of unwrapped parameters."""
+
+    def __init__(self, model_id: ModelId, created_at: Frame | None, owner: Any) -> None:
+        self.model_id, self.created_at, self.owner = model_id, created_at, weakref.ref(owner)
+        self.steps = 0
+        self.next_checked_step = 1
+        self.is_check_due = True  # The model's next step is a checked step.
+        self.steps_at_last_forward = -1
+        self.sync = GradientSync()
+        self.has_shard_copies = False  # An optimizer trains copies of its FSDP shards.
+        self.learning_rate_sum = 0.0
+        self.ddp_info: ddp_registry.DdpInfo | None = None
+        self.unwrapped: UnwrappedParameters | None = None
+        self._extra_checks: dict[str, int] = {}
 
     def ddp(self) -> Any | None:
-        return self.owner() if self.identity.kind == "ddp" else None
+        return self.owner() if self.ddp_info else None
 
     def parameters(self) -> dict[str, Any]:
         owner = self.owner()
         if owner is None:
             return {}
-        if self.loose:
-            trained = {id(one): one for group in safe_introspection.param_groups(owner) for one in group["params"]}
-            return {name: trained[key] for key, name in self.loose.names.items() if key in trained}
-        return safe_introspection.named_parameters(self.modules()[""])
+        if self.unwrapped:
+            trained = {id(parameter): parameter for parameter in optimizer_parameters(owner)}
+            return {name: trained[key] for key, name in self.unwrapped.names.items() if key in trained}
+        return named_parameters(self.root_modules()[""])
 
-    def modules(self) -> dict[str, Any]:
-        """The outermost, by the prefix of their members' names."""
+    def root_modules(self) -> dict[str, Any]:
+        """Return the outermost modules, by the prefix of their parameters' names."""
+        if self.unwrapped:
+            return {name: module() for name, module in self.unwrapped.modules.items() if module() is not None}
         owner = self.owner()
-        if self.loose:
-            return {name: one() for name, one in self.loose.modules.items() if one() is not None}
-        return {} if owner is None else {"": safe_introspection.wrapped_module(owner) if self.wrapper else owner}
+        if owner is None:
+            return {}
+        return {"": wrapped_module(owner) if self.ddp_info else owner}
 
-    def want_sample(self, reason: str) -> None:
-        """Of the coming step, which is out of the ordinary."""
-        taken = self._extra_samples.get(reason, 0)
-        if taken < _MAX_EXTRA_SAMPLES and not self.is_due:
-            self._extra_samples[reason], self.is_due = taken + 1, True
-            training_events.before_steps.are_wanted = True
-
-
-wrapped: dict[int, Model] = {}  # by the id of the owner, while it lives
-_loose: dict[int, tuple[Model, dict[Model, int]]] = {}  # by number, with the other models' steps at its first
-_renewed: set[int] = set()
-_unstepped: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # optimizers
-_by_optimizer: dict[int, list[Model]] = {}
-_sharded_count = 0
-sharded_forward_observers: list[Callable[[Model, Any], None]] = []
+    def request_check(self, reason: str) -> None:
+        """Make the next step a checked step, because something unusual has happened."""
+        count = self._extra_checks.get(reason, 0)
+        if count < _MAX_EXTRA_CHECKS and not self.is_check_due:
+            self._extra_checks[reason] = count + 1
+            self.is_check_due = training_events.state.needs_before_step = True
 
 
-def living() -> list[Model]:
-    return [*wrapped.values(), *(model for model, _ in _loose.values() if model.owner() is not None)]
+class _State:
+    fsdp_models = 0
 
 
-def may_one_be_due() -> bool:
-    """An optimizer that has not stepped yet may bring a model of its own."""
-    return bool(_unstepped) or any(model.is_due for model in living())
+_state = probe_state.section(_State)
+wrapped_models: dict[int, TrainedModel] = probe_state.container(dict)  # by the id of the owner, while it lives
+# By its number, each unwrapped model and the steps that the other models had taken at its first step.
+_unwrapped_models: dict[int, tuple[TrainedModel, dict[TrainedModel, int]]] = probe_state.container(dict)
+_recreated_numbers: set[int] = probe_state.container(set)
+_models_by_optimizer: dict[int, list[TrainedModel]] = probe_state.container(dict)
+_optimizers_without_steps: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+on_fsdp_forward: Callbacks[Callable[[TrainedModel, Any], None]] = Callbacks()
 
 
-def _forget(key: int) -> None:
-    wrapped.pop(key, None)
-    _by_optimizer.clear()
+def live_models() -> list[TrainedModel]:
+    return [*wrapped_models.values(), *(model for model, _ in _unwrapped_models.values() if model.owner() is not None)]
 
 
-def _adopt(model: Model) -> Model:
+def may_a_check_be_due() -> bool:
+    """Return True if a known model's check is due, or if an optimizer that has not stepped may bring a new model."""
+    return bool(_optimizers_without_steps) or any(model.is_check_due for model in live_models())
+
+
+def _forget_wrapped_model(key: int) -> None:
+    wrapped_models.pop(key, None)
+    _models_by_optimizer.clear()
+
+
+def _add_wrapped_model(model: TrainedModel) -> TrainedModel:
     key = id(model.owner())
-    wrapped[key] = model
-    weakref.finalize(model.owner(), _forget, key).atexit = False
-    _by_optimizer.clear()
-    training_events.before_steps.are_wanted = True
+    wrapped_models[key] = model
+    weakref.finalize(model.owner(), _forget_wrapped_model, key).atexit = False
+    _models_by_optimizer.clear()
+    training_events.state.needs_before_step = True
     return model
 
 
-def _built(wrapper: ddp_registry.Wrapper) -> None:
-    _adopt(Model(wrapper.identity, wrapper.position, wrapper.reference())).wrapper = wrapper
+def _on_ddp_created(info: ddp_registry.DdpInfo) -> None:
+    _add_wrapped_model(TrainedModel(info.model_id, info.created_at, info.reference())).ddp_info = info
 
 
-def _adopt_sharded(state: Any, module: Any) -> Model | None:
-    global _sharded_count
-    c10d = sys.modules[_C10D]
+def _add_fsdp_model(fsdp_state: Any, module: Any) -> TrainedModel | None:
+    c10d = sys.modules[patch_table.C10D]
     groups = [
         group
-        for one in state._state_ctx.all_states
-        for group in getattr(one, "_fsdp_param_groups", None) or filter(None, [one._fsdp_param_group])
+        for state in fsdp_state._state_ctx.all_states
+        for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
     ]
-    infos = [group.mesh_info for group in groups if hasattr(group.mesh_info, "shard_process_group")]
-    if not infos:
+    meshes = [group.mesh_info for group in groups if hasattr(group.mesh_info, "shard_process_group")]
+    if not meshes:
         return None
-    members = sorted(c10d.get_process_group_ranks(infos[0].shard_process_group))
-    size = len(members) * getattr(infos[0], "replicate_mesh_size", 1)
-    _sharded_count += 1
-    identity = ModelId(-_sharded_count, c10d.get_rank(), [] if size == c10d.get_world_size() else members, size, "fsdp")
-    return _adopt(Model(identity, stack_frames.user_position(), module))
+    ranks = sorted(c10d.get_process_group_ranks(meshes[0].shard_process_group))
+    size = len(ranks) * getattr(meshes[0], "replicate_mesh_size", 1)
+    _state.fsdp_models += 1
+    model_id = ModelId(
+        -_state.fsdp_models, c10d.get_rank(), [] if size == c10d.get_world_size() else ranks, size, "fsdp"
+    )
+    return _add_wrapped_model(TrainedModel(model_id, stack_frames.user_frame(), module))
 
 
-def _sharded_forward(_: Any, state: Any, module: Any, args: Any, kwargs: Any) -> None:
-    if state._is_root and sys.modules["torch"].is_grad_enabled():
-        model = wrapped.get(id(module)) or _adopt_sharded(state, module)
-        for observer in sharded_forward_observers if model else ():
-            observer(wrapped[id(module)], (args, kwargs))
+def _after_fsdp_pre_forward(_: Any, fsdp_state: Any, module: Any, args: Any, kwargs: Any) -> None:
+    if fsdp_state._is_root and sys.modules["torch"].is_grad_enabled():
+        model = wrapped_models.get(id(module)) or _add_fsdp_model(fsdp_state, module)
+        if model:
+            on_fsdp_forward.notify(model, (args, kwargs))
 
 
-def _has_another_trained(earlier: Model, steps_then: dict[Model, int]) -> bool:
-    """Return True if a model that is still in use has stepped since the earlier loose one took its first step."""
-    if any(one.steps > steps_then.get(one, one.steps) for one in wrapped.values()):
+def _has_another_model_stepped(earlier: TrainedModel, steps_then: dict[TrainedModel, int]) -> bool:
+    """Return True if a model that is still in use has stepped since the earlier unwrapped model's first step."""
+    if any(model.steps > steps_then.get(model, model.steps) for model in wrapped_models.values()):
         return True
-    # An earlier optimizer that is alive may be one of a list, which were all made in one line.
-    return earlier.owner() is None and any(one.loose and one.steps > steps_then.get(one, 0) for one in living())
+    if earlier.owner() is not None:  # The earlier optimizer may be one of a list, all created in one line.
+        return False
+    return any(model.unwrapped and model.steps > steps_then.get(model, 0) for model in live_models())
 
 
-def _loose_model(optimizer: Any, parameters: list[Any]) -> Model | None:
-    """Ranks may have different optimizers, so the number comes from the line and the shapes, not from a count."""
-    c10d, position = sys.modules.get(_C10D), object_origins.made_at(optimizer)
+def _unwrapped_model(optimizer: Any, parameters: list[Any]) -> TrainedModel | None:
+    """Return the model for an optimizer's unwrapped parameters.
+
+    Ranks may have different optimizers, so the model's number comes from the line and the shapes, and not from a count.
+    """
+    c10d, created_at = sys.modules.get(patch_table.C10D), object_origins.created_at.get(optimizer)
     if not (parameters and c10d and c10d.is_initialized()):
         return None
-    place = position and (os.path.basename(position.file), position.line)
-    number = zlib.crc32(repr((place, [list(parameter.shape) for parameter in parameters])).encode())
-    while number in _loose:
-        earlier, beside = _loose[number]
+    line = created_at and (os.path.basename(created_at.file), created_at.line)
+    number = zlib.crc32(repr((line, [list(parameter.shape) for parameter in parameters])).encode())
+    while number in _unwrapped_models:
+        earlier, steps_then = _unwrapped_models[number]
         if earlier.owner() is optimizer:
             return earlier
-        if number not in _renewed and _has_another_trained(earlier, beside):
-            _renewed.add(number)
-            measure(ParametersRecreated(earlier.identity))
-        if number in _renewed:
+        if number not in _recreated_numbers and _has_another_model_stepped(earlier, steps_then):
+            _recreated_numbers.add(number)
+            log_measurement(ParametersRecreated(earlier.model_id))
+        if number in _recreated_numbers:
             return None
         number += 1
-    if len(_loose) == _MAX_LOOSE:
-        emit_once(NotChecked(Topic.PARAMETERS, f"outside a wrapper, those of the first {_MAX_LOOSE} optimizers only"))
+    if len(_unwrapped_models) == _MAX_UNWRAPPED_MODELS:
+        reason = f"Unwrapped parameters were compared for the first {_MAX_UNWRAPPED_MODELS} optimizers only."
+        emit_once(NotChecked(Topic.PARAMETERS, reason))
         return None
-    model = Model(ModelId(number, c10d.get_rank(), [], c10d.get_world_size(), "loose"), position, optimizer)
-    model.loose = unwrapped_parameters.Loose(parameters)
-    _loose[number] = model, {one: one.steps for one in living()}
+    model = TrainedModel(ModelId(number, c10d.get_rank(), [], c10d.get_world_size(), "loose"), created_at, optimizer)
+    model.unwrapped = UnwrappedParameters(parameters)
+    _unwrapped_models[number] = model, {other: other.steps for other in live_models()}
     return model
 
 
-def _has_shards_like(model: Model, tensors: list[Any]) -> bool:
-    """An optimizer may train more precise copies of FSDP's shards, in their place."""
-    shapes = {local_part(parameter).shape for parameter in model.parameters().values()}
-    return model.identity.kind == "fsdp" and len(tensors) > 1 and shapes.issuperset(one.shape for one in tensors)
+def _are_shard_copies(tensors: list[Any], model: TrainedModel) -> bool:
+    """Return True if the tensors look like higher-precision copies of the model's FSDP shards."""
+    shapes = {local_shard(parameter).shape for parameter in model.parameters().values()}
+    return model.model_id.kind == "fsdp" and len(tensors) > 1 and all(tensor.shape in shapes for tensor in tensors)
 
 
-def trained_by(optimizer: Any) -> list[Model]:
-    found = _by_optimizer.get(id(optimizer))
-    if found is not None:
-        return found
-    _unstepped.pop(id(optimizer), None)
-    trained = {
-        id(parameter): parameter
-        for group in safe_introspection.param_groups(optimizer)
-        for parameter in group["params"]
-    }
+def trained_by(optimizer: Any) -> list[TrainedModel]:
+    models = _models_by_optimizer.get(id(optimizer))
+    if models is not None:
+        return models
+    _optimizers_without_steps.pop(id(optimizer), None)
+    trained = {id(parameter): parameter for parameter in optimizer_parameters(optimizer)}
     if not trained:
-        emit_once(
-            NotChecked(Topic.PARAMETERS, "an optimizer has no param_groups that can be read without running its code")
-        )
-    held = [(model, set(map(id, model.parameters().values()))) for model in list(wrapped.values())]
-    found = [model for model, ids in held if not ids.isdisjoint(trained)]
-    outside = [one for key, one in trained.items() if not any(key in ids for _, ids in held)]
-    copied = [] if found else [model for model, _ in held if _has_shards_like(model, outside)]
+        reason = "An optimizer was skipped, because its param_groups cannot be read without running its code."
+        emit_once(NotChecked(Topic.PARAMETERS, reason))
+    parameter_ids = {model: set(map(id, model.parameters().values())) for model in list(wrapped_models.values())}
+    models = [model for model, ids in parameter_ids.items() if not ids.isdisjoint(trained)]
+    outside = [tensor for key, tensor in trained.items() if not any(key in ids for ids in parameter_ids.values())]
+    copied = [] if models else [model for model in parameter_ids if _are_shard_copies(outside, model)]
     for model in copied:
-        model.has_copies = True
-    rest = None if copied else _loose_model(optimizer, unwrapped_parameters.possible_replicas(outside, bool(held)))
-    _by_optimizer[id(optimizer)] = found = [*found, rest] if rest else found + copied
-    return found
+        model.has_shard_copies = True
+    unwrapped = None if copied else _unwrapped_model(optimizer, possible_replicas(outside, bool(parameter_ids)))
+    models += [unwrapped] if unwrapped else copied
+    _models_by_optimizer[id(optimizer)] = models
+    return models
 
 
-def _making_optimizer(optimizer: Any, *_: Any, **__: Any) -> None:
-    _by_optimizer.pop(id(optimizer), None)  # an id may be used again
-    _unstepped[id(optimizer)] = optimizer
-    training_events.before_steps.are_wanted = True
-    object_origins.notes_on(optimizer).setdefault("made_at", stack_frames.user_position())
-
-
-def _watch_optimizers(module: Any) -> None:
-    observe(module.Optimizer, "add_param_group", before=_making_optimizer)
-    observe(module.Optimizer, "__setstate__", before=_making_optimizer)
-
-
-def _forget_all() -> None:
-    for table in (wrapped, _loose, _by_optimizer):
-        table.clear()
+def _before_optimizer_change(optimizer: Any, *_: Any, **__: Any) -> None:
+    _models_by_optimizer.pop(id(optimizer), None)  # The id may have been another optimizer's.
+    _optimizers_without_steps[id(optimizer)] = optimizer
+    training_events.state.needs_before_step = True
+    object_origins.created_at.setdefault(optimizer, stack_frames.user_frame())
 
 
 def install() -> None:
-    os.register_at_fork(after_in_child=_forget_all)
-    ddp_registry.new_observers.append(_built)
-    when_imported("torch.optim.optimizer", _watch_optimizers)
-    for package in ("fsdp._fully_shard", "_composable.fsdp"):  # it moved in torch 2.6
-        when_imported(
-            f"torch.distributed.{package}._fsdp_state",
-            lambda m: observe(m.FSDPState, "_root_pre_forward", after=_sharded_forward),
-        )
+    ddp_registry.on_ddp_created.add(_on_ddp_created)
+    patch_table.OPTIMIZER_ADD_PARAM_GROUP.observe(before=_before_optimizer_change)
+    patch_table.OPTIMIZER_SETSTATE.observe(before=_before_optimizer_change)
+    patch_table.FSDP_ROOT_PRE_FORWARD.observe(after=_after_fsdp_pre_forward)

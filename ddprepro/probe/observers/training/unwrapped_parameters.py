@@ -1,4 +1,4 @@
-"""Names, lines and modules for the parameters that no wrapper holds, found among the program's variables."""
+"""Finds names, modules and lines for parameters that are in no DDP or FSDP wrapper, from the job's variables."""
 
 from __future__ import annotations
 
@@ -7,96 +7,87 @@ import weakref
 from itertools import islice
 from typing import Any, Iterator
 
-from ... import safe_introspection, stack_frames
+from ... import patch_table, stack_frames
 from ...library_frames import is_library_file
-from ...patching import observe, when_imported
 from ...protocol import Frame
-from ...topics import Topic
+from ...safe_introspection import attributes, is_instance, named_parameters
 
-TOPIC = Topic.UNWRAPPED_PARAMETERS
 _MAX_VARIABLES = 2000  # of one frame or object
-# With no wrapper in sight, a larger tensor that is no Parameter is a sharded optimizer's partition.
-_LARGEST_BARE_TENSOR = 16
-_MARKS_OF_A_SHARD = ("_fsdp_flattened", "ds_id", "tensor_model_parallel")  # FSDP1, DeepSpeed, Megatron
-_MAX_LINES = 50_000
-# By a parameter's id, which the next one to have it overwrites. A weak reference would stop torch from swapping it.
-_made_at: dict[int, Frame | None] = {}
-_copies: set[int] = set()  # the ids of those that copy.deepcopy made
+# In a job without a wrapper, a larger tensor that is not a Parameter is taken to be a sharded optimizer's partition.
+_MAX_NUMEL_OF_BARE_TENSOR = 16
+_SHARD_ATTRIBUTES = ("_fsdp_flattened", "ds_id", "tensor_model_parallel")  # of FSDP1, DeepSpeed and Megatron
+_MAX_TRACKED_PARAMETERS = 50_000
+# The key is a parameter's id, which a later one may take over. A weak reference would stop torch from swapping it.
+_created_at: dict[int, Frame | None] = {}
+_deep_copies: set[int] = set()
 
 
 def possible_replicas(tensors: list[Any], has_a_wrapper: bool) -> list[Any]:
+    """Return the tensors that may be meant to be equal on every rank, which excludes shards."""
     torch = sys.modules["torch"]
-    is_large = any(type(one) is torch.Tensor and one.numel() > _LARGEST_BARE_TENSOR for one in tensors)
-    kinds = (torch.nn.Parameter,) if is_large and not has_a_wrapper else (torch.nn.Parameter, torch.Tensor)
-    return [
-        one
-        for one in tensors
-        if type(one) in kinds and all(getattr(one, mark, False) is False for mark in _MARKS_OF_A_SHARD)
-    ]
+    has_large = any(type(tensor) is torch.Tensor and tensor.numel() > _MAX_NUMEL_OF_BARE_TENSOR for tensor in tensors)
+    classes = (torch.nn.Parameter,) if has_large and not has_a_wrapper else (torch.nn.Parameter, torch.Tensor)
+    candidates = [tensor for tensor in tensors if type(tensor) in classes]
+    return [tensor for tensor in candidates if all(getattr(tensor, name, False) is False for name in _SHARD_ATTRIBUTES)]
 
 
-def _variables() -> Iterator[tuple[str, Any]]:
-    """Those of the user's frames, with the attributes of each `self`."""
-    for frame in stack_frames.enclosing(sys._getframe()):
+def _user_variables() -> Iterator[tuple[str, Any]]:
+    """Yield the variables of the user's frames, and the attributes of each `self`."""
+    for frame in stack_frames.walk_stack(sys._getframe()):
         if not is_library_file(frame.f_code.co_filename):
-            own = stack_frames.variables_of(frame)
-            for scope in (own, safe_introspection.attributes(own.get("self")), frame.f_globals):
+            variables = stack_frames.local_variables(frame)
+            for scope in (variables, attributes(variables.get("self")), frame.f_globals):
                 yield from list(islice(scope.items(), _MAX_VARIABLES))
 
 
-class Loose:
-    """It keeps none of them alive."""
+class UnwrappedParameters:
+    """The names and origins of one optimizer's unwrapped parameters. It keeps no parameter or module alive."""
 
     def __init__(self, parameters: list[Any]) -> None:
-        wanted = set(map(id, parameters))
-        names: dict[int, str] = {}
+        nn = sys.modules["torch"].nn
         self.modules: dict[str, weakref.ref[Any]] = {}
-        for variable, value in _variables():
-            if safe_introspection.is_a(
-                value, sys.modules["torch"].nn.Module
-            ) and "_modules" in safe_introspection.attributes(value):
-                named = safe_introspection.named_parameters(value).items()
-                held = {id(one): f"{variable}.{name}" for name, one in named if id(one) in wanted}
-                if held.keys() - names.keys():
-                    self.modules[variable], names = weakref.ref(value), {**held, **names}
-            elif id(value) in wanted:
-                names.setdefault(id(value), variable)
-        self.names: dict[int, str] = {}  # by id
-        taken: set[str] = set()
+        names = self._find_names(set(map(id, parameters)))
+        self.names: dict[int, str] = {}  # by the parameter's id
+        self.created_at: dict[str, Frame | None] = {}
         for number, parameter in enumerate(parameters, 1):
             name = names.get(id(parameter), f"a tensor of shape {list(parameter.shape)}")
-            self.names[id(parameter)] = f"{name} #{number}" if name in taken else name
-            taken.add(name)
-        is_parameter = [isinstance(one, sys.modules["torch"].nn.Parameter) for one in parameters]
-        self.is_copy = all(is_parameter) and _copies.issuperset(self.names)
-        self.made_at = {
-            name: _made_at.get(key) if is_one else None for (key, name), is_one in zip(self.names.items(), is_parameter)
-        }
+            name = f"{name} #{number}" if name in self.created_at else name
+            self.names[id(parameter)] = name
+            self.created_at[name] = _created_at.get(id(parameter)) if isinstance(parameter, nn.Parameter) else None
+        self.is_deep_copy = all(isinstance(p, nn.Parameter) and id(p) in _deep_copies for p in parameters)
+
+    def _find_names(self, parameter_ids: set[int]) -> dict[int, str]:
+        names: dict[int, str] = {}
+        for variable, value in _user_variables():
+            if is_instance(value, sys.modules["torch"].nn.Module) and "_modules" in attributes(value):
+                members = named_parameters(value).items()
+                held = {id(member): f"{variable}.{name}" for name, member in members if id(member) in parameter_ids}
+                if held.keys() - names.keys():
+                    self.modules[variable] = weakref.ref(value)
+                    names = {**held, **names}
+            elif id(value) in parameter_ids:
+                names.setdefault(id(value), variable)
+        return names
 
 
-def _building_position() -> Frame | None:
-    """Past the constructors of the user's modules, which are told by their call of the base class's."""
-    for frame in stack_frames.enclosing(sys._getframe()):
+def _line_that_creates_the_module() -> Frame | None:
+    """Return the user's line outside the constructors of modules, which are known by their call to `__init__`."""
+    for frame in stack_frames.walk_stack(sys._getframe()):
         code = frame.f_code
         if not is_library_file(code.co_filename) and not (code.co_name == "__init__" and "__init__" in code.co_names):
-            return stack_frames.at_line(code.co_filename, frame.f_lineno or 0, code.co_name)
+            return stack_frames.frame_at(code.co_filename, frame.f_lineno or 0, code.co_name)
     return None
 
 
-def _made(parameter: Any, *_: Any, **__: Any) -> None:
-    if len(_made_at) == _MAX_LINES:
-        _made_at.clear()
-        _copies.clear()
-    _made_at[id(parameter)] = _building_position()
-    is_copy = sys._getframe(2).f_code.co_name == "__deepcopy__"  # past the wrapper
-    (_copies.add if is_copy else _copies.discard)(id(parameter))
-
-
-def _watch(module: Any) -> None:
-    """Not Module.register_parameter, which torch.compile would have to trace."""
-    observe(module.Parameter, "__new__", after=_made)
-    module.Parameter.__new__ = staticmethod(module.Parameter.__new__)
+def _after_parameter_new(parameter: Any, *_: Any, **__: Any) -> None:
+    if len(_created_at) == _MAX_TRACKED_PARAMETERS:
+        _created_at.clear()
+        _deep_copies.clear()
+    _created_at[id(parameter)] = _line_that_creates_the_module()
+    _deep_copies.discard(id(parameter))
+    if stack_frames.caller_frame().f_code.co_name == "__deepcopy__":
+        _deep_copies.add(id(parameter))
 
 
 def install() -> None:
-    when_imported("torch.nn.parameter", _watch)
+    patch_table.PARAMETER_NEW.observe(after=_after_parameter_new)

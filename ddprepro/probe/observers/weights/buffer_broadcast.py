@@ -1,119 +1,118 @@
-"""Sees DDP overwrite a buffer that an earlier forward saved for a backward still to come."""
+"""Detects that DDP's broadcast overwrites a buffer that an earlier forward pass saved for its backward pass."""
 
 from __future__ import annotations
 
 import functools
-import sys
 import time
 import weakref
 from typing import Any, NamedTuple
 
-from ... import device_reads, safe_introspection, stack_frames
-from ...checksums import is_plain
+from ... import device_reads, patch_table, stack_frames
+from ...checksums import is_readable
 from ...event_log import emit
-from ...patching import observe, when_imported
+from ...patching import is_torch_at_least
+from ...probe_state import probe_state
 from ...protocol import BufferOverwritten, Frame
-from ...topics import Topic
+from ...safe_introspection import direct_buffers, is_instance, named_modules, wrapped_module
+from ...wrapping import when_imported
 from ..training import ddp_forward, deferred_reads
 
-TOPIC = Topic.BUFFER_BROADCASTS
+# gloo's thread holds a view of a single buffer for a moment after its broadcast. That looks like a graph's reference.
+_MAX_SECONDS_UNTIL_RELEASE = 1
+_USUAL_SECONDS_UNTIL_RELEASE = 0.05
 
 
 class _Broadcast(NamedTuple):
-    """One onto a buffer that a graph may hold."""
+    """A DDP broadcast into a buffer that autograd may have saved."""
 
     buffer: weakref.ref[Any]
-    references: int
-    changed: Any  # a truth value, on the buffer's device
+    use_count: int
+    changed: Any  # a boolean tensor, on the buffer's device
     position: Frame | None
 
 
-class _Buffer(NamedTuple):
-    """As it was before a broadcast."""
+class _BufferBefore(NamedTuple):
+    """A buffer as it was before a broadcast."""
 
     name: str
     tensor: Any
-    references: int
-    value: Any | None  # kept only if a graph may hold the buffer
+    use_count: int
+    value: Any | None  # It is kept only if autograd may have saved the buffer.
 
 
-# gloo's thread holds a view of a lone buffer for a moment after its broadcast, which would pass for a graph's hold.
-_MAX_SECONDS_TO_LET_GO = 1
-_USUAL_SECONDS_TO_LET_GO = 0.05
-
-_buffers: list[_Buffer] = []  # those of the broadcast in progress
-_held_on: set[str] = set()  # the names of buffers that something else, such as a hook, keeps after a broadcast
-_broadcasts: dict[str, _Broadcast] = {}
-_unread: dict[str, Any] = {}  # whether backward has used a changed buffer, since the last reading
-_forwarded: set[int] = set()  # the ids of wrappers that have had a forward since the last backward
-_reported: set[str] = set()
+_buffers: list[_BufferBefore] = probe_state.container(list)  # of the broadcast in progress
+_never_released: set[str] = probe_state.container(set)  # buffers that something else, such as a hook, keeps hold of
+_broadcasts: dict[str, _Broadcast] = probe_state.container(dict)
+_unread: dict[str, Any] = probe_state.container(dict)  # whether backward has used a changed buffer, since the last read
+_ddps_with_forward: set[int] = probe_state.container(set)  # by id, since the last backward pass
+_reported: set[str] = probe_state.container(set)
 
 
 def _before_broadcast(ddp: Any) -> None:
     _buffers.clear()
-    is_repeat = id(ddp) in _forwarded
-    _forwarded.add(id(ddp))
+    is_repeat = id(ddp) in _ddps_with_forward
+    _ddps_with_forward.add(id(ddp))
     if device_reads.is_capturing():
         return
-    batch_norm = sys.modules["torch.nn.modules.batchnorm"]._NormBase
-    for prefix, module in safe_introspection.named_modules(safe_introspection.wrapped_module(ddp)):
-        # In training mode its backward uses the batch's statistics, and not the running ones that it also saves.
-        if safe_introspection.is_a(module, batch_norm) and module.training:
+    norm_class = patch_table.NORM_BASE.get()
+    for prefix, module in named_modules(wrapped_module(ddp)):
+        # In training mode, BatchNorm's backward pass uses the batch's statistics and not the running ones.
+        if is_instance(module, norm_class) and module.training:
             continue
-        for name, buffer in safe_introspection.own_buffers(module, prefix):
-            if name not in _reported and is_plain(buffer):
-                references = buffer._use_count()  # any besides Python's is a graph's, perhaps
-                value = buffer.detach().clone() if is_repeat and references > 1 else None
-                _buffers.append(_Buffer(name, buffer, references, value))
+        for name, buffer in direct_buffers(module, prefix):
+            if name not in _reported and is_readable(buffer):
+                use_count = buffer._use_count()  # Any reference besides Python's may be autograd's.
+                value = buffer.detach().clone() if is_repeat and use_count > 1 else None
+                _buffers.append(_BufferBefore(name, buffer, use_count, value))
 
 
-def _wait_for_broadcast_to_let_go() -> None:
-    """Not for a buffer on an accelerator, where the host must not be held up."""
-    deadline = time.monotonic() + _MAX_SECONDS_TO_LET_GO
-    for name, buffer, references, _ in _buffers:
-        while buffer._use_count() > references and buffer.is_cpu and name not in _held_on:
+def _wait_until_gloo_releases_buffers() -> None:
+    """Wait only for buffers on the CPU. With an accelerator, the host must not be held up."""
+    deadline = time.monotonic() + _MAX_SECONDS_UNTIL_RELEASE
+    for name, buffer, use_count, _ in _buffers:
+        while buffer._use_count() > use_count and buffer.is_cpu and name not in _never_released:
             if time.monotonic() > deadline:
-                _held_on.add(name)
+                _never_released.add(name)
             time.sleep(0.0001)
 
 
 def _after_broadcast(*_: Any) -> None:
-    _wait_for_broadcast_to_let_go()
-    for name, buffer, references, before in _buffers:
+    _wait_until_gloo_releases_buffers()
+    for name, buffer, use_count, before in _buffers:
         if before is None:
             continue
-        changed = ((buffer != before) & (before == before)).any()
+        changed = ((buffer != before) & (before == before)).any()  # The second comparison leaves out NaNs.
         earlier = _broadcasts.get(name)
         if earlier and earlier.buffer() is buffer:
             changed |= earlier.changed
-        _broadcasts[name] = _Broadcast(weakref.ref(buffer), references, changed, stack_frames.user_position())
+        _broadcasts[name] = _Broadcast(weakref.ref(buffer), use_count, changed, stack_frames.user_frame())
     _buffers.clear()
 
 
 def _take_released() -> dict[str, _Broadcast]:
-    """The broadcasts onto buffers that a graph has let go of."""
+    """Remove and return the broadcasts into buffers that autograd no longer holds."""
     released = {}
     for name, broadcast in list(_broadcasts.items()):
         buffer = broadcast.buffer()
-        if buffer is None or buffer._use_count() < broadcast.references:
+        if buffer is None or buffer._use_count() < broadcast.use_count:
             released[name] = _broadcasts.pop(name)
     return released
 
 
-def _report(name: str, position: Frame | None, answers: list[list[int]]) -> None:
+def _report(name: str, position: Frame | None, values: list[list[int]]) -> None:
     del _unread[name]
-    if answers[0][0]:
+    if values[0][0]:
         _reported.add(name)
         emit(BufferOverwritten(name, position))
 
 
 def _before_backward(*_: Any, **__: Any) -> None:
     if _broadcasts:
-        _take_released()  # their graphs were dropped unused
+        _take_released()  # The graphs that saved these buffers were freed without a backward pass.
 
 
 def _after_backward(*_: Any, **__: Any) -> None:
-    _forwarded.clear()
+    _ddps_with_forward.clear()
     if not _broadcasts:
         return
     used = {} if device_reads.is_capturing() else _take_released()
@@ -122,27 +121,26 @@ def _after_backward(*_: Any, **__: Any) -> None:
         changed = broadcast.changed
         _unread[name] = changed | _unread[name].to(changed.device) if name in _unread else changed
         deferred_reads.request(name, [_unread[name]], functools.partial(_report, name, broadcast.position))
-    if used and not device_reads.in_use():  # nothing to wait for
-        deferred_reads.deliver()
+    if used and not device_reads.accelerators_in_use():  # On the CPU, a read does not make the host wait.
+        deferred_reads.read_all()
 
 
-def _start_watching(ddp: Any) -> None:
-    """Only a job that has buffers, and two forwards in one step, pays for this."""
-    if not ddp.will_sync_module_buffers():
-        return
-    ddp_forward.repeat_observers.remove(_start_watching)
-    _forwarded.add(id(ddp))
-    time.sleep(_USUAL_SECONDS_TO_LET_GO)  # the first forward's broadcast was not watched
-    kind = sys.modules["torch.nn.parallel.distributed"].DistributedDataParallel
-    observe(kind, "_sync_buffers", before=_before_broadcast, after=_after_broadcast)
-    observe(sys.modules["torch.autograd"], "backward", before=_before_backward, after=_after_backward)
+def _on_repeated_forward(ddp: Any) -> None:
+    """Add the patches only now, so that only a job with buffers and two forward passes in one step pays for them."""
+    if ddp.will_sync_module_buffers():
+        ddp_forward.on_repeated_forward.remove(_on_repeated_forward)
+        _ddps_with_forward.add(id(ddp))
+        time.sleep(_USUAL_SECONDS_UNTIL_RELEASE)  # The broadcast of the first forward pass was not observed.
+        patch_table.DDP_SYNC_BUFFERS.observe(_before_broadcast, _after_broadcast)
+        patch_table.BACKWARD.observe(_before_backward, _after_backward)
 
 
-def _prepare(_: Any) -> None:
-    # Before 2.12 autograd notices by itself, and raises.
-    if tuple(map(int, sys.modules["torch"].__version__.split(".")[:2])) >= (2, 12):
-        ddp_forward.repeat_observers.append(_start_watching)
+def _after_torch_import(_: Any) -> None:
+    if is_torch_at_least("2.12"):  # On an older torch, autograd notices the overwrite and raises an error.
+        ddp_forward.on_repeated_forward.add(_on_repeated_forward)
 
 
 def install() -> None:
-    when_imported("torch.nn.parallel.distributed", _prepare)
+    patch_table.DDP_SYNC_BUFFERS.require(__name__)
+    patch_table.NORM_BASE.require(__name__)
+    when_imported("torch", _after_torch_import)

@@ -1,4 +1,4 @@
-"""The buffers that a rank's early steps change, other than BatchNorm's."""
+"""Records the buffers that a rank's first steps change, apart from those of BatchNorm."""
 
 from __future__ import annotations
 
@@ -6,86 +6,90 @@ import dis
 import functools
 import inspect
 import re
-import sys
 from types import FunctionType
-from typing import Any
+from typing import Any, Iterator
 
-from ... import safe_introspection, stack_frames
-from ...checksums import is_plain, sum_of_bits
-from ...event_log import measure
+from ... import patch_table, stack_frames
+from ...checksums import is_readable, sum_of_bits
+from ...event_log import log_measurement
+from ...probe_state import probe_state
 from ...protocol import BufferChecksums, Frame
-from ...topics import Topic
-from ..training import deferred_reads
-from ..training import object_origins
-from ..training import checked_steps
-from ..training import trained_models
-from ..training.trained_models import Model
+from ...safe_introspection import attribute, direct_buffers, is_instance, named_modules
+from ..training import checked_steps, deferred_reads, object_origins, trained_models
+from ..training.trained_models import TrainedModel
 
-TOPIC = Topic.BUFFER_UPDATES
-_MAX_NAMES = 8
+_MAX_BUFFERS = 8
+_previous_checksums: dict[TrainedModel, dict[str, int]] = probe_state.container(dict)
+_update_lines: dict[tuple[TrainedModel, str], Frame | None] = probe_state.container(dict)
 
 
-def _mentions(module: Any, name: str) -> list[list[Frame]]:
-    """The lines that name the buffer, in each of the module's own methods but those that set it up."""
-    methods = [inspect.unwrap(one) for one in vars(type(module)).values() if safe_introspection.is_a(one, FunctionType)]
-    codes = sorted((one.__code__ for one in methods if hasattr(one, "__code__")), key=lambda code: code.co_firstlineno)
+def _lines_by_method(module: Any, name: str) -> list[list[Frame]]:
+    """Return the lines that name the buffer in each method of the module, apart from methods that initialise it."""
+    methods = [inspect.unwrap(member) for member in vars(type(module)).values() if is_instance(member, FunctionType)]
+    codes = sorted((m.__code__ for m in methods if hasattr(m, "__code__")), key=lambda code: code.co_firstlineno)
     by_method: dict[str, list[Frame]] = {}
-    for line in object_origins.lines_matching(rf"\.{re.escape(name)}\b", [code.co_filename for code in codes]):
+    for line in object_origins.user_lines_matching(rf"\.{re.escape(name)}\b", [code.co_filename for code in codes]):
         for code in codes:
             if code.co_name != "__init__" and any(number == line.line for _, number in dis.findlinestarts(code)):
                 by_method.setdefault(code.co_name, []).append(line)
     return [lines for method, lines in by_method.items() if not re.search("reset|load", method)]
 
 
-def _updated_at(module: Any, name: str) -> Frame | None:
-    """None for a scratch value, which its method replaces before reading it, so that nothing can be lost."""
-    own = rf"\.{re.escape(name)}\b(\.data)?"
-    for lines in _mentions(module, name):
-        if re.search(rf"{own}( = |\.copy_\(|\.fill_\()(?!.*{own}).*[^(,]$", lines[0].source):
+def _line_that_updates(module: Any, name: str) -> Frame | None:
+    """Return None if a method overwrites the buffer before it reads it, because no update can then be lost."""
+    buffer = rf"\.{re.escape(name)}\b(\.data)?"
+    for lines in _lines_by_method(module, name):
+        if re.search(rf"{buffer}( = |\.copy_\(|\.fill_\()(?!.*{buffer}).*[^(,]$", lines[0].source):
             return None
         for line in lines:
-            if re.search(rf"{own}(\[.*\])?(\.\w+_\(| *[-+*/]?=[^=])", line.source):
+            if re.search(rf"{buffer}(\[.*\])?(\.\w+_\(| *[-+*/]?=[^=])", line.source):
                 return line
-    return stack_frames.user_position()
+    return stack_frames.user_frame()
 
 
-def _write(model: Model, event: BufferChecksums, owners: dict[str, Any], answers: list[list[int]]) -> None:
-    notes = object_origins.notes_on(model)
-    before, checksums = notes.get("buffers", {}), {name: checksum for name, (checksum,) in zip(owners, answers)}
-    notes["buffers"], lines = checksums, notes.setdefault("lines of buffers", {})
-    for name in [name for name in checksums if before.get(name, checksums[name]) != checksums[name]][:_MAX_NAMES]:
-        if name not in lines:
-            lines[name] = _updated_at(owners[name], name.rpartition(".")[2])
-        if lines[name]:
-            event.checksums[name], event.updated_at[name] = checksums[name], lines[name]
+def _log_changed_buffers(
+    model: TrainedModel, event: BufferChecksums, owners: dict[str, Any], values: list[list[int]]
+) -> None:
+    checksums = {name: checksum for name, (checksum,) in zip(owners, values)}
+    previous = _previous_checksums.get(model, {})
+    _previous_checksums[model] = checksums
+    for name in [name for name in checksums if previous.get(name, checksums[name]) != checksums[name]][:_MAX_BUFFERS]:
+        if (model, name) not in _update_lines:
+            _update_lines[model, name] = _line_that_updates(owners[name], name.rpartition(".")[2])
+        if _update_lines[model, name]:
+            event.checksums[name] = checksums[name]
+            event.updated_at[name] = _update_lines[model, name]
     if event.checksums:
-        measure(event)
+        log_measurement(event)
 
 
-def _sample(model: Model, _: Any) -> None:
+def _modules_to_check(model: TrainedModel) -> Iterator[tuple[str, Any]]:
+    """Yield the model's modules, apart from normalisation layers and from modules that belong to a wrapped model."""
+    wrapped = trained_models.wrapped_models.values() if model.unwrapped else []
+    roots = [root for other in wrapped for root in other.root_modules().values()]
+    visited = {id(module) for root in roots for _, module in named_modules(root)}
+    norm_class = patch_table.NORM_BASE.get()
+    for root_name, root in model.root_modules().items():
+        modules = named_modules(root, root_name, visited)
+        yield from ((name, module) for name, module in modules if not is_instance(module, norm_class))
+
+
+def _after_checked_step(model: TrainedModel, _: Any) -> None:
     ddp = model.ddp()
-    if model.steps > checked_steps.EARLY or safe_introspection.attribute(ddp, "buffer_hook") is not None:
+    if model.steps > checked_steps.EARLY_STEPS or attribute(ddp, "buffer_hook") is not None:
         return
-    norms = sys.modules["torch.nn.modules.batchnorm"]._NormBase
-    others = [
-        one for other in trained_models.wrapped.values() if other is not model for one in other.modules().values()
-    ]
-    passed_over = (
-        {id(module) for one in others for _, module in safe_introspection.named_modules(one)} if model.loose else set()
-    )
     owners, checksums = {}, []
-    for start, outermost in model.modules().items():
-        for prefix, module in safe_introspection.named_modules(outermost, start, passed_over):
-            for name, buffer in (
-                () if safe_introspection.is_a(module, norms) else safe_introspection.own_buffers(module, prefix)
-            ):
-                if is_plain(buffer) and name not in safe_introspection.attribute(ddp, "parameters_to_ignore", ()):
-                    owners[name] = module
-                    checksums.append(sum_of_bits(buffer))
+    for prefix, module in _modules_to_check(model):
+        for name, buffer in direct_buffers(module, prefix):
+            if is_readable(buffer) and name not in attribute(ddp, "parameters_to_ignore", ()):
+                owners[name] = module
+                checksums.append(sum_of_bits(buffer))
     if owners:
-        event = BufferChecksums(model.identity, model.steps, {}, {}, ddp is not None and bool(ddp.broadcast_buffers))
-        deferred_reads.request((__name__, model), checksums, functools.partial(_write, model, event, owners))
+        event = BufferChecksums(model.model_id, model.steps, {}, {}, ddp is not None and bool(ddp.broadcast_buffers))
+        receiver = functools.partial(_log_changed_buffers, model, event, owners)
+        deferred_reads.request((__name__, model), checksums, receiver)
 
 
 def install() -> None:
-    checked_steps.sample_observers.append(_sample)
+    patch_table.NORM_BASE.require(__name__)
+    checked_steps.after_checked_step.add(_after_checked_step)

@@ -1,49 +1,42 @@
-"""The factor by which a rank clips its shards of FSDP2's gradients, which is wrong unless every rank has the same."""
+"""Records the factor by which a rank clips its shards of FSDP2's gradients. It must be the same on every rank."""
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
-from ... import stack_frames, training_events
-from ...checksums import is_plain
-from ...patching import observe
+from ... import patch_table, stack_frames, training_events
+from ...checksums import is_readable
+from ...probe_state import probe_state
 from ...protocol import CLIPPING_FACTOR, Frame, Hyperparameter, StepInputs
-from ...topics import Topic
 from ..training import deferred_reads, trained_models
 
-TOPIC = Topic.GRADIENT_CLIPPING
-_UNITS = 10_000
-_latest: list[tuple[float, Any, Frame | None]] = []  # the limit, the norm and the line
-_is_watching = False
+_SCALE = 10_000  # The factor is read from the device as an integer, in units of 1 / _SCALE.
+_latest_call: list[tuple[float, Any, Frame | None]] = probe_state.container(list)  # max_norm, total_norm and the line
 
 
-def _clipping(parameters: Any, max_norm: float, total_norm: Any, *_: Any, **__: Any) -> None:
-    if is_plain(total_norm):  # a DTensor's norm is of the whole
-        _latest[:] = [(float(max_norm), total_norm.detach(), stack_frames.user_position())]
+def _before_clipping(parameters: Any, max_norm: float, total_norm: Any, *_: Any, **__: Any) -> None:
+    if is_readable(total_norm):  # The norm of a DTensor covers all shards, and is right.
+        _latest_call[:] = [(float(max_norm), total_norm.detach(), stack_frames.user_frame())]
 
 
-def request(model: trained_models.Model, inputs: StepInputs) -> None:
-    if model.identity.kind != "fsdp" or not model.has_copies or not _latest:
+def request_factor(model: trained_models.TrainedModel, inputs: StepInputs) -> None:
+    """Add the factor to the step's hyperparameters when the device is read."""
+    if not (model.has_shard_copies and _latest_call):
         return
-    limit, norm, position = _latest.pop()
+    max_norm, total_norm, position = _latest_call.pop()
 
-    def receive(answers: list[list[int]]) -> None:
-        inputs.settings[CLIPPING_FACTOR] = Hyperparameter(
-            [f"{answers[0][0] / _UNITS:g}"], position, training_events.steps_taken(), False
-        )
+    def receive(values: list[list[int]]) -> None:
+        factor = f"{values[0][0] / _SCALE:g}"
+        inputs.settings[CLIPPING_FACTOR] = Hyperparameter([factor], position, training_events.state.steps, False)
 
-    deferred_reads.request(__name__, [((limit / norm).clamp(max=1).nan_to_num() * _UNITS).long()], receive)
+    deferred_reads.request(__name__, [((max_norm / total_norm).clamp(max=1).nan_to_num() * _SCALE).long()], receive)
 
 
-def _start_watching(*_: Any) -> None:
-    """Only a job that has FSDP2 pays for this."""
-    global _is_watching
-    module = sys.modules["torch.nn.utils.clip_grad"]
-    if not _is_watching and hasattr(module, "_clip_grads_with_norm_"):
-        observe(module, "_clip_grads_with_norm_", before=_clipping)
-    _is_watching = True
+def _on_fsdp_forward(*_: Any) -> None:
+    """Add the patch only now, so that only a job with FSDP2 pays for it."""
+    trained_models.on_fsdp_forward.remove(_on_fsdp_forward)
+    patch_table.CLIP_GRADS.observe(before=_before_clipping)
 
 
 def install() -> None:
-    trained_models.sharded_forward_observers.append(_start_watching)
+    trained_models.on_fsdp_forward.add(_on_fsdp_forward)

@@ -1,117 +1,111 @@
-"""Whether DDP reduced the last gradients before a step, and if not, why."""
+"""Determines whether DDP reduced the gradients that an optimizer step used, and if it did not, why."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ... import ddp_registry, safe_introspection, stack_frames, torch_compile
-from ...patching import observe, when_imported
+from ... import ddp_registry, patch_table, stack_frames
+from ...probe_state import probe_state
 from ...protocol import Frame, UnreducedReason
-from ...topics import Topic
+from ...safe_introspection import optimizer_parameters
 from .. import step_counters
-from ..training import ddp_forward
-from ..training import checked_steps
-from ..training import trained_models
-
-TOPIC = Topic.GRADIENT_SYNC
-_no_sync_at: Frame | None = None
+from ..training import checked_steps, ddp_forward, trained_models
+from ..training.trained_models import GradientSync, TrainedModel
 
 
-def _judge(own: trained_models.Reduction) -> UnreducedReason | None:
-    if own.is_synchronising is None:
-        return "no_forward" if own.has_had_forward else "never_called"
-    if not own.is_synchronising:
+class _State:
+    no_sync_at: Frame | None = None
+
+
+_state = probe_state.section(_State)
+
+
+def _unreduced_reason(sync: GradientSync) -> UnreducedReason | None:
+    if sync.is_sync_enabled is None:
+        return "no_forward" if sync.has_had_forward else "never_called"
+    if not sync.is_sync_enabled:
         return "no_sync"
-    backwards = step_counters.counts[step_counters.BACKWARDS]
-    if backwards == own.backwards_at_forward:
+    backwards = step_counters.state.counts[step_counters.BACKWARDS]
+    if backwards == sync.backwards_at_forward:
         return "no_backward"
-    if step_counters.now.last_reduction == backwards:
+    if step_counters.state.last_reduction == backwards:
         return None
-    return "second_backward" if step_counters.now.last_reduction > own.backwards_at_forward else "hooks_lost"
+    return "second_backward" if step_counters.state.last_reduction > sync.backwards_at_forward else "hooks_lost"
 
 
-def position_of(own: trained_models.Reduction) -> Frame | None:
-    if own.why_not == "no_sync":
-        return own.switched_off_at
-    backward = (
-        step_counters.now.unreduced_at if own.why_not in ("never_called", "no_forward", "second_backward") else None
-    )
-    return stack_frames.describe([backward])[0] if backward else None
+def line_of_cause(sync: GradientSync) -> Frame | None:
+    """Return the user's line that explains why the gradients were not reduced, if there is one."""
+    if sync.unreduced_reason == "no_sync":
+        return sync.no_sync_at
+    backward = step_counters.state.unreduced_at
+    if not backward or sync.unreduced_reason in ("never_called", "no_forward", "second_backward"):
+        return None
+    return stack_frames.to_frames([backward])[0]
 
 
-def note_unused(model: trained_models.Model, optimizer: Any) -> None:
-    """At a sampled step. DDP holds a bucket back until each of its parameters has a gradient."""
-    ddp, own = model.ddp(), model.reduction
-    if ddp is None or own.why_not not in (None, "hooks_lost") or ddp.find_unused_parameters:
-        return
-    held = {id(one) for one in model.parameters().values() if one.requires_grad}
-    lacking = [
-        one.grad is None
-        for group in safe_introspection.param_groups(optimizer)
-        for one in group["params"]
-        if id(one) in held
-    ]
-    if any(lacking) and not all(lacking) and not vars(ddp).get("static_graph"):
-        own.why_not = "unused"
-
-
-def is_plain_average(model: trained_models.Model) -> bool:
-    """With a second wrapper, the collectives in a backward may have been that one's."""
+def check_for_unused_parameters(model: TrainedModel, optimizer: Any) -> None:
+    """Note if some parameters have no gradient. DDP holds a bucket back until each of its parameters has one."""
     ddp = model.ddp()
-    if ddp is None or len(trained_models.wrapped) > 1 or vars(ddp).get("_comm_hooks") or _is_unseen(ddp):
-        return False
-    return model.reduction.why_not is None
+    if ddp is None or model.sync.unreduced_reason not in (None, "hooks_lost") or ddp.find_unused_parameters:
+        return
+    trainable = {id(parameter) for parameter in model.parameters().values() if parameter.requires_grad}
+    lacks_grad = [parameter.grad is None for parameter in optimizer_parameters(optimizer) if id(parameter) in trainable]
+    if any(lacks_grad) and not all(lacks_grad) and not vars(ddp).get("static_graph"):
+        model.sync.unreduced_reason = "unused"
 
 
-def _is_unseen(ddp: Any) -> bool:
+def _has_unobserved_reducer(ddp: Any) -> bool:
     return bool(vars(ddp).get("_use_python_reducer") or vars(ddp).get("_delay_all_reduce_all_params"))
 
 
+def is_plain_average(model: TrainedModel) -> bool:
+    """Return True if the step's gradients are known to be DDP's average, with no communication hook."""
+    ddp = model.ddp()
+    # With a second wrapper, the collectives in a backward pass may have been that wrapper's.
+    if ddp is None or len(trained_models.wrapped_models) > 1:
+        return False
+    return not (vars(ddp).get("_comm_hooks") or _has_unobserved_reducer(ddp) or model.sync.unreduced_reason)
+
+
 def _awaits_first_reduction(ddp: Any) -> bool:
-    """torch sets the flag in the backward of a node that it puts on the tensors it finds in a static graph's output."""
+    """Return True if no backward pass has reached the node that DDP adds to the outputs of a static graph."""
     return bool(vars(ddp).get("static_graph")) and vars(ddp).get("_static_graph_delay_allreduce_enqueued") is False
 
 
-def _switching_off(*_: Any) -> None:
-    global _no_sync_at
-    _no_sync_at = stack_frames.user_position()
+def _before_no_sync(*_: Any) -> None:
+    _state.no_sync_at = stack_frames.user_frame()
 
 
-def _forward(ddp: Any, model: trained_models.Model | None) -> None:
+def _on_training_forward(ddp: Any, model: TrainedModel | None) -> None:
     if model:
-        own = model.reduction
-        own.has_had_forward, own.is_synchronising = True, ddp.require_backward_grad_sync
-        own.backwards_at_forward = step_counters.counts[step_counters.BACKWARDS]
-        if not own.is_synchronising:
-            own.switched_off_at = _no_sync_at or stack_frames.user_position()
+        sync = model.sync
+        sync.has_had_forward = True
+        sync.is_sync_enabled = ddp.require_backward_grad_sync
+        sync.backwards_at_forward = step_counters.state.counts[step_counters.BACKWARDS]
+        if not sync.is_sync_enabled:
+            sync.no_sync_at = _state.no_sync_at or stack_frames.user_frame()
 
 
-def _stepped(model: trained_models.Model, _: Any) -> None:
-    if not model.wrapper or model.identity.size == 1:
+def _after_step(model: TrainedModel, _: Any) -> None:
+    if not model.ddp_info or model.model_id.size == 1:
         return
-    own = model.reduction
-    why_not = _judge(own)
-    if why_not and _is_unseen(model.ddp()):
-        why_not = None
-    if why_not == "hooks_lost" and _awaits_first_reduction(model.ddp()):
-        why_not = "output_unseen"
-    if why_not and own.why_not is None:  # such as the last step of an epoch, after too few micro-batches
-        model.want_sample("unreduced")
-    own.why_not, own.is_synchronising = why_not, None
+    reason = _unreduced_reason(model.sync)
+    if reason and _has_unobserved_reducer(model.ddp()):
+        reason = None
+    if reason == "hooks_lost" and _awaits_first_reduction(model.ddp()):
+        reason = "output_unseen"
+    if reason and not model.sync.unreduced_reason:  # It may be the last step of an epoch, with too few micro-batches.
+        model.request_check("unreduced")
+    model.sync.unreduced_reason = reason
+    model.sync.is_sync_enabled = None
 
 
-def _built(wrapper: ddp_registry.Wrapper) -> None:
-    """With one rank there is nothing to reduce."""
-    if wrapper.identity.size > 1 and _stepped not in checked_steps.observers:
-        ddp_forward.training_observers.append(_forward)
-        checked_steps.observers.insert(0, _stepped)
-
-
-def _watch(module: Any) -> None:
-    # A graph break in a `with` statement would leave the whole function uncompiled.
-    observe(module.DistributedDataParallel, "no_sync", before=_switching_off, unless=torch_compile.is_tracing)
+def _on_ddp_created(info: ddp_registry.DdpInfo) -> None:
+    if info.model_id.size > 1:  # With one rank there is nothing to reduce.
+        ddp_forward.on_training_forward.add(_on_training_forward)
+        checked_steps.after_every_step.add(_after_step)
 
 
 def install() -> None:
-    when_imported("torch.nn.parallel.distributed", _watch)
-    ddp_registry.new_observers.append(_built)
+    patch_table.DDP_NO_SYNC.observe(before=_before_no_sync)
+    ddp_registry.on_ddp_created.add(_on_ddp_created)

@@ -1,98 +1,80 @@
-"""The settings of an optimizer's parameter groups, and the lines that set them."""
+"""Records the hyperparameters in an optimizer's parameter groups, and the lines that set them."""
 
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, Iterable
 
-from ... import safe_introspection, stack_frames, training_events
-from ...checksums import is_plain
-from ...patching import observe, when_imported
+from ... import patch_table, stack_frames, training_events
+from ...checksums import is_readable
 from ...protocol import Frame, Hyperparameter
-from ...topics import Topic
-from ..training import object_origins
+from ...safe_introspection import attribute, is_instance, param_groups
+from ..training.object_origins import ObjectMap, user_lines_matching
 
-TOPIC = Topic.HYPERPARAMETERS
 _MAX_GROUPS = 32
+_known: ObjectMap[dict[str, Hyperparameter]] = ObjectMap()  # by optimizer
+_assignments: ObjectMap[dict[str, Frame | None]] = ObjectMap()
 
 
 def _as_text(value: Any) -> str | None:
-    """Six digits, since rounding is no fault. None for what is no setting, or would need a read of a device."""
+    """Format a number with six digits, which hides rounding. Return None unless it is a number on the host."""
     if type(value) in (tuple, list):
         parts = [_as_text(part) for part in value[:4]]
         return None if None in parts else f"({', '.join(map(str, parts))})"
-    if is_plain(value):
+    if is_readable(value):
         return _as_text(value.item()) if value.device.type == "cpu" and value.numel() == 1 else None
     if type(value) is bool:
         return str(value)
-    if safe_introspection.is_a(value, float):  # such as numpy's
+    if is_instance(value, float):  # NumPy's float64 is one too.
         return float.__format__(value, ".6g")
-    return int.__format__(value, ".6g") if safe_introspection.is_a(value, int) else None
+    return int.__format__(value, ".6g") if is_instance(value, int) else None
 
 
-def _note_changes(optimizer: Any, keys: Any, at: Frame | None, by_scheduler: bool = False) -> dict[str, Hyperparameter]:
-    """With no line given, a change is the program's own assignment."""
-    known: dict[str, Hyperparameter] = object_origins.notes_on(optimizer).setdefault("settings", {})
+def _update(optimizer: Any, keys: Iterable[str], line: Frame | None, by_scheduler: bool = False) -> None:
+    """Note the values that have changed. If no line is given, the user's code assigned them directly."""
+    known, groups = _known.setdefault(optimizer, {}), param_groups(optimizer)[:_MAX_GROUPS]
     for key in keys:
-        values = [
-            text
-            for group in safe_introspection.param_groups(optimizer)[:_MAX_GROUPS]
-            if (text := _as_text(group.get(key)))
-        ]
+        values = [text for group in groups if (text := _as_text(group.get(key)))]
         values = values[:1] if len(set(values)) == 1 else values
         if values and (key not in known or known[key].values != values):
-            position = at or _assignment(optimizer, key)
-            known[key] = Hyperparameter(values, position, training_events.steps_taken(), by_scheduler)
-    return known
+            position = line or _find_assignment(optimizer, key)
+            known[key] = Hyperparameter(values, position, training_events.state.steps, by_scheduler)
 
 
-def _assignment(optimizer: Any, key: str) -> Frame | None:
-    notes = object_origins.notes_on(optimizer)
-    if f"assigns {key}" not in notes:
-        files = [frame.f_code.co_filename for frame in stack_frames.enclosing(sys._getframe())]
-        lines = object_origins.lines_matching(rf"\[.{key}.\] *[-+*/]?=[^=]", [*files, *stack_frames.cell_names])
-        notes[f"assigns {key}"] = lines[0] if len(lines) == 1 else None
-    position: Frame | None = notes[f"assigns {key}"]
-    return position
+def _find_assignment(optimizer: Any, key: str) -> Frame | None:
+    """Return the line such as `group["lr"] = ...`, if the user's code has exactly one."""
+    assignments = _assignments.setdefault(optimizer, {})
+    if key not in assignments:
+        files = [frame.f_code.co_filename for frame in stack_frames.walk_stack(sys._getframe())]
+        lines = user_lines_matching(rf"\[.{key}.\] *[-+*/]?=[^=]", [*files, *stack_frames.cell_names])
+        assignments[key] = lines[0] if len(lines) == 1 else None
+    return assignments[key]
 
 
 def _keys(optimizer: Any) -> list[str]:
-    return [
-        key
-        for key in safe_introspection.attribute(optimizer, "defaults", ())
-        if type(key) is str and key.isidentifier()
-    ]
+    return [key for key in attribute(optimizer, "defaults", ()) if type(key) is str and key.isidentifier()]
 
 
-def of(optimizer: Any) -> dict[str, Hyperparameter]:
-    return dict(_note_changes(optimizer, _keys(optimizer), None))
+def current_values(optimizer: Any) -> dict[str, Hyperparameter]:
+    _update(optimizer, _keys(optimizer), None)
+    return dict(_known.get(optimizer) or {})
 
 
-def _set_here(_: Any, optimizer: Any, *__: Any, **___: Any) -> None:
-    _note_changes(optimizer, _keys(optimizer), stack_frames.user_position())
+def _after_groups_change(_: Any, optimizer: Any, *__: Any, **___: Any) -> None:
+    _update(optimizer, _keys(optimizer), stack_frames.user_frame())
 
 
-def _scheduling(scheduler: Any, *_: Any, **__: Any) -> None:
-    if safe_introspection.param_groups(optimizer := safe_introspection.attribute(scheduler, "optimizer")):
-        _note_changes(optimizer, ("lr",), None)
+def _before_scheduler_step(scheduler: Any, *_: Any, **__: Any) -> None:
+    if param_groups(optimizer := attribute(scheduler, "optimizer")):
+        _update(optimizer, ("lr",), None)
 
 
-def _scheduled(_: Any, scheduler: Any, *__: Any, **___: Any) -> None:
-    if safe_introspection.param_groups(optimizer := safe_introspection.attribute(scheduler, "optimizer")):
-        _note_changes(optimizer, ("lr", "momentum", "betas"), stack_frames.user_position(), by_scheduler=True)
-
-
-def _watch_optimizers(module: Any) -> None:
-    for name in ("add_param_group", "load_state_dict"):
-        observe(module.Optimizer, name, after=_set_here)
-
-
-def _watch_schedulers(module: Any) -> None:
-    for kind in list(vars(module).values()):
-        if isinstance(kind, type) and kind.__module__ == module.__name__ and "step" in vars(kind):
-            observe(kind, "step", before=_scheduling, after=_scheduled)
+def _after_scheduler_step(_: Any, scheduler: Any, *__: Any, **___: Any) -> None:
+    if param_groups(optimizer := attribute(scheduler, "optimizer")):
+        _update(optimizer, ("lr", "momentum", "betas"), stack_frames.user_frame(), by_scheduler=True)
 
 
 def install() -> None:
-    when_imported("torch.optim.optimizer", _watch_optimizers)
-    when_imported("torch.optim.lr_scheduler", _watch_schedulers)
+    patch_table.OPTIMIZER_ADD_PARAM_GROUP.observe(after=_after_groups_change)
+    patch_table.OPTIMIZER_LOAD_STATE_DICT.observe(after=_after_groups_change)
+    patch_table.SCHEDULER_STEP.observe(_before_scheduler_step, _after_scheduler_step)

@@ -1,36 +1,37 @@
-"""Where a state was loaded into a model or an optimizer."""
+"""Records the lines that load a state dict into a model or an optimizer."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from ... import safe_introspection, stack_frames
-from ...patching import observe, when_imported
+from ... import patch_table, stack_frames
 from ...protocol import Frame
-from ...topics import Topic
-from ..training import object_origins
+from ...safe_introspection import named_parameters
 from ..training import trained_models
+from ..training.object_origins import ObjectMap
 
-TOPIC = Topic.CHECKPOINT_LOADS
-
-
-def take(model: trained_models.Model, optimizer: Any) -> tuple[Frame | None, Frame | None]:
-    """The latest loads of weights and of state, since this was last asked."""
-    return object_origins.notes_on(model).pop("loaded_at", None), object_origins.notes_on(optimizer).pop("loaded_at", None)
+_loaded_at: ObjectMap[Frame | None] = ObjectMap()
 
 
-def _loaded_weights(_: Any, module: Any, *__: Any, **___: Any) -> None:
-    living = trained_models.living()
-    loaded = set(map(id, safe_introspection.named_parameters(module).values())) if living else set()
-    for model in living:
+def take_load_line(owner: Any) -> Frame | None:
+    """Return the line of the latest load into a TrainedModel or an optimizer, if there was one since the last call."""
+    line = _loaded_at.get(owner)
+    _loaded_at.set(owner, None)
+    return line
+
+
+def _after_module_load(_: Any, module: Any, *__: Any, **___: Any) -> None:
+    models = trained_models.live_models()
+    loaded = set(map(id, named_parameters(module).values())) if models else set()
+    for model in models:
         if not loaded.isdisjoint(map(id, model.parameters().values())):
-            object_origins.notes_on(model)["loaded_at"] = stack_frames.user_position()
+            _loaded_at.set(model, stack_frames.user_frame())
 
 
-def _loaded_state(_: Any, optimizer: Any, *__: Any, **___: Any) -> None:
-    object_origins.notes_on(optimizer)["loaded_at"] = stack_frames.user_position()
+def _after_optimizer_load(_: Any, optimizer: Any, *__: Any, **___: Any) -> None:
+    _loaded_at.set(optimizer, stack_frames.user_frame())
 
 
 def install() -> None:
-    when_imported("torch.nn.modules.module", lambda m: observe(m.Module, "load_state_dict", after=_loaded_weights))
-    when_imported("torch.optim.optimizer", lambda m: observe(m.Optimizer, "load_state_dict", after=_loaded_state))
+    patch_table.MODULE_LOAD_STATE_DICT.observe(after=_after_module_load)
+    patch_table.OPTIMIZER_LOAD_STATE_DICT.observe(after=_after_optimizer_load)

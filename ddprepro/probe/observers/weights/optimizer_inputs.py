@@ -1,79 +1,99 @@
-"""What went into a sampled step: the weights and the optimizer's state before it, the gradients, and the settings."""
+"""Takes checksums of what goes into a checked step: the weights, the optimizer's state and the gradients."""
 
 from __future__ import annotations
 
 import sys
 import zlib
-from typing import Any
+from typing import Any, NamedTuple
 
-from ... import safe_introspection
-from ...checksums import is_plain, packed_checksums, sum_of_bits
+from ...checksums import is_readable, packed_checksums, sum_of_bits
+from ...probe_state import probe_state
 from ...protocol import StepInputs
-from ...topics import Topic
+from ...safe_introspection import attribute, optimizer_parameters
 from .. import step_counters
 from ..collectives import user_collectives
 from ..training import deferred_reads
-from ..training import object_origins
-from ..training.trained_models import Model
+from ..training.trained_models import TrainedModel
 from . import fsdp_grad_clipping, gradient_sync, hyperparameters, load_state_dict
 
-TOPIC = Topic.OPTIMIZER_INPUTS
+
+class _BeforeStep(NamedTuple):
+    """Checksums from before a step. Those of tensors stay on their device until after the step."""
+
+    step: int
+    weights: list[Any]
+    state_numbers: dict[str, int]
+    state_tensors: list[tuple[str, Any]]
 
 
-def note_state(model: Model, optimizer: Any, parameters: list[Any]) -> None:
-    """The checksums wait on their device until after the step."""
-    numbers: dict[str, int] = {}
-    tensors: list[tuple[str, Any]] = []
+_before_step: dict[TrainedModel, _BeforeStep] = probe_state.container(dict)
+_version_sums: dict[TrainedModel, int] = probe_state.container(dict)
+
+
+def checksum_before_step(model: TrainedModel, optimizer: Any, parameters: list[Any]) -> None:
+    before = _before_step[model] = _BeforeStep(model.steps + 1, list(map(sum_of_bits, parameters)), {}, [])
     for parameter in parameters:
-        own = safe_introspection.attribute(optimizer, "state", {}).get(parameter)
-        for key, value in own.items() if type(own) is dict else ():
+        state = attribute(optimizer, "state", {}).get(parameter)
+        for key, value in state.items() if type(state) is dict else ():
             if type(value) in (int, float, bool):
-                numbers[str(key)] = numbers.get(str(key), 0) + zlib.crc32(repr(value).encode())
-            elif is_plain(value):
-                tensors.append((str(key), sum_of_bits(value)))
-    object_origins.notes_on(model)["before"] = model.steps + 1, list(map(sum_of_bits, parameters)), numbers, tensors
+                before.state_numbers[str(key)] = before.state_numbers.get(str(key), 0) + zlib.crc32(
+                    repr(value).encode()
+                )
+            elif is_readable(value):
+                before.state_tensors.append((str(key), sum_of_bits(value)))
 
 
 def _gradient_checksum(parameter: Any) -> Any | None:
     gradient = parameter.grad
     if type(gradient) is sys.modules["torch"].Tensor and gradient.is_sparse:
         gradient = gradient._values()
-    return sum_of_bits(gradient) if is_plain(gradient) else None
+    return sum_of_bits(gradient) if is_readable(gradient) else None
 
 
-def request(model: Model, optimizer: Any, parameters: list[Any]) -> StepInputs:
-    """Its checksums are filled in when the device is read. Gradients are taken now, since a closure may make them."""
-    notes = object_origins.notes_on(model)
-    inputs = StepInputs("", hyperparameters.of(optimizer), rates=model.rates, reductions=step_counters.now.reductions)
-    inputs.is_reduced, inputs.exchanges = (
-        gradient_sync.is_plain_average(model),
-        user_collectives.take(model, parameters),
+def _describe_step(model: TrainedModel, optimizer: Any, parameters: list[Any]) -> StepInputs:
+    """Return the facts about the step that need no read of the device."""
+    version_sum = sum(parameter._version for parameter in parameters)
+    writes = version_sum - _version_sums.get(model, version_sum)
+    _version_sums[model] = version_sum
+    return StepInputs(
+        "",
+        hyperparameters.current_values(optimizer),
+        rates=model.learning_rate_sum,
+        reductions=step_counters.state.reductions,
+        is_reduced=gradient_sync.is_plain_average(model),
+        shares_weights=any(base.__name__ == "ZeroRedundancyOptimizer" for base in type(optimizer).__mro__),
+        crosses=user_collectives.may_see_other_ranks(parameters),
+        transfers=user_collectives.state.has_point_to_point,
+        writes=writes,
+        exchanges=user_collectives.take_weight_collectives(model, parameters),
+        loaded_weights=load_state_dict.take_load_line(model),
+        loaded_state=load_state_dict.take_load_line(optimizer),
     )
-    inputs.crosses, inputs.transfers = (
-        user_collectives.could_see_other_ranks(parameters),
-        user_collectives.seen.transfers,
-    )
-    inputs.loaded_weights, inputs.loaded_state = load_state_dict.take(model, optimizer)
-    inputs.shares_weights = any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
-    fsdp_grad_clipping.request(model, inputs)
-    versions = sum(parameter._version for parameter in parameters)
-    inputs.writes, notes["versions"] = versions - notes.get("versions", versions), versions
 
-    step, before, state, of_state = notes.pop("before", (0, [], {}, []))
-    if step != model.steps or len(before) != len(parameters):
-        before, state, of_state = [], {}, []
-    trained = {id(parameter) for group in safe_introspection.param_groups(optimizer) for parameter in group["params"]}
+
+def request_inputs(model: TrainedModel, optimizer: Any, parameters: list[Any]) -> StepInputs:
+    """Return the inputs of the step that has just run. Their checksums are filled in when the device is read.
+
+    The gradients are read after the step, because a closure may compute them inside it.
+    """
+    inputs = _describe_step(model, optimizer, parameters)
+    fsdp_grad_clipping.request_factor(model, inputs)
+    before = _before_step.pop(model, None)
+    if not before or before.step != model.steps or len(before.weights) != len(parameters):
+        before = _BeforeStep(model.steps, [], {}, [])
+    _, weights, state, state_tensors = before
+    trained = set(map(id, optimizer_parameters(optimizer)))
     checksums = [_gradient_checksum(parameter) if id(parameter) in trained else None for parameter in parameters]
     gradients = [checksum for checksum in checksums if checksum is not None]
 
-    def receive(answers: list[list[int]]) -> None:
-        rest = iter(answers)
-        inputs.before = packed_checksums([next(rest) for _ in before])
+    def receive(values: list[list[int]]) -> None:
+        remaining = iter(values)
+        inputs.before = packed_checksums([next(remaining) for _ in weights])
         if gradients:
-            inputs.gradients = packed_checksums([[0] if one is None else next(rest) for one in checksums])
-        for (key, _), (checksum,) in zip(of_state, rest):
+            inputs.gradients = packed_checksums([[0] if entry is None else next(remaining) for entry in checksums])
+        for (key, _), (checksum,) in zip(state_tensors, remaining):
             state[key] = state.get(key, 0) + checksum
         inputs.state = {key: checksum % 2**32 for key, checksum in state.items()}
 
-    deferred_reads.request((__name__, model), [*before, *gradients, *(checksum for _, checksum in of_state)], receive)
+    deferred_reads.request((__name__, model), [*weights, *gradients, *(entry for _, entry in state_tensors)], receive)
     return inputs

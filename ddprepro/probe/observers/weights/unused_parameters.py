@@ -1,4 +1,4 @@
-"""The names of the parameters that got no gradient, when DDP raises because of them."""
+"""Records the names of the parameters that got no gradient, when DDP raises an error because of them."""
 
 from __future__ import annotations
 
@@ -6,45 +6,38 @@ import re
 from traceback import walk_tb
 from typing import Any
 
-from ... import ddp_registry, process_failures, safe_introspection
+from ... import ddp_registry, patch_table, process_failures
 from ...event_log import emit
-from ...patching import observe, when_imported
 from ...protocol import UnusedParameters
-from ...topics import Topic
+from ...safe_introspection import named_parameters, wrapped_module
 
-TOPIC = Topic.UNUSED_PARAMETERS
-_ERROR = "Expected to have finished reduction"
-_torchs_text: dict[int, str] = {}  # by the id of the error
-
-
-def _keep_text(_: Any, exception: BaseException) -> None:
-    if _ERROR in str(exception):
-        _torchs_text[id(exception)] = str(exception)
+_DDP_ERROR = "Expected to have finished reduction"
+_original_messages: dict[int, str] = {}  # by the id of the error
 
 
-def _name_unused(error: BaseException) -> None:
-    text = _torchs_text.pop(id(error), None) or str(error)
-    if _ERROR not in text:
+def _keep_original_message(_: Any, exception: BaseException) -> None:
+    """Keep torch's message, with the parameters' indices, before Lightning 2 replaces it."""
+    if _DDP_ERROR in str(exception):
+        _original_messages[id(exception)] = str(exception)
+
+
+def _report_unused_parameters(error: BaseException) -> None:
+    message = _original_messages.pop(id(error), None) or str(error)
+    if _DDP_ERROR not in message:
         return
     callers = [frame.f_locals.get("self") for frame, _ in walk_tb(error.__traceback__)]
-    listed = re.search(r"did not receive grad for rank \d+: ([\d ]+)", text)
-    for wrapper, ddp in ddp_registry.living():
+    indices = re.search(r"did not receive grad for rank \d+: ([\d ]+)", message)
+    for info, ddp in ddp_registry.live_wrappers():
         if any(caller is ddp for caller in callers):
-            if listed:
-                names = [wrapper.synchronised[int(index)] for index in listed[1].split()]
+            if indices:
+                names = [info.synchronised_names[int(index)] for index in indices[1].split()]
             else:
-                named = safe_introspection.named_parameters(safe_introspection.wrapped_module(ddp)).items()
-                names = [name for name, p in named if p.requires_grad and p.grad is None]
+                parameters = named_parameters(wrapped_module(ddp)).items()
+                names = [name for name, parameter in parameters if parameter.requires_grad and parameter.grad is None]
             emit(UnusedParameters(names, bool(ddp.find_unused_parameters)))
 
 
-def _watch_lightning(module: Any) -> None:
-    # Lightning 2 replaces torch's text, and with it the parameters' numbers.
-    if hasattr(module.DDPStrategy, "on_exception"):
-        observe(module.DDPStrategy, "on_exception", before=_keep_text)
-
-
 def install() -> None:
-    process_failures.exception_observers.append(_name_unused)
-    for package in ("lightning.pytorch", "pytorch_lightning"):
-        when_imported(f"{package}.strategies.ddp", _watch_lightning)
+    process_failures.on_exception.add(_report_unused_parameters)
+    for patch in patch_table.LIGHTNING_ON_EXCEPTION:
+        patch.observe(before=_keep_original_message)
