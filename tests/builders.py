@@ -15,8 +15,10 @@ import pytest
 ROOT = Path(__file__).parent.parent
 CLI = [sys.executable, "-m", "ddprepro"]
 JOBS = ROOT / "tests" / "jobs"
-TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
-FORKED = [sys.executable, JOBS / "forked.py"]
+# The jobs under `check` can run on another torch than the one beside ddprepro: see `make test-check`.
+JOB_PYTHON = os.environ.get("JOB_PYTHON", sys.executable)
+TORCHRUN = [JOB_PYTHON, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node=2"]
+FORKED = [JOB_PYTHON, JOBS / "forked.py"]
 
 KEY_ERROR = """
 [[expect]]

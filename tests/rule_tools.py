@@ -4,11 +4,10 @@ import functools
 import os
 import re
 import signal
-import sys
 import zlib
 from dataclasses import replace
 
-from builders import CLI, FORKED, JOBS, ROOT, started
+from builders import CLI, FORKED, JOB_PYTHON, JOBS, ROOT, started
 
 from ddprepro import api
 from ddprepro.catalog.selection import all_catalog_items
@@ -237,7 +236,7 @@ def broken(case):
 def report_on(folder, source, ranks=True, **options):
     """Run a real job under `check`, and return its report. Assert that its recording gives the same report."""
     (folder / "train.py").write_text(source)
-    command = [sys.executable, *([JOBS / "forked.py"] if ranks else []), "train.py"]
+    command = [JOB_PYTHON, *([JOBS / "forked.py"] if ranks else []), "train.py"]
     report = api.check(command, cwd=folder, record=folder / "recording", **{"timeout": 300} | options)
     assert internal_errors(report.not_checked) == []
     (folder / "train.py").unlink()

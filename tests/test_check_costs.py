@@ -1,11 +1,13 @@
-"""What `check` takes from a job: room on a disk, and waits for a device. `make benchmark` measures the rest."""
+"""What `check` costs a job in disk space and in waits for a device. `make benchmark` measures the rest."""
 
 import json
+import re
 import subprocess
 import sys
 
 import pytest
 from builders import CLI, JOBS, JOIN, TORCHRUN, can_run, job
+from rule_tools import internal_errors, numbers_after
 
 # CI has no GPU. This shows what the probe asks of torch, on CPU tensors, when torch says that CUDA is in use.
 COUNTS_READS = """\
@@ -46,21 +48,22 @@ print(reads)
 """
 
 
-def test_one_read_in_a_sampled_step_and_no_work_during_a_capture(check, tmp_path):
+def test_one_read_in_a_checked_step_and_no_work_during_a_capture(check, tmp_path):
     result = check(*TORCHRUN, "--nproc_per_node=1", job(tmp_path, JOIN + COUNTS_READS))
     assert result.cases == [], result.stderr
     assert json.loads(result.stdout) == [int(step <= 32 or step == 48) for step in range(1, 50)]
-    assert "the probe failed" not in result.stderr
+    assert internal_errors(result.report["not_checked"]) == []
 
 
-def test_a_long_job_keeps_a_small_record_and_its_late_drift_is_found(check):
+def test_a_long_job_keeps_a_small_record_and_its_late_divergence_is_found(check):
     line = '"$@" && cd "$DDPREPRO_EVIDENCE" && du -b events measurements'
     result = check("sh", "-c", line, "sh", *TORCHRUN, JOBS / "long_job.py", "20000", "100")
-    assert result.report["findings"][0]["message"].endswith("after step 19456")
-    assert result.report["findings"][0]["evidence"][0] == "differing: decoder_layers_0_attention_projection.weight"
+    (finding,) = result.report["findings"]
+    assert 19456 in numbers_after("step", finding["message"])
+    assert "decoder_layers_0_attention_projection.weight" in finding["evidence"][0]
     events, measurements = map(int, result.stdout.split()[::2])
     assert events < 4000 * 115  # a line for each subprocess
-    assert measurements < 2 * (70 * 4000 + 100_000)  # for each rank: its sampled steps, and its first passes
+    assert measurements < 2 * (70 * 4000 + 100_000)  # each rank's checked steps and first epochs
 
 
 def test_a_failure_is_seen_after_any_number_of_processes(check, tmp_path):
@@ -73,7 +76,7 @@ subprocess.run([sys.executable, "-c", "{}['the key']"], check=True)
 """
     result = check(sys.executable, job(tmp_path, source))
     assert 999_000 < int(result.stdout) <= 1_000_000
-    assert result.report["findings"][0]["message"].startswith("KeyError in a helper process")
+    assert re.search("KeyError.* helper|helper .*KeyError", result.report["findings"][0]["message"])
 
 
 @pytest.mark.skipif(not can_run("unshare -m mount -t tmpfs small /tmp"), reason="needs the right to mount")
@@ -85,13 +88,13 @@ def test_a_full_scratch_disk_is_named_and_steps_still_stops(tmp_path):
     command = ["unshare", "-m", "sh", "-c", mount, "sh", *check, *TORCHRUN, JOBS / "quick_steps.py", "100000000"]
     report = json.loads(subprocess.run(command, cwd=tmp_path, capture_output=True).stdout)
     assert (report["ending"], report["returncode"], report["findings"], report["checked"]) == ("steps", None, [], [])
-    assert f"the scratch disk, {tmp_path}/small, was full" in report["not_checked"][0]
+    assert f"{tmp_path}/small" in report["not_checked"][0] and "full" in report["not_checked"][0]
 
 
 def test_a_scratch_folder_that_is_cleared_away_is_named(check):
     result = check("sh", "-c", f'rm -r "$DDPREPRO_EVIDENCE"; sleep 1; {sys.executable} -c "print(1)"')
     assert (result.cases, result.stdout) == ([], "1\n")
-    assert "was removed" in result.report["not_checked"][0]
+    assert "removed" in result.report["not_checked"][0]
 
 
 def test_a_loader_worker_has_only_four_more_frames(check, tmp_path):

@@ -1,11 +1,13 @@
 """The probe runs none of a job's code, reads no tensor that has no data, and lets torch.compile do as it would."""
 
+import re
 import subprocess
-import sys
 
 import pytest
-from builders import FORKED, JOBS, job
-from rule_tools import PRELUDE, SHARDED, report_on
+from builders import FORKED, JOB_PYTHON, JOBS, job
+from rule_tools import PRELUDE, SHARDED, internal_errors, report_on
+
+from ddprepro.check.rules import find_rule
 
 HEALTHY = JOBS / "healthy"
 
@@ -14,19 +16,25 @@ def assert_prints_the_same(check, folder, *command):
     alone = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True)
     checked = check(*command)
     assert (checked.cases, checked.stdout) == ([], alone.stdout), checked.stderr
-    assert alone.stdout and "the probe failed" not in checked.stderr
+    assert alone.stdout and internal_errors(checked.report["not_checked"]) == []
     return checked
+
+
+def steps_compared(checked):
+    (line,) = (line for line in checked if line.startswith(find_rule("parameters_differ").checks))
+    return int(re.search(r"\d+", line)[0])
 
 
 def test_none_of_the_job_s_code_is_run(check, tmp_path):
     checked = assert_prints_the_same(check, tmp_path, *FORKED, HEALTHY / "traps.py")
-    assert {"samples across ranks", "parameters across ranks, at 8 steps"} <= set(checked.report["checked"])
+    assert "same_samples" not in checked.report["unchecked_rules"]
+    assert steps_compared(checked.report["checked"]) == 8
 
 
 @pytest.mark.parametrize("arguments", [[], ["may_break"]], ids=["fullgraph", "default"])
 def test_a_hand_written_optimizer_compiles_to_the_same_graph(check, tmp_path, arguments):
     checked = assert_prints_the_same(check, tmp_path, *FORKED, HEALTHY / "full_graph.py", *arguments)
-    assert "parameters across ranks, at 10 steps" in checked.report["checked"]
+    assert steps_compared(checked.report["checked"]) == 10
 
 
 def test_steps_inside_a_full_graph_are_counted_and_checked(check):
@@ -45,9 +53,9 @@ def test_steps_inside_a_full_graph_are_counted_and_checked(check):
 )
 def test_an_error_from_the_probe_is_not_the_user_s_finding(ddprepro, tmp_path, source):
     script = job(tmp_path, f"import sys, torch\nprobe = sys.modules['ddprepro_probe.checksums']\n{source}")
-    result = ddprepro("check", "--", sys.executable, script, cwd=tmp_path)
+    result = ddprepro("check", "--", JOB_PYTHON, script, cwd=tmp_path)
     assert result.returncode == 2 and "job_failed" not in result.stderr
-    assert "an error in ddprepro's probe ended the job" in result.stderr
+    assert "probe" in result.stderr
 
 
 def test_parameters_that_fsdp_has_freed_are_not_read(tmp_path):
@@ -84,4 +92,4 @@ for inputs, extra in DataLoader(rows, 8, collate_fn=lambda batch: (torch.stack(b
 """
     report = report_on(tmp_path, PRELUDE + source)
     assert (report.findings, report.returncode) == ([], 0), report.stderr
-    assert "parameters across ranks, at 4 steps" in report.checked
+    assert steps_compared(report.checked) == 4

@@ -1,7 +1,7 @@
-"""What the probe tells the harness. Both import this, and a recording stores it.
+"""The events and files through which the probe reports to the harness. Recordings store them.
 
-So within one format a field may be added, with a default, and a kind of event may be added; nothing may be renamed,
-removed or given another meaning.
+Within one format, a kind of event may be added, and so may a field that has a default. No field, key or Literal value
+may be renamed, removed or given another meaning. A class may be renamed, because only its key is stored.
 """
 
 from __future__ import annotations
@@ -16,23 +16,25 @@ CHECK_VARIABLE = "DDPREPRO_CHECK"
 STEPS_VARIABLE = "DDPREPRO_STEPS"
 LOOPBACK_VARIABLE = "DDPREPRO_LOOPBACK"
 RECORDING_VARIABLE = "DDPREPRO_RECORDING"
-# The logs in that folder. A line is {"event": a key of KINDS, "pid", "time", "facts": that class's fields}.
+# The logs in that folder. A line is {"event": a key of EVENT_CLASSES, "pid", "time", "facts": that class's fields}.
 EVENTS = "events"
 MEASUREMENTS = "measurements"
 # Under --steps, a process makes an empty file PID.MARK in that folder to tell the harness of each of these.
-LIMIT_MARK = "stopped"  # it has taken the last step
-BLOCKED_MARK = "blocked"  # it has also waited for the other ranks to take theirs
-IDLE_MARK = "idle"  # it also has no thread left that could write a file
-LOADER_WORKER_MARK = "loader"  # it is a DataLoader's worker, and has been asked to flush its files
-FLUSHED_MARK = "flushed"  # it has flushed its files after ENDING_FILE was made
+LIMIT_MARK = "stopped"  # It has taken the last step.
+BLOCKED_MARK = "blocked"  # It has also waited for the other ranks to take their last step.
+IDLE_MARK = "idle"  # It also has no thread left that could write a file.
+LOADER_WORKER_MARK = "loader"  # It is a DataLoader worker, and has been asked to flush its files.
+FLUSHED_MARK = "flushed"  # It has flushed its files after ENDING_FILE was created.
 INHERITED = "inherited"  # PID.inherited lists the descriptor and inode of each file that was open at the fork
-ENDING_FILE = "ending"  # the harness makes this just before it kills the job
+ENDING_FILE = "ending"  # The harness creates this file just before it kills the job.
 FLUSH_SIGNAL = 61  # SIGRTMAX - 3 on Linux
-NOTEBOOK_CELL_PREFIX = "Cell In["  # how the name of a notebook's cell starts, in place of a file's
+NOTEBOOK_CELL_PREFIX = "Cell In["  # A frame in a notebook has its cell's name in place of a file's.
 
 
 @dataclass(frozen=True)
 class Frame:
+    """One line of a stack, with its source text."""
+
     file: str
     line: int
     function: str
@@ -48,20 +50,22 @@ class Frame:
 
 
 class Event:
-    """In each kind, a `position` is the innermost frame of the user's own code."""
+    """The base class of events. In each of them, `position` is the innermost frame of the user's own code."""
 
 
 @dataclass
 class ProcessStarted(Event):
+    """A Python process has started, or has been forked."""
+
     parent: int
-    launched_rank: int | None  # these three are what torchrun's variables say
+    launched_rank: int | None  # This and the next two come from torchrun's variables.
     launched_world_size: int | None
     restarts: int | None
 
 
 @dataclass
 class ChildStarted(Event):
-    """A process of multiprocessing's is about to run its target."""
+    """A child process of multiprocessing is about to run its target."""
 
     spawn_index: int | None
     loader_worker: bool
@@ -69,17 +73,23 @@ class ChildStarted(Event):
 
 @dataclass
 class ChildLaunched(Event):
+    """This process has started a child with multiprocessing."""
+
     child: int
 
 
 @dataclass
 class ChildExited(Event):
+    """This process has learned the exit status of a child."""
+
     child: int
     returncode: int
 
 
 @dataclass
 class UncaughtException(Event):
+    """An exception ended this process, one of its threads, or a notebook's cell."""
+
     type: str
     message: str
     frames: list[Frame]
@@ -88,42 +98,50 @@ class UncaughtException(Event):
 
 @dataclass
 class ProcessGroupInitialized(Event):
+    """`init_process_group` has returned."""
+
     rank: int
     world_size: int
     backend: str
-    job: str | None = None  # the same on every node; only in a recording of a job that may have several
+    job: str | None = None  # an id that is the same on every node, if the job may have several
 
 
 @dataclass
 class DdpCreated(Event):
-    """For the first time in this process."""
+    """This process has created its first DistributedDataParallel."""
 
 
 @dataclass
 class OptimizerStepped(Event):
-    """For the first time in this process."""
+    """This process has taken its first optimizer step."""
 
 
 @dataclass
 class StepLimitReached(Event):
-    """By --steps."""
+    """The rank has stopped, because it reached the --steps limit."""
 
 
 @dataclass
 class ProbeError(Event):
+    """An observer raised an error, or a function that it needs is missing from torch."""
+
     topic: str  # a value of Topic
     message: str
-    is_fatal: bool = False  # it reached the program, which did not catch it
+    is_fatal: bool = False  # The error reached the job's code, which did not catch it.
 
 
 @dataclass
 class NotChecked(Event):
+    """An observer left something out. The message says what, and why."""
+
     topic: str
     message: str
 
 
 @dataclass
 class CudaUsed(Event):
+    """This process has asked for the number of GPUs, or has initialised CUDA, for the first time."""
+
     how: Literal["queried", "initialised"]
     position: Frame | None
 
@@ -133,28 +151,30 @@ UnpicklableKind = Literal["parametrized", "nonleaf", "received_cuda", "local", "
 
 @dataclass
 class UnpicklableObject:
-    """An object that the pickler refuses, or the library's object that holds one."""
+    """An object that the pickler refuses, or a library's object that holds one."""
 
     path: str
     kind: UnpicklableKind
     type: str
     problem: str
-    holds: str | None = None  # the type of what was refused, if this only holds it
+    holds: str | None = None  # the type of the refused object, if this one only holds it
     name: str = ""  # of a local function or class
     in_dataset: bool = False
 
 
 @dataclass
 class PicklingFailed(Event):
+    """multiprocessing could not pickle what it had to send to a new process."""
+
     receiver: str
     objects: list[UnpicklableObject]
-    complete: bool  # whether every object was looked at
+    complete: bool  # The search saw every object.
     position: Frame | None
 
 
 @dataclass
 class UnusedParameters(Event):
-    """DDP has raised, because these parameters got no gradient."""
+    """DDP has raised an error, because these parameters got no gradient."""
 
     names: list[str]
     searched: bool = False  # find_unused_parameters was on
@@ -162,45 +182,51 @@ class UnusedParameters(Event):
 
 @dataclass
 class BufferOverwritten(Event):
+    """DDP's broadcast changed a buffer that a backward pass then used."""
+
     name: str
     position: Frame | None
 
 
 @dataclass
 class ModelId:
-    """One rank's copy of a model: a DistributedDataParallel, or as `kind` says."""
+    """Identifies one rank's replica of a model."""
 
-    number: int  # a DDP's is in the order of building, which ranks share
+    number: int  # DDPs are numbered in the order of their creation, which is the same on every rank.
     rank: int
-    group: list[int]  # empty for every rank, which would take quadratic space
+    group: list[int]  # the ranks that have a replica. It is empty for all ranks, which saves space
     size: int = 0  # of the group
-    kind: Literal["ddp", "fsdp", "loose"] = "ddp"  # loose: what one optimizer trains outside any wrapper
+    kind: Literal["ddp", "fsdp", "loose"] = "ddp"  # "loose" means one optimizer's unwrapped parameters.
 
 
 @dataclass
 class ModelEvent(Event):
+    """The base class of events about one model. The field is called `ddp` for every kind of model."""
+
     ddp: ModelId
 
 
 @dataclass
 class SharedStorage(ModelEvent):
-    memory: dict[str, str]  # by parameter: a name for its memory that is the same throughout one host
+    """These parameters are in memory that other processes can share."""
+
+    memory: dict[str, str]  # by parameter, a name for its memory that is the same in every process of a node
     position: Frame | None
 
 
 @dataclass
 class ParameterLayout(Event):
-    """The parameters that Weights are of. Names are joined by newlines."""
+    """The names and sizes of the parameters in a WeightChecksums event. Names are joined by newlines."""
 
     number: int
     names: str
-    late: str  # those that are trained now, but were frozen or absent when DDP was built
+    late: str  # the parameters that are trained now, but were frozen or absent when DDP was created
     sizes: list[int]
-    epsilon: float = 2.0**-23  # of the least precise
-    may_differ: bool = False  # they are shards, or the ranks do not keep in step
-    matrices: list[int] = field(default_factory=list)  # the places of loose ones that have two dimensions or more
-    made_at: list[Frame | None] = field(default_factory=list)  # for each of the first loose ones
-    is_copy: bool = False  # the loose ones were made by copy.deepcopy
+    epsilon: float = 2.0**-23  # of the least precise dtype
+    may_differ: bool = False  # They are FSDP shards, or the job uses join() or local SGD.
+    matrices: list[int] = field(default_factory=list)  # indices of unwrapped parameters with 2 or more dimensions
+    made_at: list[Frame | None] = field(default_factory=list)  # for each of the first unwrapped parameters
+    is_copy: bool = False  # The unwrapped parameters were created by copy.deepcopy.
 
 
 UnreducedReason = Literal[
@@ -210,54 +236,56 @@ UnreducedReason = Literal[
 
 @dataclass
 class UnreducedStep:
-    """A step whose last gradients DDP did not reduce."""
+    """A step that used gradients which DDP did not reduce."""
 
     why: UnreducedReason
     gradients: int  # a checksum
     position: Frame | None = None
 
 
-CLIPPING_FACTOR = "the factor of clipping"  # counts as a setting under FSDP
+CLIPPING_FACTOR = "the factor of clipping"  # the key under which FSDP's clipping factor is a Hyperparameter
 
 
 @dataclass
 class Hyperparameter:
-    values: list[str]  # for each of the first parameter groups; one, if they agree
+    """The value of one of an optimizer's hyperparameters, and where it was set."""
+
+    values: list[str]  # one for each of the first parameter groups, or a single one if they agree
     set_at: Frame | None
-    set_after: int  # the number of steps by then
+    set_after: int  # the number of steps that had been taken by then
     by_scheduler: bool
 
 
 @dataclass
 class StepInputs:
-    """What decided a step's result. Checksums are packed as those of Weights."""
+    """Everything that decided the result of a step. Checksums are packed as in WeightChecksums."""
 
     gradients: str  # 0 for a parameter that this optimizer did not update
     settings: dict[str, Hyperparameter]
-    before: str = ""  # the weights; this and `state` are empty if the step was not known in time to be sampled
-    state: dict[str, int] = field(default_factory=dict)  # the optimizer's, a checksum for each key
+    before: str = ""  # the weights. This and `state` are empty if the check was requested during the step
+    state: dict[str, int] = field(default_factory=dict)  # a checksum for each key of the optimizer's state
     rates: float = 0.0  # the sum of the first group's learning rates in all steps so far
-    reductions: int = 0  # backward passes so far that made a collective
-    is_reduced: bool = False  # the last of them is known to have been DDP's plain average of these gradients
-    shares_weights: bool = False  # each rank updates a part of the weights, and sends it to the others
-    crosses: bool = False  # activations have gone from rank to rank
-    transfers: bool = False  # by send and recv
-    # The rest is since the sample before.
-    writes: int = 0  # changes in place that autograd has counted, in all the parameters
-    exchanges: list[str] = field(default_factory=list)  # the program's own collectives of the parameters' size
+    reductions: int = 0  # backward passes so far that issued a collective
+    is_reduced: bool = False  # These gradients are known to be DDP's plain average.
+    shares_weights: bool = False  # Each rank updates a part of the weights and sends it to the others.
+    crosses: bool = False  # Activations have moved between ranks.
+    transfers: bool = False  # The rank has used send or recv.
+    # The remaining fields cover the time since the previous checked step.
+    writes: int = 0  # in-place changes of the parameters, as autograd counts them
+    exchanges: list[str] = field(default_factory=list)  # the user's collectives on tensors of the parameters' size
     loaded_weights: Frame | None = None
     loaded_state: Frame | None = None
 
 
 @dataclass
 class WeightChecksums(ModelEvent):
-    """After a sampled step. Each string is base64 of little-endian numbers of 32 bits, in the order of the layout."""
+    """The parameters after a checked step. Each string is base64 of 32-bit little-endian numbers, in layout order."""
 
     step: int
     layout: int
     checksums: str  # one integer for each parameter, which is exact
     sums: str  # one float for each
-    values: str  # floats, as many of each parameter's own as `values_kept` says
+    values: str  # floats: as many values of each parameter as `values_kept` says
     position: Frame | None
     built_at: Frame | None
     unreduced: UnreducedStep | None = None
@@ -265,17 +293,18 @@ class WeightChecksums(ModelEvent):
 
 
 def values_kept(sizes: list[int]) -> list[int]:
+    """Return how many values of each parameter a WeightChecksums event keeps."""
     return [min(size, 1024 // len(sizes)) for size in sizes]
 
 
 @dataclass
 class ParametersRecreated(ModelEvent):
-    """Loose parameters were made anew while another model trained on, as those of an inner loop are."""
+    """Unwrapped parameters were created again while another model went on training, as in an inner loop."""
 
 
 @dataclass
 class NonFinite(ModelEvent):
-    """A NaN or an infinity in what a rank worked out alone. The first of each kind since the sample before."""
+    """The first NaN or infinity since the last checked step, in values that one rank computed by itself."""
 
     step: int
     what: Literal["input", "loss", "gradient"]
@@ -284,17 +313,17 @@ class NonFinite(ModelEvent):
 
 @dataclass
 class RngStates(ModelEvent):
-    """The global generators that a step drew from, each with a checksum of its state afterwards."""
+    """The global generators that a step used, each with a checksum of its state after the step."""
 
     step: int
     states: dict[str, int]
-    seeded_at: Frame | None  # torch's
+    seeded_at: Frame | None  # the line that last seeded torch
     position: Frame | None
 
 
 @dataclass
 class WorkerUsedRng(Event):
-    """A DataLoader's first worker has ended, and had drawn from torch's generator."""
+    """A DataLoader's first worker has exited, and it had used torch's generator."""
 
     rank_pid: int
     given_seed: int
@@ -303,7 +332,7 @@ class WorkerUsedRng(Event):
 
 @dataclass
 class BufferChecksums(ModelEvent):
-    """Those that a step changed, other than a normalisation's."""
+    """The buffers that a step changed, apart from those of normalisation layers."""
 
     step: int
     checksums: dict[str, int]
@@ -313,7 +342,7 @@ class BufferChecksums(ModelEvent):
 
 @dataclass
 class GradientDropped(Event):
-    """A backward went through the result of a collective that autograd does not see."""
+    """A backward pass went through the result of a collective that autograd does not know about."""
 
     how: Literal["reduced", "gathered", "gathered_with_own"]
     ranks: int
@@ -323,22 +352,24 @@ class GradientDropped(Event):
 
 @dataclass
 class FileSaved(Event):
+    """This process has started to write a checkpoint."""
+
     file: str
     steps: int  # the optimizer steps by then
     position: Frame | None
-    collectives: int | None = None  # the rank's calls in the default group by then
+    collectives: int | None = None  # the rank's collectives in the default process group by then
     read_at: float | None = None  # when this process last opened the file for reading
-    sizes: list[int] = field(default_factory=list)  # the numbers of values of the largest tensors that were saved
+    sizes: list[int] = field(default_factory=list)  # the numel of the largest tensors that were saved
 
 
 @dataclass
 class SamplerInfo:
-    """A plain DistributedSampler."""
+    """The attributes of a DistributedSampler."""
 
     source: int  # a number for its dataset
     replicas: int
     shuffle: bool
-    order: int  # what seeds its shuffle
+    order: int  # seed + epoch, which seeds the shuffle
     seed: int | None = None
     made_at: Frame | None = None
     epoch_set_at: Frame | None = None
@@ -347,31 +378,31 @@ class SamplerInfo:
 
 @dataclass
 class DatasetInfo:
-    """What lies under a loader's Subsets."""
+    """The dataset under a DataLoader's Subsets."""
 
     size: int
-    contents: int  # a checksum of some of what it holds; 0 if none of that could be found
+    contents: int  # a checksum of some of its data, or 0 if none could be read
     split: int  # a checksum of the Subsets' indices; 0 if there is no Subset
     split_at: Frame | None
 
 
 @dataclass
 class TrainingEpoch(ModelEvent):
-    """A pass over a DataLoader, one of whose batches was followed by a step."""
+    """An epoch over a DataLoader, in which an optimizer step followed a batch."""
 
     iterable: bool
     workers: int
     size: int | None
     sampler: SamplerInfo | None
     position: Frame | None
-    is_unsplit: bool = False  # its sampler is one of torch's that know nothing of ranks
-    number: int = 0  # among all of this process's training passes
-    built_at: Frame | None = None  # the loader
+    is_unsplit: bool = False  # Its sampler is one of torch's that do not split the data between ranks.
+    number: int = 0  # among all of this process's training epochs
+    built_at: Frame | None = None  # the line that created the DataLoader
     dataset: DatasetInfo | None = None
-    replaces: bool = False  # its sampler is one of torch's that draw with replacement
-    has_epochs: bool = False  # its sampler has a set_epoch, and does not say that shuffling is off
-    inner_sampler: SamplerInfo | None = None  # one that another sampler wraps
-    worker_seed: int | None = None  # the first worker's
+    replaces: bool = False  # Its sampler is one of torch's, and samples with replacement.
+    has_epochs: bool = False  # Its sampler has set_epoch, and does not say that shuffling is off.
+    inner_sampler: SamplerInfo | None = None  # a DistributedSampler that another sampler wraps
+    worker_seed: int | None = None  # the seed of the first worker
 
 
 @dataclass
@@ -383,23 +414,23 @@ class Samples(Event):
 
 @dataclass
 class Batches(Event):
-    """Some more from one of the first training passes. The probe writes these, and no longer Samples."""
+    """The next batches of one of the first training epochs."""
 
-    number: int  # the pass's
+    number: int  # of the TrainingEpoch
     fingerprints: list[list[int]]
-    indices: list[list[int]]  # in the Dataset; none if the sampler gave anything but numbers
-    is_scrambled: bool  # the sampler's own indices are not in order
-    is_last: bool  # the pass ran out, and all of it is recorded
+    indices: list[list[int]]  # into the dataset under any Subsets. It is empty unless the sampler gave integers
+    is_scrambled: bool  # The sampler's indices are not in order.
+    is_last: bool  # The epoch has ended, and all of it is recorded.
     entries: list[list[int]] = field(default_factory=list)  # checksums of what the dataset lists at those indices
 
 
 @dataclass
 class ModelInputs(ModelEvent):
-    """Some more of what went into a wrapper's first forwards: for each step, a fingerprint of each row."""
+    """The next inputs of a model's first forward passes: for each step, a fingerprint of each row."""
 
     steps: list[list[int]]
     position: Frame | None
-    share: float | None  # of the values that the training's loaders gave, so far
+    share: float | None  # the size of the inputs so far, divided by the size of the DataLoaders' batches
 
 
 EVENT_CLASSES: dict[str, type[Event]] = {
@@ -437,31 +468,35 @@ _NAMES = {kind: name for name, kind in EVENT_CLASSES.items()}
 
 
 def as_line(event: Event, pid: int, time: float) -> dict[str, object]:
-    """For json.dumps(..., default=vars)."""
+    """Return the event as a line of a log, for `json.dumps(..., default=vars)`."""
     return {"event": _NAMES[type(event)], "pid": pid, "time": time, "facts": event}
 
 
-# These two are the lines of RANK.PID.names, which goes with that rank's rings of calls.
+# The next two classes are the lines of RANK.PID.names, which explains the numbers in that rank's ring buffers.
 
-NEW_GROUP = "new_group"  # in place of a group's name, for the making of groups
+NEW_GROUP = "new_group"  # the name of the ring buffer that logs calls of new_group
 
 
 @dataclass
 class ProcessGroupInfo:
+    """The process group whose collectives are in one ring buffer."""
+
     ring: int
     job: str
     rank: int
     world_size: int
-    name: str  # it counts, from 1, the groups that have these members
-    members: list[int]  # empty for every rank
+    name: str  # a count, from 1, of the groups that have these members
+    members: list[int]  # It is empty if the group has every rank.
 
 
 @dataclass
 class CallSite:
+    """A stack from which the rank has issued a collective."""
+
     number: int
     stack: list[Frame]
-    via: str
-    evaluating: bool
+    via: str  # the torch function that issued the collective, such as "backward"
+    evaluating: bool  # A DDP's module was in eval mode.
 
 
 # What follows changes too often to log. Each process replaces a file of its own, PID.NAME, with the latest.
@@ -469,63 +504,63 @@ class CallSite:
 
 @dataclass
 class Progress:
-    """What a stack cannot show. Only `check` fills it in."""
+    """Facts about a rank that its stack cannot show. Only `check` fills them in."""
 
-    batches: int | None = None  # from the DataLoader's pass that feeds the training
-    exhausted: bool = False
-    evaluating: bool = False
-    accelerated: bool = True
-    other_backend: bool = False
-    short_timeout: bool = False
+    batches: int | None = None  # so far in the current training epoch
+    exhausted: bool = False  # That epoch has run out of batches.
+    evaluating: bool = False  # A DDP's module is in eval mode.
+    accelerated: bool = True  # The rank uses an accelerator.
+    other_backend: bool = False  # It uses a backend other than gloo or NCCL.
+    short_timeout: bool = False  # It has set a timeout that is shorter than gloo's default.
     restarts_left: int = 0
-    whole_pass: int | None = None  # batches in the latest pass that ran to its end
+    whole_pass: int | None = None  # batches in the latest epoch that ran to its end
     moves: int = 0  # collectives, transfers, batches, backward passes and steps
     unfinished: int = 0  # collectives that are known not to have completed
 
 
 @dataclass
 class StackSnapshot:
-    """PID.stack"""
+    """The contents of PID.stack: where a rank is, and for how long it has been there."""
 
     pid: int
     rank: int
     world_size: int
     frames: list[Frame]
     progress: Progress
-    threads: list[str]  # others, which could make a distributed call
+    threads: list[str]  # the names of other threads that could issue a collective
     still_for: float  # seconds without using a CPU
     here_for: float  # seconds with the same stack
     alone_for: float  # seconds without such a thread
     next_due: float  # by the monotonic clock
-    in_work_wait: bool = False  # the rank is in `wait()` of a collective's or a transfer's handle, with no time limit
+    in_work_wait: bool = False  # The rank is in `wait()` of a collective's handle, with no time limit.
 
 
 @dataclass
 class WorkerSnapshot:
-    """PID.worker"""
+    """The contents of PID.worker: where a DataLoader worker is."""
 
     rank_pid: int
-    frames: list[Frame]  # none while it waits for work
+    frames: list[Frame]  # It is empty while the worker waits for indices.
 
 
 @dataclass
 class Replica:
-    """One rank's copy of a model, after its last step."""
+    """One rank's replica of a model, after its last step."""
 
-    group: list[int]  # the ranks that hold a copy; empty for all of them
+    group: list[int]  # the ranks that have a replica. It is empty for all ranks
     size: int
     steps: int = 0
     checksum: int = 0
-    may_differ: bool = False  # it is averaged between steps, as in local SGD, or each rank may own a part
+    may_differ: bool = False  # It is averaged between steps, as in local SGD, or each rank may own a part of it.
 
 
 @dataclass
 class TrainingVerification:
-    """PID.learning: what was wrong with a rank's optimizer steps. Only `run` writes it."""
+    """The contents of PID.learning: what was wrong with a rank's optimizer steps. Only `run` writes it."""
 
     unreadable: bool = False
     without_gradients: bool = False
-    unmoved: bool = False
+    unmoved: bool = False  # No step changed a weight.
     nan: bool = False
-    unshared: bool = False
+    unshared: bool = False  # The gradients were not reduced across ranks.
     replicas: list[Replica] = field(default_factory=list)

@@ -1,13 +1,16 @@
 """Runs a script on two ranks, forked after one import of torch, in a third of torchrun's time."""
 
+import contextlib
 import os
 import runpy
 import socket
 import sys
 import time
 
-import torch._dynamo
 import torch.multiprocessing
+
+with contextlib.suppress(ImportError):  # Optimizers import it from torch 2.0 on.
+    import torch._dynamo
 
 
 def run(rank):
