@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal
 
-from ddprepro.arguments import validate_arguments
+from ddprepro.api_validation import validate_arguments
 from ddprepro.errors import UsageError, require_linux
 from ddprepro.text import printable
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ddprepro.check.report import Finding as Finding
     from ddprepro.diagnose import Diagnosis as Diagnosis
     from ddprepro.evidence.recording import Recording
-    from ddprepro.reproduce.listener import Listener as Listener
+    from ddprepro.reproduce.progress_listener import Listener as Listener
     from ddprepro.reproduce.results.model import RunReport as RunReport
 
 __all__ = [
@@ -33,7 +33,7 @@ _LAZY_CLASSES = {  # these classes are imported when they are first used
     "CheckReport": "ddprepro.check.report",
     "Finding": "ddprepro.check.report",
     "Diagnosis": "ddprepro.diagnose",
-    "Listener": "ddprepro.reproduce.listener",
+    "Listener": "ddprepro.reproduce.progress_listener",
     "RunReport": "ddprepro.reproduce.results.model",
 }
 
@@ -85,16 +85,16 @@ def run(
     """
     require_linux()
     from ddprepro.catalog.selection import choose_cases
-    from ddprepro.reproduce.flow import Target, run_cases
-    from ddprepro.reproduce.interpreters.extras import parse_extras
-    from ddprepro.reproduce.listener import Listener
+    from ddprepro.reproduce.interpreters.extra_packages import parse_extras
     from ddprepro.reproduce.nodes.topology import Topology
     from ddprepro.reproduce.options import RunOptions
+    from ddprepro.reproduce.progress_listener import Listener
+    from ddprepro.reproduce.run_commands import TorchTarget, run_cases
 
     names = None if cases is None else _strings(cases)
     selected = choose_cases(names, _strings(tags), _strings(exclude), _path(cases_dir))
     extras = parse_extras(_strings(packages))
-    target = Target.parse(torch, None if python is None else os.fspath(python), nnodes, extras)
+    target = TorchTarget.parse(torch, None if python is None else os.fspath(python), nnodes, extras)
     options = RunOptions(gpus, device, strict, timeout, jobs, cold, nnodes, _path(log_dir), shard, extras)
     topology = Topology.parse(nnodes, node_rank, rdzv_endpoint, rdzv_timeout)
     return run_cases(selected, target, topology, options, listener or Listener())
@@ -139,9 +139,9 @@ def check(
     """
     require_linux()
     from ddprepro.check.record.launch import launch
-    from ddprepro.check.record.options import Request
+    from ddprepro.check.record.options import RecordOptions
 
-    request = Request(
+    request = RecordOptions(
         command=_strings(command),
         variables=dict(os.environ if env is None else env),
         cwd=_path(cwd),
@@ -149,7 +149,7 @@ def check(
         timeout=timeout,
         stall=stall,
         on_deadlock=on_deadlock,
-        keep_in=_path(record),
+        record_folder=_path(record),
         output=output,
         foreground=foreground,
     )
@@ -168,12 +168,12 @@ def check_recordings(
     folders: StrOrPaths, *, ignore: StrOrPaths = (), strict: bool = False, cases_dir: StrOrPath | None = None
 ) -> CheckReport:
     """Analyse the recording that `record` saved in a folder, or the recordings of several nodes of one job."""
-    from ddprepro.evidence.merge_nodes import join
+    from ddprepro.evidence.merge_nodes import merge_recordings
     from ddprepro.evidence.storage import read_recording
     from ddprepro.masking import Masker
 
     analyse = _analyser(ignore, strict, cases_dir)
-    report = analyse(join([(name, read_recording(Path(name))) for name in _strings(folders)]))
+    report = analyse(merge_recordings([(name, read_recording(Path(name))) for name in _strings(folders)]))
     return Masker().fields(report)  # a stored recording may hold text that is not masked
 
 
@@ -185,11 +185,11 @@ def attach(pid: int, *, record: StrOrPath | None = None) -> CheckReport:
     """
     require_linux()
     from ddprepro.check.record.attach import attach
-    from ddprepro.evidence.storage import RecordingWriter, require_unused
+    from ddprepro.evidence.storage import RecordingWriter, require_empty_folder
 
     analyse = _analyser((), False, None)
     if record is not None:
-        require_unused(Path(record))
+        require_empty_folder(Path(record))
     recording = attach(pid)
     try:
         if record is not None:
@@ -205,7 +205,7 @@ def diagnose(logs: StrOrPaths = (), *, text: str | None = None, cases_dir: StrOr
     from ddprepro.catalog.selection import all_catalog_items
     from ddprepro.diagnose import diagnose_sources
     from ddprepro.diagnose.model import Note
-    from ddprepro.diagnose.reading.dump_detection import Snapshots
+    from ddprepro.diagnose.reading.dump_detection import DumpsAndStacks
     from ddprepro.diagnose.reading.sources import open_sources, text_source
     from ddprepro.masking import Masker
 
@@ -215,15 +215,15 @@ def diagnose(logs: StrOrPaths = (), *, text: str | None = None, cases_dir: StrOr
         raise UsageError("give either logs (paths) or text, and not both")
     if any("\n" in name for name in names):
         raise UsageError("the path of a log contains a newline; to diagnose a string, pass it as text=")
-    snapshots = Snapshots()
+    snapshots = DumpsAndStacks()
     unreadable: list[str] = []
     sources = open_sources(names, snapshots, unreadable) if text is None else [text_source(text, snapshots)]
     diagnosis = diagnose_sources(sources, catalog)
     diagnosis.notes.extend(Note("unreadable", f"Not diagnosed: {printable(problem)}") for problem in unreadable)
     if snapshots.dumps or snapshots.stacks:
-        from ddprepro.check.analyse_dumps import with_snapshots
+        from ddprepro.check.analyse_dumps import add_dump_findings
 
-        diagnosis = with_snapshots(diagnosis, snapshots, catalog)
+        diagnosis = add_dump_findings(diagnosis, snapshots, catalog)
     mask = Masker().fields
     matches = [replace(m, evidence=mask(m.evidence), facts=mask(m.facts, is_text=True)) for m in diagnosis.matches]
     return replace(diagnosis, matches=matches, notes=mask(diagnosis.notes), findings=mask(diagnosis.findings))

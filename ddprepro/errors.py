@@ -63,7 +63,7 @@ def check_seconds(flag: str, seconds: float | None) -> None:
         raise UsageError(f"{flag} must be a number of seconds above 0, not {seconds:g}")
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
     """Return "; did you mean 'x'?" for the choice that is most like a word, or "" if no choice is similar."""
     names = list(choices)
     nearest = difflib.get_close_matches(word, names, n=1) or [name for name in names if word and word in name]

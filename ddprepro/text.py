@@ -26,12 +26,12 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def some_of(names: list[str], most: int = 6) -> str:
+def join_with_limit(names: list[str], most: int = 6) -> str:
     """Join the first names with commas, and count the rest, as in "a, b and 3 more"."""
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def format_ranks(ranks: Iterable[int]) -> str:
     """Return text such as "rank 1" or "ranks 0-3, 6"."""
     distinct = sorted(set(ranks))
     ranges: list[list[int]] = []

@@ -21,11 +21,11 @@ from ddprepro.evidence.collectives import (
     CollectiveSite,
     CollectiveTable,
 )
-from ddprepro.evidence.collectives import packed as packed_rows
+from ddprepro.evidence.collectives import pack_rows as packed_rows
 from ddprepro.evidence.events import LoggedEvent
 from ddprepro.evidence.model import ControlFlow, RankState, Stall
 from ddprepro.evidence.recording import Node, Recording
-from ddprepro.probe.checksums import packed
+from ddprepro.probe.checksums import pack_base64
 from ddprepro.probe.collective_ring_buffer import StepCounters
 from ddprepro.probe.protocol import (
     Batches,
@@ -156,7 +156,7 @@ def stalled_recording(*waits, seconds=60.0, is_over=False, ending="timeout", ret
 
 
 def checksums(values):
-    return packed("I", [zlib.crc32(repr(value).encode()) for value in values])
+    return pack_base64("I", [zlib.crc32(repr(value).encode()) for value in values])
 
 
 def step_inputs(gradients=(0,), before=(0,), lr="0.1", **options):
@@ -169,7 +169,7 @@ def weights(ours, theirs, late="", unreduced=(None, None), number=0, step=3, inp
     events = [(0, ParameterLayout(number, "\n".join(ours), late, [len(values) for values in ours.values()], **layout))]
     for rank, parameters in enumerate([ours.values(), theirs.values()]):
         kept = [value for values in parameters for value in values[: 1024 // len(parameters)]]
-        numbers = checksums(parameters), packed("f", list(map(sum, parameters))), packed("f", kept)
+        numbers = checksums(parameters), pack_base64("f", list(map(sum, parameters))), pack_base64("f", kept)
         model = ddp(rank, number, kind=kind)
         events.append(
             (rank, WeightChecksums(model, step, number, *numbers, at(12), at(7), unreduced[rank], inputs[rank]))

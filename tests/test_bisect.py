@@ -17,11 +17,11 @@ from local_index import FAKE_TORCH, make_index, write_wheel
 from ddprepro.catalog.selection import find_case
 from ddprepro.errors import UsageError
 from ddprepro.reproduce.bisection.binary_search import bisect_releases
-from ddprepro.reproduce.bisection.script import BrokenScript
-from ddprepro.reproduce.interpreters.extras import parse_extras
+from ddprepro.reproduce.bisection.broken_script import BisectedScript
+from ddprepro.reproduce.interpreters.environment_cache import stored_environments, use_environment
+from ddprepro.reproduce.interpreters.extra_packages import parse_extras
 from ddprepro.reproduce.interpreters.inspection import Interpreter
-from ddprepro.reproduce.interpreters.releases import Span, releases_in
-from ddprepro.reproduce.interpreters.store import stored_environments, use_environment
+from ddprepro.reproduce.interpreters.release_range import ReleaseRange, releases_in
 from ddprepro.reproduce.options import RunOptions
 
 RELEASES = ["2.4.0", "2.4.1", "2.5.0", "2.6.0", "2.9.0", "2.10.0"]
@@ -90,8 +90,8 @@ def test_the_search_finds_the_change_in_a_logarithmic_number_of_steps(data, coun
 def test_a_range_includes_all_patch_releases_at_each_end(index):
     write_wheel(index, "torch", "2.5.1", tag="cp38-none-any")
     write_wheel(index, "torch", "2.6.0rc1")
-    assert releases_in(Span.parse("2.4..2.5")) == ["2.4.0", "2.4.1", "2.5.0", "2.5.1"]
-    assert releases_in(Span.parse("v2.5.1..latest")) == ["2.5.1", "2.6.0", "2.9.0", "2.10.0"]
+    assert releases_in(ReleaseRange.parse("2.4..2.5")) == ["2.4.0", "2.4.1", "2.5.0", "2.5.1"]
+    assert releases_in(ReleaseRange.parse("v2.5.1..latest")) == ["2.5.1", "2.6.0", "2.9.0", "2.10.0"]
 
 
 def test_bisect_follows_the_observed_behaviour_and_not_case_toml(bisect, tmp_path):
@@ -228,9 +228,9 @@ def test_each_release_runs_twice(bisect, tmp_path):
 @pytest.mark.quick
 def test_device_cuda_skips_a_torch_that_cannot_use_the_gpus(monkeypatch, tmp_path):
     old = Interpreter("python", "3.8.0", "1.8.1", ["gloo", "nccl"], {"0": "a GPU", "1": "a GPU"}, "", ["torchvision"])
-    monkeypatch.setattr("ddprepro.reproduce.bisection.script.inspect_interpreter", lambda *_, **__: old)
+    monkeypatch.setattr("ddprepro.reproduce.bisection.broken_script.inspect_interpreter", lambda *_, **__: old)
     case = find_case(str(write_case(tmp_path / "case")))
-    trial = BrokenScript(case, RunOptions(device="cuda")).run("1.8.1", "python", tmp_path / "logs")
+    trial = BisectedScript(case, RunOptions(device="cuda")).run("1.8.1", "python", tmp_path / "logs")
     assert trial.behaviour is None and "torch 1.9" in trial.seen
 
 

@@ -11,10 +11,10 @@ from builders import ROOT, script
 from ddprepro.catalog.case import load_case
 from ddprepro.catalog.selection import all_cases, find_case
 from ddprepro.catalog.versions import expectation_for
-from ddprepro.cli.screens.page import diff
+from ddprepro.cli.screens.explain import script_diff
 from ddprepro.diagnose import diagnose_sources
 from ddprepro.diagnose.reading.sources import open_sources
-from ddprepro.reproduce.results.history import measured_runs
+from ddprepro.reproduce.results.stored_runs import measured_runs
 from tools.generate_docs import generated_pages
 
 CASES = all_cases()
@@ -48,7 +48,7 @@ def test_case_has_a_valid_record_page_and_scripts(case):
         assert not any(isinstance(node, ast.Raise) for node in ast.walk(tree)), "the failure must come from a library"
         assert case_script.is_broken or case_script.does
         if case_script.name.startswith("fixed") and case_script.path != broken.path:
-            changed = [line for line in diff(broken, case_script)[2:] if line[0] in "+-"]
+            changed = [line for line in script_diff(broken, case_script)[2:] if line[0] in "+-"]
             limit = MAX_CHANGED_LINES if case_script.is_essential else 2 * MAX_CHANGED_LINES
             assert 0 < len(changed) <= limit, case_script.name
             assert "# FIX" in case_script.source()

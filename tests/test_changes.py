@@ -2,8 +2,8 @@
 
 import pytest
 
-from ddprepro.reproduce.results.changes import comparisons
 from ddprepro.reproduce.results.model import CaseResult, Environment, MatrixReport, RunReport, ScriptResult
+from ddprepro.reproduce.results.version_changes import compare_versions
 
 pytestmark = pytest.mark.quick
 
@@ -20,7 +20,7 @@ def run(torch, behaviour, fix="succeeded"):
 def changes(*runs):
     return [
         [(change.kind, change.seen) for change in comparison.changes]
-        for comparison in comparisons(MatrixReport(runs=runs))
+        for comparison in compare_versions(MatrixReport(runs=runs))
     ]
 
 
@@ -61,4 +61,4 @@ def test_a_different_error_is_a_change_only_if_both_reports_identify_the_error()
 def test_a_different_python_version_is_reported(python, differences):
     runs = run("1", "success"), run("2", "error")
     runs[0].environment.python, runs[1].environment.python = "3.9.18", python
-    assert comparisons(MatrixReport(runs=runs))[0].also_differs == differences
+    assert compare_versions(MatrixReport(runs=runs))[0].also_differs == differences

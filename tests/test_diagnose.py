@@ -6,7 +6,7 @@ from ddprepro.catalog.selection import all_cases
 from ddprepro.diagnose import diagnose_text
 from ddprepro.diagnose.advice import has_several_causes
 from ddprepro.diagnose.reading.prefilter import BLOCK_CHARS, MAX_FIRST_REPEATS
-from ddprepro.diagnose.signature_selftest import sample_problems
+from ddprepro.diagnose.signature_selftest import example_log_problems
 
 pytestmark = pytest.mark.quick
 
@@ -53,7 +53,7 @@ def note_kinds(text):
 def test_each_failure_that_shows_in_a_log_has_a_signature_that_passes_its_examples(case):
     signature = case.record.signature
     assert signature
-    assert sample_problems(case, CASES) == []
+    assert example_log_problems(case, CASES) == []
     confidences = {confidence for rule in signature.rules for confidence in (rule.confidence, rule.unsupported)}
     if confidences - {"certain", None} or case.id in HANGS:
         assert signature.tell_apart or has_several_causes(case)

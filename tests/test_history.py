@@ -8,9 +8,9 @@ from builders import write_case
 from ddprepro.catalog.case import load_case
 from ddprepro.catalog.selection import find_case
 from ddprepro.reproduce.interpreters.inspection import Interpreter
-from ddprepro.reproduce.results import history
-from ddprepro.reproduce.results.history import Setting
+from ddprepro.reproduce.results import stored_runs
 from ddprepro.reproduce.results.model import CaseResult, Environment, RunReport, ScriptResult
+from ddprepro.reproduce.results.stored_runs import HardwareSetup
 from tools import gpu_report
 from tools.generate_docs import generated_pages, store_measurements
 
@@ -36,25 +36,25 @@ def report(gpus, ranks, verdict="reproduced", broken_start="cold"):
 
 @pytest.fixture
 def store(tmp_path, monkeypatch):
-    monkeypatch.setattr(history, "MEASURED", tmp_path / "measured.json")
-    history.measured_runs.cache_clear()
+    monkeypatch.setattr(stored_runs, "MEASUREMENTS_FILE", tmp_path / "measured.json")
+    stored_runs.measured_runs.cache_clear()
 
     def add(name, run):
         (tmp_path / name).write_text(json.dumps(run.model_dump(mode="json", by_alias=True)))
         store_measurements([str(tmp_path / name)])
-        return history.MEASURED.read_text()
+        return stored_runs.MEASUREMENTS_FILE.read_text()
 
     yield add
-    history.measured_runs.cache_clear()
+    stored_runs.measured_runs.cache_clear()
 
 
 def test_a_newer_report_replaces_only_the_results_for_its_hardware_setup(store):
     store("cpu.json", report(0, 2))
     store("old.json", report(1, 2, "wrong_failure"))
-    assert history.describe_trials(CASE, Setting.SHARED_GPU) == "failed, on torch 2.11.0"
+    assert stored_runs.describe_stored_runs(CASE, HardwareSetup.SHARED_GPU) == "failed, on torch 2.11.0"
     store("shared.json", report(1, 2))
     stored = store("alone.json", report(1, 1, "skipped", broken_start=None))
-    assert sorted(case.verdict for run in history.measured_runs() for case in run.cases) == [
+    assert sorted(case.verdict for run in stored_runs.measured_runs() for case in run.cases) == [
         "reproduced",
         "reproduced",
         "skipped",
@@ -70,10 +70,10 @@ def test_a_newer_report_replaces_only_the_results_for_its_hardware_setup(store):
 
 def test_a_failure_on_an_untested_hardware_setup_gets_a_warning(store, tmp_path):
     def warning(run, case=CASE):
-        return history.untested_setup_warning(case, run.cases[0], run.environment)
+        return stored_runs.untested_setup_warning(case, run.cases[0], run.environment)
 
     store("shared.json", report(1, 2))
-    assert Setting.NCCL.value in warning(report(2, 2, "fix_failed"))
+    assert HardwareSetup.NCCL.value in warning(report(2, 2, "fix_failed"))
     assert warning(report(2, 2)) == warning(report(1, 2, "fix_failed")) == ""
     assert warning(report(2, 2, "fix_failed"), load_case(write_case(tmp_path / CASE.id))) == ""
 

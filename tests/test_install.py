@@ -12,13 +12,13 @@ import tomli
 from builders import ROOT, assert_usage_error, cases_of, write_case
 
 from ddprepro.catalog.selection import named_cases
-from ddprepro.reproduce.results.history import Setting, describe_trials
+from ddprepro.reproduce.results.stored_runs import HardwareSetup, describe_stored_runs
 
 
 def stored_cpu_results(case_id):
     """Return the text that `explain` shows for a case only if the installation includes measured.json."""
     (case,) = named_cases([case_id])
-    return describe_trials(case, Setting.CPU)
+    return describe_stored_runs(case, HardwareSetup.CPU)
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -8,10 +8,10 @@ import pytest
 from builders import assert_usage_error
 
 from ddprepro import api
-from ddprepro.catalog.known_error import load_entry
+from ddprepro.catalog.known_error import load_known_error
 from ddprepro.catalog.selection import all_cases, all_catalog_items, built_in_known_errors
 from ddprepro.diagnose.advice import has_several_causes, how_to_confirm, numbered_causes
-from ddprepro.diagnose.signature_selftest import sample_problems
+from ddprepro.diagnose.signature_selftest import example_log_problems
 from ddprepro.evidence.failure_order import Failure
 from ddprepro.evidence.model import Process, RaisedException
 from ddprepro.probe.protocol import Frame
@@ -45,7 +45,7 @@ def user_folder(tmp_path):
 
 @pytest.mark.parametrize("known_error", built_in_known_errors(), ids=lambda known_error: known_error.id)
 def test_a_known_error_has_a_valid_record_page_and_signature(known_error):
-    assert load_entry(known_error.folder) == known_error
+    assert load_known_error(known_error.folder) == known_error
     assert known_error.id not in {case.id for case in all_cases()}
     assert known_error.page().startswith(f"# {known_error.record.title}\n")
     headings = re.findall(r"(?m)^## (.*)", known_error.page())
@@ -53,7 +53,7 @@ def test_a_known_error_has_a_valid_record_page_and_signature(known_error):
         assert headings[:3] == ["Symptom", "Cause", "Fix"]
     else:
         assert headings == ["Symptom", "Cause", "Tell them apart", "Fix", "Sources"]
-    assert sample_problems(known_error, CATALOG) == []
+    assert example_log_problems(known_error, CATALOG) == []
 
 
 @pytest.mark.parametrize("item", WITH_SEVERAL_CAUSES, ids=lambda item: item.id)
@@ -82,7 +82,7 @@ def test_a_secondary_error_is_recognized_both_in_a_log_and_in_an_exception(known
         Process("rank"), RaisedException(exception_type, message, [Frame("spawn.py", 1, "spawn_main", "")], 0.0)
     )
     may_be_root_cause = known_error.id in ("timeout", "killed", "worker_gone", "failed_first_collective")
-    assert failure.after_effect == (None if may_be_root_cause else known_error)
+    assert failure.secondary_error == (None if may_be_root_cause else known_error)
 
 
 def test_diagnose_matches_a_user_defined_known_error(ddprepro, user_folder, tmp_path):

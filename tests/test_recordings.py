@@ -18,7 +18,7 @@ from rule_tools import PRELUDE, ranks_in
 from ddprepro import api
 from ddprepro.cli.printer import Printer
 from ddprepro.cli.screens.check import show_report
-from ddprepro.evidence.storage import LOG, SUMMARY
+from ddprepro.evidence.storage import EVENTS_FILE, SUMMARY_FILE
 from ddprepro.reproduce.launch.ports import reserved_port
 
 STORED = ROOT / "tests" / "stored" / "1" / "recordings"
@@ -35,19 +35,19 @@ def edited_copy(folder, name, file, change):
 @pytest.mark.parametrize(
     ("file", "change", "words"),
     [
-        (LOG, lambda text: text[: text.rindex(b"\n{")], r"\d+ of its \d+"),
-        (LOG, lambda text: text[:-20], "not JSON"),
-        (LOG, lambda text: b"", "not JSON"),
-        (LOG, lambda text: (STORED / "node0" / LOG).read_bytes(), "another recording"),
-        (LOG, lambda text: text.replace(b'"rank": 0', b'"rank": "zero"'), "rank: Input"),
-        (LOG, lambda text: Random(0).randbytes(5000), "not JSON"),
-        (LOG, lambda text: text.replace(b'"world_size": 2', b'"world_size": 10000000000'), "world size"),
-        (SUMMARY, lambda text: text[:100], "not JSON"),
-        (SUMMARY, lambda text: b"[]", "damaged"),
-        (SUMMARY, lambda text: b"[" * 100_000, "not JSON"),
-        (SUMMARY, lambda text: text.replace(b'"recording": 1', b'"recording": 2'), "format 2"),
-        (SUMMARY, lambda text: text + b" " * 64_000_000, "64 MB"),
-        (SUMMARY, lambda text: b"cos\nsystem\n(S'touch ran'\ntR.", "not JSON"),
+        (EVENTS_FILE, lambda text: text[: text.rindex(b"\n{")], r"\d+ of its \d+"),
+        (EVENTS_FILE, lambda text: text[:-20], "not JSON"),
+        (EVENTS_FILE, lambda text: b"", "not JSON"),
+        (EVENTS_FILE, lambda text: (STORED / "node0" / EVENTS_FILE).read_bytes(), "another recording"),
+        (EVENTS_FILE, lambda text: text.replace(b'"rank": 0', b'"rank": "zero"'), "rank: Input"),
+        (EVENTS_FILE, lambda text: Random(0).randbytes(5000), "not JSON"),
+        (EVENTS_FILE, lambda text: text.replace(b'"world_size": 2', b'"world_size": 10000000000'), "world size"),
+        (SUMMARY_FILE, lambda text: text[:100], "not JSON"),
+        (SUMMARY_FILE, lambda text: b"[]", "damaged"),
+        (SUMMARY_FILE, lambda text: b"[" * 100_000, "not JSON"),
+        (SUMMARY_FILE, lambda text: text.replace(b'"recording": 1', b'"recording": 2'), "format 2"),
+        (SUMMARY_FILE, lambda text: text + b" " * 64_000_000, "64 MB"),
+        (SUMMARY_FILE, lambda text: b"cos\nsystem\n(S'touch ran'\ntR.", "not JSON"),
     ],
 )
 def test_damaged_recording_is_rejected(tmp_path, file, change, words):
@@ -59,11 +59,11 @@ def test_damaged_recording_is_rejected(tmp_path, file, change, words):
 @pytest.mark.parametrize(
     ("file", "change"),
     [
-        (LOG, lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n")),
-        (SUMMARY, lambda text: json.dumps(json.loads(text), indent=2).encode("utf-8-sig")),
-        (LOG, lambda text: text + b'{"event": "half a li'),  # SIGKILL arrived during a save.
-        (LOG, lambda text: text.replace(b'"facts": {}', b'"facts": {"added later": 1}')),
-        (LOG, lambda text: text.replace(b'"reaped"', b'"a later kind"')),
+        (EVENTS_FILE, lambda text: b"\xef\xbb\xbf" + text.replace(b"\n", b"\r\n")),
+        (SUMMARY_FILE, lambda text: json.dumps(json.loads(text), indent=2).encode("utf-8-sig")),
+        (EVENTS_FILE, lambda text: text + b'{"event": "half a li'),  # SIGKILL arrived during a save.
+        (EVENTS_FILE, lambda text: text.replace(b'"facts": {}', b'"facts": {"added later": 1}')),
+        (EVENTS_FILE, lambda text: text.replace(b'"reaped"', b'"a later kind"')),
     ],
 )
 def test_harmless_edits_do_not_change_the_report(tmp_path, file, change):
@@ -94,7 +94,7 @@ def test_any_changed_value_gives_a_printable_report_or_a_usage_error(tmp_path_fa
         container[last] = random.choice([None, -1, 10**30, 1e308, "", "\x1b[2J\ud800\n", [], {}, [[]], True])
         return "\n".join(map(json.dumps, lines)).encode()
 
-    copy = edited_copy(folder, names[0], random.choice([LOG, SUMMARY]), change)
+    copy = edited_copy(folder, names[0], random.choice([EVENTS_FILE, SUMMARY_FILE]), change)
     try:
         report = api.check_recordings([copy, *(STORED / name for name in names[1:])])
     except api.UsageError as error:
@@ -117,7 +117,7 @@ def test_any_changed_value_gives_a_printable_report_or_a_usage_error(tmp_path_fa
 )
 def test_recordings_of_different_jobs_are_rejected(tmp_path, change, other, words):
     with pytest.raises(api.UsageError, match=words):
-        api.check_recordings([edited_copy(tmp_path, "node0", LOG, change), STORED / other])
+        api.check_recordings([edited_copy(tmp_path, "node0", EVENTS_FILE, change), STORED / other])
 
 
 @pytest.mark.quick
@@ -125,11 +125,13 @@ def test_nodes_may_have_the_same_pids_and_different_clocks(tmp_path):
     def as_on_another_node(text):
         first, *events = map(json.loads, text.splitlines())
         pid = next(event["pid"] for event in events if event["event"] == "joined")
-        node0_pid = next(json.loads(line)["pid"] for line in (STORED / "node0" / LOG).open() if '"joined"' in line)
+        node0_pid = next(
+            json.loads(line)["pid"] for line in (STORED / "node0" / EVENTS_FILE).open() if '"joined"' in line
+        )
         text = "\n".join(map(json.dumps, [first, *(event | {"time": event["time"] - 10**6} for event in events)]))
         return text.replace(f": {pid},", f": {node0_pid},").encode()
 
-    merged = api.check_recordings([STORED / "node0", edited_copy(tmp_path, "node1", LOG, as_on_another_node)])
+    merged = api.check_recordings([STORED / "node0", edited_copy(tmp_path, "node1", EVENTS_FILE, as_on_another_node)])
     assert merged.findings == api.check_recordings([STORED / "node0", STORED / "node1"]).findings
 
 
@@ -145,7 +147,7 @@ def test_recording_cut_off_by_sigkill_keeps_its_findings_and_rank_locations(ddpr
     command = [*CLI, "check", "--record=kept", "--", *FORKED, job(tmp_path, source)]
 
     def has_both_ranks_asleep():
-        if not (tmp_path / "kept" / SUMMARY).exists():
+        if not (tmp_path / "kept" / SUMMARY_FILE).exists():
             return False
         places = api.check_recordings(tmp_path / "kept").last_places
         return [(ranks_in(place), "job.py:14: time.sleep(600)" in place) for place in places] == [({0, 1}, True)]

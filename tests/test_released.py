@@ -16,9 +16,9 @@ from ddprepro import api
 from ddprepro.catalog.case import load_case
 from ddprepro.catalog.selection import all_cases
 from ddprepro.cli.commands import build_app
-from ddprepro.evidence.storage import LOG, SUMMARY, read_recording
+from ddprepro.evidence.storage import EVENTS_FILE, SUMMARY_FILE, read_recording
 from ddprepro.probe.protocol import as_line
-from ddprepro.reproduce.formats.lines import matrix_rows
+from ddprepro.reproduce.formats.result_text import matrix_rows
 from ddprepro.reproduce.results.reading import read_report
 
 pytestmark = pytest.mark.quick
@@ -137,9 +137,9 @@ def test_each_key_of_a_signature_keeps_its_meaning(frame, error, confidence):
 def test_stored_recording_loses_no_data(name):
     recording = read_recording(RECORDINGS / name)
     opened = [recording.nodes[0], [as_line(logged.event, logged.pid, logged.time) for logged in recording.events]]
-    events = list(map(json.loads, (RECORDINGS / name / LOG).read_text().splitlines()[1:]))
+    events = list(map(json.loads, (RECORDINGS / name / EVENTS_FILE).read_text().splitlines()[1:]))
     assert_compatible(
-        json.loads(json.dumps(opened, default=vars)), [stored(RECORDINGS / name / SUMMARY)["node"], events]
+        json.loads(json.dumps(opened, default=vars)), [stored(RECORDINGS / name / SUMMARY_FILE)["node"], events]
     )
 
 

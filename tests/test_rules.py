@@ -30,11 +30,11 @@ from ddprepro.check.rule import Rule
 from ddprepro.probe.protocol import ProcessGroupInitialized
 
 def find(recording):
-    if any(joined.backend == "gloo" for joined in recording.of(ProcessGroupInitialized)):
+    if any(joined.backend == "gloo" for joined in recording.events_of(ProcessGroupInitialized)):
         yield RuleResult("the ranks use gloo", None)
 
 RULE = Rule(id="uses_gloo", kind="advice", title="On gloo", explanation="It is slow on GPUs.", fix="Use NCCL.",
-            checks="the backend", needs=required_evidence.GROUP, example="uses_gloo", find=find)
+            checks="the backend", needs=required_evidence.PROCESS_GROUP, example="uses_gloo", find=find)
 """
 
 
@@ -115,7 +115,9 @@ def test_strict_fails_until_each_rule_that_could_not_run_is_ignored(ddprepro):
     strict = ddprepro("check", "--strict", *command)
     unchecked = json.loads(strict.stdout)["unchecked_rules"]
     assert (strict.returncode, ", ".join(unchecked) in strict.stderr) == (1, True)
-    assert unchecked == [rule.id for rule in all_rules() if required_evidence.GROUP in rule.needs.with_prerequisites()]
+    assert unchecked == [
+        rule.id for rule in all_rules() if required_evidence.PROCESS_GROUP in rule.needs.with_prerequisites()
+    ]
     assert ddprepro("check", "--strict", *(f"--ignore={name}" for name in unchecked), *command).returncode == 0
 
 

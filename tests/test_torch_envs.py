@@ -13,10 +13,10 @@ from local_index import make_index, write_wheel
 
 from ddprepro.errors import UsageError
 from ddprepro.process.machine import can_mount_private_shm
+from ddprepro.reproduce.interpreters.environment_cache import stored_environments, use_environment
 from ddprepro.reproduce.interpreters.installed_pythons import installed_pythons
 from ddprepro.reproduce.interpreters.resolver import TorchRelease, preferred_pythons
-from ddprepro.reproduce.interpreters.store import stored_environments, use_environment
-from ddprepro.reproduce.results.changes import CHANGE_HEADINGS
+from ddprepro.reproduce.results.version_changes import CHANGE_HEADINGS
 
 
 @pytest.fixture(autouse=True)

@@ -10,10 +10,10 @@ from builders import FINISH, JOIN, write_case
 
 from ddprepro.catalog.case import load_case
 from ddprepro.catalog.versions import in_range
-from ddprepro.reproduce.execution import Limits, Peers, execute
+from ddprepro.reproduce.execution import PeerNodes, ScriptLimits, execute_script
 from ddprepro.reproduce.interpreters.inspection import inspect_interpreter
-from ddprepro.reproduce.launch.plan import Plan
-from ddprepro.reproduce.launch.warm import WarmServer
+from ddprepro.reproduce.launch.plan import LaunchPlan
+from ddprepro.reproduce.launch.warm_server import WarmServer
 from ddprepro.reproduce.verdicts.judge import judge_script
 
 PLAIN_MODEL = "torch.manual_seed(0)\nmodel = torch.nn.Linear(4, 2)\ntorch.manual_seed(1 + rank)\n"
@@ -177,9 +177,9 @@ def judge(tmp_path_factory):
 
     def run_and_judge(name, fixed, top=""):
         case = load_case(write_case(folder / name, fixed=fixed, top=top))
-        plan = Plan.of(case, case.scripts[1], interpreter, ranks=2)
-        limits = Limits(timeout=180, deadlock_after=10, stop=threading.Event())
-        return judge_script(plan, execute(plan, folder / "logs" / name, limits, Peers(), server))
+        plan = LaunchPlan.for_script(case, case.scripts[1], interpreter, ranks=2)
+        limits = ScriptLimits(timeout=180, deadlock_after=10, stop=threading.Event())
+        return judge_script(plan, execute_script(plan, folder / "logs" / name, limits, PeerNodes(), server))
 
     with contextlib.closing(WarmServer(sys.executable, [])) as server:
         yield run_and_judge

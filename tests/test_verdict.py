@@ -8,7 +8,7 @@ from ddprepro.evidence.rank_states import is_deadlock
 from ddprepro.probe.protocol import Frame
 from ddprepro.reproduce.interpreters.inspection import Interpreter
 from ddprepro.reproduce.launch.placement import missing_requirement
-from ddprepro.reproduce.launch.plan import Plan, Rendezvous
+from ddprepro.reproduce.launch.plan import LaunchPlan, Rendezvous
 from ddprepro.reproduce.script_evidence import ScriptEvidence, ScriptOutput
 from ddprepro.reproduce.verdicts.judge import judge_case, judge_script, skipped_result
 
@@ -40,7 +40,7 @@ def plans_for(case_id, torch="2.11.0", gpus=0, ranks=2, exclusive=()):
     interpreter = Interpreter(
         "python", "3.11.0", torch, ["gloo", "nccl"], names, "", ["torchvision"], False, [*exclusive]
     )
-    return [Plan.of(case, script, interpreter, ranks) for script in case.scripts]
+    return [LaunchPlan.for_script(case, script, interpreter, ranks) for script in case.scripts]
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ import time
 import pytest
 from builders import started
 
-from ddprepro.check.record.control_flow import surroundings
-from ddprepro.check.record.deadlock_detector import DeadlockDetector, reprieve
+from ddprepro.check.record.control_flow import read_control_flow
+from ddprepro.check.record.deadlock_detector import DeadlockDetector, reason_not_to_kill
 from ddprepro.evidence.model import ControlFlow, RankState
 from ddprepro.evidence.rank_states import read_rank_states
 from ddprepro.probe.protocol import Frame, Progress, StackSnapshot
@@ -40,7 +40,7 @@ def train():
 def control_flow_at(folder, source, *lines):
     """Return the line numbers in each non-empty field of the ControlFlow of a stack that has these lines."""
     (folder / "a.py").write_text(source)
-    flow = surroundings(tuple(Frame("a.py", line, "", "") for line in lines), folder)
+    flow = read_control_flow(tuple(Frame("a.py", line, "", "") for line in lines), folder)
     return {name: [int(location[5:]) for location in locations] for name, locations in vars(flow).items() if locations}
 
 
@@ -72,7 +72,7 @@ def test_control_flow_around_a_call(tmp_path, source, lines, expected):
 
 def test_unreadable_source_gives_empty_control_flow(tmp_path):
     assert control_flow_at(tmp_path, "for in", 1) == {}
-    assert surroundings((Frame("<cell>", 1, "", ""),), tmp_path) == ControlFlow()
+    assert read_control_flow((Frame("<cell>", 1, "", ""),), tmp_path) == ControlFlow()
 
 
 @pytest.mark.parametrize(("in_work_wait", "call"), [(True, "wait"), (False, None)])
@@ -113,14 +113,14 @@ def test_blocked_ranks_are_not_a_deadlock_if_something_could_release_them(progre
             "alone_for": 60.0,
             "progress": Progress(**{"accelerated": False} | progress),
         } | fields
-        detector = DeadlockDetector(new_groups_differ=lambda: False, ranks_with_unmatched_calls=set)
+        detector = DeadlockDetector(new_groups_differ=lambda: False, ranks_with_unmatched_collectives=set)
         for _ in range(20):
             detector.update([RankState(0, frame=Frame("a.py", 1, "main", ""), still_for=60.0, **fields)])
-    assert detector.is_complete == (term is None)
+    assert detector.is_proved == (term is None)
     assert [term in reason for reason in detector.doubts] == ([True] if term else [])
 
 
 @pytest.mark.parametrize(("restarts_left", "spared"), [(0, False), (1, True)])
 def test_deadlocked_job_is_not_killed_if_torchrun_would_restart_it(restarts_left, spared):
     state = RankState(0, "barrier", Frame("a.py", 1, "main", ""), 60.0, progress=Progress(restarts_left=restarts_left))
-    assert bool(reprieve([state])) == spared
+    assert bool(reason_not_to_kill([state])) == spared

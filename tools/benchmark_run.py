@@ -8,7 +8,7 @@ import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
-from ddprepro.catalog.selection import BUILT_IN, all_cases
+from ddprepro.catalog.selection import BUILT_IN_CATALOG, all_cases
 from tools.measure import CLI, Measurement, measure_run
 
 
@@ -76,7 +76,7 @@ def compare_with_baseline() -> bool:
 def _run_copies(copies: int) -> Measurement:
     with tempfile.TemporaryDirectory() as folder:
         for number in range(copies):
-            shutil.copytree(BUILT_IN / "unused_parameters", Path(folder, f"copy_{number}"))
+            shutil.copytree(BUILT_IN_CATALOG / "unused_parameters", Path(folder, f"copy_{number}"))
         return measure_run("run-all", "--cases-dir", folder)
 
 

@@ -13,25 +13,25 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 
 from ddprepro.catalog.selection import all_cases, named_cases
-from ddprepro.process.machine import default_jobs
+from ddprepro.process.machine import default_parallel_jobs
 from ddprepro.reproduce.interpreters.inspection import inspect_interpreter, locate_python
 from ddprepro.reproduce.launch.placement import missing_requirement
-from ddprepro.reproduce.launch.plan import Plan
+from ddprepro.reproduce.launch.plan import LaunchPlan
 from ddprepro.reproduce.launch.ports import reserved_port
-from ddprepro.reproduce.verdicts.judge import acceptable
+from ddprepro.reproduce.verdicts.judge import accepted_behaviours
 from tools.measure import CLI
 
 RANKS = 2
 MAX_MISSED_FRACTION = 0.15
 
 
-def ids_reported_by_check(plan: Plan) -> list[str]:
+def ids_reported_by_check(plan: LaunchPlan) -> list[str]:
     """Run one script under `check`, and return the case id (or else the rule id) of each finding and advice."""
     with tempfile.TemporaryDirectory() as folder, reserved_port() as port:
         variables = {"PET_MASTER_PORT": str(port), "OMP_NUM_THREADS": "1", "TMPDIR": folder}
         if plan.case.record.rendezvous_env:
             variables["MASTER_PORT"] = str(port)
-        command = [*CLI, "check", "--timeout=300", "--json=-", "--", "bash", "-c", plan.by_hand()]
+        command = [*CLI, "check", "--timeout=300", "--json=-", "--", "bash", "-c", plan.shell_command()]
         run = subprocess.run(command, cwd=folder, env=os.environ | variables, capture_output=True, errors="replace")
     if not run.stdout:
         raise SystemExit(f"check wrote no report for {plan.case.id}/{plan.script.name}:\n{run.stderr[-2000:]}")
@@ -41,9 +41,9 @@ def ids_reported_by_check(plan: Plan) -> list[str]:
     return ids
 
 
-def must_fail(plan: Plan) -> bool:
+def must_fail(plan: LaunchPlan) -> bool:
     """Return True if this is a broken script, and its case says that it fails on this version of torch."""
-    return all(acceptable(plan).values())
+    return all(accepted_behaviours(plan).values())
 
 
 def main() -> int:
@@ -53,9 +53,9 @@ def main() -> int:
     arguments = parser.parse_args()
     cases = named_cases(arguments.cases) or all_cases()
     interpreter = inspect_interpreter(locate_python(arguments.python), cases)
-    plans = [Plan.of(case, script, interpreter, RANKS) for case in cases for script in case.scripts]
+    plans = [LaunchPlan.for_script(case, script, interpreter, RANKS) for case in cases for script in case.scripts]
     plans = [plan for plan in plans if not missing_requirement(plan.case, plan.script, interpreter, plan.placement)]
-    with ThreadPoolExecutor(default_jobs(RANKS)) as pool:
+    with ThreadPoolExecutor(default_parallel_jobs(RANKS)) as pool:
         results = list(zip(plans, pool.map(ids_reported_by_check, plans), strict=True))
 
     broken = [(plan.case, ids) for plan, ids in results if must_fail(plan)]

@@ -15,11 +15,11 @@ from ddprepro.catalog.versions import declared_ranges, release_of
 from ddprepro.check.rule_docs import rule_page
 from ddprepro.check.rules import all_rules
 from ddprepro.errors import UsageError
-from ddprepro.reproduce.formats.markdown import escaped, matrix_sections, table
-from ddprepro.reproduce.results import history
-from ddprepro.reproduce.results.history import Setting, describe_trials, measured_runs
+from ddprepro.reproduce.formats.markdown import escape_markdown, matrix_sections, table
+from ddprepro.reproduce.results import stored_runs
 from ddprepro.reproduce.results.model import CaseResult, MatrixReport, RunReport, ScriptResult, Verdict
 from ddprepro.reproduce.results.reading import read_report
+from ddprepro.reproduce.results.stored_runs import HardwareSetup, describe_stored_runs, measured_runs
 from ddprepro.text import counted
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -66,7 +66,7 @@ def store_measurements(paths: list[str]) -> None:
     for environment, case in results.values():
         runs.setdefault(repr(environment), RunReport(environment=environment, cases=[])).cases.append(case)
     in_order = sorted(runs.values(), key=lambda run: (run.environment.gpus, release_of(run.environment.torch)))
-    files.replace_file(history.MEASURED, _to_json(in_order))
+    files.replace_file(stored_runs.MEASUREMENTS_FILE, _to_json(in_order))
     measured_runs.cache_clear()
 
 
@@ -96,8 +96,8 @@ def cases_page(cases: list[Case]) -> str:
                 f"[{case.id}](../cases/{case.id}/README.md)",
                 case.record.title,
                 ", ".join(dict.fromkeys(expected.kind for expected in case.record.expect)),
-                escaped(declared_ranges(case.record)),
-                escaped(_describe_requirements(case)),
+                escape_markdown(declared_ranges(case.record)),
+                escape_markdown(_describe_requirements(case)),
                 "CPU" if case.record.device == "cpu" else "GPU or CPU",
             ]
             for case in cases
@@ -125,13 +125,16 @@ def cases_page(cases: list[Case]) -> str:
 def where_run_page(cases: list[Case], measured: list[RunReport]) -> str:
     gpu_capable = [case for case in cases if case.record.device != "cpu"]
     rows = [
-        [case.id, *(describe_trials(case, setting, brief=setting is Setting.CPU) for setting in Setting)]
+        [
+            case.id,
+            *(describe_stored_runs(case, setting, brief=setting is HardwareSetup.CPU) for setting in HardwareSetup),
+        ]
         for case in gpu_capable
     ]
     reasons: dict[str, list[str]] = {}
     for case in cases:
         if case not in gpu_capable:
-            cpu_status = describe_trials(case, Setting.CPU, brief=True)
+            cpu_status = describe_stored_runs(case, HardwareSetup.CPU, brief=True)
             reasons.setdefault(case.record.why_cpu, []).append(
                 case.id if cpu_status == "run" else f"{case.id} ({cpu_status})"
             )
@@ -143,11 +146,11 @@ def where_run_page(cases: list[Case], measured: list[RunReport]) -> str:
         "[The matrix](matrix.md) lists the CPU runs by torch version. To add GPU runs, use "
         "[`make gpu-report`](gpus.md).",
         f"## {len(gpu_capable)} cases use GPUs if the machine has them",
-        table([["case", *(setting.value for setting in Setting)], *rows]),
-        "\n".join(f"- {escaped(run.environment.describe())}: {run.summary()}" for run in on_gpus)
+        table([["case", *(setting.value for setting in HardwareSetup)], *rows]),
+        "\n".join(f"- {escape_markdown(run.environment.describe())}: {run.summary()}" for run in on_gpus)
         or "No stored result is from a GPU.",
         f"## {len(cases) - len(gpu_capable)} cases use only the CPU",
-        table([["reason", "cases"], *([escaped(why), ", ".join(ids)] for why, ids in reasons.items())]),
+        table([["reason", "cases"], *([escape_markdown(why), ", ".join(ids)] for why, ids in reasons.items())]),
     ]
     return "\n\n".join(sections) + "\n"
 
@@ -176,7 +179,7 @@ def _releases_by_verdict(cases: list[Case], measured: list[RunReport]) -> str:
     for case in cases:
         results = {str(release_of(run.environment.torch)): run.cases[0].verdict for run in _cpu_runs([case], measured)}
         releases = [", ".join(torch for torch in results if results[torch] is verdict) for verdict in verdicts]
-        rows.append([case.id, escaped(declared_ranges(case.record)), *releases])
+        rows.append([case.id, escape_markdown(declared_ranges(case.record)), *releases])
     return table(rows)
 
 

@@ -25,7 +25,7 @@ def _with_rank(event: Event, rank: int, world_size: int) -> Event:
 def _build_node(real: Recording, ranks: range, world_size: int) -> tuple[Node, list[LoggedEvent[Event]]]:
     """Return one node and its events. Rank 0 is a copy of the real rank 0, and all others copy the real rank 1."""
     (node,) = real.nodes
-    pids = {logged.event.rank: logged.pid for logged in real.seen(ProcessGroupInitialized)}
+    pids = {logged.event.rank: logged.pid for logged in real.logged_events(ProcessGroupInitialized)}
     events, logs, waits = [], [], []
     for rank in ranks:
         source_rank = min(rank, 1)

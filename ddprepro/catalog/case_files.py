@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import tomli
 from pydantic import BaseModel, ValidationError
 
-from ddprepro.errors import UsageError, suggestion
+from ddprepro.errors import UsageError, did_you_mean
 from ddprepro.files import read_limited
 
 if TYPE_CHECKING:
@@ -64,11 +64,11 @@ def _describe_problem(model: type[BaseModel], problem: "ErrorDetails") -> str:
     shown = location[:2] + location[3:] if location[:1] == ("expect",) else location  # drops pydantic's union tag
     key = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in shown).lstrip(".")
     if problem["type"] == "extra_forbidden":
-        return f"unknown key '{key}'{suggestion(str(location[-1]), _allowed_keys(model, location))}"
+        return f"unknown key '{key}'{did_you_mean(str(location[-1]), _allowed_keys(model, location))}"
     if problem["type"] == "missing":
         return f"the key '{key}' is missing"
     if problem["type"] == "union_tag_not_found":
-        typos = [name for name in problem["input"] if suggestion(name, ["kind"])]
+        typos = [name for name in problem["input"] if did_you_mean(name, ["kind"])]
         return f"unknown key '{key}.{typos[0]}'; did you mean 'kind'?" if typos else f"the key '{key}.kind' is missing"
     return f"'{key}': {problem['msg'].removeprefix('Value error, ')}"
 

@@ -29,6 +29,6 @@ class KnownError:
         return " ".join(self.record.signature.tell_apart.split()) or self.record.title
 
 
-def load_entry(folder: Path, trusted: bool = False) -> KnownError:
+def load_known_error(folder: Path, trusted: bool = False) -> KnownError:
     """Load and validate a known error. If `trusted` is True, skip the slow parts of the validation."""
     return KnownError(folder, read_record(KnownErrorRecord, folder / "case.toml", trusted))

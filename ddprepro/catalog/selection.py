@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ddprepro.catalog.case import Case, load_case
-from ddprepro.catalog.known_error import KnownError, load_entry
-from ddprepro.errors import UsageError, suggestion
+from ddprepro.catalog.known_error import KnownError, load_known_error
+from ddprepro.errors import UsageError, did_you_mean
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-BUILT_IN = _PACKAGE / "cases" if (_PACKAGE / "cases").is_dir() else _PACKAGE.parent / "cases"
+BUILT_IN_CATALOG = _PACKAGE / "cases" if (_PACKAGE / "cases").is_dir() else _PACKAGE.parent / "cases"
 _KNOWN_ERRORS_FOLDER = "known"
 
 CatalogItem = Case | KnownError
@@ -28,7 +28,7 @@ GROUPS = {
 }
 
 
-class UnknownId(UsageError):
+class UnknownIdError(UsageError):
     """No case or known error has the given id."""
 
 
@@ -37,15 +37,15 @@ def group_of(case: Case) -> str:
 
 
 def is_built_in(item: CatalogItem) -> bool:
-    return item.folder.parent in (BUILT_IN.resolve(), BUILT_IN.resolve() / _KNOWN_ERRORS_FOLDER)
+    return item.folder.parent in (BUILT_IN_CATALOG.resolve(), BUILT_IN_CATALOG.resolve() / _KNOWN_ERRORS_FOLDER)
 
 
-def reference(item: CatalogItem) -> str:
+def command_line_name(item: CatalogItem) -> str:
     """Return the command-line argument that names the item: its id if it is built in, and otherwise its path."""
     return item.id if is_built_in(item) else shlex.quote(str(item.folder))
 
 
-def as_id(name: str) -> str:
+def normalize_id(name: str) -> str:
     """Normalize a name that the user typed, so that `Port-In-Use` finds `port_in_use`."""
     return name.lower().replace("-", "_")
 
@@ -55,24 +55,28 @@ def _case_folders(cases_dir: Path | None) -> dict[str, Path]:
 
     A folder that has a broken.py but no case.toml is included, so that the mistake is reported and not hidden.
     """
-    root = (cases_dir or BUILT_IN).resolve()
+    root = (cases_dir or BUILT_IN_CATALOG).resolve()
     if not root.is_dir():
         raise UsageError(f"--cases-dir {cases_dir} is not a folder")
     by_id: dict[str, Path] = {}
     subfolders = sorted({path.parent for name in ("case.toml", "broken.py") for path in root.glob(f"*/{name}")})
     for folder in [root] if (root / "case.toml").is_file() else subfolders:
-        if by_id.setdefault(as_id(folder.name), folder) != folder:
-            raise UsageError(f"{by_id[as_id(folder.name)]} and {folder} have the same case id; rename one of them")
+        if by_id.setdefault(normalize_id(folder.name), folder) != folder:
+            raise UsageError(
+                f"{by_id[normalize_id(folder.name)]} and {folder} have the same case id; rename one of them"
+            )
     if not by_id and not _known_error_folders(root):
         raise UsageError(f"{root} contains no case folders; create one with 'ddprepro new'")
     return by_id
 
 
 def _known_error_folders(cases_dir: Path | None) -> list[Path]:
-    return sorted(filter(is_an_entry, (cases_dir or BUILT_IN).resolve().glob(f"{_KNOWN_ERRORS_FOLDER}/*")))
+    return sorted(
+        filter(is_known_error_folder, (cases_dir or BUILT_IN_CATALOG).resolve().glob(f"{_KNOWN_ERRORS_FOLDER}/*"))
+    )
 
 
-def is_an_entry(folder: Path) -> bool:
+def is_known_error_folder(folder: Path) -> bool:
     """Return True if the folder holds a known error: it is under known/, and has a case.toml but no scripts."""
     has_record = (folder / "case.toml").is_file()
     return folder.parent.name == _KNOWN_ERRORS_FOLDER and has_record and not any(folder.glob("*.py"))
@@ -80,7 +84,7 @@ def is_an_entry(folder: Path) -> bool:
 
 def _load_known_errors(cases_dir: Path | None) -> list[KnownError]:
     """Return the known errors of a folder, or of the built-in catalog, with the highest precedence first."""
-    known_errors = [load_entry(folder, trusted=not cases_dir) for folder in _known_error_folders(cases_dir)]
+    known_errors = [load_known_error(folder, trusted=not cases_dir) for folder in _known_error_folders(cases_dir)]
     return sorted(known_errors, key=lambda known_error: -known_error.record.precedence)
 
 
@@ -121,28 +125,30 @@ def find_catalog_item(name: str, cases_dir: Path | None = None, other_ids: Seque
     `other_ids` are ids that the caller looks up by itself, such as those of rules. They are suggested for a typo, and
     a folder with such a name, for example a recording, is ignored unless it has a case.toml.
     """
-    item_id = as_id(name)
+    item_id = normalize_id(name)
     cases = _case_folders(cases_dir)
     if item_id in cases:
         return load_case(cases[item_id])
-    known_errors = {as_id(folder.name): folder for folder in _known_error_folders(cases_dir)}
+    known_errors = {normalize_id(folder.name): folder for folder in _known_error_folders(cases_dir)}
     path = Path(os.path.expanduser(name))  # Path.expanduser raises for an unknown user
     if item_id in known_errors and not (path / "case.toml").is_file():
-        return load_entry(known_errors[item_id])
+        return load_known_error(known_errors[item_id])
     is_other_id = item_id in other_ids and not (path / "case.toml").is_file()
     if (name and path.is_dir() and not is_other_id) or (path.name == "case.toml" and path.is_file()):
         folder = path.resolve() if path.is_dir() else path.resolve().parent
-        return load_entry(folder) if is_an_entry(folder) else load_case(folder)
+        return load_known_error(folder) if is_known_error_folder(folder) else load_case(folder)
     if "/" in name:
         raise UsageError(f"{name} is not a case folder")
-    hint = suggestion(item_id, [*cases, *known_errors, *other_ids]) or "; 'ddprepro list' shows all cases"
-    raise UnknownId(f"unknown case '{name}'{hint}")
+    hint = did_you_mean(item_id, [*cases, *known_errors, *other_ids]) or "; 'ddprepro list' shows all cases"
+    raise UnknownIdError(f"unknown case '{name}'{hint}")
 
 
 def find_case(name: str, cases_dir: Path | None = None) -> Case:
     item = find_catalog_item(name, cases_dir)
     if isinstance(item, KnownError):
-        raise UsageError(f"{item.id} is a known error, which has no scripts; see: ddprepro explain {reference(item)}")
+        raise UsageError(
+            f"{item.id} is a known error, which has no scripts; see: ddprepro explain {command_line_name(item)}"
+        )
     return item
 
 
@@ -160,7 +166,7 @@ def check_tags(tags: Sequence[str], items: Sequence[CatalogItem]) -> None:
     existing = sorted({tag for item in items for tag in item.record.tags})
     for tag in tags:
         if tag not in existing:
-            hint = suggestion(tag, existing) or f"; tags: {', '.join(existing) or 'none'}"
+            hint = did_you_mean(tag, existing) or f"; tags: {', '.join(existing) or 'none'}"
             raise UsageError(f"no case has the tag '{tag}'{hint}")
 
 
@@ -194,11 +200,11 @@ def search(word: str, tags: Sequence[str], cases_dir: Path | None) -> list[Catal
     """
 
     def searchable_text(item: CatalogItem) -> str:
-        return as_id(" ".join([item.id, item.record.title, *item.record.tags, item.page()]))
+        return normalize_id(" ".join([item.id, item.record.title, *item.record.tags, item.page()]))
 
     items = load_folder(cases_dir)
     check_tags(tags, items)
-    pattern = re.compile(rf"(?<![a-z]){re.escape(as_id(word))}")
+    pattern = re.compile(rf"(?<![a-z]){re.escape(normalize_id(word))}")
     results = [item for item in items if _matches_tags(item, tags) and pattern.search(searchable_text(item))]
     if not results:
         raise UsageError(f"no case mentions '{word}'; 'ddprepro list' shows all cases")

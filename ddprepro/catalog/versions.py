@@ -48,7 +48,7 @@ def expectation_for(record: CaseRecord, torch: str, python: str, backend: str | 
     return next((expected for expected in candidates if in_range(torch, expected.torch)), None)
 
 
-def fixed_upstream_in(record: CaseRecord, torch: str, python: str, backend: str) -> Version | None:
+def upstream_fix_version(record: CaseRecord, torch: str, python: str, backend: str) -> Version | None:
     """Return the newest release, no later than `torch`, in which the record says that the failure was fixed."""
     bounds = [
         bound for expected in _expectations_for(record, python, backend) for bound in SpecifierSet(expected.torch)

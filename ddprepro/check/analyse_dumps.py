@@ -9,20 +9,20 @@ from ddprepro.check.analysis import analyse
 from ddprepro.check.hangs.collective_matching import compared_ranks, group_by
 from ddprepro.check.hangs.collective_table import describe_arguments
 from ddprepro.check.record.flight_recorder import DumpReader
-from ddprepro.check.record.py_spy_text import read_stacks
+from ddprepro.check.record.py_spy_text import parse_py_spy_output
 from ddprepro.diagnose.model import Diagnosis, Match, Note, Quote
-from ddprepro.diagnose.reading.dump_detection import Snapshots
+from ddprepro.diagnose.reading.dump_detection import DumpsAndStacks
 from ddprepro.errors import UsageError
 from ddprepro.evidence.collectives import CollectiveHistory, CollectiveTable
 from ddprepro.evidence.model import Stall
 from ddprepro.evidence.rank_states import describe_rank_states, is_waiting
 from ddprepro.evidence.recording import Node, Recording
-from ddprepro.text import name_ranks
+from ddprepro.text import format_ranks
 
 _MAX_NOTES = 8
 
 
-def _read_as_node(snapshots: Snapshots, base: Path) -> Node:
+def _read_as_node(snapshots: DumpsAndStacks, base: Path) -> Node:
     """Read the dumps and stacks into the form of a recorded node. Its remarks say what could not be checked.
 
     A single snapshot cannot show that a job makes no progress. So it counts as a stall only if a rank is waiting.
@@ -31,7 +31,7 @@ def _read_as_node(snapshots: Snapshots, base: Path) -> Node:
     for name in snapshots.dumps:
         reader.add(name)
     table, remarks = reader.table(), list(dict.fromkeys(reader.remarks))
-    states, has_rank_numbers = read_stacks(snapshots.stacks, base)
+    states, has_rank_numbers = parse_py_spy_output(snapshots.stacks, base)
     if table.logs and not table.sites and not (states or snapshots.has_logs):
         raise UsageError("the dumps contain no collective; set TORCH_FR_BUFFER_SIZE=2000 before the job starts")
     if any(log.unfinished for log in table.logs):
@@ -58,7 +58,7 @@ def _describe_unfinished(table: CollectiveTable) -> Iterator[str]:
     firsts = [(log.rank, CollectiveHistory(log, table).get(log.unfinished)) for log in table.logs if log.unfinished]
     unfinished = [(rank, collective) for rank, collective in firsts if collective]
     for alike in group_by(unfinished, lambda pair: (pair[1].number, pair[1].identity))[:_MAX_NOTES]:
-        collective, ranks = alike[0][1], name_ranks(rank for rank, _ in alike)
+        collective, ranks = alike[0][1], format_ranks(rank for rank, _ in alike)
         where = f" at {collective.site.frame.location}" if collective.site.stack else ""
         description = describe_arguments(collective) + where
         yield f"On {ranks}, collective {collective.number} is not known to have completed: {description}."
@@ -75,7 +75,7 @@ def _describe_evidence(node: Node, is_compared: bool) -> Iterator[str]:
         yield "The py-spy output has no rank, only a launcher or workers. Dump each rank, or run: ddprepro attach PID"
 
 
-def with_snapshots(diagnosis: Diagnosis, snapshots: Snapshots, catalog: Sequence[CatalogItem]) -> Diagnosis:
+def add_dump_findings(diagnosis: Diagnosis, snapshots: DumpsAndStacks, catalog: Sequence[CatalogItem]) -> Diagnosis:
     """Return the diagnosis with the findings, matches and notes from the dumps and stacks added.
 
     The log of a hang can only list possible cases. A finding is better evidence, so it replaces those matches.

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from ddprepro.catalog.selection import CatalogItem, reference
+from ddprepro.catalog.selection import CatalogItem, command_line_name
 from ddprepro.check.first_failure import probe_error, recovered_from
 from ddprepro.check.hangs.final_stall import find_final_stall
-from ddprepro.check.match_case import as_finding
+from ddprepro.check.match_case import build_finding
 from ddprepro.check.report import CheckReport, CheckStatus, Finding, TableRow
 from ddprepro.check.required_evidence import coverage_without_probe, describe_probe_errors, describe_snapshot_errors
 from ddprepro.check.rule import Rule
@@ -33,7 +33,7 @@ class _RuleRun:
 def _run_rule(rule: Rule, recording: Recording, catalog: Sequence[CatalogItem], rules: Sequence[Rule]) -> _RuleRun:
     """Apply the rule even if its evidence is incomplete, because a problem that it finds there is still real."""
     try:
-        results = [(result, as_finding(rule, result, catalog, rules)) for result in rule.find(recording)]
+        results = [(result, build_finding(rule, result, catalog, rules)) for result in rule.find(recording)]
         has_evidence, reasons = rule.needs.evaluate(recording)
         return _RuleRun(rule, results, has_evidence, reasons, rule.needs.coverage(recording) if has_evidence else "")
     except Exception as error:  # the other rules may still find the problem
@@ -80,7 +80,7 @@ def _reasons_not_checked(enabled: list[_RuleRun], recording: Recording, rules: S
     needed = {
         topic.value for rule in rules for evidence in rule.needs.with_prerequisites() for topic in evidence.topics
     }
-    errors = describe_probe_errors(recording, {error.topic for error in recording.of(ProbeError)} - needed)
+    errors = describe_probe_errors(recording, {error.topic for error in recording.events_of(ProbeError)} - needed)
     return [reason for run in enabled for reason in run.reasons] + errors + describe_snapshot_errors(recording)
 
 
@@ -139,8 +139,8 @@ def analyse(
         table=_table(runs, ignored, ran, reasons),
         probe_error=probe_error(recording),
         is_complete=not any(node.evidence_lost or node.ending == "cut_off" for node in recording.nodes),
-        last_places=describe_rank_states(recording.waits) if is_unfinished and not has_hang else [],
-        references={item.id: reference(item) for item in catalog if item.id in named_cases},
+        last_places=describe_rank_states(recording.rank_states) if is_unfinished and not has_hang else [],
+        references={item.id: command_line_name(item) for item in catalog if item.id in named_cases},
         is_stuck=bool(find_final_stall(recording)) if recording.is_attached else None,
         hang_rules=tuple(rule.id for rule in rules if rule.kind == "hang"),
         stderr="".join(node.stderr for node in recording.nodes),

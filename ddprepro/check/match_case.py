@@ -67,16 +67,16 @@ def _apply_signatures(
         lines = [f"Possible causes: {candidates}." if matches else "No case or known error matches this failure."]
         if len(matches) <= _MAX_EXPLAINED_CANDIDATES:
             lines += [line for match in matches for line in _describe_match(match)]
-        return replace(result, evidence=[*result.evidence, *lines, *inputs.otherwise])
+        return replace(result, evidence=[*result.evidence, *lines, *inputs.fallback_evidence])
     is_signal = best.case.record.signature and best.case.record.signature.signals
     location = result.location or (None if is_signal else best.location)
     return replace(result, case=best.case.id, location=location, evidence=result.evidence + _describe_match(best))
 
 
-def as_finding(rule: Rule, result: RuleResult, catalog: Sequence[CatalogItem], rules: Sequence[Rule]) -> Finding:
+def build_finding(rule: Rule, result: RuleResult, catalog: Sequence[CatalogItem], rules: Sequence[Rule]) -> Finding:
     """Return the finding for a rule's result. If its fix is a numbered list, each item gets its own line."""
-    if result.to_recognise:
-        result = _apply_signatures(result, result.to_recognise, catalog, rules)
+    if result.signature_input:
+        result = _apply_signatures(result, result.signature_input, catalog, rules)
     case = next((item for item in catalog if item.id == result.case), None)
     fix = case.fix().partition("\n\n")[0] if case else result.fix or rule.fix
     fix = "\n".join(one_line(item, 1200) for item in re.split(r"\n(?=\d+\. )", fix))

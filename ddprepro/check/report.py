@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from ddprepro.evidence.finding import Finding as Finding
-from ddprepro.evidence.recording import Ending, LeftoverProcess
+from ddprepro.evidence.recording import JobEnding, LeftoverProcess
 
 CheckStatus = Literal["failed", "advice", "passed", "ignored", "not checked", "limitation"]
 _JSON_KEYS = (
@@ -39,7 +39,7 @@ class CheckReport:
     not_checked: list[str]  # sentences that say what was not checked, and why
     unchecked_rules: list[str]  # the ids of the rules that did not have enough data
     ignored: list[str]
-    ending: Ending
+    ending: JobEnding
     returncode: int | None  # None if ddprepro stopped the job, or if the recording ends before the job does
     recovered_from: list[str]  # the failure before torchrun restarted a job that then finished
     left_running: list[LeftoverProcess]

@@ -8,15 +8,15 @@ from collections import Counter
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 
-from ddprepro.check.data.rank_samples import comparisons
+from ddprepro.check.data.rank_samples import shard_comparisons
 from ddprepro.check.hangs.collective_matching import compared_ranks
 from ddprepro.check.replicas import divergence_search
-from ddprepro.check.replicas.group_by_model import by_model_and_step, sampled_passes
+from ddprepro.check.replicas.group_by_model import distributed_sampler_epochs, events_by_model_and_step
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe import protocol
 from ddprepro.probe.protocol import ProcessGroupInitialized, RngStates, TrainingEpoch, WeightChecksums
 from ddprepro.probe.topics import Topic, topic_label
-from ddprepro.text import counted, name_ranks
+from ddprepro.text import counted, format_ranks
 
 _MIN_RNG_STEPS = 3
 _MIN_BUFFER_STEPS = 3
@@ -47,7 +47,7 @@ class RequiredEvidence:
         """
         reasons: list[str] = []
         for evidence in self.with_prerequisites():
-            for event in recording.of(protocol.NotChecked):
+            for event in recording.events_of(protocol.NotChecked):
                 if event.topic in evidence.topics:
                     label = topic_label(event.topic)
                     reasons.append(f"{label[0].upper()}{label[1:]}: {event.message}")
@@ -61,7 +61,7 @@ class RequiredEvidence:
 
 def describe_probe_errors(recording: Recording, topics: Container[str]) -> list[str]:
     """Return a line for each error of the probe in these topics: an exception, or a function that torch lacks."""
-    errors = (error for error in recording.of(protocol.ProbeError) if error.topic in topics)
+    errors = (error for error in recording.events_of(protocol.ProbeError) if error.topic in topics)
     return [f"The probe could not record {topic_label(error.topic)}: {error.message}" for error in errors]
 
 
@@ -71,11 +71,11 @@ def describe_snapshot_errors(recording: Recording) -> list[str]:
 
 
 def _ranks(recording: Recording) -> set[int]:
-    return {event.rank for event in recording.of(ProcessGroupInitialized)}
+    return {event.rank for event in recording.events_of(ProcessGroupInitialized)}
 
 
 def _world_size(recording: Recording) -> int:
-    return max(event.world_size for event in recording.of(ProcessGroupInitialized))
+    return max(event.world_size for event in recording.events_of(ProcessGroupInitialized))
 
 
 def _unless(has_evidence: _Test, reason: str, compares_ranks: bool = False) -> Callable[[Recording], str | None]:
@@ -103,13 +103,13 @@ def _why_no_probe_data(recording: Recording) -> str | None:
 def _recording_limitations(recording: Recording) -> Iterator[str]:
     if any(node.ending == "cut_off" for node in recording.nodes):
         yield "The recording stops before the end of the job, so it lacks the exit status and standard error."
-    nodes_with_job_id = {logged.node for logged in recording.seen(ProcessGroupInitialized) if logged.event.job}
+    nodes_with_job_id = {logged.node for logged in recording.logged_events(ProcessGroupInitialized) if logged.event.job}
     if len(recording.nodes) > max(1, len(nodes_with_job_id)):
         yield "The recordings may be of different jobs. Their ranks fit together, but not all of them have a job id."
 
 
 def _pickling_limitations(recording: Recording) -> Iterator[str]:
-    if not all(event.complete for event in recording.of(protocol.PicklingFailed)):
+    if not all(event.complete for event in recording.events_of(protocol.PicklingFailed)):
         yield "There were too many objects to search all of them for those that cannot be pickled."
 
 
@@ -117,7 +117,7 @@ def _process_group_limitations(recording: Recording) -> Iterator[str]:
     ranks = _ranks(recording)
     if missing := set(range(_world_size(recording))) - ranks:
         hint = "To check several nodes together, use --record on each, and then --from."
-        yield f"Not every rank was seen to initialize the process group (missing: {name_ranks(missing)}). {hint}"
+        yield f"Not every rank was seen to initialize the process group (missing: {format_ranks(missing)}). {hint}"
     if sum(bool(process.world_size) for process in recording.processes) > len(ranks):
         yield "The ranks were started again. Parameters and data are from their first start, collectives from the last."
 
@@ -125,7 +125,7 @@ def _process_group_limitations(recording: Recording) -> Iterator[str]:
 def _why_no_deadlock_proof(recording: Recording) -> str | None:
     if len(recording.nodes) > 1 or len(_ranks(recording)) < _world_size(recording):
         return "A deadlock can be proved only if one node records every rank. A hang is still reported."
-    if any("nccl" in event.backend for event in recording.of(ProcessGroupInitialized)):
+    if any("nccl" in event.backend for event in recording.events_of(ProcessGroupInitialized)):
         return "A deadlock cannot be proved with NCCL, whose transfers ddprepro cannot see. A hang is still reported."
     if obstacles := "; ".join(obstacle.rstrip(".") for obstacle in recording.nodes[0].obstacles):
         return f"A deadlock could not have been proved: {obstacles}. A hang is still reported."
@@ -133,37 +133,43 @@ def _why_no_deadlock_proof(recording: Recording) -> str | None:
 
 
 def _why_no_replicas(recording: Recording) -> str | None:
-    if divergence_search.steps_compared(recording):
+    if divergence_search.count_compared_steps(recording):
         return None
     usual = "No two ranks whose parameters must be equal were recorded at the same step."
-    return next(divergence_search.left_uncompared(recording), _ONE_RANK if len(_ranks(recording)) == 1 else usual)
+    return next(
+        divergence_search.why_parameters_not_compared(recording), _ONE_RANK if len(_ranks(recording)) == 1 else usual
+    )
 
 
 def _last_checked_step(recording: Recording) -> int:
-    return max((event.step for event in recording.of(WeightChecksums)), default=0)
+    return max((event.step for event in recording.events_of(WeightChecksums)), default=0)
 
 
 def _why_no_samples(recording: Recording) -> str | None:
-    if any(comparison.is_ambiguous for comparison in comparisons(recording)):
+    if any(comparison.is_ambiguous for comparison in shard_comparisons(recording)):
         return "The ranks got different samples at the same indices. They may have different data, or augment it."
     usual = "Too few distinct samples were recorded on the ranks of a model that is known to be data-parallel."
-    return _unless(comparisons, usual, compares_ranks=True)(recording)
+    return _unless(shard_comparisons, usual, compares_ranks=True)(recording)
 
 
-def steps_of_draws(recording: Recording) -> list[list[list[RngStates]]]:
+def comparable_rng_states(recording: Recording) -> list[list[list[RngStates]]]:
     """Return the ranks' RNG states at each step, for each data-parallel model that has enough steps to compare."""
-    models = [steps for steps in by_model_and_step(recording, RngStates).values() if len(steps) >= _MIN_RNG_STEPS]
+    models = [
+        steps for steps in events_by_model_and_step(recording, RngStates).values() if len(steps) >= _MIN_RNG_STEPS
+    ]
     return [steps for steps in models if divergence_search.is_data_parallel(recording, steps[0][0])]
 
 
 def _has_buffer_steps(recording: Recording) -> bool:
-    events = (event for event in recording.of(WeightChecksums) if event.inputs and event.step >= _MIN_BUFFER_STEPS)
+    events = (
+        event for event in recording.events_of(WeightChecksums) if event.inputs and event.step >= _MIN_BUFFER_STEPS
+    )
     return any(event.ddp.size > 1 and divergence_search.is_data_parallel(recording, event) for event in events)
 
 
 def _why_no_two_epochs(recording: Recording) -> str | None:
-    logged_epochs = recording.seen(TrainingEpoch)
-    epochs = Counter(logged.origin for logged in logged_epochs if logged.event.sampler or logged.event.has_epochs)
+    logged_epochs = recording.logged_events(TrainingEpoch)
+    epochs = Counter(logged.process_key for logged in logged_epochs if logged.event.sampler or logged.event.has_epochs)
     if max(epochs.values(), default=0) > 1:
         return None
     return "Only one epoch was recorded with a sampler that has set_epoch(). Two are needed." if epochs else _NO_SAMPLER
@@ -182,41 +188,41 @@ PICKLING = RequiredEvidence(
     limitations=_pickling_limitations,
     topics=(Topic.PICKLING,),
 )
-GROUP = RequiredEvidence(
+PROCESS_GROUP = RequiredEvidence(
     "a process group",
     PROBE,
     _unless(_ranks, "No process group was initialized, so the distributed checks had no data."),
     _process_group_limitations,
     topics=(Topic.TRAINING_EVENTS,),
 )
-PROOF = RequiredEvidence(
+DEADLOCK_PROOF = RequiredEvidence(
     "a proof of the deadlock, which is possible only if all ranks run on the CPU of one node",
-    GROUP,
+    PROCESS_GROUP,
     _why_no_deadlock_proof,
     topics=(Topic.STACKS, Topic.TIMEOUTS),
-    coverage=lambda recording: f"among {name_ranks(_ranks(recording))}",
+    coverage=lambda recording: f"among {format_ranks(_ranks(recording))}",
 )
-CALLS = RequiredEvidence(
+COLLECTIVES = RequiredEvidence(
     "the recorded collectives of two ranks, or else the stacks of the waiting ranks",
-    GROUP,
+    PROCESS_GROUP,
     _unless(compared_ranks, "No two ranks had recorded collectives that could be compared.", compares_ranks=True),
     topics=(
         *(Topic.COLLECTIVES, Topic.COLLECTIVE_LOG, Topic.COLLECTIVE_STATUS, Topic.DDP_COLLECTIVES),
         *(Topic.PROCESS_GROUPS, Topic.STEP_COUNTERS),
     ),
 )
-PLACES = RequiredEvidence(
-    "stack snapshots of the ranks", GROUP, topics=(Topic.STACKS, Topic.DATALOADER_WORKERS, Topic.STEP_COUNTERS)
+STACK_SNAPSHOTS = RequiredEvidence(
+    "stack snapshots of the ranks", PROCESS_GROUP, topics=(Topic.STACKS, Topic.DATALOADER_WORKERS, Topic.STEP_COUNTERS)
 )
-SAVES = RequiredEvidence(
+CHECKPOINT_WRITES = RequiredEvidence(
     "calls of `torch.save` or safetensors' `save_file`, or opened files that have the extension of a checkpoint",
-    GROUP,
+    PROCESS_GROUP,
     topics=(Topic.CHECKPOINT_WRITES,),
 )
-TRAINING = RequiredEvidence(
+OPTIMIZER_STEP = RequiredEvidence(
     "an optimizer step",
-    GROUP,
-    _unless(lambda recording: recording.of(protocol.OptimizerStepped), "No optimizer step was recorded."),
+    PROCESS_GROUP,
+    _unless(lambda recording: recording.events_of(protocol.OptimizerStepped), "No optimizer step was recorded."),
     topics=(
         *(Topic.OPTIMIZER_STEPS, Topic.OBJECT_CREATION),
         *(Topic.DDP_CONSTRUCTION, Topic.TRAINED_MODELS, Topic.UNWRAPPED_PARAMETERS),
@@ -224,20 +230,22 @@ TRAINING = RequiredEvidence(
 )
 DDP = RequiredEvidence(
     "a DDP model, and an optimizer step",
-    TRAINING,
+    OPTIMIZER_STEP,
     _unless(
         lambda recording: any(process.built_ddp for process in recording.processes), "No model was wrapped in DDP."
     ),
 )
-STORAGE = RequiredEvidence("the memory of each parameter at the first step", DDP, topics=(Topic.SHARED_TENSORS,))
-BUFFERS = RequiredEvidence(
+PARAMETER_MEMORY = RequiredEvidence(
+    "the memory of each parameter at the first step", DDP, topics=(Topic.SHARED_TENSORS,)
+)
+BUFFER_BROADCASTS = RequiredEvidence(
     "DDP's broadcasts of buffers; on a GPU, also a checked step after them",
     DDP,
     topics=(Topic.BUFFER_BROADCASTS, Topic.FORWARD_PASSES),
 )
 BUFFER_UPDATES = RequiredEvidence(
     f"the buffers of two ranks after {_MIN_BUFFER_STEPS} of the first 32 steps",
-    TRAINING,
+    OPTIMIZER_STEP,
     _unless(
         _has_buffer_steps,
         f"No model that is known to be data-parallel across ranks was recorded for {_MIN_BUFFER_STEPS} steps.",
@@ -245,80 +253,80 @@ BUFFER_UPDATES = RequiredEvidence(
     ),
     topics=(Topic.BUFFER_UPDATES,),
 )
-SAMPLED_STEP = RequiredEvidence(
+CHECKED_STEP = RequiredEvidence(
     "the parameters after a checked step",
-    TRAINING,
+    OPTIMIZER_STEP,
     _unless(_last_checked_step, "The probe could read no trained parameters, as happens with FSDP1 and DeepSpeed."),
     topics=(
         *(Topic.PARAMETERS, Topic.OPTIMIZER_INPUTS, Topic.HYPERPARAMETERS, Topic.CHECKPOINT_LOADS),
         *(Topic.GRADIENT_SYNC, Topic.GRADIENT_CLIPPING, Topic.FORWARD_PASSES, Topic.USER_COLLECTIVES),
     ),
 )
-FINITE = RequiredEvidence(
+LOSSES_AND_PARAMETERS = RequiredEvidence(
     "the parameters after a checked step, and the losses of each rank",
-    SAMPLED_STEP,
+    CHECKED_STEP,
     topics=(Topic.NON_FINITE_VALUES,),
     coverage=lambda recording: f"up to step {_last_checked_step(recording)}",
 )
-SETTINGS = RequiredEvidence(
+HYPERPARAMETERS = RequiredEvidence(
     "the optimizers of two ranks at the same checked step",
-    SAMPLED_STEP,
+    CHECKED_STEP,
     _unless(
-        divergence_search.settings_compared,
+        divergence_search.hyperparameter_comparisons,
         "No two ranks whose hyperparameters must be equal were recorded at the same step.",
         compares_ranks=True,
     ),
 )
-WEIGHTS = RequiredEvidence(
+REPLICAS = RequiredEvidence(
     "two replicas of the parameters after the same checked step, without `join()` or local SGD",
-    SAMPLED_STEP,
+    CHECKED_STEP,
     _why_no_replicas,
-    divergence_search.left_uncompared,
-    coverage=lambda recording: f"at {counted(divergence_search.steps_compared(recording), 'step')}",
+    divergence_search.why_parameters_not_compared,
+    coverage=lambda recording: f"at {counted(divergence_search.count_compared_steps(recording), 'step')}",
 )
-GRAPHS = RequiredEvidence(
+AUTOGRAD_GRAPHS = RequiredEvidence(
     "a DDP or FSDP2 model, and the autograd graphs of the first backward passes after each collective in your code",
-    SAMPLED_STEP,
+    CHECKED_STEP,
     _unless(
-        lambda recording: any(event.ddp.kind != "loose" for event in recording.of(WeightChecksums)),
+        lambda recording: any(event.ddp.kind != "loose" for event in recording.events_of(WeightChecksums)),
         "No optimizer step of a DDP or FSDP2 model was recorded.",
     ),
     topics=(Topic.AUTOGRAD_GRAPH, Topic.COLLECTIVES),
 )
-DRAWS = RequiredEvidence(
+RNG_STATES = RequiredEvidence(
     f"the RNG states of two ranks after {_MIN_RNG_STEPS} of steps 2-12, not counting steps that start an epoch",
-    TRAINING,
+    OPTIMIZER_STEP,
     _unless(
-        steps_of_draws,
+        comparable_rng_states,
         f"The RNG states of data-parallel ranks were recorded at fewer than {_MIN_RNG_STEPS} steps. "
         "Only steps 2-12 count, and only if no DataLoader starts an epoch in them.",
         compares_ranks=True,
     ),
     topics=(Topic.RNG_STATE,),
 )
-LOADER = RequiredEvidence(
+DATALOADER = RequiredEvidence(
     "a DataLoader whose batches are followed by optimizer steps",
-    TRAINING,
-    _unless(lambda recording: recording.of(TrainingEpoch), "No DataLoader was seen to feed the training."),
+    OPTIMIZER_STEP,
+    _unless(lambda recording: recording.events_of(TrainingEpoch), "No DataLoader was seen to feed the training."),
     topics=(Topic.DATALOADER_EPOCHS,),
 )
 SAMPLER = RequiredEvidence(
     "a DistributedSampler in the training DataLoader, but not a subclass that overrides `__iter__`",
-    LOADER,
-    _unless(sampled_passes, _NO_SAMPLER),
+    DATALOADER,
+    _unless(distributed_sampler_epochs, _NO_SAMPLER),
 )
-EPOCHS = RequiredEvidence("two training epochs with a sampler that has `set_epoch`", LOADER, _why_no_two_epochs)
+TWO_EPOCHS = RequiredEvidence("two training epochs with a sampler that has `set_epoch`", DATALOADER, _why_no_two_epochs)
 SAMPLES = RequiredEvidence(
     "the first 4,096 samples of two ranks, from a DataLoader or else from the inputs of a DDP or FSDP2 model",
-    TRAINING,
+    OPTIMIZER_STEP,
     _why_no_samples,
     topics=(Topic.DATALOADER_EPOCHS, Topic.BATCHES, Topic.SAMPLER_INDICES, Topic.MODEL_INPUTS, Topic.FORWARD_PASSES),
 )
-SHARDS = RequiredEvidence(
+DATA_SHARDS = RequiredEvidence(
     "the first 4,096 samples of two ranks, which must cover enough of the dataset unless DistributedSampler splits it",
     SAMPLES,
     _unless(
-        lambda recording: any(comparison.could_show_overlap for comparison in comparisons(recording)),
+        lambda recording: any(comparison.could_show_overlap for comparison in shard_comparisons(recording)),
         "An overlap would not show: too little of the dataset was seen, or it is sampled with replacement.",
     ),
 )
@@ -329,11 +337,13 @@ def coverage_without_probe(recording: Recording) -> tuple[list[str], list[str]]:
     if not recording.is_attached:
         return [], []
     logs = [log for node in recording.nodes for log in node.calls.logs]
-    seen = {"stacks": {state.rank for state in recording.waits}, "collective calls": compared_ranks(recording)}
+    seen = {"stacks": {state.rank for state in recording.rank_states}, "collective calls": compared_ranks(recording)}
     reasons = [remark for node in recording.nodes for remark in node.remarks]
-    world_size = max([state.world_size for state in recording.waits] + [log.world_size for log in logs], default=0)
+    world_size = max(
+        [state.world_size for state in recording.rank_states] + [log.world_size for log in logs], default=0
+    )
     if missing := set(range(world_size)) - seen["stacks"] - {log.rank for log in logs}:
-        names = f"{name_ranks(missing)} of {world_size}"
+        names = f"{format_ranks(missing)} of {world_size}"
         hint = "A rank may have exited, or be on another node. To join nodes, use --record on each, then check --from."
         reasons.append(f"No dump could be read for {names}." if logs else f"No stack was read for {names}. {hint}")
-    return [f"the {data} of {name_ranks(ranks)}" for data, ranks in seen.items() if ranks], reasons
+    return [f"the {data} of {format_ranks(ranks)}" for data, ranks in seen.items() if ranks], reasons

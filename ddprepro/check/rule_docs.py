@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from ddprepro.catalog.selection import CatalogItem, UnknownId, as_id, find_catalog_item
+from ddprepro.catalog.selection import CatalogItem, UnknownIdError, find_catalog_item, normalize_id
 from ddprepro.check.rule import Rule
 from ddprepro.check.rules import all_rules
 
@@ -13,9 +13,9 @@ def find_item_or_rule(name: str, cases_dir: Path | None) -> CatalogItem | Rule:
     rules = {rule.id: rule for rule in all_rules()}
     try:
         return find_catalog_item(name, cases_dir, other_ids=list(rules))
-    except UnknownId:
-        if as_id(name) in rules:
-            return rules[as_id(name)]
+    except UnknownIdError:
+        if normalize_id(name) in rules:
+            return rules[normalize_id(name)]
         raise
 
 

@@ -10,7 +10,7 @@ class SignatureInput:
     """Error texts to match against the catalog's signatures, in order to identify the case of a failure."""
 
     texts: list[str]  # the most informative text comes first
-    otherwise: list[str]  # evidence to add to the finding if no signature identifies a case
+    fallback_evidence: list[str]  # evidence to add to the finding if no signature identifies a case
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class RuleResult:
     evidence: list[str] = field(default_factory=list)
     case: str | None = None  # a case that has exactly this cause; it must be one of the rule's `cases`
     subject: str | None = None  # if set, this result supersedes only the results that have the same subject
-    to_recognise: SignatureInput | None = None
+    signature_input: SignatureInput | None = None
     is_advice: bool = False  # True if correct code can look the same; advice supersedes nothing
     fix: str | None = None  # replaces the rule's fix, if the result has no case
 

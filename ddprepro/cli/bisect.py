@@ -45,20 +45,22 @@ def bisect(
     require_linux()
     from ddprepro.catalog.selection import find_case
     from ddprepro.cli.screens.bisect import BisectDisplay
-    from ddprepro.reproduce.bisection.command import Command
-    from ddprepro.reproduce.bisection.flow import Bisection
-    from ddprepro.reproduce.bisection.script import BrokenScript
-    from ddprepro.reproduce.interpreters.extras import parse_extras
-    from ddprepro.reproduce.interpreters.releases import Span
+    from ddprepro.reproduce.bisection.bisect_command import Bisection
+    from ddprepro.reproduce.bisection.broken_script import BisectedScript
+    from ddprepro.reproduce.bisection.user_command import BisectedCommand
+    from ddprepro.reproduce.interpreters.extra_packages import parse_extras
+    from ddprepro.reproduce.interpreters.release_range import ReleaseRange
     from ddprepro.reproduce.options import RunOptions
 
     case, command = _case_or_command(words or [])
     if command and (cases_dir or gpus != 2 or device is not options.Device.auto):
         raise UsageError("--cases-dir, --gpus and --device apply only to a case; leave them out for a command")
-    span = Span.parse(torch)
+    span = ReleaseRange.parse(torch)
     report_file = ReportFile("json", json, paths_in(command), private=True) if json is not None else None
     run_options = RunOptions(gpus, device.value, timeout=timeout, log_dir=log_dir, extras=parse_extras(packages or ()))
-    subject = Command(command, timeout) if case is None else BrokenScript(find_case(case, cases_dir), run_options)
+    subject = (
+        BisectedCommand(command, timeout) if case is None else BisectedScript(find_case(case, cases_dir), run_options)
+    )
     display = BisectDisplay(on_stderr=json == STDOUT)
     report = Bisection(subject, run_options, drop_envs, display).run(span)
     report.command = shlex.join(Masker().command(["ddprepro", *sys.argv[1:]]))

@@ -42,7 +42,7 @@ def explain(
     For a case, also show the diff from the broken script to the fixed one.
     """
     from ddprepro.check.rule_docs import find_item_or_rule
-    from ddprepro.cli.screens.page import show_page
+    from ddprepro.cli.screens.explain import show_page
 
     show_page(Printer(sys.stdout), find_item_or_rule(name, cases_dir))
 
@@ -53,4 +53,4 @@ def new(name: Annotated[Path, typer.Argument(metavar="NAME", readable=False, hel
 
     write_new_case(name)
     folder = shlex.quote(str(name) if name.is_absolute() else f"./{name}")
-    Printer(sys.stdout).say(f"Created {name}. Run it with: ddprepro run {folder}")
+    Printer(sys.stdout).print(f"Created {name}. Run it with: ddprepro run {folder}")

@@ -31,12 +31,12 @@ class OnDeadlock(str, Enum):
 
 def _report_file(json: str | None, recordings: list[Path], command: list[str]) -> ReportFile | None:
     """Return the destination of --json, which must be neither an input of the command nor part of a recording."""
-    from ddprepro.evidence.storage import LOG, SUMMARY
+    from ddprepro.evidence.storage import EVENTS_FILE, SUMMARY_FILE
 
     if json is None:
         return None
     report_file = ReportFile("json", json, [0, *paths_in(command)], private=True)
-    recorded = (os.path.realpath(folder / name) for folder in recordings for name in ("", LOG, SUMMARY))
+    recorded = (os.path.realpath(folder / name) for folder in recordings for name in ("", EVENTS_FILE, SUMMARY_FILE))
     if not report_file.is_stdout and os.path.realpath(json) in recorded:
         raise UsageError(f"--json {json} would overwrite the recording; give another name")
     return report_file
@@ -61,7 +61,7 @@ def _show_and_write(report: "CheckReport", report_file: ReportFile | None, comma
     except UsageError as error:
         problems.append(str(error))
     for problem in problems:
-        printer.say(f"ddprepro: {problem}")
+        printer.print(f"ddprepro: {problem}")
     if problems:
         return 2
     is_live_job = report.job_status is not None
@@ -93,7 +93,7 @@ def check(
     job_status: Annotated[
         bool, typer.Option("--job-status", help="Exit with the command's own status, even if there are findings.")
     ] = False,
-    cases_dir: options.MoreCases = None,
+    cases_dir: options.ExtraCasesDir = None,
     json: options.Json = None,
 ) -> None:
     """Run your training job, and find errors, hangs and silent bugs."""
@@ -121,7 +121,7 @@ def check(
         cases_dir=cases_dir,
         env=psutil.Process().environ(),  # not os.environ, to which Python adds LC_CTYPE in the C locale
         output="on_stderr" if json == STDOUT else "shown",
-        notify=lambda text: printer.say((text, "yellow")),
+        notify=lambda text: printer.print((text, "yellow")),
         foreground=True,
     )
     if report.ending == "steps" and printer.width:

@@ -35,7 +35,7 @@ _COMMANDS = {  # the module in this package, and the function in it, for each co
 
 def _show_version(is_requested: bool) -> None:
     if is_requested:
-        Printer(sys.stdout).say(f"ddprepro {__version__}")
+        Printer(sys.stdout).print(f"ddprepro {__version__}")
         raise typer.Exit
 
 
@@ -66,7 +66,7 @@ def build_app(requested: str = "") -> typer.Typer:
 
 
 def _exit_with(status: int, message: str) -> NoReturn:
-    Printer.lossy_stderr().say(f"ddprepro: {message}".replace("\n", " "))
+    Printer.lossy_stderr().print(f"ddprepro: {message}".replace("\n", " "))
     for stream in filter(None, (sys.stdout, sys.stderr)):
         try:
             stream.flush()
@@ -96,5 +96,5 @@ def dispatch() -> None:
         import traceback
 
         for line in traceback.format_exc().splitlines():
-            Printer.lossy_stderr().say(line)
+            Printer.lossy_stderr().print(line)
         _exit_with(2, "internal error; please report it with the traceback above")

@@ -20,7 +20,7 @@ def diagnose(
         list[str] | None,
         typer.Argument(metavar="[LOG]...", help="Logs, dumps or folders. Default, or -: standard input."),
     ] = None,
-    cases_dir: options.MoreCases = None,
+    cases_dir: options.ExtraCasesDir = None,
     json: options.Json = None,
     check_signatures: Annotated[
         bool, typer.Option("--check-signatures", help="Test each signature on its example logs, and exit.")
@@ -40,14 +40,14 @@ def diagnose(
     inputs = [0 if log == STDIN else log for log in logs or [STDIN]]
     report_file = ReportFile("json", json, inputs, private=True) if json is not None else None
     if not logs and sys.stdin and sys.stdin.isatty():
-        Printer(sys.stderr).say("Paste the log, then press Ctrl-D on an empty line.")
+        Printer(sys.stderr).print("Paste the log, then press Ctrl-D on an empty line.")
     diagnosis = api.diagnose(logs or [STDIN], cases_dir=cases_dir)
     if report_file:
         report_file.write(files.as_json(as_json_data(diagnosis)))
     if json != STDOUT:
         printer = Printer(sys.stdout)
         for line in diagnosis_lines(diagnosis):
-            printer.say(line)
+            printer.print(line)
     raise typer.Exit(0 if diagnosis.matches or diagnosis.findings else 1)
 
 
@@ -56,5 +56,5 @@ def _check_signatures(cases_dir: Path | None) -> int:
 
     count, problems = check_signatures(cases_dir)
     for line in [*problems, f"{counted(count, 'signature')} checked, {counted(len(problems), 'problem')}"]:
-        Printer(sys.stdout).say(line)
+        Printer(sys.stdout).print(line)
     return 1 if problems else 0

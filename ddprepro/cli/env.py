@@ -26,24 +26,24 @@ def env(
     require_linux()
     from ddprepro.catalog.selection import all_cases
     from ddprepro.cli.screens.env import show_interpreter, show_stored_environments
-    from ddprepro.process.machine import check_ranks
-    from ddprepro.reproduce.interpreters.inspection import NoTorch, inspect_interpreter, locate_python
-    from ddprepro.reproduce.interpreters.store import environments_to_remove
+    from ddprepro.process.machine import require_supported_world_size
+    from ddprepro.reproduce.interpreters.environment_cache import environments_to_remove
+    from ddprepro.reproduce.interpreters.inspection import TorchUnavailable, inspect_interpreter, locate_python
 
-    check_ranks(gpus)
+    require_supported_world_size(gpus)
     raise_on_interrupt()
     printer = Printer(sys.stdout)
     if remove:
         for environment in environments_to_remove(remove):
             environment.remove()
-            printer.say(f"Removed {environment.folder}")
-        printer.say("uv still has the downloaded packages in its cache. To free that space, run: uv cache clean")
+            printer.print(f"Removed {environment.folder}")
+        printer.print("uv still has the downloaded packages in its cache. To free that space, run: uv cache clean")
         return
     cases = all_cases(cases_dir)
     try:
         show_interpreter(printer, inspect_interpreter(locate_python(python), cases), cases, gpus)
-    except NoTorch as error:
+    except TorchUnavailable as error:
         if python:
             raise
-        printer.say(str(error))  # this is normal if ddprepro was installed without torch
+        printer.print(str(error))  # this is normal if ddprepro was installed without torch
     show_stored_environments(printer)

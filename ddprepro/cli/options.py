@@ -75,7 +75,9 @@ LogDir = Annotated[Path | None, folder_option(help="Keep the output of every scr
 Tags = Annotated[list[str] | None, Option(metavar="T", help="Select the cases with this tag. Repeat to select more.")]
 Exclude = Annotated[list[str] | None, Option(metavar="CASE", help="Leave out this case.", autocompletion=complete_case)]
 CasesDir = Annotated[Path | None, folder_option(help="Use the cases in this folder instead of the built-in catalog.")]
-MoreCases = Annotated[Path | None, folder_option(help="Add the cases and known errors in this folder to the catalog.")]
+ExtraCasesDir = Annotated[
+    Path | None, folder_option(help="Add the cases and known errors in this folder to the catalog.")
+]
 CiShard = Annotated[str | None, Option(metavar="I/N", help="Split the cases into N CI shards; run shard I (from 1).")]
 Nnodes = Annotated[int, Option(metavar="N", help="The number of nodes that run this command. --gpus is per node.")]
 NodeRank = Annotated[int | None, Option(metavar="K", help="The number of this node, starting from 0.")]

@@ -68,7 +68,7 @@ class Printer:
             except OSError as error:
                 raise UsageError(f"cannot write the output: {error.strerror}") from None
 
-    def say(self, *parts: str | Styled) -> None:
+    def print(self, *parts: str | Styled) -> None:
         """Print one line, made of plain strings and (text, style) pairs. A style has words such as "bold red"."""
         self._write(wrap_styled(parts, self.width))
 

@@ -16,17 +16,17 @@ from ddprepro.masking import Masker
 from ddprepro.process.signals import ignore_interrupts
 
 if TYPE_CHECKING:
-    from ddprepro.reproduce.formats import Destinations
+    from ddprepro.reproduce.formats import ReportDestinations
     from ddprepro.reproduce.results.model import AnyReport
 
 
-def _destinations(reports: ReportFlags, inputs: Sequence[str] = ()) -> "Destinations":
-    from ddprepro.reproduce.formats import Destinations
+def _destinations(reports: ReportFlags, inputs: Sequence[str] = ()) -> "ReportDestinations":
+    from ddprepro.reproduce.formats import ReportDestinations
 
-    return Destinations(asdict(reports), inputs)
+    return ReportDestinations(asdict(reports), inputs)
 
 
-def _write_and_exit(report: "AnyReport", destinations: "Destinations | None") -> NoReturn:
+def _write_and_exit(report: "AnyReport", destinations: "ReportDestinations | None") -> NoReturn:
     report.command = shlex.join(Masker().command(["ddprepro", *sys.argv[1:]]))
     if destinations:
         destinations.write(report)
@@ -97,9 +97,9 @@ def matrix(
     require_linux()
     from ddprepro.catalog.selection import choose_cases
     from ddprepro.cli.screens.run import RunDisplay
-    from ddprepro.reproduce.flow import run_versions
-    from ddprepro.reproduce.interpreters.extras import parse_extras
+    from ddprepro.reproduce.interpreters.extra_packages import parse_extras
     from ddprepro.reproduce.options import RunOptions
+    from ddprepro.reproduce.run_commands import run_matrix
 
     selected = choose_cases(cases or None, tag or (), exclude or (), flags.cases_dir)
     extras = parse_extras(flags.packages or ())
@@ -107,7 +107,7 @@ def matrix(
     run_options = RunOptions(flags.gpus, flags.device.value, cold=True, extras=extras, **same_names)
     destinations = _destinations(reports)
     display = RunDisplay(destinations.use_stdout, flags.verbose, brief=True)
-    report = run_versions(selected, torch, drop_envs, run_options, display)
+    report = run_matrix(selected, torch, drop_envs, run_options, display)
     display.show_matrix(report)
     _write_and_exit(report, destinations)
 

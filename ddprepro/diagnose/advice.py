@@ -4,7 +4,7 @@ import re
 
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.case_files import page_section
-from ddprepro.catalog.selection import CatalogItem, reference
+from ddprepro.catalog.selection import CatalogItem, command_line_name
 
 
 def cause(item: CatalogItem) -> str:
@@ -22,7 +22,7 @@ def how_to_confirm(item: CatalogItem) -> str:
 
 def next_command(item: CatalogItem) -> str:
     """Return the command that reproduces a case, or that explains a known error."""
-    return f"ddprepro {'run' if isinstance(item, Case) else 'explain'} {reference(item)}"
+    return f"ddprepro {'run' if isinstance(item, Case) else 'explain'} {command_line_name(item)}"
 
 
 def run_requirements(case: Case) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ddprepro.catalog.selection import CatalogItem
 from ddprepro.diagnose.matching.observations import Observations
 from ddprepro.diagnose.model import ProcessExit
-from ddprepro.text import name_ranks
+from ddprepro.text import format_ranks
 
 
 def _with_best_label(exits: list[ProcessExit]) -> list[ProcessExit]:
@@ -24,7 +24,7 @@ def _describe_signal(signal: str, exits: list[ProcessExit]) -> str:
     ranks = {report.rank for report in exits if report.rank is not None}
     if len(ranks) > 1:
         label = label.replace(" {}", "es {}" if label.startswith("process") else "s {}")
-    subject = label.format(name_ranks(ranks).partition(" ")[2])
+    subject = label.format(format_ranks(ranks).partition(" ")[2])
     verb = "were" if len(ranks) > 1 or label.startswith("tasks") else "was"
     return f"{subject[0].upper()}{subject[1:]} {verb} killed by {signal}."
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ddprepro.catalog.evaluate_signature import match_exception
 from ddprepro.catalog.known_error import KnownError
-from ddprepro.catalog.selection import BUILT_IN, CatalogItem, all_catalog_items, load_folder
+from ddprepro.catalog.selection import BUILT_IN_CATALOG, CatalogItem, all_catalog_items, load_folder
 from ddprepro.diagnose import Match, diagnose_text
 from ddprepro.errors import UsageError
 
@@ -16,7 +16,7 @@ def _is_top_match(item: CatalogItem, matches: list[Match]) -> bool:
     return any(match.case.id == item.id and match.confidence == matches[0].confidence for match in same_line)
 
 
-def sample_problems(item: CatalogItem, catalog: Sequence[CatalogItem]) -> list[str]:
+def example_log_problems(item: CatalogItem, catalog: Sequence[CatalogItem]) -> list[str]:
     """Return a line for each of the item's example logs that gets the wrong diagnosis.
 
     A secondary error, a wrapper or a timeout is never reported as a match, so its signature is tested on its own.
@@ -46,8 +46,8 @@ def check_signatures(cases_dir: Path | None) -> tuple[int, list[str]]:
 
     The built-in catalog is loaded by its path, so that it is validated as fully as a user's folder is.
     """
-    items = [item for item in load_folder(cases_dir or BUILT_IN) if item.record.signature]
+    items = [item for item in load_folder(cases_dir or BUILT_IN_CATALOG) if item.record.signature]
     catalog = all_catalog_items(cases_dir)
     if not items:
         raise UsageError("none of these cases has a [signature] table, so there is nothing to check")
-    return len(items), [problem for item in items for problem in sample_problems(item, catalog)]
+    return len(items), [problem for item in items for problem in example_log_problems(item, catalog)]

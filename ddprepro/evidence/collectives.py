@@ -101,7 +101,7 @@ class CollectiveLog:
     tally: list[int] = field(default_factory=list)  # the StepCounters at their last change with no collective after it
 
 
-def packed(rows: Iterable[CollectiveRow]) -> str:
+def pack_rows(rows: Iterable[CollectiveRow]) -> str:
     """Encode the latest rows for `CollectiveLog.rows`."""
     integers = [value for row in sorted(rows)[-_MAX_ROWS_PER_LOG:] for value in (*row[:4], *row.counters)]
     return base64.b64encode(zlib.compress(struct.pack(f"<{len(integers)}I", *integers), 1)).decode()
@@ -126,7 +126,7 @@ class CollectiveTable:
     arguments: list[CollectiveArguments] = field(default_factory=list)
     logs: list[CollectiveLog] = field(default_factory=list)
 
-    def require_whole(self) -> None:
+    def validate(self) -> None:
         """Raise ValueError if a log cannot be decoded, or refers to a site or arguments that are not in the table."""
         for log in self.logs:
             rows = CollectiveHistory(log, self)

@@ -15,22 +15,22 @@ from ddprepro.probe.protocol import EVENT_CLASSES, Event, ModelEvent, ModelId
 from ddprepro.text import one_line, printable
 
 T = TypeVar("T")
-E = TypeVar("E", bound=Event, covariant=True)
+EventT = TypeVar("EventT", bound=Event, covariant=True)
 _MODEL_EVENT_START = re.compile(rb'{"event": ("\w+"), "pid": (\d+), "time": (\d+\.\d+), "facts": {"ddp": ({[^{}]*})')
 _type_adapter: Any = functools.cache(TypeAdapter)
 
 
 @dataclass(frozen=True)
-class LoggedEvent(Generic[E]):
+class LoggedEvent(Generic[EventT]):
     """An event, with the process that logged it and the time."""
 
-    event: E
+    event: EventT
     pid: int
     time: float  # by the clock of its node
     node: int = 0
 
     @property
-    def origin(self) -> tuple[int, int]:
+    def process_key(self) -> tuple[int, int]:
         """The node and the process id, which together identify the process that logged the event."""
         return self.node, self.pid
 
@@ -45,7 +45,7 @@ class _LogLine:
     facts: dict[str, Any]
 
 
-def typed(target_type: type[T], data: object) -> T:
+def validate_as(target_type: type[T], data: object) -> T:
     """Convert parsed JSON to the given type. Raise pydantic's ValidationError, a ValueError, if it does not fit."""
     adapter: TypeAdapter[T] = _type_adapter(target_type)
     return adapter.validate_python(data)
@@ -76,9 +76,9 @@ def parse_json(text: bytes, base: Path | None = None) -> Any:
 
 def read_event(data: object) -> LoggedEvent[Event] | None:
     """Convert a parsed log line to an event. Return None for a type of event that a later release has added."""
-    line = typed(_LogLine, data)
+    line = validate_as(_LogLine, data)
     event_class = EVENT_CLASSES.get(line.event)
-    return LoggedEvent(typed(event_class, line.facts), line.pid, line.time) if event_class else None
+    return LoggedEvent(validate_as(event_class, line.facts), line.pid, line.time) if event_class else None
 
 
 @functools.lru_cache(2048)
@@ -89,7 +89,7 @@ def _read_event_without_rank(event_name: bytes, other_fields: bytes) -> LoggedEv
 
 @functools.lru_cache(64)
 def _read_model_id(text: bytes) -> ModelId:
-    return typed(ModelId, parse_json(text))
+    return validate_as(ModelId, parse_json(text))
 
 
 def read_stored_line(line: bytes) -> LoggedEvent[Event] | None:
@@ -126,7 +126,7 @@ class EventLog:
                         yield logged
 
 
-def read_published(path: Path, base: Path | None = None) -> Any:
+def read_json_file(path: Path, base: Path | None = None) -> Any:
     """Parse a JSON file that the probe wrote. Return None if it is missing or invalid."""
     with contextlib.suppress(OSError, ValueError):
         return parse_json(path.read_bytes(), base)

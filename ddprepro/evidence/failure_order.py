@@ -29,14 +29,14 @@ class Failure:
         return self.raised.time if self.raised else self.process.ended_at
 
     @cached_property
-    def after_effect(self) -> KnownError | None:
+    def secondary_error(self) -> KnownError | None:
         """Return the known error that marks this exception as a secondary error, if there is one."""
         return known_secondary_error(self.raised, self.process.role) if self.raised else None
 
     @property
-    def is_after_effect(self) -> bool:
+    def is_secondary(self) -> bool:
         """Return True if this failure is probably only the result of a failure in another process."""
-        return bool(self.after_effect) if self.raised else self.process.returncode in _KILLED_BY_LAUNCHER
+        return bool(self.secondary_error) if self.raised else self.process.returncode in _KILLED_BY_LAUNCHER
 
     @property
     def location(self) -> str | None:
@@ -63,12 +63,12 @@ def _sort_key(failure: Failure) -> tuple[int, float]:
     """
     if not failure.raised and failure.process.role == "launcher":
         return 3, failure.time
-    if failure.is_after_effect:
+    if failure.is_secondary:
         return (2 if failure.raised else 1), failure.time
     return 0, failure.time
 
 
-def failures(processes: list[Process]) -> list[Failure]:
+def sorted_failures(processes: list[Process]) -> list[Failure]:
     """Return every failure, with the most likely root cause first.
 
     An exit without an exception counts only for ranks and launchers. A DataLoader kills its own workers, and a helper

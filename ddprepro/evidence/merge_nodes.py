@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from ddprepro.errors import UsageError
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import ProcessGroupInitialized, ProcessStarted
-from ddprepro.text import name_ranks
+from ddprepro.text import format_ranks
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,14 @@ class _NodeRecording:
 
 
 def _identify_node(name: str, recording: Recording) -> _NodeRecording:
-    if recording.is_attached and (states := recording.waits):
+    if recording.is_attached and (states := recording.rank_states):
         return _NodeRecording(name, recording, {state.rank for state in states}, states[0].world_size)
-    if inits := recording.of(ProcessGroupInitialized):
+    if inits := recording.events_of(ProcessGroupInitialized):
         ranks = {init.rank for init in inits if init.job == inits[0].job}
         return _NodeRecording(name, recording, ranks, inits[0].world_size, inits[0].job)
-    starts = [start for start in recording.of(ProcessStarted) if not start.restarts and start.launched_world_size]
+    starts = [
+        start for start in recording.events_of(ProcessStarted) if not start.restarts and start.launched_world_size
+    ]
     if ranks := {start.launched_rank for start in starts if start.launched_rank is not None}:
         return _NodeRecording(name, recording, ranks, starts[-1].launched_world_size or 0)
     raise UsageError(f"{name} contains no rank, so it cannot be matched with the other recordings; analyse it alone")
@@ -37,13 +39,13 @@ def _why_not_same_job(first: _NodeRecording, second: _NodeRecording) -> str | No
     if first.world_size != second.world_size:
         return f"their world sizes are {first.world_size} and {second.world_size}"
     if common_ranks := first.ranks & second.ranks:
-        return f"both contain {name_ranks(common_ranks)}"
+        return f"both contain {format_ranks(common_ranks)}"
     if first.job_id and second.job_id and first.job_id != second.job_id:
         return "they were recorded in different runs"
     return None
 
 
-def join(recordings: list[tuple[str, Recording]]) -> Recording:
+def merge_recordings(recordings: list[tuple[str, Recording]]) -> Recording:
     """Merge recordings of one node each. Raise UsageError, with their names, if they are not from the same job."""
     if not recordings:
         raise UsageError("no recording was given; name at least one folder that check --record wrote")

@@ -25,7 +25,7 @@ class RaisedException:
     frames: list[Frame]
     time: float
 
-    def route(self) -> list[str]:
+    def formatted_frames(self) -> list[str]:
         """Return each frame of the traceback, formatted as Python prints it."""
         return [f'  File "{f.file}", line {f.line}, in {f.function}\n    {f.source}\n' for f in self.frames]
 
@@ -40,12 +40,12 @@ class Process:
     backend: str | None = None
     built_ddp: bool = False
     steps: int = 0
-    learning: TrainingVerification = field(default_factory=TrainingVerification)
+    training: TrainingVerification = field(default_factory=TrainingVerification)
     raised: list[RaisedException] = field(default_factory=list)
     raised_in_threads: list[RaisedException] = field(default_factory=list)
     returncode: int | None = None
     ended_at: float = 0.0
-    replaced: bool = False  # True if torchrun restarted this rank in a new process
+    was_restarted: bool = False  # True if torchrun restarted this rank in a new process
     node: int = 0
     pid: int = 0
 

@@ -33,7 +33,7 @@ def _histories_by_pid(events: Iterable[LoggedEvent[protocol.Event]]) -> dict[int
         match event:
             case ProcessStarted() if not history.started:
                 history.started, history.started_at = event, logged.time
-                process.node, process.pid = logged.origin
+                process.node, process.pid = logged.process_key
             case ChildLaunched():
                 history.launched_by = history.launched_by or logged.pid
             case ChildStarted():
@@ -91,7 +91,7 @@ def _mark_restarted_ranks(histories: list[_ProcessHistory], probed_pids: set[int
     for history, parent, restarts in attempts:
         process = history.process
         has_successor = bool(process.returncode) and process.ended_at < last_start.get(parent, 0)
-        process.replaced = restarts < max_restarts or has_successor
+        process.was_restarted = restarts < max_restarts or has_successor
 
 
 def _assign_role(history: _ProcessHistory, launched_rank: int | None, parent: Process | None, is_first: bool) -> None:

@@ -5,11 +5,11 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 
-from ddprepro.evidence.events import read_published, typed
+from ddprepro.evidence.events import read_json_file, validate_as
 from ddprepro.evidence.model import RankState
 from ddprepro.probe.library_frames import is_library_file
 from ddprepro.probe.protocol import Frame, StackSnapshot, WorkerSnapshot
-from ddprepro.text import name_ranks
+from ddprepro.text import format_ranks
 
 # If the next snapshot is this late, the rank has died or its snapshot thread cannot run. The last one proves nothing.
 _MAX_SECONDS_LATE = 0.8
@@ -18,7 +18,7 @@ _C10D = "torch/distributed/distributed_c10d.py"
 _DDP = "torch/nn/parallel/distributed.py"
 # A wait in these is no deadlock: they return by themselves, or wait for processes that may not have started yet.
 _NOT_A_DEADLOCK = {"init_process_group", "monitored_barrier", "destroy_process_group"}
-LOADER = "DataLoader"  # the value of RankState.inside while the rank waits for a DataLoader worker
+IN_DATALOADER = "DataLoader"  # the value of RankState.inside while the rank waits for a DataLoader worker
 
 
 def _blocking_call(frames: list[Frame]) -> str | None:
@@ -49,7 +49,7 @@ def _non_deadlock_wait(frames: list[Frame]) -> str | None:
         if frame.file.endswith(_C10D) and frame.function in _NOT_A_DEADLOCK:
             return frame.function
         if frame.file.endswith("torch/utils/data/dataloader.py") and frame.function == "_get_data":
-            return LOADER
+            return IN_DATALOADER
     return None
 
 
@@ -84,25 +84,25 @@ def read_rank_states(folder: Path, base: Path) -> list[RankState]:
 
     A snapshot has no frames while the probe records an uncaught exception, or stops at exit. It is then ignored.
     """
-    published = (read_published(path, base) for path in folder.glob("*.stack"))
-    snapshots = [typed(StackSnapshot, data) for data in published if data]
+    published = (read_json_file(path, base) for path in folder.glob("*.stack"))
+    snapshots = [validate_as(StackSnapshot, data) for data in published if data]
     recent = [each for each in snapshots if each.frames and time.monotonic() - each.next_due < _MAX_SECONDS_LATE]
     return sorted(map(_rank_state_from_snapshot, recent), key=lambda state: state.rank)
 
 
-def read_workers(folder: Path, base: Path) -> dict[int, list[list[Frame]]]:
+def read_worker_stacks(folder: Path, base: Path) -> dict[int, list[list[Frame]]]:
     """Return the stacks of the DataLoader workers that are fetching a batch, keyed by the process id of their rank."""
     stacks: dict[int, list[list[Frame]]] = defaultdict(list)
     for path in sorted(folder.glob("*.worker")):
-        if (data := read_published(path, base)) and Path("/proc", path.stem).exists():
-            snapshot = typed(WorkerSnapshot, data)
+        if (data := read_json_file(path, base)) and Path("/proc", path.stem).exists():
+            snapshot = validate_as(WorkerSnapshot, data)
             stacks[snapshot.rank_pid] += [snapshot.frames] if snapshot.frames else []
     return stacks
 
 
 def is_waiting(state: RankState) -> bool:
     """Return True if the rank's own stack snapshot shows that it is waiting for other ranks."""
-    return bool(state.call or state.progress.unfinished or state.inside not in (None, LOADER))
+    return bool(state.call or state.progress.unfinished or state.inside not in (None, IN_DATALOADER))
 
 
 def is_in_training_step(state: RankState) -> bool:
@@ -148,7 +148,7 @@ def describe_rank_states(states: list[RankState]) -> list[str]:
         position = f"at {describe_frame(state.frame)}"
         call = state.call or state.inside
         ranks_at[f"in {call} {position}" if call else position].append(state.rank)
-    lines = [f"{name_ranks(ranks)} {position}" for position, ranks in ranks_at.items()]
+    lines = [f"{format_ranks(ranks)} {position}" for position, ranks in ranks_at.items()]
     if len(lines) > _MAX_POSITIONS_SHOWN:
         lines[_MAX_POSITIONS_SHOWN:] = [f"and {len(lines) - _MAX_POSITIONS_SHOWN} more positions"]
     return lines

@@ -7,13 +7,13 @@ from functools import cached_property, wraps
 from typing import Any, Literal, TypeVar, get_args
 
 from ddprepro.evidence.collectives import CollectiveTable
-from ddprepro.evidence.events import E, LoggedEvent
+from ddprepro.evidence.events import EventT, LoggedEvent
 from ddprepro.evidence.model import Process, RankState, Stall
 from ddprepro.evidence.processes import processes_in
 from ddprepro.probe.protocol import Event
 
 # How a job ended. If its nodes ended in different ways, the value that comes first here counts for the job.
-Ending = Literal["deadlock", "timeout", "cut_off", "interrupted", "steps", "exit", "attached"]
+JobEnding = Literal["deadlock", "timeout", "cut_off", "interrupted", "steps", "exit", "attached"]
 T = TypeVar("T")
 
 
@@ -32,7 +32,7 @@ class Node:
     Recordings store this class. A field may be added with a default, but none may be renamed or removed.
     """
 
-    ending: Ending  # "cut_off" until the job has ended; "attached" if the job ran without the probe
+    ending: JobEnding  # "cut_off" until the job has ended; "attached" if the job ran without the probe
     host: str = ""
     command: list[str] = field(default_factory=list)
     returncode: int | None = None  # None if ddprepro killed the job
@@ -75,16 +75,16 @@ class Recording:
             events[type(logged.event)].append(logged)
         return events
 
-    def seen(self, event_class: type[E]) -> list[LoggedEvent[E]]:
+    def logged_events(self, event_class: type[EventT]) -> list[LoggedEvent[EventT]]:
         """Return the events of a class and of its subclasses, each with the process that logged it."""
         if event_class not in self._cache:
             candidates = self.events if event_class.__subclasses__() else self._events_by_class.get(event_class, [])
             self._cache[event_class] = [logged for logged in candidates if isinstance(logged.event, event_class)]
         return list(self._cache[event_class])
 
-    def of(self, event_class: type[E]) -> list[E]:
+    def events_of(self, event_class: type[EventT]) -> list[EventT]:
         """Return the events of a class and of its subclasses."""
-        return [logged.event for logged in self.seen(event_class)]
+        return [logged.event for logged in self.logged_events(event_class)]
 
     @cached_property
     def processes(self) -> list[Process]:
@@ -104,10 +104,10 @@ class Recording:
     @cached_property
     def deciding_node(self) -> Node:
         """The node whose ending and exit status are reported for the whole job."""
-        return min(self.nodes, key=lambda node: (get_args(Ending).index(node.ending), not node.returncode))
+        return min(self.nodes, key=lambda node: (get_args(JobEnding).index(node.ending), not node.returncode))
 
     @property
-    def waits(self) -> list[RankState]:
+    def rank_states(self) -> list[RankState]:
         """The last known state of each rank, from all nodes, ordered by rank."""
         return sorted((state for node in self.nodes for state in node.waits), key=lambda state: state.rank)
 

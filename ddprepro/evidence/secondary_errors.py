@@ -15,7 +15,9 @@ def known_secondary_error(raised: RaisedException, role: str) -> KnownError | No
     for known_error in built_in_known_errors():
         record = known_error.record
         if record.kind in ("after_effect", "wrapper"):
-            confidence = match_exception(record.signature, raised.route(), f"{raised.type}: {raised.message}")
+            confidence = match_exception(
+                record.signature, raised.formatted_frames(), f"{raised.type}: {raised.message}"
+            )
             if confidence and (confidence != "possible" or role == record.certain_in):
                 return known_error
     return None

@@ -20,14 +20,14 @@ from ddprepro.evidence.events import (
     parse_json,
     read_event,
     read_stored_line,
-    typed,
+    validate_as,
 )
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.probe.protocol import FORMAT, Event, ProcessGroupInitialized, as_line
 from ddprepro.text import one_line
 
-SUMMARY = "recording.json"
-LOG = "events.jsonl"
+SUMMARY_FILE = "recording.json"
+EVENTS_FILE = "events.jsonl"
 _MAX_FILE_BYTES = 64_000_000  # The probe's own limits allow about half of this.
 _MAX_WORLD_SIZE = 2**20
 _FOLDER_IN_USE = "--record {} is not empty; use a new or empty folder for each run and each node"
@@ -49,7 +49,7 @@ def _as_lines(events: Sequence[LoggedEvent[Event]]) -> list[dict[str, object]]:
     return [as_line(logged.event, logged.pid, logged.time) for logged in events]
 
 
-def require_unused(folder: Path) -> None:
+def require_empty_folder(folder: Path) -> None:
     """Raise UsageError unless the folder is empty or does not exist."""
     try:
         resolved = folder.resolve()  # `absent/../used` does not exist, but creating it would write in `used`.
@@ -66,10 +66,10 @@ class RecordingWriter:
         self._folder = folder.absolute()
         self._saved_count = 0
         self._id = secrets.token_hex(8)
-        require_unused(folder)
+        require_empty_folder(folder)
         try:
             folder.mkdir(files.PRIVATE_FOLDER, parents=True, exist_ok=True)
-            with open(folder / LOG, "x", opener=files.open_private) as log:
+            with open(folder / EVENTS_FILE, "x", opener=files.open_private) as log:
                 log.write(json.dumps({"id": self._id}) + "\n")
         except FileExistsError:  # Another node has just started to write here.
             raise UsageError(_FOLDER_IN_USE.format(folder)) from None
@@ -79,11 +79,11 @@ class RecordingWriter:
     def save(self, node: Node, logged: Sequence[LoggedEvent[Event]], latest: Sequence[LoggedEvent[Event]]) -> None:
         """Update the recording. `logged` holds all events so far. After a UsageError, the last save is still valid."""
         try:
-            with open(self._folder / LOG, "a", opener=files.open_private) as log:
+            with open(self._folder / EVENTS_FILE, "a", opener=files.open_private) as log:
                 log.writelines(json.dumps(line, default=vars) + "\n" for line in _as_lines(logged[self._saved_count :]))
             self._saved_count = len(logged)
             summary = _RecordingSummary(FORMAT, __version__, self._id, node, len(logged), _as_lines(latest))
-            files.replace_file(self._folder / SUMMARY, json.dumps(summary, default=vars) + "\n", private=True)
+            files.replace_file(self._folder / SUMMARY_FILE, json.dumps(summary, default=vars) + "\n", private=True)
         except OSError as error:
             raise UsageError(f"cannot write in {self._folder}: {error.strerror}") from None
 
@@ -97,11 +97,11 @@ def _read_file(path: Path) -> bytes:
 
 
 def _read_summary(folder: Path) -> _RecordingSummary:
-    data = parse_json(_read_file(folder / SUMMARY))
+    data = parse_json(_read_file(folder / SUMMARY_FILE))
     if isinstance(data, dict) and data.get("recording", FORMAT) != FORMAT:
         version = one_line(repr(data["recording"]), 40)
         raise UsageError(f"{folder} is a recording of format {version}, but this ddprepro reads only format {FORMAT}")
-    return typed(_RecordingSummary, data)
+    return validate_as(_RecordingSummary, data)
 
 
 def _describe_error(error: Exception) -> str:
@@ -121,26 +121,26 @@ def _require_plausible_world_size(node: Node, events: list[LoggedEvent[Event]]) 
 
 def read_recording(folder: Path) -> Recording:
     """Read one node's recording. If it is damaged, raise a UsageError that says where."""
-    location = SUMMARY
+    location = SUMMARY_FILE
     try:
-        if not any((folder / name).exists() for name in (SUMMARY, LOG)):
-            reason = f"it has no {SUMMARY}" if folder.is_dir() else "it is not a folder"
+        if not any((folder / name).exists() for name in (SUMMARY_FILE, EVENTS_FILE)):
+            reason = f"it has no {SUMMARY_FILE}" if folder.is_dir() else "it is not a folder"
             raise UsageError(f"{folder} is not a recording: {reason}; give the folder that check --record wrote")
         summary = _read_summary(folder)
-        summary.node.calls.require_whole()
+        summary.node.calls.validate()
         latest = list(map(read_event, summary.latest))
-        location = LOG
-        header, *lines = _read_file(folder / LOG).splitlines() or [b""]
+        location = EVENTS_FILE
+        header, *lines = _read_file(folder / EVENTS_FILE).splitlines() or [b""]
         if parse_json(header) != {"id": summary.id}:
             raise ValueError("the file belongs to another recording")
         logged = []
         for line_number, line in enumerate(lines[: max(0, summary.logged)], 2):
-            location = f"{LOG}, line {line_number}"
+            location = f"{EVENTS_FILE}, line {line_number}"
             logged.append(read_stored_line(line))
         if len(logged) != summary.logged:
-            location = LOG
+            location = EVENTS_FILE
             raise ValueError(f"the file has {len(logged)} of its {summary.logged} events")
-        location = f"{SUMMARY} or {LOG}"
+        location = f"{SUMMARY_FILE} or {EVENTS_FILE}"
         events = [event for event in logged + latest if event]
         _require_plausible_world_size(summary.node, events)
     except OSError as error:

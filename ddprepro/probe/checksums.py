@@ -25,12 +25,12 @@ def sum_of_bits(tensor: Any) -> Any:
     return (values.reshape(-1) if values.element_size() == 16 else values).view(integer).sum(dtype=integer)
 
 
-def packed(code: str, numbers: list[int]) -> str:
+def pack_base64(code: str, numbers: list[int]) -> str:
     return base64.b64encode(struct.pack(f"<{len(numbers)}{code}", *numbers)).decode()
 
 
 def packed_checksums(checksums: list[list[int]]) -> str:
-    return packed("I", [checksum % _LARGEST_PRIME_IN_32_BITS for (checksum,) in checksums])
+    return pack_base64("I", [checksum % _LARGEST_PRIME_IN_32_BITS for (checksum,) in checksums])
 
 
 def has_data(tensor: Any) -> bool:

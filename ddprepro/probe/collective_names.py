@@ -11,7 +11,7 @@ SIZED_BY_OUTPUTS = ("all_gather", "scatter")  # Their inputs may rightly differ 
 
 
 @functools.lru_cache(256)
-def operation_named(name: str) -> str | None:
+def canonical_collective_name(name: str) -> str | None:
     letters = re.sub(r"[^a-z]", "", name.lower())
     if letters in ("barrier", "allreducebarrier"):
         return "barrier"

@@ -24,11 +24,11 @@ class StepCounters(NamedTuple):
     backwards: int = 0
     dropped_batches: int = 0  # batches that no backward pass followed
     dropped_forwards: int = 0
-    cut_off: int = 0  # backward passes that issued no collective
-    unsynchronised: int = 0  # the same, but after a forward pass under no_sync()
+    without_allreduce: int = 0  # backward passes that issued no collective
+    under_no_sync: int = 0  # the same, but after a forward pass under no_sync()
     raised: int = 0  # forward and backward passes that ended in an exception
-    pass_batches: int = 0  # This and the next two are copied to Progress. 0 stands for None.
-    whole_pass: int = 0
+    epoch_batches: int = 0  # This and the next two are copied to Progress. 0 stands for None.
+    full_epoch_batches: int = 0
     exhausted: int = 0
 
 
@@ -88,7 +88,7 @@ def read_header(data: bytes) -> tuple[int, list[int]]:
     return _FIRST_UNFINISHED.unpack_from(data)[0], list(_COUNTERS.unpack_from(data, _FIRST_UNFINISHED.size))
 
 
-def read_calls(data: bytes) -> Iterator[tuple[int, int, int, list[int], bytes]]:
+def read_entries(data: bytes) -> Iterator[tuple[int, int, int, list[int], bytes]]:
     """Yield each entry's number, digest, call site, counters and text. They are unordered, and some come twice."""
     for start in range(_HEADER, len(data) - _SLOT + 1, _SLOT):
         slot, checksum = data[start : start + _ENTRY.size], data[start + _ENTRY.size : start + _SLOT]

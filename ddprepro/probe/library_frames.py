@@ -19,7 +19,7 @@ _LIBRARY_FILE = re.compile(
     r"|/(bin|Scripts)/(torchrun|accelerate|deepspeed)"
     r"|/ddprepro[/_]probe(/| \(hidden)"
 )
-WRAPPERS_CALLS = ("backward", "DDP.forward", "DDP.__init__", "FSDP.forward")  # results of enclosing_torch_call
+DDP_AND_FSDP_CALLS = ("backward", "DDP.forward", "DDP.__init__", "FSDP.forward")  # results of enclosing_torch_call
 
 
 @functools.lru_cache(4096)

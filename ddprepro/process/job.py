@@ -21,10 +21,10 @@ _START_CODE = (
 )
 
 
-class Job:
+class SupervisedJob:
     """A context manager that runs a command. When the block exits, every process that the command started is gone.
 
-    If the harness dies, the supervisor removes the `scratch` folder. For a warm start, `warm_keeper` is the socket of
+    The supervisor removes `scratch` if the harness dies. For a warm start, `warm_supervisor` is the socket of
     a supervisor that the warm server has forked, and `warm_start_options` are sent to it.
     """
 
@@ -37,12 +37,12 @@ class Job:
         stderr: Path | None,
         *,
         scratch: Path | None = None,
-        warm_keeper: socket.socket | None = None,
+        warm_supervisor: socket.socket | None = None,
         **warm_start_options: Any,
     ) -> None:
         self.returncode: int | None = None
         self._supervisor: subprocess.Popen[bytes] | None = None
-        self._control = warm_keeper or self._start_supervisor()
+        self._control = warm_supervisor or self._start_supervisor()
         streams = [os.devnull, stdout, stderr]
         spec = {"command": list(command), "env": dict(variables), "cwd": cwd, "streams": streams, "scratch": scratch}
         self._control.sendall(json.dumps(spec | warm_start_options, default=str).encode() + b"\n")
@@ -62,7 +62,7 @@ class Job:
                 raise OSError("the process that supervises the job was killed from outside ddprepro")
         return self.returncode is not None
 
-    def __enter__(self) -> "Job":
+    def __enter__(self) -> "SupervisedJob":
         return self
 
     def __exit__(self, *_: object) -> None:

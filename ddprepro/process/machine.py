@@ -35,7 +35,7 @@ def _memory_bytes() -> int:
     return min([psutil.virtual_memory().total, *_cgroup_limit("memory.max")])
 
 
-def check_ranks(ranks: int) -> None:
+def require_supported_world_size(ranks: int) -> None:
     """Raise UsageError if this machine cannot run a job with this many ranks."""
     limit = max(2, min(_MAX_RANKS, _memory_bytes() // _BYTES_PER_PROCESS))
     if not 1 <= ranks <= limit:
@@ -43,7 +43,7 @@ def check_ranks(ranks: int) -> None:
         raise UsageError(f"--gpus must be from 1 to {limit}{reason}, not {ranks}")
 
 
-def default_jobs(ranks: int) -> int:
+def default_parallel_jobs(ranks: int) -> int:
     """Return how many jobs with this many ranks to run at the same time.
 
     A core is counted twice, because ranks spend about half of their time waiting for their launcher or for each other.
@@ -53,7 +53,7 @@ def default_jobs(ranks: int) -> int:
     return max(1, min(by_cores, by_memory, _MAX_JOBS))
 
 
-def hardware() -> str:
+def describe_hardware() -> str:
     """Describe this machine in one line, such as "Linux x86_64, 2 cores, 8 GiB"."""
     cores = counted(_usable_cores(), "core")
     return f"{platform.system()} {platform.machine()}, {cores}, {_memory_bytes() / 2**30:.0f} GiB"

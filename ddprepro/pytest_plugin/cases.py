@@ -7,18 +7,18 @@ from typing import Any
 import pytest
 
 from ddprepro.catalog.case import Case, load_case
-from ddprepro.catalog.selection import BUILT_IN, check_tags, is_an_entry
+from ddprepro.catalog.selection import BUILT_IN_CATALOG, check_tags, is_known_error_folder
 from ddprepro.errors import UsageError, system_errors_as_usage_errors
-from ddprepro.reproduce.flow import Target
-from ddprepro.reproduce.formats.lines import case_text, placement_label
-from ddprepro.reproduce.interpreters.extras import parse_extras
-from ddprepro.reproduce.listener import Listener
+from ddprepro.reproduce.case_session import CaseSession
+from ddprepro.reproduce.formats.result_text import case_text, placement_label
+from ddprepro.reproduce.interpreters.extra_packages import parse_extras
 from ddprepro.reproduce.options import RunOptions
+from ddprepro.reproduce.progress_listener import Listener
 from ddprepro.reproduce.results.model import Verdict
-from ddprepro.reproduce.session import Session
+from ddprepro.reproduce.run_commands import TorchTarget
 from ddprepro.text import printable
 
-_SESSION = pytest.StashKey[Session]()
+_SESSION = pytest.StashKey[CaseSession]()
 
 
 class _NotePrinter(Listener):
@@ -80,7 +80,7 @@ class CasePlugin:
     def __init__(self, config: pytest.Config) -> None:
         option = config.option
         extras = parse_extras(option.ddprepro_with)
-        self._target = Target.parse(option.ddprepro_torch, option.ddprepro_python, nodes=1, extras=extras)
+        self._target = TorchTarget.parse(option.ddprepro_torch, option.ddprepro_python, nodes=1, extras=extras)
         self._options = RunOptions(
             ranks=option.ddprepro_gpus,
             device=option.ddprepro_device,
@@ -92,15 +92,15 @@ class CasePlugin:
             extras=extras,
         )
         config.addinivalue_line("markers", "ddprepro: a case folder, collected by --ddprepro")
-        if option.ddprepro_catalog and str(BUILT_IN) not in config.args:  # an xdist worker already has it
-            config.args.append(str(BUILT_IN))
+        if option.ddprepro_catalog and str(BUILT_IN_CATALOG) not in config.args:  # an xdist worker already has it
+            config.args.append(str(BUILT_IN_CATALOG))
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> CaseFile | None:
         """Collect a case. A folder with both scripts but no case.toml is collected too, to report the mistake."""
         folder = file_path.parent
         has_both_scripts = file_path.name == "broken.py" and (folder / "fixed.py").exists()
         lacks_case_toml = has_both_scripts and not (folder / "case.toml").exists()
-        if (file_path.name == "case.toml" and not is_an_entry(folder)) or lacks_case_toml:
+        if (file_path.name == "case.toml" and not is_known_error_folder(folder)) or lacks_case_toml:
             return CaseFile.from_parent(parent, path=file_path)
         return None
 
@@ -118,5 +118,5 @@ class CasePlugin:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         cases = [item.case for item in session.items if isinstance(item, CaseItem)]
-        session.config.stash[_SESSION] = Session(cases, self._target, self._options, _NotePrinter())
+        session.config.stash[_SESSION] = CaseSession(cases, self._target, self._options, _NotePrinter())
         session.config.add_cleanup(session.config.stash[_SESSION].close)

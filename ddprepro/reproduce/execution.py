@@ -13,20 +13,20 @@ from ddprepro.catalog.record import ExpectExit
 from ddprepro.errors import Interrupted
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import is_deadlock, read_rank_states
-from ddprepro.process.job import Job
-from ddprepro.reproduce.launch.plan import Plan, Rendezvous
+from ddprepro.process.job import SupervisedJob
+from ddprepro.reproduce.launch.plan import LaunchPlan, Rendezvous
 from ddprepro.reproduce.launch.ports import reserved_port
-from ddprepro.reproduce.launch.warm import WarmServer
-from ddprepro.reproduce.output import log_files, read_output
+from ddprepro.reproduce.launch.warm_server import WarmServer
 from ddprepro.reproduce.results.model import RunReport
 from ddprepro.reproduce.script_evidence import Ending, ScriptEvidence, read_processes
+from ddprepro.reproduce.script_output import log_files, read_output
 
 _POLL_SECONDS = 0.1
 _MAX_OUTPUT_BYTES = 4 * 2**30
 
 
 @dataclass(frozen=True)
-class Limits:
+class ScriptLimits:
     """The conditions under which ddprepro kills a script. Times are in seconds.
 
     `deadlock_after` is how long all ranks must be blocked to prove a deadlock. `stop` is set on an interruption.
@@ -37,7 +37,7 @@ class Limits:
     stop: threading.Event
 
 
-class Peers:
+class PeerNodes:
     """The interface to the other nodes of a run. This base class is for a run on a single node."""
 
     @contextlib.contextmanager
@@ -66,7 +66,9 @@ class Peers:
         """Mark the report as failed if another node failed, so that all nodes exit with the same status."""
 
 
-def execute(plan: Plan, stem: Path, limits: Limits, peers: Peers, server: WarmServer | None = None) -> ScriptEvidence:
+def execute_script(
+    plan: LaunchPlan, stem: Path, limits: ScriptLimits, peers: PeerNodes, server: WarmServer | None = None
+) -> ScriptEvidence:
     """Run a script in a copy of its case's folder, with a warm start if a server is given. Return the evidence.
 
     The logs are written to the path `stem` with the suffixes .stdout and .stderr.
@@ -78,14 +80,14 @@ def execute(plan: Plan, stem: Path, limits: Limits, peers: Peers, server: WarmSe
     with _scratch_copy(plan.case.folder) as scratch, peers.rendezvous() as rendezvous:
         supervisor = server.fork_supervisor(limits.stop) if server else None
         started = time.monotonic()
-        with Job(
+        with SupervisedJob(
             plan.command(rendezvous),
             plan.variables(rendezvous, scratch),
             scratch / "case",
             stdout,
             stderr,
             scratch=scratch,
-            warm_keeper=supervisor,
+            warm_supervisor=supervisor,
             script=plan.script.path.name,
             shm_size=plan.script.shm_size,
             launcher=plan.script.launcher,
@@ -122,7 +124,9 @@ def _scratch_copy(folder: Path) -> Iterator[Path]:
         yield scratch
 
 
-def _monitor(job: Job, scratch: Path, logs: list[Path], limits: Limits, peers: Peers) -> tuple[Ending, list[RankState]]:
+def _monitor(
+    job: SupervisedJob, scratch: Path, logs: list[Path], limits: ScriptLimits, peers: PeerNodes
+) -> tuple[Ending, list[RankState]]:
     """Poll the job until it exits or reaches a limit. Return how it ended and the last state of every rank."""
     deadline = time.monotonic() + limits.timeout
     while True:

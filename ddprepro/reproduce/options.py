@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddprepro.errors import UsageError, check_seconds
-from ddprepro.process.machine import check_ranks
+from ddprepro.process.machine import require_supported_world_size
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class RunOptions:
     extras: tuple[str, ...] = ()  # --with: packages to add to each environment that is built
 
     def __post_init__(self) -> None:
-        check_ranks(self.ranks)
+        require_supported_world_size(self.ranks)
         check_seconds("--timeout", self.timeout)
         if self.device not in ("auto", "cpu", "cuda"):
             raise UsageError(f"--device must be auto, cpu or cuda, not '{self.device}'")

@@ -5,7 +5,7 @@ from pathlib import Path
 from time import time
 from typing import Literal
 
-from ddprepro.evidence.events import EventLog, read_published, typed
+from ddprepro.evidence.events import EventLog, read_json_file, validate_as
 from ddprepro.evidence.model import Process, RankState
 from ddprepro.evidence.processes import processes_in
 from ddprepro.probe.protocol import EVENTS, TrainingVerification
@@ -43,7 +43,7 @@ def read_processes(folder: Path, returncode: int | None, base: Path) -> list[Pro
     """Read the probe's record of each process, with its step count and the result of the training checks."""
     processes = processes_in(EventLog(folder / EVENTS, base).new_events(), returncode, time())
     for process in processes:
-        checks = read_published(folder / f"{process.pid}.learning")
-        process.learning = typed(TrainingVerification, {"unreadable": True} if checks is None else checks)
-        process.steps = read_published(folder / f"{process.pid}.steps") or 0
+        checks = read_json_file(folder / f"{process.pid}.learning")
+        process.training = validate_as(TrainingVerification, {"unreadable": True} if checks is None else checks)
+        process.steps = read_json_file(folder / f"{process.pid}.steps") or 0
     return processes

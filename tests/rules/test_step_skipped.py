@@ -32,8 +32,8 @@ def one_step_behind(counters, flow=LOOP):
         ("dropped_batches", "fetched", 4, "skipped_batch"),
         ("dropped_forwards", "forward pass with", 4, "skipped_batch"),
         ("raised", "exception", 4, None),
-        ("cut_off", "detached", 5, None),
-        ("unsynchronised", "no_sync()", 5, None),
+        ("without_allreduce", "detached", 5, None),
+        ("under_no_sync", "no_sync()", 5, None),
     ],
 )
 def test_the_step_counters_give_the_reason(counter, term, line, case):

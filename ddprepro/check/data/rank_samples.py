@@ -53,7 +53,7 @@ def _model_input_comparisons(recording: Recording) -> list[ShardComparison]:
 
 
 @cached_per_recording
-def comparisons(recording: Recording) -> list[ShardComparison]:
+def shard_comparisons(recording: Recording) -> list[ShardComparison]:
     """Return the comparisons that best show what the ranks trained on.
 
     These are the comparisons of the DataLoaders' batches. The models' inputs are compared instead if there are too

@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from ddprepro.evidence.collectives import Collective, CollectiveHistory, CollectiveLog, CollectiveTable, packed
+from ddprepro.evidence.collectives import Collective, CollectiveHistory, CollectiveLog, CollectiveTable, pack_rows
 from ddprepro.evidence.recording import Recording, cached_per_recording
 from ddprepro.probe.collective_ring_buffer import StepCounters
 from ddprepro.probe.protocol import NEW_GROUP
-from ddprepro.text import name_ranks
+from ddprepro.text import format_ranks
 
 T = TypeVar("T")
 _LogAndTable = tuple[CollectiveLog, CollectiveTable]
@@ -31,7 +31,7 @@ class MismatchSide:
 
     @property
     def name(self) -> str:
-        return name_ranks(self.ranks)
+        return format_ranks(self.ranks)
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Mismatch:
         if self.is_in_new_group_calls:
             return f"new_group call {self.number}"
         if log.members:
-            return f"collective {self.number} in the process group of {name_ranks(log.members)}"
+            return f"collective {self.number} in the process group of {format_ranks(log.members)}"
         if log.name != "1":
             return f"collective {self.number} in a non-default process group of all ranks"
         return f"collective {self.number}"
@@ -88,7 +88,13 @@ def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 def _behaviour(side: MismatchSide) -> Hashable:
     """Return a key that is equal for ranks that call the same collective and have skipped the same amount of work."""
     counts = side.counters
-    skips = counts.dropped_batches, counts.dropped_forwards, counts.cut_off, counts.unsynchronised, counts.raised
+    skips = (
+        counts.dropped_batches,
+        counts.dropped_forwards,
+        counts.without_allreduce,
+        counts.under_no_sync,
+        counts.raised,
+    )
     return side.collective and (side.collective.site.key, side.collective.arguments), skips
 
 
@@ -198,7 +204,7 @@ def _member_histories(group_logs: list[_LogAndTable], job: dict[int, CollectiveL
         if rank in by_rank:
             yield CollectiveHistory(*by_rank[rank])
         elif rank in job:
-            empty_log = replace(job[rank], name=group.name, members=group.members, rows=packed([]), unfinished=0)
+            empty_log = replace(job[rank], name=group.name, members=group.members, rows=pack_rows([]), unfinished=0)
             yield CollectiveHistory(empty_log, CollectiveTable())
 
 

@@ -4,7 +4,7 @@ from ddprepro.check.hangs.collective_matching import Mismatch, MismatchSide
 from ddprepro.evidence.collectives import Collective, file_name
 from ddprepro.text import one_line
 
-MARK = "| "  # a line of evidence that starts with this is a table row, and its spaces are printed unchanged
+TABLE_ROW_PREFIX = "| "  # a line of evidence that starts with this is a table row, and its spaces are printed unchanged
 _MAX_COLUMNS = 3
 _MAX_ROWS_BEFORE = 3
 _MAX_ROWS_AFTER = 1
@@ -43,7 +43,10 @@ def format_mismatch_table(mismatch: Mismatch) -> list[str]:
         label = f"> {number}" if number == mismatch.number else str(number)
         rows.append([label, *(_format_cell(side, number, show_file) for side in sides)])
     label_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = [MARK + "  ".join([row[0].rjust(label_width), *map(str.ljust, row[1:], widths)]).rstrip() for row in rows]
+    lines = [
+        TABLE_ROW_PREFIX + "  ".join([row[0].rjust(label_width), *map(str.ljust, row[1:], widths)]).rstrip()
+        for row in rows
+    ]
     if omitted := len(mismatch.sides) - len(sides):
         lines.append(f"Other sets of ranks that differ from these and are not shown: {omitted}")
     return lines

@@ -22,7 +22,7 @@ from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import describe_rank_states, has_every_rank, is_in_training_step, is_point_to_point
 from ddprepro.evidence.recording import Recording, cached_per_recording
 from ddprepro.probe.protocol import Progress, StepLimitReached
-from ddprepro.text import name_ranks
+from ddprepro.text import format_ranks
 
 # These rules report only the symptom of a desync, so a rule that finds its cause supersedes them.
 GENERIC_HANG_RULES = ("deadlock", "stalled", "time_limit_passed", "rank_left_early", "job_failed")
@@ -42,7 +42,7 @@ class RankSet:
 
     @property
     def name(self) -> str:
-        return name_ranks(self.ranks)
+        return format_ranks(self.ranks)
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,9 @@ def _has_more_data(state: RankState, exhausted: RankState) -> bool:
 def _to_rank_set(side: MismatchSide, ranks: list[int] | None = None, state: RankState | None = None) -> RankSet:
     """Describe one side of a mismatch, or some of its ranks, in the form that the rules also use for stacks."""
     counts, log = side.counters, side.history.log
-    progress = Progress(counts.pass_batches or None, bool(counts.exhausted), whole_pass=counts.whole_pass or None)
+    progress = Progress(
+        counts.epoch_batches or None, bool(counts.exhausted), whole_pass=counts.full_epoch_batches or None
+    )
     state = state or RankState(log.rank, None, UNKNOWN_FRAME, 0.0, pid=log.pid, progress=progress)
     if side.collective:
         site = side.collective.site
@@ -126,7 +128,7 @@ def _stuck_states(recording: Recording) -> list[RankState]:
 
 def _is_during_cleanup(mismatch: Mismatch, recording: Recording) -> bool:
     """Return True if a rank called the collective while it was failing or being stopped, as a `finally` block may."""
-    failed = {process.rank for process in recording.processes if process.raised and not process.replaced}
+    failed = {process.rank for process in recording.processes if process.raised and not process.was_restarted}
     sides_by_exception = {side.collective.arguments.handling: side for side in mismatch.sides if side.collective}
     return any(
         name and (name in _EXIT_EXCEPTIONS or (independent_failure(recording) and failed.intersection(side.ranks)))
@@ -166,7 +168,7 @@ def _from_missing_collective(recording: Recording, mismatch: Mismatch, other_gro
     for side in (side for side in mismatch.sides if not side.collective):
         if done := [rank for rank in side.ranks if rank in finished]:
             behind.append(_to_rank_set(side, done))
-            notes.append(f"{name_ranks(done).capitalize()} finished without calling this collective.")
+            notes.append(f"{format_ranks(done).capitalize()} finished without calling this collective.")
         elif other := next((elsewhere[rank] for rank in side.ranks if rank in elsewhere), None):
             behind.append(_to_rank_set(other, [rank for rank in side.ranks if rank in other.ranks]))
             notes.append(f"{behind[-1].name.capitalize()} called a collective in a different process group.")
@@ -182,7 +184,7 @@ def _has_blocked_callers(recording: Recording, mismatch: Mismatch) -> bool:
     """Return True if the ranks that called the collective hung or failed, and not because a peer failed or stopped."""
     if recording.is_attached and not _stuck_states(recording):
         return any(side.collective and side.collective.is_unfinished for side in mismatch.sides)
-    if recording.of(StepLimitReached) or probe_error(recording) or independent_failure(recording):
+    if recording.events_of(StepLimitReached) or probe_error(recording) or independent_failure(recording):
         return False
     return bool(_stuck_states(recording) or first_failure(recording))
 

@@ -31,10 +31,10 @@ def _is_caused_by_hang(failure: Failure) -> bool:
     """Return True if the failure is only a result of waiting for other ranks, such as a timeout."""
     raised = failure.raised
     if not raised:  # NCCL's watchdog aborts the process, and so does gloo if the collectives are incompatible.
-        return failure.is_after_effect or failure.process.returncode == -signal.SIGABRT
+        return failure.is_secondary or failure.process.returncode == -signal.SIGABRT
     in_a_call = any("torch/distributed/" in frame.file for frame in raised.frames[-1:]) or "gloo" in raised.message
     is_from_torch = in_a_call or raised.type.startswith("Dist") or "NCCL" in raised.message
-    return failure.is_after_effect or (is_from_torch and bool(_HANG_ERROR.search(raised.message)))
+    return failure.is_secondary or (is_from_torch and bool(_HANG_ERROR.search(raised.message)))
 
 
 @cached_per_recording
@@ -47,7 +47,9 @@ def independent_failure(recording: Recording) -> Failure | None:
 @cached_per_recording
 def finished_ranks(recording: Recording) -> set[int]:
     """Return the ranks whose latest process exited with status 0."""
-    latest = {process.rank: process for process in recording.processes if process.world_size and not process.replaced}
+    latest = {
+        process.rank: process for process in recording.processes if process.world_size and not process.was_restarted
+    }
     return {rank for rank, process in latest.items() if rank is not None and process.returncode == 0}
 
 
@@ -69,7 +71,7 @@ def find_final_stall(recording: Recording) -> FinalStall | None:
     states = sorted((state for stall in stalls for state in stall.waits), key=lambda state: state.rank)
     blocked_ranks = _ranks_in_blocked_collectives(recording)
     seen_ranks = {state.rank for state in states} | finished_ranks(recording)
-    last_init = recording.of(ProcessGroupInitialized)[-1:]
+    last_init = recording.events_of(ProcessGroupInitialized)[-1:]
     world_size = max([state.world_size for state in states] + [event.world_size for event in last_init])
     return FinalStall(
         states,

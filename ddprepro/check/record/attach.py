@@ -11,17 +11,17 @@ from pathlib import Path
 import psutil
 
 from ddprepro.check.record import progress_detector, py_spy
-from ddprepro.check.record.control_flow import surroundings
+from ddprepro.check.record.control_flow import read_control_flow
 from ddprepro.check.record.progress_detector import Activity, KernelCounters, classify_activity, read_counters
 from ddprepro.check.record.rank_discovery import LocalRanks, find_ranks
 from ddprepro.check.record.tcp_connections import TcpConnection, read_connections
 from ddprepro.errors import UsageError
 from ddprepro.evidence.model import RankState, Stall
-from ddprepro.evidence.rank_states import LOADER, is_waiting, rank_state_from_stack
+from ddprepro.evidence.rank_states import IN_DATALOADER, is_waiting, rank_state_from_stack
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.masking import Masker
 from ddprepro.probe.protocol import Frame, Progress
-from ddprepro.text import name_ranks, one_line
+from ddprepro.text import format_ranks, one_line
 
 _WATCH_SECONDS = 5.0
 _SECONDS_BETWEEN_ROUNDS = 0.1
@@ -60,7 +60,9 @@ class _WatchedRank:
         stack = progress_detector.most_common_stack(self.stacks)
         state = rank_state_from_stack(stack, self.rank, world_size, self.process.pid)
         progress = Progress(accelerated=progress_detector.uses_gpu(self.process.pid))
-        return replace(state, still_for=seconds, progress=progress, surroundings=surroundings(state.stack, self.base))
+        return replace(
+            state, still_for=seconds, progress=progress, surroundings=read_control_flow(state.stack, self.base)
+        )
 
     def remarks(self, file: str) -> Iterator[str]:
         """Yield a remark if the rank is suspended, and another if the source file that it is in has changed."""
@@ -118,7 +120,7 @@ def _watch_ranks(ranks: LocalRanks) -> tuple[list[_WatchedRank], float, bool]:
 def _with_worker_stacks(states: list[RankState], watched_ranks: list[_WatchedRank]) -> list[RankState]:
     """Add the stacks of the DataLoader workers to the first two ranks that are waiting for a batch."""
     bases = {watched.rank: watched.base for watched in watched_ranks}
-    loading = [state for state in states if state.inside == LOADER][:2]
+    loading = [state for state in states if state.inside == IN_DATALOADER][:2]
     stacks = {}
     for state in loading:
         stacks[state.rank] = py_spy.worker_stacks(state.pid, bases[state.rank], _MAX_WORKER_STACKS // len(loading))
@@ -157,7 +159,7 @@ def _observe_job(process: psutil.Process, masker: Masker) -> Node:
     active = [rank for rank, activity in activities.items() if activity in counts_as_progress]
     if active and blocked and not is_transferring:
         node.remarks.append(
-            f"While {name_ranks(active)} kept working, {name_ranks(blocked)} waited the whole time. "
+            f"While {format_ranks(active)} kept working, {format_ranks(blocked)} waited the whole time. "
             "ddprepro cannot tell whether that work will finish."
         )
     elif not active and not is_transferring:

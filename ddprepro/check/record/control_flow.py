@@ -183,7 +183,7 @@ def _add_jumps(flow: ControlFlow, frame: Frame, call_path: _AstPath) -> None:
                 flow.skips.append(location)
 
 
-def surroundings(stack: Iterable[Frame], base: Path) -> ControlFlow:
+def read_control_flow(stack: Iterable[Frame], base: Path) -> ControlFlow:
     """Return the control flow around all frames of a stack, outermost first. File names are relative to `base`."""
     flow = ControlFlow()
     for frame in stack:

@@ -13,7 +13,7 @@ import psutil
 from ddprepro.check.record.tcp_connections import TcpConnection, external_connections, read_connections
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import all_ranks_blocked, has_every_rank, is_deadlock
-from ddprepro.text import name_ranks, one_line
+from ddprepro.text import format_ranks, one_line
 
 SECONDS_TO_PROVE = 9.0  # counted from a rank's first idle stack snapshot, which may come a second after it blocked
 _MIN_BLOCKED_SECONDS = 2.0  # After this time, the connections are read at every poll.
@@ -33,7 +33,7 @@ def _obstacles_of(state: RankState) -> Iterator[tuple[str, str]]:
         yield "thread", f"rank {state.rank} has another thread that could make a distributed call ({threads})"
 
 
-def reprieve(states: list[RankState]) -> str | None:
+def reason_not_to_kill(states: list[RankState]) -> str | None:
     """Return the reason not to kill a deadlocked job, if there is one.
 
     torch raises an error when a collective times out, and some jobs expect that error and recover from it.
@@ -50,8 +50,8 @@ class DeadlockDetector:
     """A detector that proves deadlocks. Call `update` with the states of the ranks about twice a second."""
 
     new_groups_differ: Callable[[], bool]
-    ranks_with_unmatched_calls: Callable[[], set[int]]
-    is_complete: bool = False  # True while a deadlock is proved
+    ranks_with_unmatched_collectives: Callable[[], set[int]]
+    is_proved: bool = False  # True while a deadlock is proved
     is_transferring: bool = False  # True if data moved between the ranks since the connections were last read
     doubts: list[str] = field(default_factory=list)  # at the latest poll
     obstacles: dict[str, str] = field(default_factory=dict)  # the first of each category in the whole job
@@ -65,7 +65,7 @@ class DeadlockDetector:
         The connections are also read now and then while the job makes progress. That only serves the summary, which
         must not claim that a deadlock would have been detected in a job with a peer outside it.
         """
-        self.is_complete = self.is_transferring = False
+        self.is_proved = self.is_transferring = False
         obstacles = dict(obstacle for state in reversed(states) for obstacle in _obstacles_of(state))
         self.obstacles = obstacles | self.obstacles
         self.doubts = list(obstacles.values())
@@ -77,7 +77,7 @@ class DeadlockDetector:
             self.doubts += self._doubts_from_calls(states)
         self._polls_without_doubt = self._polls_without_doubt + 1 if all_blocked and not self.doubts else 0
         if self._polls_without_doubt >= _MIN_POLLS_WITHOUT_DOUBT:
-            self.is_complete = is_deadlock(states, SECONDS_TO_PROVE)
+            self.is_proved = is_deadlock(states, SECONDS_TO_PROVE)
 
     def _doubts_from_calls(self, states: list[RankState]) -> Iterator[str]:
         """Yield a doubt for calls that may be waiting for something other than a rank.
@@ -88,8 +88,8 @@ class DeadlockDetector:
             yield "new_group is creating a process group, and the store that it uses may be slow"
         in_native_code = [state for state in states if state.call in _CALLS_WITH_NATIVE_CODE]
         ranks = {state.rank for state in in_native_code if not state.progress.unfinished}
-        if ranks and (ranks := ranks - self.ranks_with_unmatched_calls()):
-            yield f"no collective is known to be unfinished on {name_ranks(ranks)}, where native code may be running"
+        if ranks and (ranks := ranks - self.ranks_with_unmatched_collectives()):
+            yield f"no collective is known to be unfinished on {format_ranks(ranks)}, where native code may be running"
 
     def _doubts_from_connections(self, states: list[RankState]) -> Iterator[str]:
         previous = self._connections

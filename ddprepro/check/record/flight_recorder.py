@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ddprepro.check.record.control_flow import surroundings
+from ddprepro.check.record.control_flow import read_control_flow
 from ddprepro.check.record.flight_recorder_file import BadDump, Dump, DumpEntry, DumpFrame, read_dump
 from ddprepro.check.record.py_spy import frame_with_source
 from ddprepro.evidence.collectives import (
@@ -19,10 +19,10 @@ from ddprepro.evidence.collectives import (
     CollectiveRow,
     CollectiveSite,
     CollectiveTable,
-    packed,
+    pack_rows,
 )
 from ddprepro.evidence.rank_states import user_frames
-from ddprepro.probe.collective_names import SIZED_BY_OUTPUTS, operation_named
+from ddprepro.probe.collective_names import SIZED_BY_OUTPUTS, canonical_collective_name
 from ddprepro.probe.library_frames import enclosing_torch_call
 from ddprepro.text import one_line
 
@@ -55,7 +55,7 @@ def rank_in_file_name(path: str) -> int | None:
 
 
 def _collective_name(entry: DumpEntry) -> str | None:
-    return None if entry.is_p2p else operation_named(entry.profiling_name.partition(":")[2])
+    return None if entry.is_p2p else canonical_collective_name(entry.profiling_name.partition(":")[2])
 
 
 def _collective_arguments(entry: DumpEntry) -> CollectiveArguments:
@@ -164,7 +164,7 @@ class DumpReader:
         logs = []
         for name, entries in entries_by_group.items():
             collectives = _collectives_by_number(entries, has_first_entry, is_old_gloo)
-            rows = packed(self._row(number, entry) for number, entry in collectives.items())
+            rows = pack_rows(self._row(number, entry) for number, entry in collectives.items())
             group = (f"torch's {one_line(name, 64)}", _group_ranks(dump, name)) if name else (_DEFAULT_GROUP_NAME, [])
             logs.append(CollectiveLog(0, "", rank, 0, *group, rows, _first_unfinished(collectives, is_old_gloo)))
         return logs
@@ -186,5 +186,7 @@ class DumpReader:
         stack = [frame_with_source(frame.filename, frame.line, frame.name, self._base) for frame in frames]
         user_stack = user_frames(stack)
         via = enclosing_torch_call([(frame.file, frame.function) for frame in stack])
-        self._table.sites.append(CollectiveSite(user_stack, via, surroundings=surroundings(user_stack, self._base)))
+        self._table.sites.append(
+            CollectiveSite(user_stack, via, surroundings=read_control_flow(user_stack, self._base))
+        )
         return self._site_indices.setdefault(key, len(self._table.sites) - 1)

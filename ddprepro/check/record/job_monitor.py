@@ -9,16 +9,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from ddprepro.check.record import scratch_folder
-from ddprepro.check.record.control_flow import surroundings
-from ddprepro.check.record.deadlock_detector import SECONDS_TO_PROVE, DeadlockDetector, reprieve
-from ddprepro.check.record.options import Request
+from ddprepro.check.record.control_flow import read_control_flow
+from ddprepro.check.record.deadlock_detector import SECONDS_TO_PROVE, DeadlockDetector, reason_not_to_kill
+from ddprepro.check.record.options import RecordOptions
 from ddprepro.check.record.ring_buffer_reader import RingBufferReader
 from ddprepro.check.record.stall_detector import StallDetector
 from ddprepro.check.record.stall_snapshot import StallSnapshot
 from ddprepro.check.record.supervised_command import SupervisedCommand
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import all_ranks_blocked, describe_rank_states, has_every_rank, read_rank_states
-from ddprepro.evidence.recording import Ending, Node
+from ddprepro.evidence.recording import JobEnding, Node
 from ddprepro.probe.protocol import BLOCKED_MARK
 
 _POLL_SECONDS = 0.5
@@ -30,15 +30,17 @@ _SECONDS_TO_RECOVER = 60.0  # If every rank is still alive this long after a dea
 class JobMonitor:
     """The loop that polls the states of the ranks, prints notices, and decides when to stop the job."""
 
-    def __init__(self, options: Request, scratch: Path, base: Path, notify: Callable[[str], None]) -> None:
+    def __init__(self, options: RecordOptions, scratch: Path, base: Path, notify: Callable[[str], None]) -> None:
         self._options = options
         self._scratch, self._base = scratch, base
         self._notify = notify
-        read_control_flow = functools.lru_cache(4096)(functools.partial(surroundings, base=base))
-        self.rings = RingBufferReader(scratch, base, read_control_flow)
+        cached_reader = functools.lru_cache(4096)(functools.partial(read_control_flow, base=base))
+        self.rings = RingBufferReader(scratch, base, cached_reader)
         self.likely_cause: Callable[[], list[str]] = list
-        self._deadlock_detector = DeadlockDetector(self.rings.new_groups_differ, self.rings.ranks_with_unmatched_calls)
-        self._snapshot = StallSnapshot(scratch, base, read_control_flow)
+        self._deadlock_detector = DeadlockDetector(
+            self.rings.new_groups_differ, self.rings.ranks_with_unmatched_collectives
+        )
+        self._snapshot = StallSnapshot(scratch, base, cached_reader)
         self._stall_detector = StallDetector(options.stall, self._snapshot.with_details)
         self._states: list[RankState] = []
         self.states_before_interruption: list[RankState] = []
@@ -49,7 +51,7 @@ class JobMonitor:
         self._interrupted_at: float | None = None
         self._notices_sent: set[str] = set()
 
-    def wait_for(self, command: SupervisedCommand, after_each_poll: Callable[[], None]) -> Ending | None:
+    def wait_for(self, command: SupervisedCommand, after_each_poll: Callable[[], None]) -> JobEnding | None:
         """Poll the job. Return the reason why it must be stopped, or None if the command exited by itself."""
         self._snapshot.supervisor_pid = command.supervisor_pid
         while True:
@@ -102,7 +104,7 @@ class JobMonitor:
         self._snapshot.last_states.update({state.rank: state for state in states})
         is_ending = bool(self._interrupted_at or self._is_at_step_limit)
         has_stalled = self._stall_detector.update(states, is_ending, detector.is_transferring)
-        if detector.is_complete:
+        if detector.is_proved:
             self._deadlock = list(map(self._snapshot.with_control_flow, states))
             self._deadlocked_at = time.monotonic()
             if reason := self._reason_not_to_kill():
@@ -118,14 +120,16 @@ class JobMonitor:
             self._notify_once(headline, self._stall_detector.stalls[-1].waits)
 
     def _reason_not_to_kill(self) -> str | None:
-        return reprieve(self._states) if self._options.on_deadlock == "end" else "--on-deadlock=report was given"
+        return (
+            reason_not_to_kill(self._states) if self._options.on_deadlock == "end" else "--on-deadlock=report was given"
+        )
 
-    def _reason_to_stop(self) -> Ending | None:
+    def _reason_to_stop(self) -> JobEnding | None:
         if self._options.steps and scratch_folder.has_reached_step_limit(self._scratch):
             self._is_at_step_limit = True
             if scratch_folder.marked_processes(self._scratch, BLOCKED_MARK):
                 return "steps"
-        elif self._deadlock_detector.is_complete and not self._reason_not_to_kill():
+        elif self._deadlock_detector.is_proved and not self._reason_not_to_kill():
             return "deadlock"
         return "timeout" if self._is_past_timeout() else None
 

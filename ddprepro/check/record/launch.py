@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 
 from ddprepro.check.record.job_monitor import JobMonitor
-from ddprepro.check.record.options import Request
+from ddprepro.check.record.options import RecordOptions
 from ddprepro.check.record.pending_writes import wait_for_saves
 from ddprepro.check.record.recorder import Recorder
 from ddprepro.check.record.scratch_folder import has_reached_step_limit, scratch_folder, why_evidence_was_lost
@@ -38,7 +38,7 @@ class LaunchResult:
     recording_problem: str | None  # why the --record folder could not be written to the end
 
 
-def _require_runnable(options: Request) -> None:
+def _require_runnable(options: RecordOptions) -> None:
     name = options.command[0]
     path = os.path.join(options.cwd, name) if options.cwd and "/" in name else name
     if not shutil.which(path, path=options.variables.get("PATH")):
@@ -46,12 +46,12 @@ def _require_runnable(options: Request) -> None:
         raise UsageError(f"the command '{name}' was not found or is not executable{hint}")
 
 
-def _job_environment(options: Request, scratch: Path) -> dict[str, str]:
+def _job_environment(options: RecordOptions, scratch: Path) -> dict[str, str]:
     return with_probe(options.variables) | {
         protocol.FOLDER_VARIABLE: str(scratch),
         protocol.CHECK_VARIABLE: "1",
         protocol.STEPS_VARIABLE: str(options.steps or ""),
-        protocol.RECORDING_VARIABLE: "1" if options.keep_in else "",
+        protocol.RECORDING_VARIABLE: "1" if options.record_folder else "",
         "DDPREPRO_NO_PYTHONPATH": "" if options.variables.get("PYTHONPATH") else "1",
     }
 
@@ -82,7 +82,7 @@ def _with_exit_status(node: Node, command: SupervisedCommand, monitor: JobMonito
 
 
 def launch(
-    options: Request, notify: Callable[[str], None], likely_cause: Callable[[Recording], list[str]]
+    options: RecordOptions, notify: Callable[[str], None], likely_cause: Callable[[Recording], list[str]]
 ) -> LaunchResult:
     """Run the command and record it. `notify` prints a notice, and `likely_cause` explains a hang in that notice."""
     _require_runnable(options)
@@ -96,7 +96,7 @@ def launch(
 
     with scratch_folder() as scratch:
         monitor = JobMonitor(options, scratch, base, notify_masked)
-        recorder = Recorder(scratch, base, options.keep_in, monitor.rings, masker, notify)
+        recorder = Recorder(scratch, base, options.record_folder, monitor.rings, masker, notify)
         monitor.likely_cause = lambda: likely_cause(recorder.read_all(monitor.with_observations(running)))
         recorder.save_if_due(running)
         with SupervisedCommand(options, _job_environment(options, scratch), scratch) as command:

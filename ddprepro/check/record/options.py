@@ -10,7 +10,7 @@ OutputMode = Literal["hidden", "shown", "on_stderr"]
 
 
 @dataclass(frozen=True)
-class Request:
+class RecordOptions:
     """A command to run under the probe, with the options of `api.check`. Invalid options raise UsageError."""
 
     command: list[str]
@@ -20,7 +20,7 @@ class Request:
     timeout: float | None
     stall: float
     on_deadlock: Literal["end", "report"]
-    keep_in: Path | None  # the folder of --record
+    record_folder: Path | None  # the folder of --record
     output: OutputMode
     foreground: bool  # True if the command gets this process's standard input, file descriptors and signals
 

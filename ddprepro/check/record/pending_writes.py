@@ -15,7 +15,7 @@ from ddprepro.check.record.job_processes import descendants, is_resource_tracker
 from ddprepro.check.record.open_files import OpenFile, open_files
 from ddprepro.check.record.scratch_folder import marked_processes
 from ddprepro.probe.protocol import BLOCKED_MARK, IDLE_MARK, LOADER_WORKER_MARK
-from ddprepro.text import printable, some_of
+from ddprepro.text import join_with_limit, printable
 
 POLL_SECONDS = 0.1
 # The job is quiet when its open files and its processes have not changed for one of these times.
@@ -126,6 +126,6 @@ class PendingWrites:
             if not self._has_notified and time.monotonic() - self._started_at > _SECONDS_BEFORE_NOTICE:
                 self._has_notified = True
                 paths = sorted({printable(file.path) for file in self._files})
-                files = some_of(paths, 3) if paths else "any files that its threads or subprocesses are saving"
+                files = join_with_limit(paths, 3) if paths else "any files that its threads or subprocesses are saving"
                 self.notify(f"ddprepro: The job has reached --steps. ddprepro waits until it has written {files}.")
             time.sleep(POLL_SECONDS)

@@ -12,7 +12,7 @@ import psutil
 from ddprepro.check.record.control_flow import enclosing_while_loop, is_polling
 from ddprepro.check.record.rank_discovery import backend_threads
 from ddprepro.evidence.model import RankState
-from ddprepro.evidence.rank_states import LOADER, is_waiting, user_frames
+from ddprepro.evidence.rank_states import IN_DATALOADER, is_waiting, user_frames
 from ddprepro.probe.library_frames import is_library_file
 from ddprepro.probe.protocol import Frame
 
@@ -89,7 +89,7 @@ def classify_activity(state: RankState, stacks: list[list[Frame]], increase: Ker
     changes_lines = len(user_stacks) > 1
     helpers_are_busy = increase.helper_cpu_seconds / state.still_for > _MIN_HELPER_CPU_FRACTION
     if state.progress.accelerated:  # A wait for the GPU uses the CPU, and so do the backend's threads.
-        is_loading = state.inside == LOADER and helpers_are_busy
+        is_loading = state.inside == IN_DATALOADER and helpers_are_busy
         has_many_stacks = len(distinct_stacks) > _MAX_DISTINCT_STACKS_WHILE_WAITING
         return Activity.WORKING if changes_lines or is_loading or has_many_stacks else Activity.IDLE
     if not is_waiting(state) and helpers_are_busy:

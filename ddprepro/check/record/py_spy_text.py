@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ddprepro.check.record.control_flow import surroundings
+from ddprepro.check.record.control_flow import read_control_flow
 from ddprepro.check.record.flight_recorder import rank_in_file_name
 from ddprepro.check.record.py_spy import fetching_frames, frame_with_source
 from ddprepro.evidence.model import RankState
-from ddprepro.evidence.rank_states import LOADER, rank_state_from_stack, without_parent_frames
+from ddprepro.evidence.rank_states import IN_DATALOADER, rank_state_from_stack, without_parent_frames
 from ddprepro.probe.protocol import Frame, Progress
 
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
@@ -85,7 +85,7 @@ def _ranks_from_file_names(processes: list[_DumpedProcess]) -> list[int] | None:
     return ranks if are_ranks and len(set(ranks)) == len(processes) else None
 
 
-def read_stacks(texts: dict[str, str], base: Path) -> tuple[list[RankState], bool]:
+def parse_py_spy_output(texts: dict[str, str], base: Path) -> tuple[list[RankState], bool]:
     """Parse py-spy's output, given by file name. Return the states of the ranks, and whether their numbers are known.
 
     If the numbers are not known, the ranks are numbered in the order of their files and process ids.
@@ -100,11 +100,11 @@ def read_stacks(texts: dict[str, str], base: Path) -> tuple[list[RankState], boo
     states = []
     for rank, process in zip(ranks, rank_processes, strict=True):
         state = rank_state_from_stack(process.stack, rank, max(ranks) + 1, process.pid)
-        if state.inside == LOADER:
+        if state.inside == IN_DATALOADER:
             stacks = [fetching_frames(worker.stack) for worker in workers if worker.parent_pid == process.pid]
             state.workers.extend(filter(None, stacks))
         innermost = process.stack[-1]
         waits_for_gpu = "torch/cuda/" in innermost.file or bool(_GPU_SYNC_CALL.search(innermost.source))
         progress = Progress(accelerated=waits_for_gpu)
-        states.append(replace(state, progress=progress, surroundings=surroundings(state.stack, base)))
+        states.append(replace(state, progress=progress, surroundings=read_control_flow(state.stack, base)))
     return sorted(states, key=lambda state: state.rank), known_ranks is not None

@@ -12,7 +12,7 @@ from pathlib import Path
 from ddprepro.check.record.ring_buffer_reader import RingBufferReader
 from ddprepro.errors import UsageError
 from ddprepro.evidence.collectives import CollectiveTable
-from ddprepro.evidence.events import EventLog, LoggedEvent, read_event, read_published
+from ddprepro.evidence.events import EventLog, LoggedEvent, read_event, read_json_file
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.evidence.storage import RecordingWriter
 from ddprepro.masking import Masker
@@ -54,7 +54,7 @@ class Recorder:
         events: list[LoggedEvent[Event]] = []
         for path in sorted(self.scratch.glob("*.latest")):
             with contextlib.suppress(ValueError):
-                events += filter(None, map(read_event, read_published(path, self.base) or []))
+                events += filter(None, map(read_event, read_json_file(path, self.base) or []))
         self._latest = self.masker.fields(events)
         if with_collectives:
             self._collectives, self._collectives_read_at = self.masker.fields(self.rings.read()), time.monotonic()

@@ -14,11 +14,11 @@ from ddprepro.evidence.collectives import (
     CollectiveRow,
     CollectiveSite,
     CollectiveTable,
-    packed,
+    pack_rows,
 )
-from ddprepro.evidence.events import parse_json, typed
+from ddprepro.evidence.events import parse_json, validate_as
 from ddprepro.evidence.model import ControlFlow
-from ddprepro.probe.collective_ring_buffer import StepCounters, read_calls, read_header
+from ddprepro.probe.collective_ring_buffer import StepCounters, read_entries, read_header
 from ddprepro.probe.protocol import NEW_GROUP, CallSite, Frame, ProcessGroupInfo
 from ddprepro.text import printable
 
@@ -28,7 +28,7 @@ def _read_names_file(path: Path, base: Path) -> Iterator[ProcessGroupInfo | Call
     for line in path.read_bytes().splitlines():
         with contextlib.suppress(ValueError):  # The probe is still writing this line.
             data = parse_json(line, base)
-            yield typed(ProcessGroupInfo, data) if "ring" in data else typed(CallSite, data)
+            yield validate_as(ProcessGroupInfo, data) if "ring" in data else validate_as(CallSite, data)
 
 
 def _parse_arguments(text: bytes) -> CollectiveArguments:
@@ -80,12 +80,12 @@ class RingBufferReader:
             index_by_site_number[site.number] = site_indices[key]
         for group in (record for record in records if isinstance(record, ProcessGroupInfo) and rings.get(record.ring)):
             rows = set()
-            for number, digest, site_number, counters, arguments in read_calls(rings[group.ring]):
+            for number, digest, site_number, counters, arguments in read_entries(rings[group.ring]):
                 site_index = index_by_site_number.get(site_number, 0)
                 argument_index = argument_indices.setdefault(arguments, len(argument_indices))
                 rows.add(CollectiveRow(number, digest, site_index, argument_index, StepCounters(*counters)))
             identity = int(path.suffixes[0][1:]), group.job, group.rank, group.world_size, group.name, group.members
-            table.logs.append(CollectiveLog(*identity, packed(rows), *read_header(rings[group.ring])))
+            table.logs.append(CollectiveLog(*identity, pack_rows(rows), *read_header(rings[group.ring])))
 
     def new_groups_differ(self) -> bool:
         """Return True if the ranks have not all made the same calls of `new_group`."""
@@ -93,7 +93,7 @@ class RingBufferReader:
         digests = {log.rank: _last_digest(CollectiveHistory(log, table)) for log in table.logs if log.name == NEW_GROUP}
         return len({digests.get(log.rank) for log in table.logs}) > 1
 
-    def ranks_with_unmatched_calls(self) -> set[int]:
+    def ranks_with_unmatched_collectives(self) -> set[int]:
         """Return the ranks that have made a collective which another rank of the same process group has not made."""
         table = self.read()
         histories_by_group = defaultdict(list)

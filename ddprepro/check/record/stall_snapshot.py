@@ -12,7 +12,7 @@ from ddprepro.check.record.py_spy import StackUnavailable, main_thread_stack
 from ddprepro.check.record.rank_discovery import rank_pids_under
 from ddprepro.errors import UsageError
 from ddprepro.evidence.model import ControlFlow, RankState
-from ddprepro.evidence.rank_states import LOADER, rank_state_from_stack, read_workers
+from ddprepro.evidence.rank_states import IN_DATALOADER, rank_state_from_stack, read_worker_stacks
 from ddprepro.probe.protocol import Frame
 
 _SECONDS_BETWEEN_PY_SPY_RUNS = 10.0
@@ -37,13 +37,13 @@ class StallSnapshot:
     def with_details(self, states: list[RankState]) -> list[RankState]:
         """Return the states with all details, together with the states of missing ranks, ordered by rank."""
         ranks = {state.rank for state in states}
-        workers = read_workers(self.scratch, self.base)
+        workers = read_worker_stacks(self.scratch, self.base)
         if len(ranks) < states[0].world_size and time.monotonic() - self._py_spy_ran_at > _SECONDS_BETWEEN_PY_SPY_RUNS:
             self._py_spy_states = self._read_missing_ranks(ranks, states[0].world_size)
             self._py_spy_ran_at = time.monotonic()
         missing = [state for state in self._py_spy_states if state.rank not in ranks and psutil.pid_exists(state.pid)]
         return [
-            replace(state, workers=workers.get(state.pid, [])) if state.inside == LOADER else state
+            replace(state, workers=workers.get(state.pid, [])) if state.inside == IN_DATALOADER else state
             for state in sorted(map(self.with_control_flow, states + missing), key=lambda state: state.rank)
         ]
 

@@ -18,7 +18,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddprepro.check.record.options import Request
+from ddprepro.check.record.options import RecordOptions
 from ddprepro.errors import UsageError
 from ddprepro.process.signals import IGNORED_AT_START
 from ddprepro.process.variables import PROBE_FOLDER
@@ -56,7 +56,7 @@ class SupervisedCommand:
     can interrupt the report either.
     """
 
-    def __init__(self, options: Request, variables: dict[str, str], scratch: Path) -> None:
+    def __init__(self, options: RecordOptions, variables: dict[str, str], scratch: Path) -> None:
         self.received_ctrl_c = False
         self._signal_times: dict[int, float] = {}
         self._listener = threading.Thread(target=self._listen_for_signals, daemon=True)
@@ -69,7 +69,9 @@ class SupervisedCommand:
         if options.foreground:
             self._listener.start()
 
-    def _start_supervisor(self, options: Request, variables: dict[str, str], scratch: Path, blocked: list[int]) -> None:
+    def _start_supervisor(
+        self, options: RecordOptions, variables: dict[str, str], scratch: Path, blocked: list[int]
+    ) -> None:
         """Start the supervisor, which starts the command.
 
         The supervisor's command line contains the words of the command, and not the name of ddprepro. So `pkill -f`

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ddprepro.check.replicas.divergence_search import is_data_parallel
-from ddprepro.check.replicas.group_by_model import by_model_and_step
+from ddprepro.check.replicas.group_by_model import events_by_model_and_step
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import BufferChecksums, Frame
 
@@ -16,7 +16,7 @@ def differing_buffers(recording: Recording, is_broadcast: bool) -> Iterator[tupl
 
     `is_broadcast` selects either the models whose buffers DDP broadcasts, or all other models.
     """
-    for steps in by_model_and_step(recording, BufferChecksums).values():
+    for steps in events_by_model_and_step(recording, BufferChecksums).values():
         if steps[0][0].is_broadcast != is_broadcast or not is_data_parallel(recording, steps[0][0]):
             continue
         differing_steps = Counter(

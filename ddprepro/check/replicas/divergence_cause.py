@@ -9,7 +9,7 @@ from ddprepro.check.replicas.group_by_model import model_key
 from ddprepro.check.replicas.weight_diff import ReplicaPair
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.probe.protocol import Frame, StepInputs, WeightChecksums
-from ddprepro.text import some_of
+from ddprepro.text import join_with_limit
 
 DivergenceCause = Literal["outside_ddp", "unreduced", "changed_after_reduction", "fewer_steps", "weights", "state"]
 _MAX_MOMENTUM_STEPS = 128  # After more steps than this, the momentum may no longer show an earlier gradient.
@@ -139,7 +139,10 @@ class Divergence:
 
     def describe(self) -> list[str]:
         """Return lines of evidence that say which parameters differ, by how much, and since when."""
-        lines = [f"Parameters that differ: {some_of(self.pair.differing_names)}", self.pair.describe_difference()]
+        lines = [
+            f"Parameters that differ: {join_with_limit(self.pair.differing_names)}",
+            self.pair.describe_difference(),
+        ]
         if self.last_equal_step and not self.is_step_known:
             lines.append(f"They still agreed after step {self.last_equal_step}, the previous step that was checked.")
         return lines

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ddprepro.check.replicas.divergence_cause import Divergence, step_inputs
-from ddprepro.check.replicas.group_by_model import by_model_and_step, model_key
+from ddprepro.check.replicas.group_by_model import events_by_model_and_step, model_key
 from ddprepro.check.replicas.unwrapped_models import why_divergence_may_be_intended
 from ddprepro.check.replicas.weight_diff import ReplicaPair, layouts_by_number, parameter_names
 from ddprepro.evidence.recording import Recording, cached_per_recording
 from ddprepro.probe.protocol import ModelEvent, ParameterLayout, ParametersRecreated, WeightChecksums
-from ddprepro.text import some_of
+from ddprepro.text import join_with_limit
 
 CheckedSteps = list[list[WeightChecksums]]  # One model's weights: a list for each checked step, with an item per rank.
 _MAX_GRADUAL_GROWTH = 16  # A difference that grows by a larger factor between two checked steps has a new cause.
@@ -102,7 +102,7 @@ def _compare_replicas(recording: Recording, steps: CheckedSteps) -> ReplicaHisto
     if not (divergence and divergence.is_unwrapped):
         return ReplicaHistory(steps, divergence)
     if _may_be_model_parallel(steps, divergence):
-        names = some_of(divergence.pair.differing_names, 3)
+        names = join_with_limit(divergence.pair.differing_names, 3)
         reason = f"the unwrapped parameters that differ ({names}) may be tensor-parallel shards or pipeline stages"
         return ReplicaHistory(steps, skip_reason=reason)
     return ReplicaHistory(steps, divergence, advice_reason=why_divergence_may_be_intended(recording, divergence, steps))
@@ -112,10 +112,10 @@ def _compare_replicas(recording: Recording, steps: CheckedSteps) -> ReplicaHisto
 def _checked_steps_by_model(recording: Recording) -> list[CheckedSteps]:
     """Return each model's checked steps that can be decoded. Models whose parameters were recreated are left out."""
     layouts = layouts_by_number(recording)
-    recreated = set(map(model_key, recording.of(ParametersRecreated)))
+    recreated = set(map(model_key, recording.events_of(ParametersRecreated)))
     return [
         [ranks for ranks in steps if all(weights.layout in layouts for weights in ranks)]
-        for model, steps in by_model_and_step(recording, WeightChecksums).items()
+        for model, steps in events_by_model_and_step(recording, WeightChecksums).items()
         if model not in recreated
     ]
 
@@ -142,7 +142,7 @@ def find_divergences(recording: Recording) -> list[Divergence]:
     return divergences
 
 
-def settings_compared(recording: Recording) -> list[CheckedSteps]:
+def hyperparameter_comparisons(recording: Recording) -> list[CheckedSteps]:
     """Return the checked steps of each model whose ranks should use the same hyperparameters.
 
     These are the FSDP models, and the replicated models that have no reason to differ.
@@ -153,18 +153,18 @@ def settings_compared(recording: Recording) -> list[CheckedSteps]:
     return [steps for steps in replicated + sharded if steps[0][0].inputs]
 
 
-def steps_compared(recording: Recording) -> int:
+def count_compared_steps(recording: Recording) -> int:
     """Return the number of steps at which the replicas of at least one model were compared."""
     histories = replica_histories(recording)
     return len({ranks[0].step for history in histories if not history.skip_reason for ranks in history.steps})
 
 
-def left_uncompared(recording: Recording) -> Iterator[str]:
+def why_parameters_not_compared(recording: Recording) -> Iterator[str]:
     """Yield a sentence for each reason why a model's parameters were not compared between the ranks."""
     reasons = [history.skip_reason for history in replica_histories(recording) if history.skip_reason]
-    if any(weights.ddp.kind == "fsdp" for weights in recording.of(WeightChecksums)):
+    if any(weights.ddp.kind == "fsdp" for weights in recording.events_of(WeightChecksums)):
         reasons.append("each rank holds only its own FSDP shard of them")
-    subject = "Some parameters" if steps_compared(recording) else "Parameters"
+    subject = "Some parameters" if count_compared_steps(recording) else "Parameters"
     return (f"{subject} were not compared, because {reason}." for reason in reasons)
 
 

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
-from ddprepro.evidence.events import E, LoggedEvent
+from ddprepro.evidence.events import EventT, LoggedEvent
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import (
     BufferChecksums,
@@ -23,14 +23,20 @@ ModelEventT = TypeVar("ModelEventT", bound=ModelEvent)
 StepEventT = TypeVar("StepEventT", WeightChecksums, RngStates, BufferChecksums)
 
 
-def first_job_events(recording: Recording, event_type: type[E]) -> list[tuple[int, LoggedEvent[E]]]:
+def first_job_events(recording: Recording, event_type: type[EventT]) -> list[tuple[int, LoggedEvent[EventT]]]:
     """Return the events of one type as (rank, event) pairs.
 
     A command may run several jobs, one after another. Only the first process that had each rank is included.
     """
-    origins = {logged.event.rank: logged.origin for logged in reversed(recording.seen(ProcessGroupInitialized))}
+    origins = {
+        logged.event.rank: logged.process_key for logged in reversed(recording.logged_events(ProcessGroupInitialized))
+    }
     ranks = {origin: rank for rank, origin in origins.items()}
-    return [(ranks[logged.origin], logged) for logged in recording.seen(event_type) if logged.origin in ranks]
+    return [
+        (ranks[logged.process_key], logged)
+        for logged in recording.logged_events(event_type)
+        if logged.process_key in ranks
+    ]
 
 
 def model_key(event: ModelEvent) -> str:
@@ -53,7 +59,7 @@ def events_by_model(
     return [[by_rank[rank] for rank in sorted(by_rank)] for by_rank in groups.values() if len(by_rank) > 1]
 
 
-def by_model_and_step(recording: Recording, event_type: type[StepEventT]) -> dict[str, list[list[StepEventT]]]:
+def events_by_model_and_step(recording: Recording, event_type: type[StepEventT]) -> dict[str, list[list[StepEventT]]]:
     """Return, for each model, the ranks' events at each step that at least two ranks recorded, earliest step first."""
     by_model: dict[str, list[list[StepEventT]]] = defaultdict(list)
     groups = events_by_model(recording, event_type, split_by=lambda logged: logged.event.step)
@@ -62,6 +68,6 @@ def by_model_and_step(recording: Recording, event_type: type[StepEventT]) -> dic
     return by_model
 
 
-def sampled_passes(recording: Recording) -> list[LoggedEvent[TrainingEpoch]]:
+def distributed_sampler_epochs(recording: Recording) -> list[LoggedEvent[TrainingEpoch]]:
     """Return the training epochs whose DataLoader used a plain DistributedSampler."""
-    return [logged for logged in recording.seen(TrainingEpoch) if logged.event.sampler]
+    return [logged for logged in recording.logged_events(TrainingEpoch) if logged.event.sampler]

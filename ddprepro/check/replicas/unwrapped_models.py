@@ -13,8 +13,8 @@ from ddprepro.probe.protocol import DdpCreated, FileSaved, ParameterLayout, Trai
 @cached_per_recording
 def has_wrapped_model(recording: Recording) -> bool:
     """Return True if the job built a DDP model or trained an FSDP model."""
-    has_fsdp = any(weights.ddp.kind == "fsdp" for weights in recording.of(WeightChecksums))
-    return has_fsdp or bool(recording.of(DdpCreated))
+    has_fsdp = any(weights.ddp.kind == "fsdp" for weights in recording.events_of(WeightChecksums))
+    return has_fsdp or bool(recording.events_of(DdpCreated))
 
 
 def _checkpoints_by_rank(recording: Recording, layout: ParameterLayout) -> dict[int, set[str]]:
@@ -39,7 +39,7 @@ def _is_saved_as_ensemble(recording: Recording, layout: ParameterLayout) -> bool
     A job that also saves a wrapped model on each rank does so even when the replicas are equal.
     """
     layouts = layouts_by_number(recording)
-    wrapped = {weights.layout for weights in recording.of(WeightChecksums) if weights.ddp.kind != "loose"}
+    wrapped = {weights.layout for weights in recording.events_of(WeightChecksums) if weights.ddp.kind != "loose"}
     saves_everything = any(_is_saved_per_rank(recording, layouts[number]) for number in wrapped & layouts.keys())
     return _is_saved_per_rank(recording, layout) and not saves_everything
 
@@ -52,7 +52,7 @@ def _is_inner_loop_copy(recording: Recording, divergence: Divergence) -> bool:
     """Return True if the model is one of several short-lived copies, whose results the job may combine."""
     pair = divergence.pair
     numbers = {number for number, layout in layouts_by_number(recording).items() if layout.sizes == pair.layout.sizes}
-    same_shape = [weights for weights in recording.of(WeightChecksums) if weights.layout in numbers]
+    same_shape = [weights for weights in recording.events_of(WeightChecksums) if weights.layout in numbers]
     has_other_copies = any(model_key(weights) != divergence.model for weights in same_shape)
     if pair.layout.is_copy and (has_other_copies or not _ran_to_the_end(recording)):
         return True
@@ -66,7 +66,7 @@ def _is_inner_loop_copy(recording: Recording, divergence: Divergence) -> bool:
 
 def _looks_data_parallel(recording: Recording, divergence: Divergence) -> bool:
     """Return True if the samplers, initial weights or checkpoints show that the ranks should train one model."""
-    epochs = recording.of(TrainingEpoch)
+    epochs = recording.events_of(TrainingEpoch)
     if any(sampler.replicas > 1 for epoch in epochs for sampler in (epoch.sampler, epoch.inner_sampler) if sampler):
         return True
     starts_equal = divergence.last_equal_step > 0 or not divergence.differing_before_step

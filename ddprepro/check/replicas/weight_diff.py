@@ -38,7 +38,7 @@ def unpack(format_code: str, encoded: str) -> list[Any]:
 @cached_per_recording
 def layouts_by_number(recording: Recording) -> dict[int, ParameterLayout]:
     """Return the recorded parameter layouts. One may be missing, because a full disk can corrupt a line of the log."""
-    return {layout.number: layout for layout in recording.of(ParameterLayout)}
+    return {layout.number: layout for layout in recording.events_of(ParameterLayout)}
 
 
 def parameter_names(layout: ParameterLayout) -> list[str]:

@@ -5,9 +5,9 @@ import importlib
 import pkgutil
 from typing import get_args
 
-from ddprepro.catalog.selection import as_id
+from ddprepro.catalog.selection import normalize_id
 from ddprepro.check.rule import Rule, RuleKind
-from ddprepro.errors import UsageError, suggestion
+from ddprepro.errors import UsageError, did_you_mean
 
 
 @functools.cache
@@ -20,9 +20,9 @@ def all_rules() -> list[Rule]:
 def find_rule(name: str) -> Rule:
     """Return the rule with this name, or raise a UsageError that suggests what the user may have meant."""
     rules = {rule.id: rule for rule in all_rules()}
-    if as_id(name) in rules:
-        return rules[as_id(name)]
-    if rules_of_case := [rule.id for rule in rules.values() if as_id(name) in rule.cases]:
+    if normalize_id(name) in rules:
+        return rules[normalize_id(name)]
+    if rules_of_case := [rule.id for rule in rules.values() if normalize_id(name) in rule.cases]:
         raise UsageError(f"{name} is a case, not a rule; give the rule that finds it: {' or '.join(rules_of_case)}")
-    hint = suggestion(as_id(name), rules) or f"; the rules are: {', '.join(rules)}"
+    hint = did_you_mean(normalize_id(name), rules) or f"; the rules are: {', '.join(rules)}"
     raise UsageError(f"unknown rule '{name}'{hint}")

@@ -11,16 +11,16 @@ from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import BufferOverwritten
-from ddprepro.text import some_of
+from ddprepro.text import join_with_limit
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
     names_by_location: dict[str | None, set[str]] = {}
-    for event in recording.of(BufferOverwritten):
+    for event in recording.events_of(BufferOverwritten):
         names_by_location.setdefault(location_of(event.position), set()).add(event.name)
     for location, names in names_by_location.items():
         message = "This forward pass overwrote a buffer that an earlier one had saved, and backward used the new value."
-        evidence = [f"Buffers that DDP overwrote with rank 0's values: {some_of(sorted(names))}"]
+        evidence = [f"Buffers that DDP overwrote with rank 0's values: {join_with_limit(sorted(names))}"]
         yield RuleResult(message, location, evidence, "double_forward_buffer")
 
 
@@ -30,7 +30,7 @@ RULE = Rule(
     title="DDP overwrote a buffer between a forward pass and its backward pass",
     explanation=__doc__ or "",
     checks="buffers saved for backward",
-    needs=required_evidence.BUFFERS,
+    needs=required_evidence.BUFFER_BROADCASTS,
     cases=("double_forward_buffer",),
     example="""\
 buffer_overwritten at train.py:60

@@ -12,13 +12,13 @@ from ddprepro.check.replicas.buffer_diff import differing_buffers
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
-from ddprepro.text import some_of
+from ddprepro.text import join_with_limit
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
     for names, position in differing_buffers(recording, is_broadcast=True):
         message = "Each rank updates a buffer differently, and DDP then overwrites it with rank 0's value."
-        evidence = [f"Buffers that keep only rank 0's updates: {some_of(names)}"]
+        evidence = [f"Buffers that keep only rank 0's updates: {join_with_limit(names)}"]
         yield RuleResult(message, location_of(position), evidence, "unreduced_buffer")
 
 

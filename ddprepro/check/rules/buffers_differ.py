@@ -12,13 +12,13 @@ from ddprepro.check.replicas.buffer_diff import differing_buffers
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
-from ddprepro.text import some_of
+from ddprepro.text import join_with_limit
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
     for names, position in differing_buffers(recording, is_broadcast=False):
         message = "Each rank updates a buffer differently, and nothing synchronizes it between the ranks."
-        yield RuleResult(message, location_of(position), [f"Buffers that differ: {some_of(names)}"])
+        yield RuleResult(message, location_of(position), [f"Buffers that differ: {join_with_limit(names)}"])
 
 
 RULE = Rule(

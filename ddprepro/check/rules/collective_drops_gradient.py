@@ -38,7 +38,7 @@ def _result_for(event: GradientDropped) -> RuleResult:
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    yield from {result.location: result for result in map(_result_for, recording.of(GradientDropped))}.values()
+    yield from {result.location: result for result in map(_result_for, recording.events_of(GradientDropped))}.values()
 
 
 RULE = Rule(
@@ -47,7 +47,7 @@ RULE = Rule(
     title="The loss uses the result of a collective that autograd does not track",
     explanation=__doc__ or "",
     checks="collectives in the loss",
-    needs=required_evidence.GRAPHS,
+    needs=required_evidence.AUTOGRAD_GRAPHS,
     cases=("all_reduce_in_loss",),
     example="""\
 collective_drops_gradient at train.py:14

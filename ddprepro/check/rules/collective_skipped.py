@@ -11,7 +11,7 @@ from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.rank_states import is_in_training_step, is_point_to_point
 from ddprepro.evidence.recording import Recording
-from ddprepro.text import name_ranks
+from ddprepro.text import format_ranks
 
 
 def _explain_new_group(mismatch: Mismatch) -> tuple[str, str, str | None]:
@@ -88,7 +88,7 @@ def _explain(desync: Desync) -> RuleResult | None:
     if result := _explain_evaluation(desync) or _explain_rank_condition(desync):
         return result
     if desync.unlocated_ranks:
-        reason = f"This collective was skipped on {name_ranks(desync.unlocated_ranks)}, or not yet reached there."
+        reason = f"This collective was skipped on {format_ranks(desync.unlocated_ranks)}, or not yet reached there."
         return desync.to_result(desync.states[0].frame.location, reason)
     for callers in desync.rank_sets[:8]:
         if desync.mismatch and (skip_reason := _reason_others_skip(callers, desync, desync.mismatch)):
@@ -123,7 +123,7 @@ If the ranks' `new_group` calls differ but the job finishes, this rule only give
 Every rank must call each collective the same number of times. To evaluate on only some ranks, call `model.module`,
 which bypasses DDP's collectives.""",
     checks="collective mismatches",
-    needs=required_evidence.CALLS,
+    needs=required_evidence.COLLECTIVES,
     supersedes=(*GENERIC_HANG_RULES, "collectives_differ", "loop_left_early"),
     cases=("rank0_only_collective", "rank0_validation", "new_group_members_only"),
     example="""\

@@ -18,7 +18,7 @@ from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.collectives import Collective
 from ddprepro.evidence.rank_states import is_in_training_step
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.library_frames import WRAPPERS_CALLS
+from ddprepro.probe.library_frames import DDP_AND_FSDP_CALLS
 
 _MAX_LOOP_KEYS = 64
 _MAX_SILENT_RESULTS = 5
@@ -102,7 +102,9 @@ def _explain_arguments(pair: _CollectivePair) -> tuple[str, str | None] | None:
         return pair.contrast("reduce operation", ours.reduce, theirs.reduce), None
     if ours.size != theirs.size:
         sizes = (ours.shape, theirs.shape) if ours.shape != theirs.shape else (f"{ours.size} bytes", theirs.size)
-        return pair.contrast("size", *sizes), None if pair.ours.site.via in WRAPPERS_CALLS else "collective_mismatch"
+        return pair.contrast(
+            "size", *sizes
+        ), None if pair.ours.site.via in DDP_AND_FSDP_CALLS else "collective_mismatch"
     return None
 
 
@@ -190,7 +192,7 @@ rule only gives advice where correct code can look the same: swapped lines, a lo
 a different shape of the same size, or a tensor that is sent as raw bytes.""",
     fix="Call the same collectives in the same order on all ranks, with equal size, dtype, reduce operation and root.",
     checks="collective mismatches",
-    needs=required_evidence.CALLS,
+    needs=required_evidence.COLLECTIVES,
     supersedes=GENERIC_HANG_RULES,
     cases=("collective_mismatch", "collective_dtype", "collective_order"),
     example="""\

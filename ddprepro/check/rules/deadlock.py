@@ -42,7 +42,7 @@ stalled in this state. The finding gives each rank's call and line. This rule ap
 not show the cause, as with `send` and `recv`, or under `attach`. Under `check`, `wait()` on the handle of an
 asynchronous call counts as a distributed call. `attach` cannot tell it from any other native `wait()`.""",
     checks="deadlock",
-    needs=required_evidence.PROOF,
+    needs=required_evidence.DEADLOCK_PROOF,
     supersedes=("stalled", "time_limit_passed"),
     example="""\
 deadlock at train.py:13

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
 from ddprepro.check.replicas.divergence_cause import Divergence, step_inputs
-from ddprepro.check.replicas.divergence_search import CheckedSteps, find_divergences, settings_compared
+from ddprepro.check.replicas.divergence_search import CheckedSteps, find_divergences, hyperparameter_comparisons
 from ddprepro.check.replicas.group_by_model import model_key
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import CLIPPING_FACTOR, Hyperparameter, WeightChecksums
-from ddprepro.text import some_of
+from ddprepro.text import join_with_limit
 
 _CLIPPING_FIX = "Clip the DTensor parameters themselves, or all-reduce the squared norm before you use it."
 
@@ -39,7 +39,7 @@ def _describe_value(weights: WeightChecksums, name: str) -> str:
     hyperparameter = step_inputs(weights).settings[name]
     label = "gradient clipping factor" if name == CLIPPING_FACTOR else name
     where = f", set at {hyperparameter.set_at.location}" if hyperparameter.set_at else ""
-    return f"Rank {weights.ddp.rank}: {label} = {some_of(hyperparameter.values)}{where}"
+    return f"Rank {weights.ddp.rank}: {label} = {join_with_limit(hyperparameter.values)}{where}"
 
 
 def _time_set(value: Hyperparameter) -> tuple[int, bool, int]:
@@ -58,7 +58,7 @@ def _report_earlier_difference(divergence: Divergence) -> RuleResult:
 
 def find(recording: Recording) -> Iterator[RuleResult]:
     divergences = {divergence.model: divergence for divergence in find_divergences(recording)}
-    differences = list(filter(None, map(_first_difference, settings_compared(recording))))
+    differences = list(filter(None, map(_first_difference, hyperparameter_comparisons(recording))))
     explained_models = {model_key(first) for first, _, _ in differences}
     for model, divergence in divergences.items():
         if model not in explained_models and not divergence.cause and not divergence.has_equal_lr_history:
@@ -88,7 +88,7 @@ RULE = Rule(
     explanation=__doc__ or "",
     fix="Set the same value on every rank. If it depends on a loss or a count, all-reduce that number first.",
     checks="optimizer hyperparameters",
-    needs=required_evidence.SETTINGS,
+    needs=required_evidence.HYPERPARAMETERS,
     supersedes=("parameters_differ",),
     cases=("scheduler_per_rank",),
     example="""\

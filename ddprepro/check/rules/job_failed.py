@@ -37,7 +37,7 @@ def _stderr_input(node: Node, recorded_exit: ProcessExit | None) -> StderrInput:
 
 def _first_cuda_use(recording: Recording, node: int, message: str) -> list[str]:
     """Return a sentence that says where the parent process first used CUDA, if the error is about CUDA after a fork."""
-    uses = [logged for logged in recording.seen(CudaUsed) if logged.node == node]
+    uses = [logged for logged in recording.logged_events(CudaUsed) if logged.node == node]
     if not uses or not any(words in message for words in _CUDA_FORK_MESSAGES):
         return []
     in_parent = [logged.event for logged in uses if logged.pid == uses[0].pid]
@@ -54,14 +54,18 @@ def _report_failure(recording: Recording, failure: Failure) -> RuleResult:
             label = "a rank" if process.rank is None else "rank {}"
             recorded_exit = ProcessExit(describe_returncode(process.returncode), label, process.rank, failed_first=True)
         message = failure.describe()
-        return RuleResult(f"{message[0].upper()}{message[1:]}.", None, to_recognise=_stderr_input(node, recorded_exit))
-    if failure.after_effect:
-        evidence = [failure.after_effect.advice()]
-        return RuleResult(failure.describe(), failure.location, evidence, to_recognise=_stderr_input(node, None))
-    traceback = "".join(["Traceback (most recent call last):\n", *raised.route(), f"{raised.type}: {raised.message}\n"])
+        return RuleResult(
+            f"{message[0].upper()}{message[1:]}.", None, signature_input=_stderr_input(node, recorded_exit)
+        )
+    if failure.secondary_error:
+        evidence = [failure.secondary_error.advice()]
+        return RuleResult(failure.describe(), failure.location, evidence, signature_input=_stderr_input(node, None))
+    traceback = "".join(
+        ["Traceback (most recent call last):\n", *raised.formatted_frames(), f"{raised.type}: {raised.message}\n"]
+    )
     evidence = _first_cuda_use(recording, process.node, raised.message)
-    texts = SignatureInput([traceback, node.stderr], otherwise=[])
-    return RuleResult(failure.describe(), failure.location, evidence, to_recognise=texts)
+    texts = SignatureInput([traceback, node.stderr], fallback_evidence=[])
+    return RuleResult(failure.describe(), failure.location, evidence, signature_input=texts)
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
@@ -71,7 +75,7 @@ def find(recording: Recording) -> Iterator[RuleResult]:
     elif node.ending == "exit" and node.returncode and not probe_error(recording):
         killed = ProcessExit(describe_returncode(node.returncode), "the command", None, failed_first=False)
         stderr = _stderr_input(node, killed if node.returncode < 0 else None)
-        yield RuleResult(f"The command {describe_exit(node.returncode)}.", None, to_recognise=stderr)
+        yield RuleResult(f"The command {describe_exit(node.returncode)}.", None, signature_input=stderr)
 
 
 RULE = Rule(

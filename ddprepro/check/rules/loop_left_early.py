@@ -10,7 +10,7 @@ from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import is_in_training_step, is_past, is_point_to_point
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import OptimizerStepped
-from ddprepro.text import some_of
+from ddprepro.text import join_with_limit
 
 
 def _has_left_loop(state: RankState, waiting: RankState, recording: Recording) -> bool:
@@ -22,7 +22,7 @@ def _has_left_loop(state: RankState, waiting: RankState, recording: Recording) -
     if recording.is_attached:
         has_trained = is_past(state, waiting)
     else:
-        has_trained = any(logged.pid == state.pid for logged in recording.seen(OptimizerStepped))
+        has_trained = any(logged.pid == state.pid for logged in recording.logged_events(OptimizerStepped))
     is_outside = bool(waiting_flow.loops) and waiting_flow.loops[-1] not in flow.loops
     return has_trained and is_outside and set(flow.conditions) <= set(waiting_flow.conditions)
 
@@ -38,18 +38,20 @@ def _explain(finished: RankSet, waiting: RankState, desync: Desync) -> RuleResul
     may_skip = bool(flow.skips) and not (finished.side and ours.batches)
     candidates = {
         "had less data": may_lack_data,
-        f"stopped at {some_of(flow.exits)}": bool(flow.exits),
-        f"skipped a step at {some_of(flow.skips)}": may_skip,
-        f"started the loop at {some_of(flow.resumable)} from a later index": bool(flow.resumable),
+        f"stopped at {join_with_limit(flow.exits)}": bool(flow.exits),
+        f"skipped a step at {join_with_limit(flow.skips)}": may_skip,
+        f"started the loop at {join_with_limit(flow.resumable)} from a later index": bool(flow.resumable),
     }
     causes = [cause for cause, is_possible in candidates.items() if is_possible]
     if flow.rank_exits and not may_skip:
-        reason = f"{summary} A rank-dependent condition guards the loop's exit at {some_of(flow.rank_exits)}."
+        reason = f"{summary} A rank-dependent condition guards the loop's exit at {join_with_limit(flow.rank_exits)}."
         return desync.to_result(flow.rank_exits[0], reason, "early_stop_one_rank")
     peer_is_further = theirs.exhausted or (theirs.batches or 0) > (ours.batches or 0)
     peer_is_in_later_epoch = bool(finished.side and ours.exhausted and theirs.whole_pass == ours.whole_pass)
     if len(causes) == 1 and flow.exits and (peer_is_further or peer_is_in_later_epoch or has_fixed_length):
-        reason = f"{summary} A lack of data was not the cause. The loop can exit early at {some_of(flow.exits)}."
+        reason = (
+            f"{summary} A lack of data was not the cause. The loop can exit early at {join_with_limit(flow.exits)}."
+        )
         return desync.to_result(flow.exits[0], reason, "early_stop_one_rank")
     # A rank that has left several nested loops may instead have run fewer iterations of an outer one.
     loops_left = set(flow.loops) - set(finished.state.surroundings.loops) - set(flow.counted)
@@ -87,7 +89,7 @@ exit the loop or skip the step. If several reasons are possible, the finding lis
 Every rank must take the same number of steps. Give each rank the same number of batches, and make all ranks agree on
 any decision to skip a step or to stop.""",
     checks="collective mismatches",
-    needs=required_evidence.CALLS,
+    needs=required_evidence.COLLECTIVES,
     supersedes=(*GENERIC_HANG_RULES, "collectives_differ"),
     cases=("uneven_inputs", "early_stop_one_rank"),
     example="""\

@@ -20,7 +20,7 @@ from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import NonFinite, WeightChecksums
-from ddprepro.text import name_ranks, some_of
+from ddprepro.text import format_ranks, join_with_limit
 
 _TENSOR_DESCRIPTIONS = {  # in the order in which a step computes them
     "input": "an input of the model",
@@ -68,7 +68,7 @@ def find(recording: Recording) -> Iterator[RuleResult]:
     if not (non_finite := _first_non_finite_weights(recording)):
         return
     weights, names, last_finite = non_finite
-    evidence = [f"Parameters that are not finite: {some_of(names)}"]
+    evidence = [f"Parameters that are not finite: {join_with_limit(names)}"]
     position = weights.position
     sources = _first_non_finite_tensors(recording, last_finite, weights.step)
     if sources and len(sources) == weights.ddp.size and sources[0].step > last_finite + 1:
@@ -76,7 +76,7 @@ def find(recording: Recording) -> Iterator[RuleResult]:
         everywhere = f"By step {sources[0].step}, NaN or infinity had reached every rank."
         evidence.append(f"They were finite after step {last_finite}. {everywhere}")
     elif sources:
-        ranks = name_ranks(source.ddp.rank for source in sources)
+        ranks = format_ranks(source.ddp.rank for source in sources)
         tensor = _TENSOR_DESCRIPTIONS[sources[0].what]
         evidence.append(f"NaN or infinity first appeared on {ranks} in step {sources[0].step}, in {tensor}.")
         position = sources[0].position or position
@@ -91,7 +91,7 @@ RULE = Rule(
     title="The weights contain NaN or infinity",
     explanation=__doc__ or "",
     checks="non-finite values",
-    needs=required_evidence.FINITE,
+    needs=required_evidence.LOSSES_AND_PARAMETERS,
     example="""\
 non_finite at train.py:11
   The weights contain NaN or infinity after step 3.

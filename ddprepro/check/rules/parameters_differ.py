@@ -13,12 +13,12 @@ from ddprepro.check.replicas.divergence_search import find_divergences
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.recording import Recording
-from ddprepro.text import some_of
+from ddprepro.text import join_with_limit
 
 
 def _describe_step_inputs(divergence: Divergence) -> Iterator[str]:
     if divergence.differing_gradients:
-        yield f"Gradients that also differ in this step: {some_of(divergence.differing_gradients)}"
+        yield f"Gradients that also differ in this step: {join_with_limit(divergence.differing_gradients)}"
     elif divergence.differing_before_step:
         yield "The parameters already differed before this step."
     elif all(inputs.before and inputs.gradients for inputs in divergence.inputs):
@@ -36,7 +36,7 @@ RULE = Rule(
     title="The ranks' parameters differ, and the cause is unknown",
     explanation=__doc__ or "",
     checks="parameters across ranks",
-    needs=required_evidence.WEIGHTS,
+    needs=required_evidence.REPLICAS,
     example="""\
 parameters_differ at train.py:12
   The parameters of ranks 0 and 1 differ after step 3.

@@ -28,7 +28,7 @@ from ddprepro.check.replicas.weight_diff import parameter_names
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
-from ddprepro.text import some_of
+from ddprepro.text import join_with_limit
 
 _ADVICE_FIX = (
     "If each rank is meant to train its own model, pass `--ignore parameters_outside_ddp`. "
@@ -63,7 +63,7 @@ def _report_without_wrapper(divergence: Divergence, *others: Divergence) -> Rule
         reasons.append("The program all-reduces a tensor of their size, but the step did not use the result.")
     locations = {location_of(other.pair.first.built_at) for other in others} - {location_of(built_at)}
     if other_locations := sorted(filter(None, locations)):
-        reasons.append(f"The same is true of the optimizers built at {some_of(other_locations)}.")
+        reasons.append(f"The same is true of the optimizers built at {join_with_limit(other_locations)}.")
     return replace(divergence.as_result(built_at, *reasons), subject=None)
 
 
@@ -88,7 +88,7 @@ RULE = Rule(
     explanation=__doc__ or "",
     fix="Wrap the model in `DistributedDataParallel` on every code path, or average its gradients before each step.",
     checks="parameters across ranks",
-    needs=required_evidence.WEIGHTS,
+    needs=required_evidence.REPLICAS,
     supersedes=("parameters_differ", "gradients_not_averaged", "hyperparameters_differ"),
     cases=("late_parameters", "unwrapped_parameters"),
     example="""\

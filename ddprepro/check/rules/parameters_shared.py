@@ -13,7 +13,7 @@ from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import SharedStorage
-from ddprepro.text import name_ranks, some_of
+from ddprepro.text import format_ranks, join_with_limit
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
@@ -22,9 +22,9 @@ def find(recording: Recording) -> Iterator[RuleResult]:
         rank_counts = Counter(memory for event in events for memory in set(event.memory.values()))
         shared = {name: None for event in events for name, memory in event.memory.items() if rank_counts[memory] > 1}
         if shared:
-            ranks = name_ranks(event.ddp.rank for event in events if shared.keys() & event.memory.keys())
+            ranks = format_ranks(event.ddp.rank for event in events if shared.keys() & event.memory.keys())
             message = f"The parameters of {ranks} are in the same memory, so each update is applied once per rank."
-            evidence = [f"Parameters in shared memory: {some_of(list(shared))}"]
+            evidence = [f"Parameters in shared memory: {join_with_limit(list(shared))}"]
             location = location_of(events[0].position)
             yield RuleResult(message, location, evidence, "shared_model_args", subject=model_key(events[0]))
 
@@ -35,7 +35,7 @@ RULE = Rule(
     title="Several ranks train parameters that are in the same memory",
     explanation=__doc__ or "",
     checks="shared parameter memory",
-    needs=required_evidence.STORAGE,
+    needs=required_evidence.PARAMETER_MEMORY,
     supersedes=("parameters_differ", "state_differs_before_step"),
     cases=("shared_model_args",),
     example="""\

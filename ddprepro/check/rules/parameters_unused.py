@@ -12,15 +12,15 @@ from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import UnusedParameters
-from ddprepro.text import some_of
+from ddprepro.text import join_with_limit
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
     failure = first_failure(recording)
-    events = recording.seen(UnusedParameters)
-    if failure and any(logged.origin == (failure.process.node, failure.process.pid) for logged in events):
+    events = recording.logged_events(UnusedParameters)
+    if failure and any(logged.process_key == (failure.process.node, failure.process.pid) for logged in events):
         names = list(dict.fromkeys(name for logged in events for name in logged.event.names))
-        evidence = [f"Parameters that got no gradient: {some_of(names, 20)}"] if names else []
+        evidence = [f"Parameters that got no gradient: {join_with_limit(names, 20)}"] if names else []
         if any(logged.event.searched for logged in events):
             reason = "find_unused_parameters is on, so the forward pass used them, but backward did not reach them."
             yield RuleResult(failure.describe(), failure.location, [*evidence, reason])

@@ -7,19 +7,19 @@ from ddprepro.check.first_failure import first_failure
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.recording import Recording
-from ddprepro.text import name_ranks
+from ddprepro.text import format_ranks
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
     """Yield a result if a rank lost its peer. If the command ran several jobs, the exits may be from an earlier one."""
     failure = first_failure(recording)
-    if not (failure and failure.process.role == "rank" and failure.after_effect):
+    if not (failure and failure.process.role == "rank" and failure.secondary_error):
         return
-    processes = [process for process in recording.processes if process.world_size and not process.replaced]
+    processes = [process for process in recording.processes if process.world_size and not process.was_restarted]
     finished = [process.rank for process in processes if process.rank is not None and process.returncode == 0]
     is_single_job = len({process.rank for process in processes}) == len(processes)
-    if finished and is_single_job and failure.after_effect.id == "peer_gone":
-        reason = f"{name_ranks(finished).capitalize()} exited with status 0 while this rank was still communicating."
+    if finished and is_single_job and failure.secondary_error.id == "peer_gone":
+        reason = f"{format_ranks(finished).capitalize()} exited with status 0 while this rank was still communicating."
         yield RuleResult(failure.describe(), failure.location, [reason])
 
 

@@ -18,7 +18,7 @@ from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.events import LoggedEvent
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import FileSaved
-from ddprepro.text import name_ranks
+from ddprepro.text import format_ranks
 
 _ADVICE_FIX = "If the ranks are meant to write this file one after another, pass `--ignore same_file_written`."
 Saves = list[tuple[int, LoggedEvent[FileSaved]]]  # (rank, event) pairs, earliest first
@@ -40,7 +40,7 @@ def _result_for(file: str, saves: Saves) -> RuleResult | None:
         by_collective_count[logged.event.collectives].append((rank, logged))
     concurrent = next(filter(_has_several_ranks, by_collective_count.values()), None)
     by_rank = {rank: logged.event for rank, logged in concurrent or saves}
-    message = f"The file {file} is saved by each of {name_ranks(by_rank)}."
+    message = f"The file {file} is saved by each of {format_ranks(by_rank)}."
     location = location_of(by_rank[min(by_rank)].position)
     if concurrent and not _is_read_before_each_save(concurrent):
         effect = "It keeps only the last rank's data, or a mixture if the ranks wrote at the same time."
@@ -72,7 +72,7 @@ RULE = Rule(
     explanation=__doc__ or "",
     fix="Save only on rank 0, and call `barrier()` before any rank reads it. Save per-rank state to separate files.",
     checks="checkpoint writes",
-    needs=required_evidence.SAVES,
+    needs=required_evidence.CHECKPOINT_WRITES,
     example="""\
 same_file_written at train.py:14
   The file model.pt is saved by each of ranks 0-1.

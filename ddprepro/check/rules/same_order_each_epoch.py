@@ -37,10 +37,10 @@ def _check_custom_samplers(recording: Recording) -> Iterator[RuleResult]:
 def find(recording: Recording) -> Iterator[RuleResult]:
     seeds: dict[object, list[int]] = {}  # for each training loop, the shuffle seed of each epoch
     locations: dict[object, str | None] = {}
-    for logged in recording.seen(TrainingEpoch):
+    for logged in recording.logged_events(TrainingEpoch):
         sampler = logged.event.sampler
         if sampler and sampler.shuffle:
-            loop = logged.origin, logged.event.ddp.number, sampler.source
+            loop = logged.process_key, logged.event.ddp.number, sampler.source
             seeds.setdefault(loop, []).append(sampler.order)
             locations.setdefault(loop, location_of(logged.event.position))
     epoch_counts = {locations[loop]: len(used) for loop, used in seeds.items() if len(used) > 1 and len(set(used)) == 1}
@@ -57,7 +57,7 @@ RULE = Rule(
     explanation=__doc__ or "",
     fix="Call `sampler.set_epoch(epoch)` before each epoch, and make the sampler seed its shuffle with that number.",
     checks="reshuffling in each epoch",
-    needs=required_evidence.EPOCHS,
+    needs=required_evidence.TWO_EPOCHS,
     cases=("missing_set_epoch",),
     example="""\
 same_order_each_epoch at train.py:14

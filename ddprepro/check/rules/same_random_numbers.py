@@ -27,7 +27,7 @@ def _has_same_state(generator: str, ranks: list[RngStates]) -> bool:
 
 
 def _check_training_steps(recording: Recording) -> RuleResult | None:
-    for steps in required_evidence.steps_of_draws(recording):
+    for steps in required_evidence.comparable_rng_states(recording):
         first = steps[0][0]
         if generators := [name for name in first.states if all(_has_same_state(name, ranks) for ranks in steps)]:
             names = " and ".join(generators)
@@ -41,12 +41,12 @@ def _check_training_steps(recording: Recording) -> RuleResult | None:
 def _check_dataloader_workers(recording: Recording) -> RuleResult | None:
     final_seeds = {
         (logged.node, logged.event.rank_pid, logged.event.given_seed): logged.event.seed
-        for logged in recording.seen(WorkerUsedRng)
+        for logged in recording.logged_events(WorkerUsedRng)
     }
     for ranks in events_by_model(recording, TrainingEpoch):
-        seeds = {final_seeds.get((*logged.origin, logged.event.worker_seed or 0)) for logged in ranks}
+        seeds = {final_seeds.get((*logged.process_key, logged.event.worker_seed or 0)) for logged in ranks}
         if len(seeds) == 1 and None not in seeds and is_data_parallel(recording, ranks[0].event):
-            seeded_at = next((event.seeded_at for event in recording.of(RngStates)), None)
+            seeded_at = next((event.seeded_at for event in recording.events_of(RngStates)), None)
             reason = "The training DataLoader's workers use torch's RNG, and they have the same seed on every rank."
             return RuleResult(_MESSAGE, location_of(seeded_at or ranks[0].event.position), [reason], "same_noise")
     return None
@@ -64,7 +64,7 @@ RULE = Rule(
     explanation=__doc__ or "",
     fix="After you have split the data and built the model, seed the RNG again with the rank added to the seed.",
     checks="random numbers across ranks",
-    needs=required_evidence.DRAWS,
+    needs=required_evidence.RNG_STATES,
     cases=("same_noise",),
     example="""\
 same_random_numbers at train.py:5

@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from ddprepro.check import required_evidence
-from ddprepro.check.data.rank_samples import comparisons
+from ddprepro.check.data.rank_samples import shard_comparisons
 from ddprepro.check.data.shard_overlap import NEARLY_ALL, DataShard, ShardComparison
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
-from ddprepro.text import some_of
+from ddprepro.text import join_with_limit
 
 # This is lower than NEARLY_ALL, because a shuffle buffer makes the ends of two recorded parts of a stream differ.
 _MIN_SHARED_FRACTION_OF_STREAM = 0.75
@@ -64,7 +64,7 @@ def _report(comparison: ShardComparison, first: DataShard, second: DataShard, sh
         evidence.append(f"In this epoch, {unused} of the dataset's {epoch.size} samples were not used by any rank.")
     sampler_ranks = [sampler.rank for sampler in comparison.samplers]
     if len(set(sampler_ranks)) < len(sampler_ranks) and sampler_ranks[0] is not None:
-        evidence.append(f"The `rank` argument of each sampler: {some_of(list(map(str, sampler_ranks)))}")
+        evidence.append(f"The `rank` argument of each sampler: {join_with_limit(list(map(str, sampler_ranks)))}")
     if epoch.built_at and epoch.built_at != epoch.position:
         evidence.append(f"The DataLoader is created at {epoch.built_at.location}.")
     if epoch.replaces:
@@ -75,7 +75,7 @@ def _report(comparison: ShardComparison, first: DataShard, second: DataShard, sh
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    results = {comparison: _check_pairs(comparison) for comparison in comparisons(recording)}
+    results = {comparison: _check_pairs(comparison) for comparison in shard_comparisons(recording)}
     # Without a DataLoader, the inputs of every model must match. The inputs of a GAN's generator are noise, which the
     # ranks may share while the samples of another model differ.
     if all(result for comparison, result in results.items() if not comparison.epoch):

@@ -13,9 +13,9 @@ from ddprepro.probe.protocol import ProcessGroupInitialized, TrainingEpoch
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    world_size = max((event.world_size for event in recording.of(ProcessGroupInitialized)), default=0)
+    world_size = max((event.world_size for event in recording.events_of(ProcessGroupInitialized)), default=0)
     mismatches: dict[str | None, tuple[int, int]] = {}
-    for epoch in recording.of(TrainingEpoch):
+    for epoch in recording.events_of(TrainingEpoch):
         group_size = epoch.ddp.size or len(epoch.ddp.group)
         if not epoch.sampler or epoch.sampler.replicas == group_size:
             continue

@@ -11,13 +11,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ddprepro.check import required_evidence
-from ddprepro.check.data.rank_samples import comparisons, epoch_comparisons
+from ddprepro.check.data.rank_samples import epoch_comparisons, shard_comparisons
 from ddprepro.check.data.shard_overlap import ShardComparison
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Frame
-from ddprepro.text import some_of
+from ddprepro.text import join_with_limit
 
 _MISSED_SAMPLES = "The ranks' data shards miss some samples."
 
@@ -56,8 +56,10 @@ def _cause_in_samplers(comparison: ShardComparison) -> _OverlapCause | None:
     if all(sampler.shuffle for sampler in samplers) and len({sampler.order for sampler in samplers}) > 1:
         seeds = [str(sampler.seed) for sampler in samplers]
         if len(set(seeds)) > 1:
-            return _OverlapCause(f"The samplers' seeds differ: {some_of(seeds)}.", samplers[0].made_at, "sampler_seed")
-        epochs = some_of([str(sampler.order - (sampler.seed or 0)) for sampler in samplers])
+            return _OverlapCause(
+                f"The samplers' seeds differ: {join_with_limit(seeds)}.", samplers[0].made_at, "sampler_seed"
+            )
+        epochs = join_with_limit([str(sampler.order - (sampler.seed or 0)) for sampler in samplers])
         reason = f"The samplers' epoch numbers differ: {epochs}. Pass the same number to set_epoch on every rank."
         return _OverlapCause(reason, next(filter(None, (sampler.epoch_set_at for sampler in samplers)), None))
     if comparison.by_index and comparison.subsets_differ:
@@ -115,9 +117,9 @@ def _report(comparison: ShardComparison, cause: _OverlapCause) -> RuleResult:
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    for comparison in (*comparisons(recording), *epoch_comparisons(recording)):
+    for comparison in (*shard_comparisons(recording), *epoch_comparisons(recording)):
         cause = _cause_in_samplers(comparison)
-        if cause or (comparison in comparisons(recording) and comparison.overlaps):
+        if cause or (comparison in shard_comparisons(recording) and comparison.overlaps):
             yield _report(comparison, cause or _cause_in_data(comparison))
             return
         if comparison.has_enough_samples and (result := _check_double_split(comparison)):
@@ -132,7 +134,7 @@ RULE = Rule(
     explanation=__doc__ or "",
     fix="Shuffle and split the data with the same seed on every rank. Then select this rank's data shard, only once.",
     checks="overlap of data shards",
-    needs=required_evidence.SHARDS,
+    needs=required_evidence.DATA_SHARDS,
     cases=("sampler_seed", "split_per_rank"),
     example="""\
 shards_overlap at train.py:13

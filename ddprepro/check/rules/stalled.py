@@ -8,9 +8,9 @@ from ddprepro.check.hangs.final_stall import FinalStall, find_final_stall, indep
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.model import RankState
-from ddprepro.evidence.rank_states import LOADER, describe_frame, describe_rank_states, is_waiting
+from ddprepro.evidence.rank_states import IN_DATALOADER, describe_frame, describe_rank_states, is_waiting
 from ddprepro.evidence.recording import Recording
-from ddprepro.text import name_ranks
+from ddprepro.text import format_ranks
 
 _MAX_WORKER_STACKS = 3
 
@@ -20,10 +20,10 @@ def _explain_stragglers(stragglers: list[RankState], others_wait: bool) -> tuple
     straggler = min(stragglers, key=lambda state: not state.workers)
     evidence = ["No rank's stack shows a collective."]
     if others_wait:
-        names = name_ranks(state.rank for state in stragglers)
+        names = format_ranks(state.rank for state in stragglers)
         verb = "is" if len(stragglers) == 1 else "are"
         evidence = [f"The other ranks are waiting for {names}, which {verb} not in any collective."]
-    if straggler.inside != LOADER or not straggler.workers:
+    if straggler.inside != IN_DATALOADER or not straggler.workers:
         return straggler.frame.location, evidence
     stacks = list(dict.fromkeys(map(tuple, straggler.workers)))[:_MAX_WORKER_STACKS]
     for stack in stacks:
@@ -46,7 +46,7 @@ def _describe_pending_collectives(recording: Recording, stall: FinalStall) -> li
 
 def _explain_all_waiting(recording: Recording, stall: FinalStall) -> str:
     """Return the reason for a stall in which every rank that was seen is waiting for other ranks."""
-    unseen = name_ranks(stall.unseen_ranks)
+    unseen = format_ranks(stall.unseen_ranks)
     if any(state.inside == "init_process_group" for state in stall.states):
         if stall.unseen_ranks:
             return f"{unseen.capitalize()} did not reach init_process_group here, and may be on another node."
@@ -74,7 +74,7 @@ def _explain_final_stall(recording: Recording, stall: FinalStall) -> tuple[str, 
         evidence[0] = "A native wait() has no Python frame, so the stack does not show if it waits for a collective."
         evidence.append("To find out, run the job under ddprepro check.")
     if stall.unseen_ranks:
-        evidence.append(f"ddprepro could not see {name_ranks(stall.unseen_ranks)}.")
+        evidence.append(f"ddprepro could not see {format_ranks(stall.unseen_ranks)}.")
     return location, _describe_pending_collectives(recording, stall) + evidence
 
 
@@ -121,7 +121,7 @@ If the job recovers from the stall, as after a slow checkpoint save, this rule o
 least 5 s, is a finding if a watchdog, a time limit or a signal stops the job while the ranks wait for a straggler. That
 straggler may only have been slow.""",
     checks="stalls",
-    needs=required_evidence.PLACES,
+    needs=required_evidence.STACK_SNAPSHOTS,
     supersedes=("time_limit_passed", "job_failed"),
     example="""\
 stalled at train.py:15

@@ -15,7 +15,7 @@ from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import DdpCreated, OptimizerStepped, WeightChecksums
-from ddprepro.text import name_ranks, some_of
+from ddprepro.text import format_ranks, join_with_limit
 
 _SKIPPED_STEP_FIX = "Call `optimizer.step()` on every rank or on none. All-reduce the flag that decides whether to."
 
@@ -36,10 +36,12 @@ def _report_change_outside_step(divergence: Divergence) -> RuleResult:
         summary = "The weights already differed before that step."
         positions = [inputs.loaded_weights for inputs in divergence.inputs]
     else:
-        summary = f"The optimizer state ({some_of(divergence.differing_state)}) already differed before that step."
+        summary = (
+            f"The optimizer state ({join_with_limit(divergence.differing_state)}) already differed before that step."
+        )
         positions = [inputs.loaded_state for inputs in divergence.inputs]
     if all(positions):
-        reason = f"load_state_dict was called on {name_ranks([first.ddp.rank, divergence.pair.second.ddp.rank])}."
+        reason = f"load_state_dict was called on {format_ranks([first.ddp.rank, divergence.pair.second.ddp.rank])}."
         return divergence.as_result(positions[0], summary, reason)
     if any(positions):
         loading = first if positions[0] else divergence.pair.second
@@ -67,7 +69,7 @@ def _find_ranks_that_never_step(recording: Recording) -> Iterator[RuleResult]:
     if not later or is_synchronized_manually or any(node.evidence_lost for node in recording.nodes):
         return
     if idle := (ranks_with_ddp - stepping_ranks) & set(later.ddp.group or ranks_with_ddp):
-        message = f"Rank {later.ddp.rank} trained a DDP model, but {name_ranks(idle)} took no optimizer step."
+        message = f"Rank {later.ddp.rank} trained a DDP model, but {format_ranks(idle)} took no optimizer step."
         reason = "DDP synchronizes gradients, not weights, so every rank must update its own replica."
         yield RuleResult(message, location_of(later.position), [reason], fix=_SKIPPED_STEP_FIX)
 
@@ -88,7 +90,7 @@ RULE = Rule(
     explanation=__doc__ or "",
     fix="Make the same change on every rank, or make it on one rank and broadcast the result.",
     checks="parameters across ranks",
-    needs=required_evidence.WEIGHTS,
+    needs=required_evidence.REPLICAS,
     supersedes=("parameters_differ", "hyperparameters_differ"),
     cases=("resume_on_one_rank",),
     example="""\

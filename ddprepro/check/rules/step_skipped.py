@@ -10,13 +10,13 @@ from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import is_in_training_step, is_past
 from ddprepro.evidence.recording import Recording
-from ddprepro.text import some_of
+from ddprepro.text import join_with_limit
 
 # The fields of StepCounters that show a skipped gradient reduction, with the most specific first.
 _SKIP_COUNTERS = {
     "raised": "caught an exception from a forward or backward pass, and continued.",
-    "cut_off": "ran a backward pass that did not reach DDP's parameters. The loss is detached from the model.",
-    "unsynchronised": "ran a backward pass under no_sync(), while the other ranks synchronised their gradients.",
+    "without_allreduce": "ran a backward pass that did not reach DDP's parameters. The loss is detached from them.",
+    "under_no_sync": "ran a backward pass under no_sync(), while the other ranks synchronised their gradients.",
     "dropped_forwards": "ran a forward pass with no backward pass after it.",
     "dropped_batches": "fetched a batch, but ran no backward pass on it.",
 }
@@ -53,10 +53,10 @@ def _locate_skip(backward: RankState, counter: str = "") -> tuple[str, str]:
     """Return the line to look at, and a sentence that lists the lines that can skip the backward pass, if any can."""
     flow = backward.surroundings
     skips = flow.handlers if counter == "raised" and flow.handlers else flow.skips
-    if counter in ("cut_off", "unsynchronised") or not skips:
+    if counter in ("without_allreduce", "under_no_sync") or not skips:
         return backward.frame.location, ""
     location = skips[0] if len(skips) == 1 else backward.frame.location
-    return location, f" The code at {some_of(skips)} can skip the backward pass."
+    return location, f" The code at {join_with_limit(skips)} can skip the backward pass."
 
 
 def _explain_from_counters(desync: Desync, skipping: RankSet, waiting: RankSet) -> RuleResult | None:
@@ -121,7 +121,7 @@ to the backward pass and lists them all.""",
 Every rank must reduce its gradients in the same steps. Make all ranks agree on the decision to skip, or run the step
 with a loss that is zero but depends on the model, such as `output.sum() * 0`.""",
     checks="collective mismatches",
-    needs=required_evidence.CALLS,
+    needs=required_evidence.COLLECTIVES,
     supersedes=(*GENERIC_HANG_RULES, "collectives_differ", "loop_left_early", "collective_skipped"),
     cases=("skipped_batch",),
     example="""\

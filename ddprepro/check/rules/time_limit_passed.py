@@ -10,7 +10,7 @@ from ddprepro.evidence.recording import Recording
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    node, states = recording.deciding_node, recording.waits
+    node, states = recording.deciding_node, recording.rank_states
     if node.ending == "timeout" and not recording.deadlock:
         message = "The job was still running when --timeout expired. No deadlock was proved."
         evidence = describe_rank_states(states)

@@ -46,7 +46,7 @@ def find(recording: Recording) -> Iterator[RuleResult]:
         return  # The job caught the error, or it failed first for another reason.
     # Objects with the same case, line and receiver make one finding, however many ranks failed to pickle them.
     groups: dict[tuple[str | None, str | None, str], dict[str, UnpicklableObject]] = {}
-    for event in recording.of(PicklingFailed):
+    for event in recording.events_of(PicklingFailed):
         for unpicklable in event.objects:
             key = _case_for(unpicklable), location_of(event.position), event.receiver
             groups.setdefault(key, {})[_describe(unpicklable)] = unpicklable

@@ -4,9 +4,9 @@ import sys
 
 from ddprepro.cli.printer import Printer
 from ddprepro.process.signals import ignore_interrupts, raise_on_interrupt
-from ddprepro.reproduce.bisection.flow import BisectListener
-from ddprepro.reproduce.bisection.report import BisectReport, Trial
-from ddprepro.reproduce.results.changes import other_differences
+from ddprepro.reproduce.bisection.bisect_command import BisectListener
+from ddprepro.reproduce.bisection.report import BisectReport, ReleaseResult
+from ddprepro.reproduce.results.version_changes import other_differences
 from ddprepro.text import counted, one_line
 
 
@@ -23,50 +23,50 @@ class BisectDisplay(BisectListener):
         ignore_interrupts()
 
     def note(self, text: str) -> None:
-        self._printer.say((f"  {text}", "dim"))
+        self._printer.print((f"  {text}", "dim"))
 
     def releases(self, releases: list[str]) -> None:
         tries = 2 + (len(releases) - 2).bit_length()
-        self._printer.say(f"{len(releases)} releases from {releases[0]} to {releases[-1]}: about {tries} to try")
+        self._printer.print(f"{len(releases)} releases from {releases[0]} to {releases[-1]}: about {tries} to try")
 
     def trying(self, release: str, others_in_question: int) -> None:
         remaining = counted(others_in_question, "other candidate")
-        self._printer.say((f"torch {release}", "bold"), (f" ({remaining} left)", "dim"))
+        self._printer.print((f"torch {release}", "bold"), (f" ({remaining} left)", "dim"))
 
-    def tried(self, trial: Trial) -> None:
+    def tried(self, trial: ReleaseResult) -> None:
         if trial.behaviour:
-            self._printer.say(f"  {one_line(trial.seen, 160)} ", (f"({trial.seconds:.1f} s)", "dim"))
+            self._printer.print(f"  {one_line(trial.seen, 160)} ", (f"({trial.seconds:.1f} s)", "dim"))
         else:
-            self._printer.say(("  skipped: ", "yellow"), trial.seen)
+            self._printer.print(("  skipped: ", "yellow"), trial.seen)
 
-    def _show_trials(self, *trials: Trial) -> None:
+    def _show_trials(self, *trials: ReleaseResult) -> None:
         for trial in trials:
-            self._printer.say((f"  {trial.torch:8}", "bold"), one_line(trial.seen))
+            self._printer.print((f"  {trial.torch:8}", "bold"), one_line(trial.seen))
         for trial in trials:
-            self._printer.say((f"  logs: {' '.join(trial.logs)}", "dim"))
+            self._printer.print((f"  logs: {' '.join(trial.logs)}", "dim"))
 
     def show_result(self, report: BisectReport) -> None:
         if report.error:
             return
-        self._printer.say()
+        self._printer.print()
         if report.interrupted:
-            self._printer.say(("interrupted", "bold red"))
+            self._printer.print(("interrupted", "bold red"))
         elif report.before and report.after:
-            self._show_change(report, report.trial_of(report.before), report.trial_of(report.after))
+            self._show_change(report, report.result_on(report.before), report.result_on(report.after))
         else:
             first, last = report.tried
-            self._printer.say((f"torch {first.torch} and {last.torch} behave the same: nothing to bisect.", "bold"))
+            self._printer.print((f"torch {first.torch} and {last.torch} behave the same: nothing to bisect.", "bold"))
             self._show_trials(first, last)
-            self._printer.say("To find a change that was made and then reverted between them, use a narrower range.")
+            self._printer.print("To find a change that was made and then reverted between them, use a narrower range.")
 
-    def _show_change(self, report: BisectReport, before: Trial, after: Trial) -> None:
+    def _show_change(self, report: BisectReport, before: ReleaseResult, after: ReleaseResult) -> None:
         skipped = ", ".join(report.passed_over_between)
         release = f"after torch {before.torch}, in {after.torch} or earlier" if skipped else f"in torch {after.torch}"
-        self._printer.say((f"The behaviour changes {release}.", "bold"))
+        self._printer.print((f"The behaviour changes {release}.", "bold"))
         self._show_trials(before, after)
         if skipped:
-            self._printer.say(f"These releases between them could not be tried: {skipped}.")
+            self._printer.print(f"These releases between them could not be tried: {skipped}.")
         for difference in other_differences((before.python, before.device), (after.python, after.device)):
-            self._printer.say(f"The two runs also differ in {difference}, which may be the cause instead.")
+            self._printer.print(f"The two runs also differ in {difference}, which may be the cause instead.")
         if (last := report.tried[-1]).behaviour != after.behaviour:
-            self._printer.say(f"The behaviour changes again later. To find where, bisect {after.torch}..{last.torch}")
+            self._printer.print(f"The behaviour changes again later. To find where, bisect {after.torch}..{last.torch}")

@@ -31,7 +31,7 @@ def show_list(printer: Printer, items: list[CatalogItem]) -> None:
     errors: list[CatalogItem] = [item for item in items if not isinstance(item, Case)]
     errors.sort(key=lambda error: (_heading(error), error.id))
     for number, ((heading, group), members) in enumerate(groupby(cases + errors, key=_heading)):
-        printer.say("\n" if number else "", (heading, "bold"), (f" (--tag {group})" if group else "", "dim"))
+        printer.print("\n" if number else "", (heading, "bold"), (f" (--tag {group})" if group else "", "dim"))
         for item in members:
             tags = " ".join(f"#{tag}" for tag in item.record.tags if tag != group)
-            printer.say((f"  {item.id:{width}}", "cyan"), f"  {one_line(item.record.title)}  ", (tags, "dim"))
+            printer.print((f"  {item.id:{width}}", "cyan"), f"  {one_line(item.record.title)}  ", (tags, "dim"))

@@ -3,7 +3,7 @@
 import textwrap
 from collections.abc import Iterator
 
-from ddprepro.check.hangs.collective_table import MARK
+from ddprepro.check.hangs.collective_table import TABLE_ROW_PREFIX
 from ddprepro.check.report import CheckReport, Finding, TableRow
 from ddprepro.cli.printer import Printer
 from ddprepro.cli.wrapping import Styled
@@ -70,7 +70,7 @@ def finding_lines(finding: Finding, is_advice: bool = False) -> Iterator[list[St
     name = (f"Advice: {finding.rule}", "bold yellow") if is_advice else (finding.rule, "bold red")
     yield [name, (f" at {one_line(finding.location, _MAX_LINE_CHARACTERS)}" if finding.location else "", "")]
     for line in [finding.message, *finding.evidence]:
-        yield [(f"  {line if line.startswith(MARK) else one_line(line, _MAX_LINE_CHARACTERS)}", "")]
+        yield [(f"  {line if line.startswith(TABLE_ROW_PREFIX) else one_line(line, _MAX_LINE_CHARACTERS)}", "")]
     if finding.case:
         yield [("  Case: ", "bold"), (finding.case, "")]
     for number, line in enumerate(finding.fix.splitlines()):
@@ -85,7 +85,7 @@ def _show_row(printer: Printer, row: TableRow, with_checks: bool) -> None:
     width = min(printer.width or _MAX_TABLE_COLUMNS, _MAX_TABLE_COLUMNS) - _STATUS_COLUMNS
     for number, line in enumerate(textwrap.wrap(text, width, break_long_words=False, break_on_hyphens=False)):
         status = "" if number else f"  {row.status}"
-        printer.say((status.ljust(_STATUS_COLUMNS), _STATUS_STYLES[row.status]), line.replace(_NO_BREAK_SPACE, " "))
+        printer.print((status.ljust(_STATUS_COLUMNS), _STATUS_STYLES[row.status]), line.replace(_NO_BREAK_SPACE, " "))
 
 
 def show_report(printer: Printer, report: CheckReport, command: str = "check") -> None:
@@ -93,25 +93,25 @@ def show_report(printer: Printer, report: CheckReport, command: str = "check") -
     text, style = verdict(report)
     ending = f"({_describe_ending(report)})"
     is_too_long = printer.width and len(f"ddprepro {command}: {text} {ending}") > printer.width
-    printer.say((f"\nddprepro {command}: ", "bold"), (text, style), "\n  " if is_too_long else " ", ending)
+    printer.print((f"\nddprepro {command}: ", "bold"), (text, style), "\n  " if is_too_long else " ", ending)
     for line in report.last_places:
-        printer.say("  ", one_line(line, _MAX_LINE_CHARACTERS))
+        printer.print("  ", one_line(line, _MAX_LINE_CHARACTERS))
     for finding in report.findings + report.advice:
-        printer.say()
+        printer.print()
         for parts in finding_lines(finding, is_advice=finding in report.advice):
-            printer.say(*parts)
-        printer.say((f"  More: ddprepro explain {report.references.get(finding.case or '', finding.rule)}", "dim"))
-    printer.say()
+            printer.print(*parts)
+        printer.print((f"  More: ddprepro explain {report.references.get(finding.case or '', finding.rule)}", "dim"))
+    printer.print()
     for failure in report.recovered_from:
-        printer.say(("Recovered: ", "bold yellow"), f"torchrun restarted the job after this failure: {failure}")
+        printer.print(("Recovered: ", "bold yellow"), f"torchrun restarted the job after this failure: {failure}")
     for process in report.left_running:
-        printer.say(("Left running: ", "bold yellow"), f"process {process.pid}, {one_line(process.command)}")
+        printer.print(("Left running: ", "bold yellow"), f"process {process.pid}, {one_line(process.command)}")
     for path in (one_line(path, _MAX_LINE_CHARACTERS) for path in report.left_open):
-        printer.say(("Left open: ", "bold yellow"), f"{path} was still open for writing when the job was stopped.")
-    printer.say(("Checks:", "bold"))
+        printer.print(("Left open: ", "bold yellow"), f"{path} was still open for writing when the job was stopped.")
+    printer.print(("Checks:", "bold"))
     for row in sorted(report.table, key=lambda row: list(_STATUS_STYLES).index(row.status)):
         _show_row(printer, row, with_checks=report.is_stuck is None or row.status != "not checked")
     if report.strict and report.not_checked:
         rules = ", ".join(report.unchecked_rules)
         hint = f" To accept that these rules could not run, pass each to --ignore: {rules}" if rules else ""
-        printer.say(("--strict: ", "bold red"), f"Not everything was checked.{hint}")
+        printer.print(("--strict: ", "bold red"), f"Not everything was checked.{hint}")

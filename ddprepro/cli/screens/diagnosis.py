@@ -6,11 +6,11 @@ import textwrap
 from collections.abc import Iterator
 
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.selection import reference
+from ddprepro.catalog.selection import command_line_name
 from ddprepro.cli.wrapping import Styled, screen_width
 from ddprepro.diagnose import advice
 from ddprepro.diagnose.model import Diagnosis, Match, Note, Quote
-from ddprepro.text import name_ranks, one_line
+from ddprepro.text import format_ranks, one_line
 
 _MAX_WIDTH_COLUMNS = 100
 _COLOURS = {"certain": "bold green", "likely": "bold yellow", "possible": "bold cyan"}
@@ -80,7 +80,7 @@ def _match_lines(match: Match) -> Iterator[Styled | Quote]:
     }
     if isinstance(match.case, Case):
         sections["Reproduce the failure, and read more"] = (
-            f"{_command(match)}\n  ddprepro explain {reference(match.case)}"
+            f"{_command(match)}\n  ddprepro explain {command_line_name(match.case)}"
         )
     else:
         sections["Read more"] = _command(match)
@@ -119,7 +119,7 @@ def _note_lines(note: Note) -> Iterator[Styled | Quote]:
 def _location_lines(ranks: list[int], location: str | None, copies: int = 1) -> Iterator[Styled]:
     parts = []
     if ranks:
-        parts.append(name_ranks(ranks))
+        parts.append(format_ranks(ranks))
     elif copies > 1:
         parts.append(f"found on {copies} lines")
     if location:

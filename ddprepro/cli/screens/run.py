@@ -8,10 +8,10 @@ from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TextColum
 
 from ddprepro.cli.printer import Printer
 from ddprepro.process.signals import ignore_interrupts, raise_on_interrupt
-from ddprepro.reproduce.formats import lines
-from ddprepro.reproduce.listener import Listener
-from ddprepro.reproduce.results.changes import comparisons
+from ddprepro.reproduce.formats import result_text
+from ddprepro.reproduce.progress_listener import Listener
 from ddprepro.reproduce.results.model import AnyReport, CaseResult, Environment, MatrixReport, RunReport, Verdict
+from ddprepro.reproduce.results.version_changes import compare_versions
 from ddprepro.text import one_line
 
 
@@ -57,10 +57,10 @@ class RunDisplay(Listener):
         ignore_interrupts()
 
     def note(self, text: str) -> None:
-        self._printer.say((text, "dim"))
+        self._printer.print((text, "dim"))
 
     def header(self, environment: Environment) -> None:
-        self._printer.say((environment.describe(), "bold"))
+        self._printer.print((environment.describe(), "bold"))
 
     @contextlib.contextmanager
     def live(self, scripts: int) -> Iterator[None]:
@@ -100,49 +100,52 @@ class RunDisplay(Listener):
     def _show_case(self, case: CaseResult) -> None:
         in_full = not self._brief or case.failed or any(script.warm_disagreement for script in case.scripts)
         if in_full:
-            self._printer.say()
-        self._printer.say(
+            self._printer.print()
+        self._printer.print(
             (f"{case.verdict.value:10}", _result_style(case.failed, case.verdict)),
             (f"  {case.id}", "bold"),
             f": {case.reason} ",
-            (f"({lines.placement_label(case, self._show_torch)}, {lines.seconds_taken(case):.1f} s)", "dim"),
+            (
+                f"({result_text.placement_label(case, self._show_torch)}, {result_text.seconds_taken(case):.1f} s)",
+                "dim",
+            ),
         )
-        for line in lines.case_lines(case, all_commands=self._verbose) if in_full else ():
+        for line in result_text.case_lines(case, all_commands=self._verbose) if in_full else ():
             if line.is_command:
                 self._printer.print_command(f"  {line.label}", line.text)
             else:
-                self._printer.say(f"  {line}")
+                self._printer.print(f"  {line}")
         for script in case.scripts if self._verbose else ():
             for stderr_line in script.stderr_tail.splitlines():
-                self._printer.say((f"  {script.name} stderr | {stderr_line}", "dim"))
+                self._printer.print((f"  {script.name} stderr | {stderr_line}", "dim"))
 
     def summary(self, run: RunReport, seconds: float | None = None) -> None:
-        self._printer.say()
+        self._printer.print()
         if run.error:
-            self._printer.say(("error: ", "bold red"), run.error)
+            self._printer.print(("error: ", "bold red"), run.error)
         duration = "" if seconds is None else f" in {seconds:.1f} s"
-        self._printer.say((run.summary(), _result_style(run.failed or run.interrupted)), duration)
+        self._printer.print((run.summary(), _result_style(run.failed or run.interrupted)), duration)
 
     def show_matrix(self, report: AnyReport) -> None:
         """Print the table of cases and torch versions, and then what changes from one version to the next."""
-        rows = lines.matrix_rows(report)
+        rows = result_text.matrix_rows(report)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         styles = [["bold"] * len(widths)]
-        styles += (["bold", *map(_cell_style, row)] for row in lines.matrix_cells(report).values())
+        styles += (["bold", *map(_cell_style, row)] for row in result_text.matrix_cells(report).values())
         for columns in _column_blocks(widths, self._printer.width):
-            self._printer.say()
+            self._printer.print()
             for row, style in zip(rows, styles, strict=True):
-                self._printer.say(*((row[column].ljust(widths[column] + 2), style[column]) for column in columns))
+                self._printer.print(*((row[column].ljust(widths[column] + 2), style[column]) for column in columns))
         for run in report.runs:
             if run.error:
-                self._printer.say((f"torch {run.environment.torch}: ", "bold red"), run.error)
-        for comparison in comparisons(report):
-            self._printer.say()
-            self._printer.say((lines.comparison_title(comparison), "bold"))
-            for heading, changes in lines.comparison_groups(comparison).items():
-                self._printer.say((f"  {heading}", "bold"))
+                self._printer.print((f"torch {run.environment.torch}: ", "bold red"), run.error)
+        for comparison in compare_versions(report):
+            self._printer.print()
+            self._printer.print((result_text.comparison_title(comparison), "bold"))
+            for heading, changes in result_text.comparison_groups(comparison).items():
+                self._printer.print((f"  {heading}", "bold"))
                 for change in changes:
-                    self._printer.say(f"    {change}")
+                    self._printer.print(f"    {change}")
 
 
 def show_stored_report(report: AnyReport, on_stderr: bool) -> None:

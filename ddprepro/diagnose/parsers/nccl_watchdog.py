@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from ddprepro.diagnose.model import Occurrence
 from ddprepro.diagnose.reading.log_window import LogWindow
-from ddprepro.text import name_ranks
+from ddprepro.text import format_ranks
 
 _GROUP = r"\[(?:PG (?:ID \d+ PG GUID )?(?P<group>\w{1,64}) ?(?:\([^)\n]{0,80}\))? )?Rank (?P<rank>\d{1,6})\] "
 _TIMEOUT = (
@@ -107,11 +107,11 @@ class WatchdogReports:
         for rank, collective in sorted(self._collectives.items(), key=lambda item: (item[1], item[0])):
             ranks_by_collective[f"collective {collective.number} ({collective.describe()})"].append(rank)
         for description, ranks in list(ranks_by_collective.items())[:_MAX_LISTED_COLLECTIVES]:
-            yield f"{name_ranks(ranks).capitalize()} timed out in {description}."
+            yield f"{format_ranks(ranks).capitalize()} timed out in {description}."
         if (unlisted := len(ranks_by_collective) - _MAX_LISTED_COLLECTIVES) > 0:
             yield f"Other ranks timed out in other collectives ({unlisted} more)."
         if self._timed_out and not self._collectives:
-            yield f"{name_ranks(self._timed_out).capitalize()} timed out."
+            yield f"{format_ranks(self._timed_out).capitalize()} timed out."
 
     def _describe_suspects(self, has_every_line: bool) -> Iterator[str]:
         """Name the ranks that the others were probably waiting for.
@@ -125,9 +125,9 @@ class WatchdogReports:
         enqueued_fewer = {rank for rank, last in self._last_enqueued.items() if first is not None and last < first}
         silent = set(range(max(self._timed_out, default=0))) - self._timed_out - set(self._last_enqueued)
         if absent := enqueued_fewer - self._timed_out:
-            yield f"Check {name_ranks(absent)} first, which had not entered collective {first}."
+            yield f"Check {format_ranks(absent)} first, which had not entered collective {first}."
         elif len(numbers) > 1:
-            behind = name_ranks(rank for rank, collective in collectives.items() if collective.number == first)
+            behind = format_ranks(rank for rank, collective in collectives.items() if collective.number == first)
             yield f"If there is one process group, check {behind} first, which timed out in an earlier collective."
         elif has_every_line and 0 < len(silent) <= len(self._timed_out):
-            yield f"If this is the whole job's log, check {name_ranks(silent)} first, which reported no timeout."
+            yield f"If this is the whole job's log, check {format_ranks(silent)} first, which reported no timeout."

@@ -15,7 +15,7 @@ _MAX_STACK_CHUNKS = 512
 
 
 @dataclass
-class Snapshots:
+class DumpsAndStacks:
     """The inputs that show the state of a job at one moment. They are collected while the logs are read."""
 
     dumps: list[str] = field(default_factory=list)  # the paths of Flight Recorder dumps

@@ -16,7 +16,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from ddprepro.diagnose.reading.dump_detection import Snapshots
+from ddprepro.diagnose.reading.dump_detection import DumpsAndStacks
 from ddprepro.errors import UsageError
 from ddprepro.report_files import is_json_report
 
@@ -45,13 +45,13 @@ class _BinaryFileError(UsageError):
     """The input is not text."""
 
 
-def text_source(text: str, snapshots: Snapshots | None = None) -> LogSource:
+def text_source(text: str, snapshots: DumpsAndStacks | None = None) -> LogSource:
     chunks = _split_chunks(text)
     return LogSource("text", snapshots.collect_stacks("text", next(chunks, ""), chunks) if snapshots else chunks)
 
 
 def open_sources(
-    arguments: Sequence[str], snapshots: Snapshots | None = None, unreadable: list[str] | None = None
+    arguments: Sequence[str], snapshots: DumpsAndStacks | None = None, unreadable: list[str] | None = None
 ) -> Iterator[LogSource]:
     """Yield every log that the arguments name, except the empty ones.
 
@@ -59,7 +59,7 @@ def open_sources(
     read is added to `unreadable`.
     """
     has_text = False
-    snapshots = snapshots or Snapshots()
+    snapshots = snapshots or DumpsAndStacks()
     unreadable = [] if unreadable is None else unreadable
     for name, in_folder in _expand_folders(arguments, unreadable):
         display_name = "stdin" if name == STDIN else name

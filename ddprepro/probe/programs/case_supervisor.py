@@ -19,7 +19,7 @@ from typing import Any, Callable, Dict
 
 from . import process_tree
 
-Job = Dict[str, Any]
+JobSpec = Dict[str, Any]
 _SECONDS_BEFORE_SIGTERM = 0.3
 _SECONDS_BEFORE_SIGKILL = 1.0
 
@@ -37,7 +37,7 @@ def _wait_for_exit(job_pid: int, control: socket.socket) -> int | None:
                 return None
 
 
-def _set_up_process(job: Job) -> None:
+def _set_up_process(job: JobSpec) -> None:
     """Give this process the working directory, the environment and the standard streams of the job."""
     os.chdir(job["cwd"])
     os.environ.clear()
@@ -49,7 +49,7 @@ def _set_up_process(job: Job) -> None:
             os.close(opened)
 
 
-def execute(job: Job) -> None:
+def exec_command(job: JobSpec) -> None:
     """Replace this process with the job's command."""
     for signum in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that.
         signal.signal(signum, signal.SIG_DFL)
@@ -60,7 +60,7 @@ def execute(job: Job) -> None:
         os._exit(127)
 
 
-def keep(control: socket.socket, run: Callable[[Job], None]) -> None:
+def supervise(control: socket.socket, run: Callable[[JobSpec], None]) -> None:
     """Read a job from the socket, call `run` in a child process, report its exit status, and kill what is left."""
     with control.makefile("rb", buffering=0) as reader:
         line = reader.readline()
@@ -96,4 +96,4 @@ def keep(control: socket.socket, run: Callable[[Job], None]) -> None:
 
 
 def main() -> None:
-    keep(socket.socket(fileno=int(sys.argv[1])), execute)
+    supervise(socket.socket(fileno=int(sys.argv[1])), exec_command)

@@ -38,7 +38,7 @@ def main() -> None:
                 try:
                     requests.close()
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    case_supervisor.keep(control, functools.partial(warm_start.run, preloaded=modules))
+                    case_supervisor.supervise(control, functools.partial(warm_start.run, preloaded=modules))
                 finally:
                     os._exit(0)
             control.close()

@@ -61,7 +61,7 @@ def _emulate_torchrun(script: str, world_size: int) -> NoReturn:
     os._exit(int(failed))
 
 
-def _fork_notebook_kernel(job: case_supervisor.Job) -> list[str]:
+def _fork_notebook_kernel(job: case_supervisor.JobSpec) -> list[str]:
     """Fork the Jupyter kernel's process, and return the kernel's Python arguments in the child.
 
     The parent executes the program that drives the notebook. That program does not start a kernel itself: it sends
@@ -72,7 +72,7 @@ def _fork_notebook_kernel(job: case_supervisor.Job) -> list[str]:
     if kernel_pid:
         os.set_inheritable(write_end, True)
         os.environ["DDPREPRO_FORKED_KERNEL"] = f"{kernel_pid} {write_end}"
-        case_supervisor.execute(job)
+        case_supervisor.exec_command(job)
     os.setsid()
     os.close(write_end)
     with open(read_end) as file:
@@ -81,7 +81,7 @@ def _fork_notebook_kernel(job: case_supervisor.Job) -> list[str]:
     return list(command[1:])
 
 
-def run(job: case_supervisor.Job, preloaded: list[str]) -> None:
+def run(job: case_supervisor.JobSpec, preloaded: list[str]) -> None:
     """Run the job's script as its launcher would. `preloaded` names the modules that the server has imported."""
     os.environ[import_without_gc.VARIABLE] = " ".join(preloaded)
     arguments = _fork_notebook_kernel(job) if job["launcher"] == "notebook" else [job["script"]]

@@ -5,7 +5,7 @@ from pydantic import BaseModel, Field
 from ddprepro.reproduce.results.model import ReportHeader
 
 
-class Trial(BaseModel):
+class ReleaseResult(BaseModel):
     """The result of running the script or command on one torch release. `seen` describes it for people."""
 
     torch: str
@@ -29,12 +29,12 @@ class BisectReport(ReportHeader):
     after: str | None = None
     passed_over_between: list[str] = Field(default_factory=list)
     releases: list[str] = Field(default_factory=list)
-    runs: list[Trial] = Field(default_factory=list)  # in the order tried
+    runs: list[ReleaseResult] = Field(default_factory=list)  # in the order tried
 
-    def trial_of(self, release: str) -> Trial:
+    def result_on(self, release: str) -> ReleaseResult:
         return next(trial for trial in self.runs if trial.torch == release)
 
     @property
-    def tried(self) -> list[Trial]:
+    def tried(self) -> list[ReleaseResult]:
         """The results on the releases that were not skipped, oldest release first."""
         return sorted((run for run in self.runs if run.behaviour), key=lambda run: self.releases.index(run.torch))

@@ -15,7 +15,7 @@ FORMATS: dict[str, Callable[[AnyReport], str]] = {
 }
 
 
-class Destinations:
+class ReportDestinations:
     """The files that the reports are written to, by format. They are validated before any case runs."""
 
     def __init__(self, by_format: Mapping[str, str | None], inputs: Sequence[str] = ()) -> None:

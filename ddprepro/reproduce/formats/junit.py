@@ -4,7 +4,7 @@ import io
 
 from junitparser import Error, Failure, JUnitXml, Skipped, TestCase, TestSuite
 
-from ddprepro.reproduce.formats.lines import case_text, placement_label
+from ddprepro.reproduce.formats.result_text import case_text, placement_label
 from ddprepro.reproduce.results.model import AnyReport, CaseResult, RunReport, Verdict
 from ddprepro.text import one_line, printable
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ddprepro.reproduce.formats.lines import (
+from ddprepro.reproduce.formats.result_text import (
     case_text,
     comparison_groups,
     comparison_title,
@@ -11,12 +11,12 @@ from ddprepro.reproduce.formats.lines import (
     placement_label,
     seconds_taken,
 )
-from ddprepro.reproduce.results.changes import comparisons
 from ddprepro.reproduce.results.model import AnyReport, CaseResult, RunReport, Verdict
+from ddprepro.reproduce.results.version_changes import compare_versions
 from ddprepro.text import one_line, printable
 
 
-def escaped(text: str) -> str:
+def escape_markdown(text: str) -> str:
     """Return text as one line with Markdown syntax escaped. An underscore inside a word needs no escape."""
     return re.sub(r"[\\`*\[\]<>|&~$@#]|(?<![^\W_])_|_(?![^\W_])", lambda mark: "\\" + mark[0], one_line(text, 1000))
 
@@ -29,23 +29,25 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 def _case_section(case: CaseResult, suffix: str = "") -> str:
     body = printable(case_text(case))
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", body)), default=0))
-    return f"### {escaped(case.id + suffix)}: {case.verdict.value}\n\n{fence}text\n{body}\n{fence}"
+    return f"### {escape_markdown(case.id + suffix)}: {case.verdict.value}\n\n{fence}text\n{body}\n{fence}"
 
 
 def _run_summary(run: RunReport) -> str:
-    return escaped(f"{run.describe_environments()}: {run.summary()}" + (f". Error: {run.error}" if run.error else ""))
+    return escape_markdown(
+        f"{run.describe_environments()}: {run.summary()}" + (f". Error: {run.error}" if run.error else "")
+    )
 
 
 def matrix_sections(report: AnyReport, order: Sequence[str] = ()) -> list[str]:
     """Return the Markdown blocks of a matrix: its table, environments, skipped cells and failures."""
     notes = dict.fromkeys(
-        f"- {escaped(case.id)}, {case.verdict.value}: {escaped(case.reason)}"
+        f"- {escape_markdown(case.id)}, {case.verdict.value}: {escape_markdown(case.reason)}"
         for run in report.runs
         for case in run.cases
         if case.verdict in (Verdict.SKIPPED, Verdict.UNAFFECTED)
     )
     return [
-        table([[escaped(cell) for cell in row] for row in matrix_rows(report, order)]),
+        table([[escape_markdown(cell) for cell in row] for row in matrix_rows(report, order)]),
         "## Environments",
         "\n".join(f"- {_run_summary(run)}" for run in report.runs),
         *(["## Skipped and unaffected cells", "\n".join(sorted(notes))] if notes else []),
@@ -59,10 +61,10 @@ def matrix_sections(report: AnyReport, order: Sequence[str] = ()) -> list[str]:
 
 
 def _comparison_sections(report: AnyReport) -> Iterator[str]:
-    for comparison in comparisons(report):
-        yield f"## {escaped(comparison_title(comparison))}"
+    for comparison in compare_versions(report):
+        yield f"## {escape_markdown(comparison_title(comparison))}"
         for heading, lines in comparison_groups(comparison).items():
-            yield f"{heading}:\n\n" + "\n".join(f"- {escaped(line)}" for line in lines)
+            yield f"{heading}:\n\n" + "\n".join(f"- {escape_markdown(line)}" for line in lines)
 
 
 def render(report: AnyReport) -> str:
@@ -72,7 +74,15 @@ def render(report: AnyReport) -> str:
             verdict = f"**{case.verdict.value}**" if case.failed else case.verdict.value
             reason = case.reason + (f"; --strict: {case.strict_failure}" if case.strict_failure else "")
             placement = placement_label(case, with_torch=bool(report.environments))
-            rows.append([escaped(case.id), verdict, escaped(reason), escaped(placement), f"{seconds_taken(case):.1f}"])
+            rows.append(
+                [
+                    escape_markdown(case.id),
+                    verdict,
+                    escape_markdown(reason),
+                    escape_markdown(placement),
+                    f"{seconds_taken(case):.1f}",
+                ]
+            )
         sections = [_run_summary(report), table(rows), *map(_case_section, report.cases)]
     else:
         sections = [*matrix_sections(report), *_comparison_sections(report)]

@@ -7,7 +7,7 @@ from ddprepro.errors import UsageError
 from ddprepro.files import replace_file
 from ddprepro.masking import Masker
 from ddprepro.reproduce.interpreters import uv
-from ddprepro.reproduce.interpreters.extras import Extras
+from ddprepro.reproduce.interpreters.extra_packages import Extras
 from ddprepro.reproduce.interpreters.resolver import TorchRelease, choose_recipe
 from ddprepro.text import one_line
 

@@ -16,7 +16,7 @@ from ddprepro.text import one_line
 _MAX_INSPECTION_SECONDS = 300
 
 
-class NoTorch(UsageError):
+class TorchUnavailable(UsageError):
     """The interpreter cannot import torch, or its torch has no torch.distributed."""
 
 
@@ -76,7 +76,7 @@ def inspect_interpreter(executable: str, cases: Iterable[Case], *, hide_gpus: bo
         raise UsageError(f"{executable} is not a working Python 3.8 or later with torch ({cause})") from None
     if "problem" in description:
         advice = "give an interpreter that has torch with --python, or build one with --torch VERSION"
-        raise NoTorch(f"{executable} {one_line(description['problem'])}; {advice}")
+        raise TorchUnavailable(f"{executable} {one_line(description['problem'])}; {advice}")
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     ids = {index: visible.split(",")[int(index)].strip() if visible else index for index in description["gpus"]}
     description["gpus"] = {ids[index]: name for index, name in description["gpus"].items()}

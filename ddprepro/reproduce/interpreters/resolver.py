@@ -13,7 +13,7 @@ from packaging.version import Version
 from ddprepro.catalog.versions import in_range, release_of
 from ddprepro.errors import UsageError
 from ddprepro.reproduce.interpreters import uv
-from ddprepro.reproduce.interpreters.extras import Extras
+from ddprepro.reproduce.interpreters.extra_packages import Extras
 from ddprepro.reproduce.interpreters.installed_pythons import installed_pythons
 
 _MIN_TORCH_VERSION = "1.6"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from ddprepro.errors import UsageError
-from ddprepro.process.job import Job
+from ddprepro.process.job import SupervisedJob
 from ddprepro.text import one_line
 
 Notify = Callable[[str], None]
@@ -71,7 +71,7 @@ def run(notify: Notify, *arguments: str) -> None:
         os.mkfifo(pipe)
         with (
             open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb", buffering=0) as reader,
-            Job(command, os.environ, Path.cwd(), pipe, pipe, scratch=Path(scratch)) as job,
+            SupervisedJob(command, os.environ, Path.cwd(), pipe, pipe, scratch=Path(scratch)) as job,
         ):
             exited = False
             lines_read = 0

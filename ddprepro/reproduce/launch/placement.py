@@ -48,7 +48,7 @@ class MissingRequirement:
     fails_strict: bool = False
 
 
-def place(interpreter: Interpreter, local_ranks: int, nodes: int = 1, case: Case | None = None) -> Placement:
+def place_ranks(interpreter: Interpreter, local_ranks: int, nodes: int = 1, case: Case | None = None) -> Placement:
     """Choose the GPUs and the backend. NCCL is used only if each rank has its own GPU."""
     gpus = list(interpreter.gpus)[:local_ranks]
     if case:

@@ -13,7 +13,7 @@ from ddprepro.probe.protocol import FOLDER_VARIABLE, LOOPBACK_VARIABLE
 from ddprepro.process.machine import private_shm_prefix
 from ddprepro.process.variables import case_variables
 from ddprepro.reproduce.interpreters.inspection import Interpreter
-from ddprepro.reproduce.launch.placement import Placement, place
+from ddprepro.reproduce.launch.placement import Placement, place_ranks
 
 _NOTEBOOK_DRIVER = Path(__file__).resolve().with_name("notebook.py")
 
@@ -29,7 +29,7 @@ class Rendezvous:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LaunchPlan:
     """Everything that determines how one script of a case is launched."""
 
     case: Case
@@ -38,8 +38,10 @@ class Plan:
     placement: Placement
 
     @classmethod
-    def of(cls, case: Case, script: Script, interpreter: Interpreter, ranks: int, nodes: int = 1) -> "Plan":
-        return cls(case, script, interpreter, place(interpreter, script.ranks or ranks, nodes, case))
+    def for_script(
+        cls, case: Case, script: Script, interpreter: Interpreter, ranks: int, nodes: int = 1
+    ) -> "LaunchPlan":
+        return cls(case, script, interpreter, place_ranks(interpreter, script.ranks or ranks, nodes, case))
 
     @property
     def can_start_warm(self) -> bool:
@@ -78,7 +80,7 @@ class Plan:
             return self._with_private_shm(["sh", "-c", shell_script, "sh", *driver, cells])
         return self._with_private_shm([*self._launcher_command(rendezvous), self.script.path.name])
 
-    def by_hand(self) -> str:
+    def shell_command(self) -> str:
         """Return a shell command with which a user can run the script in the same way without ddprepro."""
         variables = {}
         if self.case.record.rendezvous_env and self.script.launcher in ("python", "notebook"):

@@ -19,7 +19,7 @@ from ddprepro.catalog.versions import in_range
 from ddprepro.errors import NodeLost, UsageError
 from ddprepro.evidence.model import RankState
 from ddprepro.process.machine import can_mount_private_shm
-from ddprepro.reproduce.execution import Peers
+from ddprepro.reproduce.execution import PeerNodes
 from ddprepro.reproduce.interpreters.inspection import Interpreter
 from ddprepro.reproduce.launch.plan import Rendezvous
 from ddprepro.reproduce.launch.ports import reserved_port
@@ -47,7 +47,7 @@ def _to_json(value: object) -> str:
     return json.dumps(dataclasses.asdict(value))  # type: ignore[call-overload]
 
 
-class Cluster(Peers):
+class Cluster(PeerNodes):
     """The other nodes of a multi-node run, reached through the c10d store on node 0."""
 
     def __init__(self, store: NodeStateStore, topology: Topology, interface: str) -> None:

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.versions import declared_ranges, expectation_for, in_range, release_of
 from ddprepro.errors import Interrupted, UsageError
-from ddprepro.reproduce.execution import Peers
-from ddprepro.reproduce.interpreters.inspection import Interpreter, NoTorch
+from ddprepro.reproduce.execution import PeerNodes
+from ddprepro.reproduce.interpreters.environment_cache import newest_available, use_environment
+from ddprepro.reproduce.interpreters.inspection import Interpreter, TorchUnavailable
 from ddprepro.reproduce.interpreters.resolver import PREINSTALLED_MODULES, TorchRelease, preferred_pythons
-from ddprepro.reproduce.interpreters.store import newest_available, use_environment
 from ddprepro.reproduce.launch.placement import missing_modules, missing_on_this_machine
-from ddprepro.reproduce.launch.plan import Plan
-from ddprepro.reproduce.listener import Listener
+from ddprepro.reproduce.launch.plan import LaunchPlan
 from ddprepro.reproduce.options import RunOptions
+from ddprepro.reproduce.progress_listener import Listener
 from ddprepro.reproduce.results.model import AFFECTED, CaseResult, Environment, RunReport, Verdict
 from ddprepro.reproduce.scheduling.log_folder import LogFolder
 from ddprepro.reproduce.scheduling.suite import describe_environment, prepare_interpreter, run_suite
@@ -47,7 +47,7 @@ def choose_torch(
     """Return the torch version to run a case on, or INSTALLED."""
     backend = None
     if installed:
-        broken = Plan.of(case, case.scripts[0], installed, options.ranks)
+        broken = LaunchPlan.for_script(case, case.scripts[0], installed, options.ranks)
         backend = broken.placement.backend
         essential = [script for script in case.scripts if script.is_essential]
         # A missing module such as torchvision need not skip the case, because a built environment has it.
@@ -79,7 +79,7 @@ def installed_interpreter(python: str | None, cases: list[Case], options: RunOpt
     """Inspect the --python interpreter, or else ddprepro's own. Return None if ddprepro's own has no torch."""
     try:
         return prepare_interpreter(python, cases, options)
-    except NoTorch:
+    except TorchUnavailable:
         if python:
             raise
         return None
@@ -103,7 +103,7 @@ def run_affected(
             except UsageError as error:
                 results += _report_errors([case], error, listener)
         if installed and INSTALLED in cases_by_version:
-            runs.append(run_suite(cases_by_version.pop(INSTALLED), installed, options, logs, listener, Peers()))
+            runs.append(run_suite(cases_by_version.pop(INSTALLED), installed, options, logs, listener, PeerNodes()))
         for version, group in cases_by_version.items():
             if runs and runs[-1].interrupted:
                 break
@@ -130,4 +130,4 @@ def _run_on_release(
 ) -> RunReport:
     listener.note(f"\nUsing torch {version} for {', '.join(case.id for case in cases)}.")
     with use_environment(version, listener.note, extras=options.extras) as python:
-        return run_suite(cases, prepare_interpreter(python, cases, options), options, logs, listener, Peers())
+        return run_suite(cases, prepare_interpreter(python, cases, options), options, logs, listener, PeerNodes())

@@ -9,7 +9,7 @@ from pathlib import Path
 from ddprepro.errors import UsageError
 from ddprepro.files import PRIVATE_FOLDER
 from ddprepro.process.cache import cache_folder
-from ddprepro.reproduce.output import log_files
+from ddprepro.reproduce.script_output import log_files
 
 
 class LogFolder:

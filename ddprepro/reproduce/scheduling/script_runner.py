@@ -8,14 +8,20 @@ from dataclasses import dataclass, field
 
 from ddprepro.catalog.record import Expectation, ExpectError, ExpectExit, ExpectHang, ExpectWrongResult
 from ddprepro.errors import Interrupted, NodeLost
-from ddprepro.reproduce.execution import Limits, Peers, execute
+from ddprepro.reproduce.execution import PeerNodes, ScriptLimits, execute_script
 from ddprepro.reproduce.launch.placement import missing_requirement
-from ddprepro.reproduce.launch.plan import Plan
-from ddprepro.reproduce.launch.warm import WarmServer
+from ddprepro.reproduce.launch.plan import LaunchPlan
+from ddprepro.reproduce.launch.warm_server import WarmServer
 from ddprepro.reproduce.options import RunOptions
-from ddprepro.reproduce.patterns import PatternTimeout
 from ddprepro.reproduce.scheduling.log_folder import LogFolder
-from ddprepro.reproduce.verdicts.judge import JudgedScript, acceptable, error_result, judge_script, skipped_result
+from ddprepro.reproduce.timed_regex import PatternTimeout
+from ddprepro.reproduce.verdicts.judge import (
+    JudgedScript,
+    accepted_behaviours,
+    error_result,
+    judge_script,
+    skipped_result,
+)
 
 _EXPECTED_DEADLOCK_SECONDS = 1.2
 # An unexpected deadlock fails the case, so the ranks get more time to continue.
@@ -48,12 +54,12 @@ class ScriptRunner:
 
     options: RunOptions
     logs: LogFolder
-    peers: Peers
+    peers: PeerNodes
     server: WarmServer | None = None
     stop: threading.Event = field(default_factory=threading.Event)
     _gpu_lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def run(self, plan: Plan) -> JudgedScript:
+    def run(self, plan: LaunchPlan) -> JudgedScript:
         """Run and judge a script. If a warm start gives an unexpected result, repeat it with a cold start."""
         if missing := missing_requirement(plan.case, plan.script, plan.interpreter, plan.placement):
             return skipped_result(plan, missing)
@@ -68,16 +74,18 @@ class ScriptRunner:
             cold.result.logs += warm.result.logs
         return cold
 
-    def _run_once(self, plan: Plan, server: WarmServer | None, keep_logs: bool = False) -> JudgedScript:
+    def _run_once(self, plan: LaunchPlan, server: WarmServer | None, keep_logs: bool = False) -> JudgedScript:
         name = plan.script.name + ("-warm" if server else "")
         stem = self.logs.path / f"torch-{plan.interpreter.torch}" / plan.case.id / name
-        limits = Limits(self.options.seconds_per_script, deadlock_seconds(acceptable(plan).values()), self.stop)
+        limits = ScriptLimits(
+            self.options.seconds_per_script, deadlock_seconds(accepted_behaviours(plan).values()), self.stop
+        )
         needs_gpu_lock = plan.placement.exclusive or (plan.placement.gpus and self.options.jobs is None)
         with self._gpu_lock if needs_gpu_lock else contextlib.nullcontext():
             if self.stop.is_set():
                 raise Interrupted
             try:
-                judged = judge_script(plan, execute(plan, stem, limits, self.peers, server))
+                judged = judge_script(plan, execute_script(plan, stem, limits, self.peers, server))
             except (OSError, PatternTimeout) as error:
                 if plan.placement.nodes > 1:  # the other nodes would wait forever for this node's evidence
                     raise NodeLost(f"this node could not run {plan.case.id}: {error}") from None

@@ -9,15 +9,15 @@ from queue import Empty, SimpleQueue
 from ddprepro.catalog.case import Case
 from ddprepro.errors import Interrupted, NodeLost, UsageError
 from ddprepro.process import machine
-from ddprepro.reproduce.execution import Peers
+from ddprepro.reproduce.execution import PeerNodes
 from ddprepro.reproduce.interpreters.inspection import Interpreter, inspect_interpreter
-from ddprepro.reproduce.launch.placement import missing_requirement, place
-from ddprepro.reproduce.launch.plan import Plan
-from ddprepro.reproduce.launch.warm import WarmServer
-from ddprepro.reproduce.listener import Listener
+from ddprepro.reproduce.launch.placement import missing_requirement, place_ranks
+from ddprepro.reproduce.launch.plan import LaunchPlan
+from ddprepro.reproduce.launch.warm_server import WarmServer
 from ddprepro.reproduce.options import RunOptions
-from ddprepro.reproduce.results.history import untested_setup_warning
+from ddprepro.reproduce.progress_listener import Listener
 from ddprepro.reproduce.results.model import CaseResult, Environment, RunReport
+from ddprepro.reproduce.results.stored_runs import untested_setup_warning
 from ddprepro.reproduce.scheduling.log_folder import LogFolder
 from ddprepro.reproduce.scheduling.script_runner import ScriptRunner
 from ddprepro.reproduce.scheduling.time_estimates import script_cost
@@ -27,14 +27,14 @@ from ddprepro.reproduce.verdicts.judge import JudgedScript, judge_case
 def prepare_interpreter(executable: str | None, cases: list[Case], options: RunOptions) -> Interpreter:
     """Inspect an interpreter (by default ddprepro's own) and check that it can use the requested device."""
     interpreter = inspect_interpreter(executable or sys.executable, cases, hide_gpus=options.device == "cpu")
-    placement = place(interpreter, options.ranks)
+    placement = place_ranks(interpreter, options.ranks)
     if options.device == "cuda" and not placement.gpus:
         raise UsageError(f"--device cuda needs a GPU, but {placement.gpu_problem}")
     return interpreter
 
 
 def describe_environment(interpreter: Interpreter, options: RunOptions) -> Environment:
-    placement = place(interpreter, options.ranks, options.nodes)
+    placement = place_ranks(interpreter, options.ranks, options.nodes)
     return Environment(
         python=interpreter.python,
         torch=interpreter.torch,
@@ -44,7 +44,7 @@ def describe_environment(interpreter: Interpreter, options: RunOptions) -> Envir
         nodes=placement.nodes,
         gpus=[interpreter.gpus[gpu] for gpu in placement.gpus],
         gpu_problem=placement.gpu_problem,
-        hardware=machine.hardware(),
+        hardware=machine.describe_hardware(),
     )
 
 
@@ -54,7 +54,7 @@ def run_suite(
     options: RunOptions,
     logs: LogFolder,
     listener: Listener,
-    peers: Peers,
+    peers: PeerNodes,
     shared_server: WarmServer | None = None,
 ) -> RunReport:
     """Run the cases and return their report.
@@ -67,7 +67,7 @@ def run_suite(
     runner = ScriptRunner(options, logs, peers)
     collector = _ResultCollector(cases, report.environment, options.strict, listener)
     # In a multi-node run, all nodes must run the scripts one at a time and in the same order.
-    pool = ThreadPoolExecutor(1 if options.nodes > 1 else options.jobs or machine.default_jobs(options.ranks))
+    pool = ThreadPoolExecutor(1 if options.nodes > 1 else options.jobs or machine.default_parallel_jobs(options.ranks))
     try:
         runner.server = shared_server or start_warm_server(cases, interpreter, options)
         with listener.live(len(plans)):
@@ -85,8 +85,12 @@ def run_suite(
     return report
 
 
-def _make_plans(cases: list[Case], interpreter: Interpreter, options: RunOptions) -> list[Plan]:
-    return [Plan.of(case, s, interpreter, options.ranks, options.nodes) for case in cases for s in case.scripts]
+def _make_plans(cases: list[Case], interpreter: Interpreter, options: RunOptions) -> list[LaunchPlan]:
+    return [
+        LaunchPlan.for_script(case, s, interpreter, options.ranks, options.nodes)
+        for case in cases
+        for s in case.scripts
+    ]
 
 
 def start_warm_server(cases: list[Case], interpreter: Interpreter, options: RunOptions) -> WarmServer | None:
@@ -103,13 +107,13 @@ def start_warm_server(cases: list[Case], interpreter: Interpreter, options: RunO
 class _FinishedScript:
     """The result of a script, with the times at which it started and ended."""
 
-    plan: Plan
+    plan: LaunchPlan
     judged: JudgedScript
     started: float
     ended: float
 
 
-def _run_timed(runner: ScriptRunner, plan: Plan) -> _FinishedScript:
+def _run_timed(runner: ScriptRunner, plan: LaunchPlan) -> _FinishedScript:
     started = time.monotonic()
     return _FinishedScript(plan, runner.run(plan), started, time.monotonic())
 
@@ -152,7 +156,11 @@ class _ResultCollector:
 
 
 def _run_plans(
-    plans: list[Plan], runner: ScriptRunner, pool: ThreadPoolExecutor, collector: _ResultCollector, listener: Listener
+    plans: list[LaunchPlan],
+    runner: ScriptRunner,
+    pool: ThreadPoolExecutor,
+    collector: _ResultCollector,
+    listener: Listener,
 ) -> None:
     """Run the scripts in the pool, the slowest cases first, and report progress until all have finished."""
     costs: dict[str, float] = {}

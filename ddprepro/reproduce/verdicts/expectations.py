@@ -2,12 +2,12 @@
 
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.record import Expectation, ExpectError, ExpectExit, ExpectHang, ExpectWrongResult
-from ddprepro.evidence.failure_order import Failure, failures
+from ddprepro.evidence.failure_order import Failure, sorted_failures
 from ddprepro.evidence.model import describe_returncode
 from ddprepro.evidence.rank_states import describe_rank_states
-from ddprepro.reproduce.patterns import first_match
 from ddprepro.reproduce.results.model import Behaviour
 from ddprepro.reproduce.script_evidence import ScriptEvidence
+from ddprepro.reproduce.timed_regex import first_match
 from ddprepro.reproduce.verdicts import training_checks
 from ddprepro.text import counted, one_line
 
@@ -44,7 +44,7 @@ def decisive_measurement(expected: ExpectWrongResult, evidence: ScriptEvidence) 
 
 def describe_crash(evidence: ScriptEvidence) -> str | None:
     """Describe how the script crashed, hung or was killed. Return None if it exited cleanly."""
-    ordered_failures = failures(evidence.processes)
+    ordered_failures = sorted_failures(evidence.processes)
     cause = ordered_failures[0].describe() if ordered_failures else None
     rank_lines = "".join(f"\n{line}" for line in describe_rank_states(evidence.waits))
     after = f", after {cause}" if cause else ""
@@ -102,7 +102,7 @@ def behaviour_key(case: Case, world_size: int, evidence: ScriptEvidence) -> str:
     """
     if (behaviour := classify_behaviour(case, world_size, evidence)) != "error":
         return behaviour
-    first_failure = next(iter(failures(evidence.processes)), None)
+    first_failure = next(iter(sorted_failures(evidence.processes)), None)
     cause = first_failure if describe_crash(evidence) else training_checks.thread_failure(evidence)
     if cause and cause.raised:
         return cause.raised.type + (f" at {cause.location}" if cause.location else "")
@@ -135,10 +135,10 @@ def _is_declared(expected: ExpectError | ExpectExit, failure: Failure) -> bool:
 
 def declared_failure(expected: ExpectError | ExpectExit, evidence: ScriptEvidence) -> Failure | None:
     """Return the failure that the case declares, if it occurred and only secondary errors came before it."""
-    for failure in failures(evidence.processes):
+    for failure in sorted_failures(evidence.processes):
         if _is_declared(expected, failure):
             return failure
-        if not failure.is_after_effect:
+        if not failure.is_secondary:
             break
     return None
 
@@ -156,7 +156,7 @@ def is_met(expected: Expectation, case: Case, world_size: int, evidence: ScriptE
             return expected.stderr in evidence.output.stderr_matches and _crashed_as_declared(expected, evidence)
         case ExpectHang():
             in_declared_calls = {state.call for state in evidence.waits} == set(expected.calls)
-            return evidence.ending == "deadlock" and not failures(evidence.processes) and in_declared_calls
+            return evidence.ending == "deadlock" and not sorted_failures(evidence.processes) and in_declared_calls
         case ExpectWrongResult():
             value = decisive_measurement(expected, evidence)
             problem = describe_crash(evidence) or training_checks.describe_unfinished_work(case, world_size, evidence)

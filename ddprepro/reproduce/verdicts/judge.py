@@ -7,18 +7,18 @@ from packaging.version import Version
 
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.record import Expectation, ExpectError, ExpectExit
-from ddprepro.catalog.selection import reference
+from ddprepro.catalog.selection import command_line_name
 from ddprepro.catalog.versions import (
     declared_ranges,
     expectation_for,
-    fixed_upstream_in,
     is_prerelease,
     release_before,
     release_of,
+    upstream_fix_version,
 )
-from ddprepro.evidence.failure_order import failures
+from ddprepro.evidence.failure_order import sorted_failures
 from ddprepro.reproduce.launch.placement import MissingRequirement
-from ddprepro.reproduce.launch.plan import Plan
+from ddprepro.reproduce.launch.plan import LaunchPlan
 from ddprepro.reproduce.results.model import CaseResult, ExceptionInfo, Outcome, RankLocation, ScriptResult, Verdict
 from ddprepro.reproduce.script_evidence import ScriptEvidence
 from ddprepro.reproduce.verdicts import expectations
@@ -36,7 +36,7 @@ class JudgedScript:
     fixed_upstream_in: str | None = None
 
 
-def acceptable(plan: Plan) -> dict[str, Expectation | None]:
+def accepted_behaviours(plan: LaunchPlan) -> dict[str, Expectation | None]:
     """Return the behaviours that are accepted from a script, by torch version. None stands for a success.
 
     There is normally one. A pre-release of the version at which the case's behaviour changes may behave like that
@@ -54,33 +54,37 @@ def acceptable(plan: Plan) -> dict[str, Expectation | None]:
     return {torch: expected}
 
 
-def _new_result(plan: Plan, outcome: Outcome, seen: str) -> ScriptResult:
+def _new_result(plan: LaunchPlan, outcome: Outcome, seen: str) -> ScriptResult:
     script = plan.script
-    return ScriptResult(name=script.name, does=script.does, outcome=outcome, seen=seen, command=plan.by_hand())
+    return ScriptResult(name=script.name, does=script.does, outcome=outcome, seen=seen, command=plan.shell_command())
 
 
-def skipped_result(plan: Plan, missing: MissingRequirement) -> JudgedScript:
+def skipped_result(plan: LaunchPlan, missing: MissingRequirement) -> JudgedScript:
     """Return the result of a script that is skipped because a requirement is missing."""
     verdict = Verdict.SKIPPED if plan.script.is_essential else None
     return JudgedScript(_new_result(plan, "not_run", missing.reason), verdict, missing.reason, missing)
 
 
-def error_result(plan: Plan, problem: str) -> JudgedScript:
+def error_result(plan: LaunchPlan, problem: str) -> JudgedScript:
     """Return the result of a script that ddprepro failed to run or to judge."""
     reason = f"could not run {plan.script.name}: {problem}"
     return JudgedScript(_new_result(plan, "error", problem), Verdict.ERROR, reason)
 
 
-def judge_script(plan: Plan, evidence: ScriptEvidence) -> JudgedScript:
+def judge_script(plan: LaunchPlan, evidence: ScriptEvidence) -> JudgedScript:
     """Judge a script against each behaviour that is accepted from it, and prefer one that it matches."""
-    results = {torch: _judge_against(plan, torch, expected, evidence) for torch, expected in acceptable(plan).items()}
+    results = {
+        torch: _judge_against(plan, torch, expected, evidence) for torch, expected in accepted_behaviours(plan).items()
+    }
     torch, judged = min(results.items(), key=lambda item: item[1].result.outcome == "unexpected")
     if len(results) > 1 and judged.result.outcome != "unexpected":
         return replace(judged, reason_suffix=f" (this pre-release behaves like torch {torch})")
     return judged
 
 
-def _judge_against(plan: Plan, torch: str, expected: Expectation | None, evidence: ScriptEvidence) -> JudgedScript:
+def _judge_against(
+    plan: LaunchPlan, torch: str, expected: Expectation | None, evidence: ScriptEvidence
+) -> JudgedScript:
     """Judge a script against one expectation, which is that of the given torch version."""
     case = plan.case
     world_size = plan.placement.world_size
@@ -90,7 +94,7 @@ def _judge_against(plan: Plan, torch: str, expected: Expectation | None, evidenc
     outcome: Outcome = "unexpected"
     verdict: Verdict | None
     fixed_in = None
-    cause = next(iter(failures(evidence.processes)), None)
+    cause = next(iter(sorted_failures(evidence.processes)), None)
 
     if not plan.script.is_broken:
         outcome = "unexpected" if problem else "succeeded"
@@ -105,7 +109,7 @@ def _judge_against(plan: Plan, torch: str, expected: Expectation | None, evidenc
     elif expected and not crashed and not expectations.describe_bad_measurement(case, evidence):
         verdict, reason = Verdict.NOT_REPRODUCED, "the broken script did not fail"
     elif not expected and not problem:
-        fixed_in = fixed_upstream_in(case.record, torch, plan.interpreter.python, plan.placement.backend)
+        fixed_in = upstream_fix_version(case.record, torch, plan.interpreter.python, plan.placement.backend)
         outcome = "succeeded"
         verdict, reason = Verdict.UNAFFECTED, _unaffected_reason(case, fixed_in)
     elif not expected and any(expectations.is_met(other, case, world_size, evidence) for other in case.record.expect):
@@ -145,7 +149,7 @@ def _judge_against(plan: Plan, torch: str, expected: Expectation | None, evidenc
 def _unaffected_reason(case: Case, fixed_in: Version | None) -> str:
     if not fixed_in:
         return f"the failure occurs only on {declared_ranges(case.record)}"
-    command = f"ddprepro run {reference(case)} --torch {release_before(fixed_in)}"
+    command = f"ddprepro run {command_line_name(case)} --torch {release_before(fixed_in)}"
     return f"fixed upstream in {fixed_in}; to see the failure: {command}"
 
 
@@ -160,7 +164,7 @@ def _compare_measurements(broken: ScriptResult, fixed: ScriptResult) -> str:
     )
 
 
-def judge_case(plan: Plan, scripts: list[JudgedScript], strict: bool) -> CaseResult:
+def judge_case(plan: LaunchPlan, scripts: list[JudgedScript], strict: bool) -> CaseResult:
     """Combine the results of a case's scripts, of which the most severe decides. `plan` is the broken script's."""
     by_severity = [Verdict.ERROR, Verdict.WRONG_FAILURE, Verdict.REGRESSED, Verdict.NOT_REPRODUCED, Verdict.FIX_FAILED]
     by_severity += [Verdict.SKIPPED, Verdict.UNAFFECTED, Verdict.REPRODUCED]
@@ -184,7 +188,7 @@ def judge_case(plan: Plan, scripts: list[JudgedScript], strict: bool) -> CaseRes
     )
 
 
-def _strict_failure(plan: Plan, scripts: list[JudgedScript]) -> str | None:
+def _strict_failure(plan: LaunchPlan, scripts: list[JudgedScript]) -> str | None:
     """Return the reason why --strict fails a case, or None if it does not."""
     for script in scripts:
         if script.verdict is Verdict.SKIPPED and script.missing and script.missing.fails_strict:

@@ -7,7 +7,7 @@ from ddprepro.evidence.failure_order import Failure
 from ddprepro.evidence.model import Process, last_user_frame
 from ddprepro.probe.protocol import Replica
 from ddprepro.reproduce.script_evidence import ScriptEvidence
-from ddprepro.text import name_ranks
+from ddprepro.text import format_ranks
 
 
 def _joined_ranks(world_size: int, evidence: ScriptEvidence) -> list[Process]:
@@ -43,7 +43,7 @@ def describe_unfinished_work(case: Case, world_size: int, evidence: ScriptEviden
     ranks_by_action["printed 'rank N done'"] = set(evidence.output.done_ranks)
     for action, ranks in ranks_by_action.items():
         if missing := [rank for rank in range(world_size) if rank not in ranks]:
-            return f"exit status 0, but {name_ranks(missing)} never {action}"
+            return f"exit status 0, but {format_ranks(missing)} never {action}"
     return None
 
 
@@ -52,21 +52,21 @@ def describe_invalid_training(case: Case, world_size: int, evidence: ScriptEvide
     if not case.record.trains:
         return None
     ranks = [process for process in _joined_ranks(world_size, evidence) if process.steps]
-    unsynchronized = [p for p in ranks if p.learning.unshared]
+    unsynchronized = [p for p in ranks if p.training.unshared]
     no_manual_sync = "and did not exchange gradients manually"
     ranks_by_problem = {
-        "had weights that ddprepro could not read": [p for p in ranks if p.learning.unreadable],
-        "stepped an optimizer with no gradient from backward()": [p for p in ranks if p.learning.without_gradients],
-        "ended with NaN weights": [p for p in ranks if p.learning.nan],
+        "had weights that ddprepro could not read": [p for p in ranks if p.training.unreadable],
+        "stepped an optimizer with no gradient from backward()": [p for p in ranks if p.training.without_gradients],
+        "ended with NaN weights": [p for p in ranks if p.training.nan],
         # This applies only to all ranks together, because the FSDP shard of one rank may be empty.
-        "never changed a weight": ranks if all(p.learning.unmoved for p in ranks) else [],
+        "never changed a weight": ranks if all(p.training.unmoved for p in ranks) else [],
         f"bypassed DDP's gradient synchronization, {no_manual_sync}": [p for p in unsynchronized if p.built_ddp],
         f"used neither DDP nor FSDP, {no_manual_sync}": unsynchronized,
         "ended with different weights": _diverged_ranks(ranks),
     }
     for problem, affected in ranks_by_problem.items():
         if affected:
-            return f"exit status 0, but {name_ranks([p.rank for p in affected if p.rank is not None])} {problem}"
+            return f"exit status 0, but {format_ranks([p.rank for p in affected if p.rank is not None])} {problem}"
     return None
 
 
@@ -78,7 +78,7 @@ def _diverged_ranks(ranks: list[Process]) -> list[Process]:
     replicas_by_model: dict[tuple[object, ...], list[tuple[Process, Replica]]] = defaultdict(list)
     for process in ranks:
         model_counts: Counter[tuple[object, ...]] = Counter()
-        for replica in process.learning.replicas:
+        for replica in process.training.replicas:
             model_key = (*replica.group, replica.size)
             model_counts[model_key] += 1
             replicas_by_model[model_key, model_counts[model_key], replica.steps].append((process, replica))

@@ -10,7 +10,7 @@ from types import CodeType, FrameType
 from typing import Callable, NamedTuple
 
 from ... import ddp_registry, stack_frames
-from ...library_frames import WRAPPERS_CALLS, enclosing_torch_call, is_library_file
+from ...library_frames import DDP_AND_FSDP_CALLS, enclosing_torch_call, is_library_file
 from ...protocol import CallSite
 from .. import step_counters
 
@@ -92,7 +92,7 @@ class CallSiteTable:
         if stack and stack[0] is step_counters.state.backward_caller:
             call = "backward"
         variable = None
-        if call not in WRAPPERS_CALLS:
+        if call not in DDP_AND_FSDP_CALLS:
             with contextlib.suppress(TypeError):  # A frame may have no line number.
                 variable = _find_string_loop_variable(stack)
         site = self._sites[key] = KnownSite(len(self._sites) + 1, variable, [frame.f_code for frame in stack], call)

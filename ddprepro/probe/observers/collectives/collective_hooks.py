@@ -13,8 +13,8 @@ from typing import Any
 
 from ... import patch_table, stack_frames
 from ...callbacks import call_safely
-from ...collective_names import SIZED_BY_OUTPUTS, operation_named
-from ...library_frames import WRAPPERS_CALLS
+from ...collective_names import SIZED_BY_OUTPUTS, canonical_collective_name
+from ...library_frames import DDP_AND_FSDP_CALLS
 from ...wrapping import when_imported
 from .. import non_finite, step_counters
 from ..training import trained_models
@@ -40,7 +40,11 @@ def _log_collective(log: GroupLog, name: str, inputs: list[Any], outputs: list[A
         for tensor in outputs if name in SIZED_BY_OUTPUTS else inputs:
             size += tensor.numel() * tensor.element_size()
     site = log.write(frame, name, first_tensor.dtype, first_tensor.shape, size, reduce, root)
-    if site and site.torch_call in WRAPPERS_CALLS and (trained_models.wrapped_models or site.torch_call != "backward"):
+    if (
+        site
+        and site.torch_call in DDP_AND_FSDP_CALLS
+        and (trained_models.wrapped_models or site.torch_call != "backward")
+    ):
         if site.torch_call == "backward" and non_finite.state.is_checking_gradients:
             call_safely(non_finite.on_gradient_bucket, first_tensor)
     elif site:
@@ -50,7 +54,7 @@ def _log_collective(log: GroupLog, name: str, inputs: list[Any], outputs: list[A
 def _pre_hook(log: GroupLog, call: Any) -> None:
     number = int(call.name)
     if number not in _operation_names:
-        _operation_names[number] = operation_named(call.name.name)
+        _operation_names[number] = canonical_collective_name(call.name.name)
     operation = _operation_names[number]
     if operation:
         inputs = call.input_tensors

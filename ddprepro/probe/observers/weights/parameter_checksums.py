@@ -8,7 +8,7 @@ import zlib
 from typing import Any
 
 from ... import patch_table, stack_frames
-from ...checksums import has_data, is_plain_tensor, local_shard, packed, packed_checksums, sum_of_bits
+from ...checksums import has_data, is_plain_tensor, local_shard, pack_base64, packed_checksums, sum_of_bits
 from ...event_log import emit_once, log_measurement, publish, with_pid_and_time
 from ...probe_state import probe_state
 from ...protocol import NotChecked, ParameterLayout, UnreducedStep, WeightChecksums, values_kept
@@ -125,8 +125,8 @@ def _after_checked_step(model: TrainedModel, optimizer: Any) -> None:
     def receive(values: list[list[int]]) -> None:
         checksums, floats = values[: len(parameters)], values[len(parameters) :]
         event.checksums = packed_checksums(checksums)
-        event.sums = packed("i", [row[0] for row in floats])
-        event.values = packed("i", [value for row in floats for value in row[1:]])
+        event.sums = pack_base64("i", [row[0] for row in floats])
+        event.values = pack_base64("i", [value for row in floats for value in row[1:]])
         if reason and inputs.gradients:
             event.unreduced = UnreducedStep(reason, zlib.crc32(inputs.gradients.encode()), reason_at)
         _store(model, event)

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from ddprepro import __version__
 from ddprepro.catalog.case import Case
 from ddprepro.errors import Interrupted, UsageError
-from ddprepro.reproduce.execution import Peers
-from ddprepro.reproduce.interpreters.extras import Extras
+from ddprepro.reproduce.execution import PeerNodes
+from ddprepro.reproduce.interpreters.environment_cache import use_environment
+from ddprepro.reproduce.interpreters.extra_packages import Extras
 from ddprepro.reproduce.interpreters.inspection import locate_python
 from ddprepro.reproduce.interpreters.resolver import parse_version
-from ddprepro.reproduce.interpreters.store import use_environment
-from ddprepro.reproduce.listener import Listener
 from ddprepro.reproduce.nodes.cluster import join_cluster
 from ddprepro.reproduce.nodes.topology import Topology
 from ddprepro.reproduce.options import RunOptions
+from ddprepro.reproduce.progress_listener import Listener
 from ddprepro.reproduce.results.model import AFFECTED, CiShard, Environment, MatrixReport, RunReport
 from ddprepro.reproduce.scheduling.affected_torch import run_affected
 from ddprepro.reproduce.scheduling.ci_shards import parse_shard, take_shard
@@ -25,7 +25,7 @@ from ddprepro.reproduce.scheduling.time_estimates import case_cost
 
 
 @dataclass(frozen=True)
-class Target:
+class TorchTarget:
     """The torch to run on, as chosen by --torch and --python.
 
     `torch` is a version to build an environment for, or "affected". `python` is an interpreter that has torch. If both
@@ -36,7 +36,7 @@ class Target:
     python: str | None
 
     @classmethod
-    def parse(cls, torch: str | None, python: str | None, nodes: int, extras: Extras) -> "Target":
+    def parse(cls, torch: str | None, python: str | None, nodes: int, extras: Extras) -> "TorchTarget":
         if extras and torch is None:
             raise UsageError("--with adds a package to an environment that --torch builds, so it needs --torch")
         if torch is not None and torch.strip().lower() == AFFECTED:
@@ -51,7 +51,7 @@ class Target:
 
 
 def run_cases(
-    cases: list[Case], target: Target, topology: Topology | None, options: RunOptions, listener: Listener
+    cases: list[Case], target: TorchTarget, topology: Topology | None, options: RunOptions, listener: Listener
 ) -> RunReport:
     """Run the cases, or one CI shard of them, as `run` and `run-all` do."""
     shard = None
@@ -75,14 +75,14 @@ def run_cases(
 
 
 def _run_on_one_torch(
-    cases: list[Case], target: Target, topology: Topology | None, options: RunOptions, listener: Listener
+    cases: list[Case], target: TorchTarget, topology: Topology | None, options: RunOptions, listener: Listener
 ) -> RunReport:
     with LogFolder(options.log_dir) as logs, contextlib.ExitStack() as stack:
         python = target.python
         if target.torch:
             python = stack.enter_context(use_environment(target.torch, listener.note, extras=options.extras))
         interpreter = prepare_interpreter(python, cases, options)
-        peers = Peers()
+        peers = PeerNodes()
         if topology:
             peers = stack.enter_context(join_cluster(topology, interpreter, cases, options, listener.note))
         report = run_suite(cases, interpreter, options, logs, listener, peers)
@@ -91,7 +91,7 @@ def _run_on_one_torch(
     return report
 
 
-def run_versions(
+def run_matrix(
     cases: list[Case], versions: list[str], drop_envs: bool, options: RunOptions, listener: Listener
 ) -> MatrixReport:
     """Run the cases on each torch version, as `matrix` does. A cell is one case on one version."""
@@ -133,7 +133,7 @@ def _append_run(
         with use_environment(version, listener.note, drop_envs, options.extras) as python:
             interpreter = prepare_interpreter(python, cases, options)
             started = time.monotonic()
-            runs[-1] = run_suite(cases, interpreter, options, logs, listener, Peers())
+            runs[-1] = run_suite(cases, interpreter, options, logs, listener, PeerNodes())
             runs[-1].requested_torch = version
             listener.summary(runs[-1], time.monotonic() - started)
     except UsageError as error:

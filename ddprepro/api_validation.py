@@ -34,7 +34,7 @@ def _is_environment(value: object) -> bool:
 
 
 def _is_listener(value: object) -> bool:
-    from ddprepro.reproduce.listener import Listener
+    from ddprepro.reproduce.progress_listener import Listener
 
     return isinstance(value, Listener)
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from ddprepro.reproduce.results.changes import CHANGE_HEADINGS, VersionComparison
 from ddprepro.reproduce.results.model import AnyReport, CaseResult, ScriptResult, Verdict
+from ddprepro.reproduce.results.version_changes import CHANGE_HEADINGS, VersionComparison
 from ddprepro.text import one_line
 
 

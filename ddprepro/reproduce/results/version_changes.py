@@ -80,7 +80,7 @@ def _compare_runs(before: RunReport, after: RunReport) -> VersionComparison:
     return comparison
 
 
-def comparisons(report: AnyReport) -> list[VersionComparison]:
+def compare_versions(report: AnyReport) -> list[VersionComparison]:
     """Compare each torch version with the next, in the order given. Leave out versions on which no script ran."""
     ran = [run for run in report.runs if any(script.behaviour for case in run.cases for script in case.scripts)]
     return [_compare_runs(before, after) for before, after in pairwise(ran)]

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 from ddprepro import __version__
 from ddprepro.errors import Interrupted, UsageError
 from ddprepro.reproduce.bisection.binary_search import bisect_releases
-from ddprepro.reproduce.bisection.command import Command
-from ddprepro.reproduce.bisection.report import BisectReport, Trial
-from ddprepro.reproduce.bisection.script import BrokenScript
+from ddprepro.reproduce.bisection.broken_script import BisectedScript
+from ddprepro.reproduce.bisection.report import BisectReport, ReleaseResult
+from ddprepro.reproduce.bisection.user_command import BisectedCommand
 from ddprepro.reproduce.interpreters.build_environment import ExtrasFailed
-from ddprepro.reproduce.interpreters.releases import Span, releases_in
-from ddprepro.reproduce.interpreters.store import python_version_of, use_environment
+from ddprepro.reproduce.interpreters.environment_cache import python_version_of, use_environment
+from ddprepro.reproduce.interpreters.release_range import ReleaseRange, releases_in
 from ddprepro.reproduce.interpreters.uv import CacheNotWritable
-from ddprepro.reproduce.listener import Listener
 from ddprepro.reproduce.options import RunOptions
+from ddprepro.reproduce.progress_listener import Listener
 from ddprepro.reproduce.scheduling.log_folder import LogFolder
 from ddprepro.text import one_line
 
@@ -30,7 +30,7 @@ class BisectListener(Listener):
     def trying(self, release: str, remaining: int) -> None:
         """Called before a release is tried, with the number of other releases that are still candidates."""
 
-    def tried(self, trial: Trial) -> None:
+    def tried(self, trial: ReleaseResult) -> None:
         """Called with the result on one release."""
 
 
@@ -38,21 +38,21 @@ class BisectListener(Listener):
 class Bisection:
     """One search for the torch release that changes the behaviour of a broken script or a command."""
 
-    subject: BrokenScript | Command
+    subject: BisectedScript | BisectedCommand
     options: RunOptions
     drop_envs: bool
     listener: BisectListener
     _has_built: bool = False
     _extras_failures: int = 0
 
-    def _try_release(self, release: str, logs: LogFolder) -> Trial:
+    def _try_release(self, release: str, logs: LogFolder) -> ReleaseResult:
         """Build the environment of a release and run the script or command in it.
 
         A release that cannot be built is skipped. But if the --with packages fail several times before any build has
         succeeded, the search stops: the packages are probably at fault, and each attempt downloads gigabytes.
         """
         if reason := self.subject.skip_reason(release):
-            return Trial(torch=release, seen=reason)
+            return ReleaseResult(torch=release, seen=reason)
         with contextlib.ExitStack() as stack:
             try:
                 environment = use_environment(release, self.listener.note, self.drop_envs, self.options.extras)
@@ -67,11 +67,11 @@ class Bisection:
                         f"on {self._extras_failures} releases up to {release}, {error}. "
                         "If they need a newer torch or Python, start the range at a later release"
                     ) from None
-                return Trial(torch=release, seen=f"its environment could not be built: {error}")
+                return ReleaseResult(torch=release, seen=f"its environment could not be built: {error}")
             self._has_built = True
             return self._run_twice(release, python, logs)
 
-    def _run_twice(self, release: str, python: str, logs: LogFolder) -> Trial:
+    def _run_twice(self, release: str, python: str, logs: LogFolder) -> ReleaseResult:
         """Run twice and require the same behaviour, because a flaky failure would mislead the search."""
         stem, second_stem = logs.path / f"torch-{release}", logs.path / f"torch-{release}-again"
         try:
@@ -89,7 +89,7 @@ class Bisection:
         trial.logs = logs.keep_or_delete(stem, keep=True)
         return trial
 
-    def run(self, span: Span) -> BisectReport:
+    def run(self, span: ReleaseRange) -> BisectReport:
         """Search a range of releases. After an error or an interruption, the report holds the results so far."""
         with LogFolder(self.options.log_dir, private=True) as logs:
             report = BisectReport(ddprepro=__version__, releases=releases_in(span))

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ddprepro.reproduce.patterns import first_match
 from ddprepro.reproduce.script_evidence import ScriptOutput
+from ddprepro.reproduce.timed_regex import first_match
 from ddprepro.text import one_line, printable
 
 _CHUNK_BYTES = 2**20

@@ -9,13 +9,13 @@ from ddprepro.catalog.selection import CatalogItem, is_built_in
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_docs import rule_page
 from ddprepro.cli.printer import Printer
-from ddprepro.reproduce.results.history import describe_trials, settings_for
+from ddprepro.reproduce.results.stored_runs import describe_stored_runs, hardware_setups_for
 from ddprepro.text import printable
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
-def diff(broken: Script, fixed: Script) -> list[str]:
+def script_diff(broken: Script, fixed: Script) -> list[str]:
     before, after = broken.source().splitlines(), fixed.source().splitlines()
     return list(difflib.unified_diff(before, after, broken.path.name, fixed.path.name, lineterm=""))
 
@@ -43,22 +43,22 @@ def _wrap_diff_line(line: str, width: int | None) -> list[str]:
 def _show_case(printer: Printer, case: Case) -> None:
     printer.print_markdown(case.page())
     broken, fix = case.scripts[0], case.recommended_fix
-    printer.say("\n", ("The fix", "bold"), f": {fix.does}" if fix.does else "")
+    printer.print("\n", ("The fix", "bold"), f": {fix.does}" if fix.does else "")
     launch_diff = [line for line in difflib.ndiff(_launch_settings(broken), _launch_settings(fix)) if line[0] in "+-"]
-    for line in launch_diff + diff(broken, fix):
+    for line in launch_diff + script_diff(broken, fix):
         for piece in _wrap_diff_line(printable(line), printer.width):
-            printer.say((piece, _DIFF_STYLES.get(line[:1], "")))
-    printer.say()
+            printer.print((piece, _DIFF_STYLES.get(line[:1], "")))
+    printer.print()
     for script in case.scripts[1:]:
         if script is not fix:
-            printer.say((script.name, "bold"), f" ({script.path.name}): {script.does}")
-    printer.say(f"The scripts are in {case.folder}")
+            printer.print((script.name, "bold"), f" ({script.path.name}): {script.does}")
+    printer.print(f"The scripts are in {case.folder}")
     if case.record.why_cpu:
-        printer.say("\n", ("This case runs on the CPU only", "bold"), f": {case.record.why_cpu}")
+        printer.print("\n", ("This case runs on the CPU only", "bold"), f": {case.record.why_cpu}")
     if is_built_in(case):
-        printer.say("\n", ("Where this case has been run", "bold"))
-        for setting in settings_for(case):
-            printer.say(f"  {setting.value}: {describe_trials(case, setting)}")
+        printer.print("\n", ("Where this case has been run", "bold"))
+        for setting in hardware_setups_for(case):
+            printer.print(f"  {setting.value}: {describe_stored_runs(case, setting)}")
 
 
 def show_page(printer: Printer, subject: CatalogItem | Rule) -> None:
@@ -67,6 +67,6 @@ def show_page(printer: Printer, subject: CatalogItem | Rule) -> None:
             _show_case(printer, subject)
         case KnownError():
             printer.print_markdown(subject.page())
-            printer.say("\nThis is a known error: ddprepro recognises it in a log, but it has no scripts to run.")
+            printer.print("\nThis is a known error: ddprepro recognises it in a log, but it has no scripts to run.")
         case Rule():
             printer.print_markdown(f"# {subject.id}\n\n{rule_page(subject)}")

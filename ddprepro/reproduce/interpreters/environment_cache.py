@@ -16,7 +16,7 @@ from ddprepro.masking import Masker
 from ddprepro.process.cache import cache_folder
 from ddprepro.reproduce.interpreters import uv
 from ddprepro.reproduce.interpreters.build_environment import build_venv
-from ddprepro.reproduce.interpreters.extras import Extras, hash_extras
+from ddprepro.reproduce.interpreters.extra_packages import Extras, hash_extras
 from ddprepro.reproduce.interpreters.resolver import TorchRelease, is_exact, newest_release, parse_version, to_specifier
 
 _FOLDER_NAME = re.compile(r"torch-(\d+(?:\.\d+)*)(?:\+([0-9a-f]{8}))?")

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 
 from ddprepro.catalog.case import Case
 from ddprepro.errors import UsageError
-from ddprepro.reproduce.execution import Peers
-from ddprepro.reproduce.flow import Target
+from ddprepro.reproduce.execution import PeerNodes
+from ddprepro.reproduce.interpreters.environment_cache import newest_available, use_environment
 from ddprepro.reproduce.interpreters.inspection import Interpreter
-from ddprepro.reproduce.interpreters.store import newest_available, use_environment
-from ddprepro.reproduce.launch.warm import WarmServer
-from ddprepro.reproduce.listener import Listener
+from ddprepro.reproduce.launch.warm_server import WarmServer
 from ddprepro.reproduce.options import RunOptions
+from ddprepro.reproduce.progress_listener import Listener
 from ddprepro.reproduce.results.model import AFFECTED, CaseResult
+from ddprepro.reproduce.run_commands import TorchTarget
 from ddprepro.reproduce.scheduling.affected_torch import INSTALLED, choose_torch, installed_interpreter
 from ddprepro.reproduce.scheduling.log_folder import LogFolder
 from ddprepro.reproduce.scheduling.suite import prepare_interpreter, run_suite, start_warm_server
@@ -27,14 +27,14 @@ class _PreparedTorch:
     server: WarmServer | None
 
 
-class Session:
+class CaseSession:
     """Runs single cases on request.
 
     `cases` lists every case that may be requested, so that one server can import the modules that any of them needs. A
     failure to prepare a torch version is remembered, so that the build is not repeated for each case.
     """
 
-    def __init__(self, cases: list[Case], target: Target, options: RunOptions, listener: Listener) -> None:
+    def __init__(self, cases: list[Case], target: TorchTarget, options: RunOptions, listener: Listener) -> None:
         self._cases = cases
         self._target = target
         self._options = options
@@ -74,7 +74,9 @@ class Session:
         if isinstance(torch := self._prepared[version], UsageError):
             raise torch
         with LogFolder(self._options.log_dir) as logs:
-            report = run_suite([case], torch.interpreter, self._options, logs, self._listener, Peers(), torch.server)
+            report = run_suite(
+                [case], torch.interpreter, self._options, logs, self._listener, PeerNodes(), torch.server
+            )
         return report.cases[0]
 
     def close(self) -> None:

@@ -13,9 +13,9 @@ from ddprepro import files
 from ddprepro.errors import UsageError
 from ddprepro.evidence.model import describe_returncode
 from ddprepro.masking import Masker
-from ddprepro.process.job import Job
-from ddprepro.reproduce.bisection.report import Trial
-from ddprepro.reproduce.output import log_files, read_tail
+from ddprepro.process.job import SupervisedJob
+from ddprepro.reproduce.bisection.report import ReleaseResult
+from ddprepro.reproduce.script_output import log_files, read_tail
 from ddprepro.text import one_line
 
 _SKIP_STATUS = 125  # the release cannot be tested, as in `git bisect run`
@@ -45,7 +45,7 @@ def _belongs_to_another_python(program: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Command:
+class BisectedCommand:
     """A user's command to bisect. Exit status 0 is a success, 125 skips the release, and most others are failures."""
 
     words: list[str]
@@ -69,7 +69,7 @@ class Command:
         inherited = {name: value for name, value in os.environ.items() if name != "PYTHONHOME"}
         return inherited | {"PATH": path, "VIRTUAL_ENV": str(programs.parent)}
 
-    def run(self, release: str, python: str, log_stem: Path) -> Trial:
+    def run(self, release: str, python: str, log_stem: Path) -> ReleaseResult:
         variables = self._variables(Path(python).parent)
         stdout, stderr = log_files(log_stem)
         log_stem.parent.mkdir(parents=True, exist_ok=True)
@@ -77,18 +77,18 @@ class Command:
         with tempfile.TemporaryDirectory(prefix="ddp") as scratch:
             marker = Path(scratch, "witness")
             variables |= _install_startup_marker(python, marker)
-            with Job(self.words, variables, Path.cwd(), stdout, stderr, scratch=Path(scratch)) as job:
+            with SupervisedJob(self.words, variables, Path.cwd(), stdout, stderr, scratch=Path(scratch)) as job:
                 while not job.has_exited(within=0.1) and time.monotonic() < started + (self.timeout or math.inf):
                     pass
             remark = "" if marker.stat().st_mtime else " (the command never started this release's Python)"
         seconds = round(time.monotonic() - started, 3)
         if job.returncode is None:
             seen = f"timed out after {self.timeout:g} s"
-            return Trial(torch=release, behaviour="failure", seen=seen, seconds=seconds)
+            return ReleaseResult(torch=release, behaviour="failure", seen=seen, seconds=seconds)
         seen = describe_returncode(job.returncode) + remark
         if job.returncode and (tail := read_tail(stderr) or read_tail(stdout)):
             seen += f"; last line: {one_line(Masker(self.words, variables).text(tail).splitlines()[-1], 200)}"
         if job.returncode in _NOT_EXECUTABLE_STATUSES:
             raise UsageError(f"the command could not be run on torch {release}: {seen}")
         behaviour = {0: "success", _SKIP_STATUS: None}.get(job.returncode, "failure")
-        return Trial(torch=release, behaviour=behaviour, seen=seen, seconds=seconds)
+        return ReleaseResult(torch=release, behaviour=behaviour, seen=seen, seconds=seconds)

@@ -9,14 +9,14 @@ from ddprepro.reproduce.interpreters.resolver import VERSION_RE, all_releases, i
 
 
 @dataclass(frozen=True)
-class Span:
+class ReleaseRange:
     """An inclusive range of torch versions. An end with two numbers, such as 2.14, includes all its patch releases."""
 
     oldest: str
     newest: str
 
     @classmethod
-    def parse(cls, text: str) -> "Span":
+    def parse(cls, text: str) -> "ReleaseRange":
         ends = [end.strip() for end in text.lower().split("..")]
         if not re.fullmatch(rf"{VERSION_RE}\.\.({VERSION_RE}|latest)", "..".join(ends)):
             raise UsageError(f"--torch takes a range such as 2.4..2.14, 2.4.1..2.6.0 or 2.4..latest, not '{text}'")
@@ -35,7 +35,7 @@ class Span:
         return f">={self.oldest},{limit}"
 
 
-def releases_in(span: Span) -> list[str]:
+def releases_in(span: ReleaseRange) -> list[str]:
     """Return the releases in a range, oldest first. Both ends must exist, and they must differ."""
     releases = all_releases(span.specifier)
     for end in (span.oldest, span.newest):

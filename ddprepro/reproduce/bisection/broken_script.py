@@ -7,19 +7,24 @@ from pathlib import Path
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.versions import in_range
 from ddprepro.errors import UsageError
-from ddprepro.reproduce.bisection.report import Trial
-from ddprepro.reproduce.execution import Limits, Peers, execute
+from ddprepro.reproduce.bisection.report import ReleaseResult
+from ddprepro.reproduce.execution import PeerNodes, ScriptLimits, execute_script
 from ddprepro.reproduce.interpreters.inspection import inspect_interpreter
-from ddprepro.reproduce.launch.placement import missing_modules, missing_on_this_machine, missing_requirement, place
-from ddprepro.reproduce.launch.plan import Plan
+from ddprepro.reproduce.launch.placement import (
+    missing_modules,
+    missing_on_this_machine,
+    missing_requirement,
+    place_ranks,
+)
+from ddprepro.reproduce.launch.plan import LaunchPlan
 from ddprepro.reproduce.options import RunOptions
-from ddprepro.reproduce.patterns import PatternTimeout
 from ddprepro.reproduce.scheduling.script_runner import deadlock_seconds
+from ddprepro.reproduce.timed_regex import PatternTimeout
 from ddprepro.reproduce.verdicts import expectations
 
 
 @dataclass(frozen=True)
-class BrokenScript:
+class BisectedScript:
     """The broken script of a case, as the subject of a bisection."""
 
     case: Case
@@ -30,32 +35,32 @@ class BrokenScript:
         needed = self.case.scripts[0].requires.torch
         return None if in_range(release, needed) else f"the script needs torch {needed}"
 
-    def run(self, release: str, python: str, log_stem: Path) -> Trial:
+    def run(self, release: str, python: str, log_stem: Path) -> ReleaseResult:
         """Run the script. Skip the release if another release could run it, and raise UsageError if none could."""
         case = self.case
         script = case.scripts[0]
         interpreter = inspect_interpreter(python, [case], hide_gpus=self.options.device == "cpu")
-        plan = Plan.of(case, script, interpreter, self.options.ranks)
+        plan = LaunchPlan.for_script(case, script, interpreter, self.options.ranks)
         missing = missing_on_this_machine(case, script, plan.placement)
-        machine = place(interpreter, self.options.ranks)
+        machine = place_ranks(interpreter, self.options.ranks)
         lacks_gpu = self.options.device == "cuda" and not machine.gpus
         if missing or lacks_gpu:
             reason = f"{case.id} {missing.reason}" if missing else f"no GPU works: {machine.gpu_problem}"
             caused_by_release = interpreter.gpu_needs_another_torch or machine.gpus_need_a_newer_torch
             if caused_by_release and (not missing or missing.fails_strict):
-                return Trial(torch=release, seen=reason)
+                return ReleaseResult(torch=release, seen=reason)
             raise UsageError(reason)
         if absent := missing_modules(script, interpreter):
             raise UsageError(f"{case.id} needs the module {', '.join(absent)}; add its package with --with")
         if missing := missing_requirement(case, script, interpreter, plan.placement):
-            return Trial(torch=release, seen=f"the script {missing.reason}")
-        limits = Limits(self.options.seconds_per_script, deadlock_seconds(case.record.expect), threading.Event())
+            return ReleaseResult(torch=release, seen=f"the script {missing.reason}")
+        limits = ScriptLimits(self.options.seconds_per_script, deadlock_seconds(case.record.expect), threading.Event())
         try:
-            evidence = execute(plan, log_stem, limits, Peers())
+            evidence = execute_script(plan, log_stem, limits, PeerNodes())
         except PatternTimeout as error:
             raise UsageError(str(error)) from None
         world_size = plan.placement.world_size
-        return Trial(
+        return ReleaseResult(
             torch=release,
             device=plan.placement.device,
             behaviour=expectations.behaviour_key(case, world_size, evidence),

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from multiprocessing.reduction import sendfds
 
 from ddprepro.process.programs import start_program
-from ddprepro.reproduce.launch.plan import Plan
+from ddprepro.reproduce.launch.plan import LaunchPlan
 
 # A DDP script imports these modules before its first optimizer step.
 _ALWAYS_IMPORTED = ["torch.distributed", "torch.multiprocessing", "torch._dynamo", "numpy.random"]
@@ -17,7 +17,7 @@ _IMPORTED_IF_REQUIRED = {"torchvision": "torchvision", "tensorboard": "torch.uti
 class WarmServer:
     """A handle to a running warm-start server that has imported the modules that the given scripts need."""
 
-    def __init__(self, executable: str, plans: Iterable[Plan]) -> None:
+    def __init__(self, executable: str, plans: Iterable[LaunchPlan]) -> None:
         required = {name for plan in plans for name in plan.script.requires.modules}
         modules = _ALWAYS_IMPORTED + [module for name, module in _IMPORTED_IF_REQUIRED.items() if name in required]
         self._requests, remote = socket.socketpair()

@@ -12,10 +12,10 @@ from ddprepro.reproduce.results.reading import read_report
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 _PACKAGED_COPY = _PACKAGE / "measured.json"
-MEASURED = _PACKAGED_COPY if _PACKAGED_COPY.exists() else _PACKAGE.parent / "docs" / "measured.json"
+MEASUREMENTS_FILE = _PACKAGED_COPY if _PACKAGED_COPY.exists() else _PACKAGE.parent / "docs" / "measured.json"
 
 
-class Setting(str, Enum):
+class HardwareSetup(str, Enum):
     """A combination of device and backend on which a case can run."""
 
     CPU = "the CPU"
@@ -24,21 +24,21 @@ class Setting(str, Enum):
     NCCL = "NCCL with a GPU for each rank"
 
 
-def _hardware_setup_of(result: CaseResult, environment: Environment) -> Setting:
+def _hardware_setup_of(result: CaseResult, environment: Environment) -> HardwareSetup:
     if result.device != "cuda":
-        return Setting.CPU
+        return HardwareSetup.CPU
     if result.backend != "nccl" or len(environment.gpus) * environment.nodes < environment.world_size:
-        return Setting.SHARED_GPU
-    return Setting.NCCL if environment.world_size > 1 else Setting.NCCL_ALONE
+        return HardwareSetup.SHARED_GPU
+    return HardwareSetup.NCCL if environment.world_size > 1 else HardwareSetup.NCCL_ALONE
 
 
 @functools.cache
 def measured_runs() -> list[RunReport]:
     """Return the stored runs: one for each environment, with the latest result of each case."""
-    return read_report(str(MEASURED)).runs if MEASURED.exists() else []
+    return read_report(str(MEASUREMENTS_FILE)).runs if MEASUREMENTS_FILE.exists() else []
 
 
-def _stored_results(case: Case, setup: Setting) -> list[tuple[str, CaseResult]]:
+def _stored_results(case: Case, setup: HardwareSetup) -> list[tuple[str, CaseResult]]:
     """Return (torch version, result) for each stored run of the case on a hardware setup, oldest torch first."""
     results = [
         (str(release_of(run.environment_of(result).torch)), result)
@@ -51,7 +51,7 @@ def _stored_results(case: Case, setup: Setting) -> list[tuple[str, CaseResult]]:
     return sorted(results, key=lambda pair: release_of(pair[0]))
 
 
-def describe_trials(case: Case, setup: Setting, brief: bool = False) -> str:
+def describe_stored_runs(case: Case, setup: HardwareSetup, brief: bool = False) -> str:
     """Say whether the case has been run on a hardware setup and, unless `brief`, on which torch versions."""
     versions: dict[str, dict[str, None]] = {}
     for torch, result in _stored_results(case, setup):
@@ -61,9 +61,9 @@ def describe_trials(case: Case, setup: Setting, brief: bool = False) -> str:
     return "; ".join(parts) or "never run"
 
 
-def settings_for(case: Case) -> list[Setting]:
+def hardware_setups_for(case: Case) -> list[HardwareSetup]:
     """Return the hardware setups on which the case can run."""
-    return [Setting.CPU] if case.record.device == "cpu" else list(Setting)
+    return [HardwareSetup.CPU] if case.record.device == "cpu" else list(HardwareSetup)
 
 
 def untested_setup_warning(case: Case, result: CaseResult, environment: Environment) -> str:
