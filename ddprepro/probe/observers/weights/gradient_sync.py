@@ -38,7 +38,7 @@ def line_of_cause(sync: GradientSync) -> Frame | None:
     if sync.unreduced_reason == "no_sync":
         return sync.no_sync_at
     backward = step_counters.state.unreduced_at
-    if not backward or sync.unreduced_reason in ("never_called", "no_forward", "second_backward"):
+    if not backward or sync.unreduced_reason not in ("never_called", "no_forward", "second_backward"):
         return None
     return stack_frames.to_frames([backward])[0]
 
