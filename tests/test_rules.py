@@ -23,7 +23,8 @@ pytestmark = pytest.mark.quick
 
 RECORDINGS = ROOT / "tests" / "stored" / "1" / "recordings"
 LATE_PARAMETER = recording(*weights({"w": [1.0]}, {"w": [2.0]}, late="w"))
-NEW_RULE = """\
+NEW_RULE = '''\
+"""It is slow on GPUs."""
 from ddprepro.check import required_evidence
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.check.rule import Rule
@@ -33,9 +34,9 @@ def find(recording):
     if any(joined.backend == "gloo" for joined in recording.events_of(ProcessGroupInitialized)):
         yield RuleResult("the ranks use gloo", None)
 
-RULE = Rule(id="uses_gloo", kind="advice", title="On gloo", explanation="It is slow on GPUs.", fix="Use NCCL.",
-            checks="the backend", needs=required_evidence.PROCESS_GROUP, example="uses_gloo", find=find)
-"""
+RULE = Rule(kind="advice", title="On gloo", fix="Use NCCL.", checks="the backend",
+            needs=required_evidence.PROCESS_GROUP, example="uses_gloo")
+'''
 
 
 def test_each_module_is_named_for_its_rule():
@@ -45,7 +46,7 @@ def test_each_module_is_named_for_its_rule():
 @pytest.mark.parametrize("rule", all_rules(), ids=lambda rule: rule.id)
 def test_a_rule_lists_its_cases_and_has_tests(rule):
     case_ids = {item.id for item in catalog()}
-    assert rule.id not in case_ids
+    assert rule.id not in case_ids and rule.explanation
     assert set(rule.cases) <= case_ids
     assert set(rule.supersedes) <= {other.id for other in all_rules() if rule.id not in other.supersedes}
     source = (ROOT / "ddprepro" / "check" / "rules" / f"{rule.id}.py").read_text().partition("RULE = ")[0]

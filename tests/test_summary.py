@@ -33,7 +33,7 @@ PROBLEM = RuleResult("Something is wrong.", "train.py:1")
 
 def rule(name, *results, checks=None, needs=required_evidence.PROCESS_GROUP, kind="silent", **fields):
     """Return a rule that has these results. By default it is the only rule of a check that has the rule's name."""
-    texts = {"title": "", "explanation": "", "example": ""}
+    texts = {"title": "", "example": ""}
     return Rule(id=name, kind=kind, checks=checks or name, needs=needs, find=lambda _: results, **texts, **fields)
 
 

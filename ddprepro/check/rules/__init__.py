@@ -1,8 +1,13 @@
-"""The rules of `check`. Each module in this package defines one rule as RULE, and is discovered automatically."""
+"""The rules of `check`. Each module in this package is one rule, and is discovered automatically.
+
+The module's name is the rule's id, and its docstring is the rule's page. Its function `find` looks for the problem, and
+its constant RULE has the other fields.
+"""
 
 import functools
 import importlib
 import pkgutil
+from dataclasses import replace
 from typing import get_args
 
 from ddprepro.catalog.selection import normalize_id
@@ -13,7 +18,11 @@ from ddprepro.errors import UsageError, did_you_mean
 @functools.cache
 def all_rules() -> list[Rule]:
     """Return every rule, in the order in which a report lists their findings."""
-    rules = [importlib.import_module(f"{__name__}.{module.name}").RULE for module in pkgutil.iter_modules(__path__)]
+    modules = {info.name: importlib.import_module(f"{__name__}.{info.name}") for info in pkgutil.iter_modules(__path__)}
+    rules = [
+        replace(module.RULE, id=name, explanation=(module.__doc__ or "").strip(), find=module.find)
+        for name, module in modules.items()
+    ]
     return sorted(rules, key=lambda rule: (get_args(RuleKind).index(rule.kind), rule.id))
 
 

@@ -25,10 +25,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="buffer_overwritten",
     kind="silent",
     title="DDP overwrote a buffer between a forward pass and its backward pass",
-    explanation=__doc__ or "",
     checks="buffers saved for backward",
     needs=required_evidence.BUFFER_BROADCASTS,
     cases=("double_forward_buffer",),
@@ -39,5 +37,4 @@ buffer_overwritten at train.py:60
   Buffers that DDP overwrote with rank 0's values: scale
   Case: double_forward_buffer
   Fix: ...""",
-    find=find,
 )

@@ -23,10 +23,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="buffer_updates_lost",
     kind="advice",
     title="Only rank 0's updates to a buffer are kept",
-    explanation=__doc__ or "",
     checks="buffer updates",
     needs=required_evidence.BUFFER_UPDATES,
     cases=("unreduced_buffer",),
@@ -36,5 +34,4 @@ buffer_updates_lost at train.py:23
   Buffers that keep only rank 0's updates: total
   Case: unreduced_buffer
   Fix: ...""",
-    find=find,
 )

@@ -22,10 +22,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="buffers_differ",
     kind="advice",
     title="The ranks' buffers diverge",
-    explanation=__doc__ or "",
     fix="All-reduce the statistics that update the buffer, so that every rank makes the same update.",
     checks="buffer updates",
     needs=required_evidence.BUFFER_UPDATES,
@@ -34,5 +32,4 @@ buffers_differ at train.py:23
   Each rank updates a buffer differently, and nothing synchronizes it between the ranks.
   Buffers that differ: total
   Fix: All-reduce the statistics that update the buffer, so that every rank makes the same update.""",
-    find=find,
 )

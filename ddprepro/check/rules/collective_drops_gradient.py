@@ -42,10 +42,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="collective_drops_gradient",
     kind="silent",
     title="The loss uses the result of a collective that autograd does not track",
-    explanation=__doc__ or "",
     checks="collectives in the loss",
     needs=required_evidence.AUTOGRAD_GRAPHS,
     cases=("all_reduce_in_loss",),
@@ -56,5 +54,4 @@ collective_drops_gradient at train.py:14
   its true value.
   Case: all_reduce_in_loss
   Fix: ...""",
-    find=find,
 )

@@ -1,4 +1,12 @@
-"""The rule for a collective that some ranks call and the other ranks skip."""
+"""At the first collective mismatch, some ranks call a collective that the others do not.
+
+The call is inside an `if` or an `except` block that the others did not enter, or in a loop that they have left, or
+their later collectives show that they never call it. The collective may be hidden: a DDP forward pass broadcasts the
+buffers, even in eval mode.
+
+`new_group` counts as a collective. Every rank must call it, even a rank that is not a member of the new process group.
+If the ranks' `new_group` calls differ but the job finishes, this rule only gives advice.
+"""
 
 import re
 from collections.abc import Iterator
@@ -109,16 +117,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="collective_skipped",
     kind="hang",
     title="Some ranks call a collective that the other ranks skip",
-    explanation="""\
-At the first collective mismatch, some ranks call a collective that the others do not. The call is inside an `if` or an
-`except` block that the others did not enter, or in a loop that they have left, or their later collectives show that
-they never call it. The collective may be hidden: a DDP forward pass broadcasts the buffers, even in eval mode.
-
-`new_group` counts as a collective. Every rank must call it, even a rank that is not a member of the new process group.
-If the ranks' `new_group` calls differ but the job finishes, this rule only gives advice.""",
     fix="""\
 Every rank must call each collective the same number of times. To evaluate on only some ranks, call `model.module`,
 which bypasses DDP's collectives.""",
@@ -138,5 +138,4 @@ collective_skipped at train.py:16
   | > 5  barrier line 16 (unfinished)   broadcast int32[3] root=0 line 11 (unfinished)
   Case: rank0_only_collective
   Fix: ...""",
-    find=find,
 )

@@ -1,4 +1,13 @@
-"""The rule for collectives that the ranks call with different arguments, or in different orders."""
+"""Collectives with the same number in one process group differ in size, dtype, reduce operation, root or order.
+
+A different order shows in the later collectives. If the ranks hang in two different collectives, and the evidence does
+not show whether one was skipped or two were swapped, the finding shows both and says so.
+
+Mismatched collectives of equal size complete without an error, and give wrong values. ddprepro detects their order from
+the text of their source lines, or from the loop key: the variable of a loop around the call, if it is a string. This
+rule only gives advice where correct code can look the same: swapped lines, a loop key that does not select the tensor,
+a different shape of the same size, or a tensor that is sent as raw bytes.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -178,18 +187,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="collectives_differ",
     kind="hang",
     title="The ranks call collectives with different arguments, or in different orders",
-    explanation="""\
-Collectives with the same number in one process group differ in size, dtype, reduce operation or root, or later
-collectives show that the order differs. If the ranks hang in two different collectives, and the evidence does not show
-whether one was skipped or two were swapped, the finding shows both and says so.
-
-Mismatched collectives of equal size complete without an error, and give wrong values. ddprepro detects their order from
-the text of their source lines, or from the loop key: the variable of a loop around the call, if it is a string. This
-rule only gives advice where correct code can look the same: swapped lines, a loop key that does not select the tensor,
-a different shape of the same size, or a tensor that is sent as raw bytes.""",
     fix="Call the same collectives in the same order on all ranks, with equal size, dtype, reduce operation and root.",
     checks="collective mismatches",
     needs=required_evidence.COLLECTIVES,
@@ -204,5 +203,4 @@ collectives_differ at train.py:7
   |   2  barrier line 9                barrier line 9
   Fix: Call the same collectives in the same order on all ranks, with equal size, dtype, reduce
   operation and root.""",
-    find=find,
 )

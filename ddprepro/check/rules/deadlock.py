@@ -1,4 +1,10 @@
-"""The rule for a hang in which every rank waits for another rank, but no collective mismatch was recorded."""
+"""Every rank is blocked in a distributed call.
+
+Either ddprepro has proved that nothing can release them, or the job has stalled in this state. The finding gives each
+rank's call and line. This rule applies when the recorded collectives do not show the cause, as with `send` and `recv`,
+or under `attach`. Under `check`, `wait()` on the handle of an asynchronous call counts as a distributed call. `attach`
+cannot tell it from any other native `wait()`.
+"""
 
 from collections.abc import Iterator
 
@@ -33,14 +39,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="deadlock",
     kind="hang",
     title="Every rank is waiting for another rank",
-    explanation="""\
-Every rank is blocked in a distributed call. Either ddprepro has proved that nothing can release them, or the job has
-stalled in this state. The finding gives each rank's call and line. This rule applies when the recorded collectives do
-not show the cause, as with `send` and `recv`, or under `attach`. Under `check`, `wait()` on the handle of an
-asynchronous call counts as a distributed call. `attach` cannot tell it from any other native `wait()`.""",
     checks="deadlock",
     needs=required_evidence.DEADLOCK_PROOF,
     supersedes=("stalled", "time_limit_passed"),
@@ -49,5 +49,4 @@ deadlock at train.py:13
   Every rank is waiting for another rank. ddprepro killed the job.
   ranks 0-1 in recv at train.py:13: dist.recv(torch.ones(1), 1 - rank)
   A send or recv returns only when the peer rank calls the matching recv or send.""",
-    find=find,
 )

@@ -65,10 +65,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="gradients_not_averaged",
     kind="silent",
     title="An optimizer step used gradients that were not averaged across the ranks",
-    explanation=__doc__ or "",
     fix="Give the last backward pass before each step its own forward pass, through DDP and outside `no_sync()`.",
     checks="parameters across ranks",
     needs=required_evidence.REPLICAS,
@@ -82,5 +80,4 @@ gradients_not_averaged at train.py:11
   The gradients differ too, because no forward pass has gone through the DDP wrapper.
   Case: bypass_wrapper
   Fix: ...""",
-    find=find,
 )

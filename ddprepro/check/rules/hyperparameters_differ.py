@@ -82,10 +82,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="hyperparameters_differ",
     kind="silent",
     title="The ranks' optimizers have different hyperparameters",
-    explanation=__doc__ or "",
     fix="Set the same value on every rank. If it depends on a loss or a count, all-reduce that number first.",
     checks="optimizer hyperparameters",
     needs=required_evidence.HYPERPARAMETERS,
@@ -100,5 +98,4 @@ hyperparameters_differ at train.py:17
   They differ by up to 0.044, and their largest absolute value is 0.37.
   Case: scheduler_per_rank
   Fix: ...""",
-    find=find,
 )

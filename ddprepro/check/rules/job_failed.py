@@ -1,4 +1,12 @@
-"""The rule that reports the first real error of a failed job."""
+"""A process raised an exception, was killed by a signal, or exited with a status other than 0.
+
+The finding shows the first real error, and skips secondary errors such as the launcher's summary and the other ranks'
+lost connections.
+
+The case and its fix come from the signatures that `diagnose` uses, including yours under `--cases-dir`. The finding
+shows the same details as `diagnose`. A case that is only `possible` is listed as a candidate. If CUDA fails after a
+fork, the finding also gives the line that first used CUDA.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -82,13 +90,6 @@ RULE = Rule(
     id="job_failed",
     kind="failure",
     title="The job failed",
-    explanation="""\
-A process raised an exception, was killed by a signal, or exited with a status other than 0. The finding shows the first
-real error, and skips secondary errors such as the launcher's summary and the other ranks' lost connections.
-
-The case and its fix come from the signatures that `diagnose` uses, including yours under `--cases-dir`. The finding
-shows the same details as `diagnose`. A case that is only `possible` is listed as a candidate. If CUDA fails after a
-fork, the finding also gives the line that first used CUDA.""",
     checks="exceptions",
     needs=required_evidence.EXCEPTIONS,
     example="""\

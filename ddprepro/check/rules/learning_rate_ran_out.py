@@ -38,14 +38,11 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="learning_rate_ran_out",
     kind="advice",
     title="The learning rate reaches zero long before training ends",
-    explanation=__doc__ or "",
     checks="learning rate schedule",
     needs=required_evidence.CHECKED_STEP,
     example="""\
 learning_rate_ran_out at train.py:16
   The scheduler set the learning rate to 0 by step 7. It was still 0 at step 12.""",
-    find=find,
 )

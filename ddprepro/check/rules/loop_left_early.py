@@ -1,4 +1,8 @@
-"""The rule for a rank that leaves the training loop while other ranks are still in it."""
+"""At the first collective mismatch, some ranks are in a training step, and another rank is past the training loop.
+
+To find out why it left, ddprepro counts the batches from its DataLoader, and reads your source for statements that can
+exit the loop or skip the step. If several reasons are possible, the finding lists them all and names no case.
+"""
 
 from collections.abc import Iterator
 
@@ -78,13 +82,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="loop_left_early",
     kind="hang",
     title="A rank left the training loop before the other ranks",
-    explanation="""\
-At the first collective mismatch, some ranks are in a training step, and another rank is already past the training loop.
-To find out why it left, ddprepro counts the batches from its DataLoader, and reads your source for statements that can
-exit the loop or skip the step. If several reasons are possible, the finding lists them all and names no case.""",
     fix="""\
 Every rank must take the same number of steps. Give each rank the same number of batches, and make all ranks agree on
 any decision to skip a step or to stop.""",
@@ -104,5 +103,4 @@ loop_left_early at train.py:11
   | > 9  barrier line 15 (unfinished)   all_reduce float32[5] line 11 (unfinished)
   Case: uneven_inputs
   Fix: ...""",
-    find=find,
 )

@@ -86,10 +86,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="non_finite",
     kind="silent",
     title="The weights contain NaN or infinity",
-    explanation=__doc__ or "",
     checks="non-finite values",
     needs=required_evidence.LOSSES_AND_PARAMETERS,
     example="""\
@@ -97,5 +95,4 @@ non_finite at train.py:11
   The weights contain NaN or infinity after step 3.
   Parameters that are not finite: weight, bias
   NaN or infinity first appeared on rank 1 in step 3, in an input of the model.""",
-    find=find,
 )

@@ -31,10 +31,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="parameters_differ",
     kind="silent",
     title="The ranks' parameters differ, and the cause is unknown",
-    explanation=__doc__ or "",
     checks="parameters across ranks",
     needs=required_evidence.REPLICAS,
     example="""\
@@ -43,5 +41,4 @@ parameters_differ at train.py:12
   Parameters that differ: bias
   They differ by up to 0.25, and their largest absolute value is 0.15.
   The parameters were equal before this step, and the gradients were equal too.""",
-    find=find,
 )

@@ -82,10 +82,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="parameters_outside_ddp",
     kind="silent",
     title="An optimizer trains parameters whose gradients DDP does not average",
-    explanation=__doc__ or "",
     fix="Wrap the model in `DistributedDataParallel` on every code path, or average its gradients before each step.",
     checks="parameters across ranks",
     needs=required_evidence.REPLICAS,
@@ -100,5 +98,4 @@ parameters_outside_ddp at train.py:42
   gradients.
   Case: late_parameters
   Fix: ...""",
-    find=find,
 )

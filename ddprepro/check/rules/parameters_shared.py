@@ -30,10 +30,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="parameters_shared",
     kind="silent",
     title="Several ranks train parameters that are in the same memory",
-    explanation=__doc__ or "",
     checks="shared parameter memory",
     needs=required_evidence.PARAMETER_MEMORY,
     supersedes=("parameters_differ", "state_differs_before_step"),
@@ -44,5 +42,4 @@ parameters_shared at train.py:23
   Parameters in shared memory: bias, weight
   Case: shared_model_args
   Fix: ...""",
-    find=find,
 )

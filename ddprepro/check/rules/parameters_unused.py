@@ -29,10 +29,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="parameters_unused",
     kind="failure",
     title="DDP waited for the gradient of a parameter that got none",
-    explanation=__doc__ or "",
     checks="exceptions",
     needs=required_evidence.EXCEPTIONS,
     supersedes=("job_failed", "parameters_differ", "gradients_not_averaged"),
@@ -44,5 +42,4 @@ parameters_unused at train.py:40
   Parameters that got no gradient: classification.weight, classification.bias
   Case: unused_parameters
   Fix: ...""",
-    find=find,
 )

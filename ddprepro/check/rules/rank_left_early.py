@@ -1,4 +1,9 @@
-"""The rule for a rank that exits normally while another rank is still communicating with it."""
+"""A rank lost its connection to a peer that had exited with status 0.
+
+The recorded collectives do not show why, as with `send` and `recv`. Look for data shards of different lengths
+(`uneven_inputs`), a decision to stop that only one rank made (`early_stop_one_rank`), or a call inside `if rank == 0`
+(`rank0_only_collective`).
+"""
 
 from collections.abc import Iterator
 
@@ -24,13 +29,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="rank_left_early",
     kind="failure",
     title="A rank exited while another rank still needed it",
-    explanation="""\
-A rank lost its connection to a peer that had exited with status 0. The recorded collectives do not show why, as with
-`send` and `recv`. Look for data shards of different lengths (`uneven_inputs`), a decision to stop that only one rank
-made (`early_stop_one_rank`), or a call inside `if rank == 0` (`rank0_only_collective`).""",
     checks="exceptions",
     needs=required_evidence.EXCEPTIONS,
     supersedes=("job_failed",),
@@ -38,5 +38,4 @@ made (`early_stop_one_rank`), or a call inside `if rank == 0` (`rank0_only_colle
 rank_left_early at train.py:17
   RuntimeError in rank 0 at train.py:17: ... by peer ...
   Rank 1 exited with status 0 while this rank was still communicating.""",
-    find=find,
 )

@@ -66,10 +66,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="same_file_written",
     kind="silent",
     title="Several ranks save to the same file",
-    explanation=__doc__ or "",
     fix="Save only on rank 0, and call `barrier()` before any rank reads it. Save per-rank state to separate files.",
     checks="checkpoint writes",
     needs=required_evidence.CHECKPOINT_WRITES,
@@ -79,5 +77,4 @@ same_file_written at train.py:14
   It keeps only the last rank's data, or a mixture if the ranks wrote at the same time.
   Fix: Save only on rank 0, and call `barrier()` before any rank reads it. Save per-rank state to
   separate files.""",
-    find=find,
 )

@@ -51,10 +51,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="same_order_each_epoch",
     kind="silent",
     title="A shuffling sampler gives the same order in every epoch",
-    explanation=__doc__ or "",
     fix="Call `sampler.set_epoch(epoch)` before each epoch, and make the sampler seed its shuffle with that number.",
     checks="reshuffling in each epoch",
     needs=required_evidence.TWO_EPOCHS,
@@ -65,5 +63,4 @@ same_order_each_epoch at train.py:14
   The sampler's epoch number never changed.
   Case: missing_set_epoch
   Fix: ...""",
-    find=find,
 )

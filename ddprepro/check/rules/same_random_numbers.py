@@ -58,10 +58,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="same_random_numbers",
     kind="advice",
     title="Every rank draws the same random numbers during training",
-    explanation=__doc__ or "",
     fix="After you have split the data and built the model, seed the RNG again with the rank added to the seed.",
     checks="random numbers across ranks",
     needs=required_evidence.RNG_STATES,
@@ -72,5 +70,4 @@ same_random_numbers at train.py:5
   In 5 steps that drew from torch, every rank ended with the same RNG state.
   Case: same_noise
   Fix: ...""",
-    find=find,
 )

@@ -83,10 +83,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="same_samples",
     kind="silent",
     title="The ranks train on the same samples",
-    explanation=__doc__ or "",
     fix="Give each rank its own data shard. Check the rank and the seed that the sampler uses to split the data.",
     checks="samples across ranks",
     needs=required_evidence.SAMPLES,
@@ -98,5 +96,4 @@ same_samples at train.py:13
   Of the first 64 distinct samples, 64 are identical on both ranks.
   Case: missing_sampler
   Fix: ...""",
-    find=find,
 )

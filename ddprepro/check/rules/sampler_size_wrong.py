@@ -31,10 +31,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="sampler_size_wrong",
     kind="silent",
     title="A sampler splits the data among the wrong number of ranks",
-    explanation=__doc__ or "",
     fix="Leave out `num_replicas` and `rank`, or take both from the process group that DDP uses.",
     checks="number of data shards",
     needs=required_evidence.SAMPLER,
@@ -46,5 +44,4 @@ sampler_size_wrong at train.py:13
   Each epoch misses some samples.
   Case: sampler_replicas
   Fix: ...""",
-    find=find,
 )

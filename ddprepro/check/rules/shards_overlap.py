@@ -128,10 +128,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="shards_overlap",
     kind="silent",
     title="The ranks' data shards repeat some samples and miss others",
-    explanation=__doc__ or "",
     fix="Shuffle and split the data with the same seed on every rank. Then select this rank's data shard, only once.",
     checks="overlap of data shards",
     needs=required_evidence.DATA_SHARDS,
@@ -144,5 +142,4 @@ shards_overlap at train.py:13
   The samplers' seeds differ: 0, 1.
   Case: sampler_seed
   Fix: ...""",
-    find=find,
 )

@@ -1,4 +1,13 @@
-"""The rule for a period in which no rank makes progress. It names the stragglers that the other ranks wait for."""
+"""No rank made progress for `--stall` seconds.
+
+Progress means that a rank calls a collective, sends or receives data, runs a backward pass, takes a step or fetches a
+batch. The finding names the stragglers: the ranks that are not in a collective, and that the other ranks are waiting
+for. If a straggler is waiting for its DataLoader, the finding points to the line that the worker is running.
+
+If the job recovers from the stall, as after a slow checkpoint save, this rule only gives advice. A shorter stall, of at
+least 5 s, is a finding if a watchdog, a time limit or a signal stops the job while the ranks wait for a straggler. That
+straggler may only have been slow.
+"""
 
 from collections.abc import Iterator
 
@@ -109,17 +118,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="stalled",
     kind="hang",
     title="No rank makes progress",
-    explanation="""\
-For `--stall` seconds, no rank called a collective, sent or received data, ran a backward pass, took a step or fetched a
-batch. The finding names the stragglers: the ranks that are not in a collective, and that the other ranks are waiting
-for. If a straggler is waiting for its DataLoader, the finding points to the line that the worker is running.
-
-If the job recovers from the stall, as after a slow checkpoint save, this rule only gives advice. A shorter stall, of at
-least 5 s, is a finding if a watchdog, a time limit or a signal stops the job while the ranks wait for a straggler. That
-straggler may only have been slow.""",
     checks="stalls",
     needs=required_evidence.STACK_SNAPSHOTS,
     supersedes=("time_limit_passed", "job_failed"),
@@ -130,5 +130,4 @@ stalled at train.py:15
   rank 1 in DataLoader at train.py:17: for inputs in DataLoader(Samples(data), 8, num_workers=1, ...
   The other ranks are waiting for rank 1, which is not in any collective.
   DataLoader worker of rank 1 at train.py:15: time.sleep(600 * (rank == 1 and index == 20))""",
-    find=find,
 )

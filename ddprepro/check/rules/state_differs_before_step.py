@@ -84,10 +84,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="state_differs_before_step",
     kind="silent",
     title="The weights or the optimizer state were changed on only some ranks",
-    explanation=__doc__ or "",
     fix="Make the same change on every rank, or make it on one rank and broadcast the result.",
     checks="parameters across ranks",
     needs=required_evidence.REPLICAS,
@@ -102,5 +100,4 @@ state_differs_before_step at train.py:14
   Of these two ranks, only rank 0 called load_state_dict.
   Case: resume_on_one_rank
   Fix: ...""",
-    find=find,
 )

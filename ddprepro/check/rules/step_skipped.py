@@ -1,4 +1,12 @@
-"""The rule for a rank that skips a gradient reduction which the other ranks run."""
+"""At the first collective mismatch, one rank has run fewer gradient reductions than the others.
+
+Its counters show why: it fetched a batch or ran a forward pass with no backward pass after it, it caught an exception,
+its loss was detached from the model, or only this rank used `no_sync()`. Its later reductions are then matched with
+earlier ones of the other ranks, so the job hangs only at the end of the epoch, or of the run.
+
+The finding points to the `continue`, `if` or `except` that can skip the backward pass. If there are several, it points
+to the backward pass and lists them all.
+"""
 
 from collections.abc import Iterator
 
@@ -106,17 +114,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="step_skipped",
     kind="hang",
     title="A rank skipped a gradient reduction that the other ranks ran",
-    explanation="""\
-At the first collective mismatch, one rank has run fewer gradient reductions than the others. Its counters show why: it
-fetched a batch or ran a forward pass with no backward pass after it, it caught an exception, its loss was detached from
-the model, or only this rank used `no_sync()`. Its later reductions are then matched with earlier ones of the other
-ranks, so the job hangs only at the end of the epoch, or of the run.
-
-The finding points to the `continue`, `if` or `except` that can skip the backward pass. If there are several, it points
-to the backward pass and lists them all.""",
     fix="""\
 Every rank must reduce its gradients in the same steps. Make all ranks agree on the decision to skip, or run the step
 with a loss that is zero but depends on the model, such as `output.sum() * 0`.""",
@@ -138,5 +137,4 @@ step_skipped at train.py:15
   | > 9  all_reduce float32[5] line 11 (unfinished)  all_gather int64[1] line 17 (unfinished)
   Case: skipped_batch
   Fix: ...""",
-    find=find,
 )

@@ -1,4 +1,8 @@
-"""The rule for a job that was still running when --timeout expired."""
+"""The job had not finished by the time limit, and no deadlock was proved.
+
+The finding shows where each rank was. If all ranks were waiting, it also says why ddprepro could not prove a deadlock.
+The job may only have been slow.
+"""
 
 from collections.abc import Iterator
 
@@ -21,17 +25,12 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="time_limit_passed",
     kind="hang",
     title="The job was still running when --timeout expired",
-    explanation="""\
-The finding shows where each rank was. If all ranks were waiting, it also says why ddprepro could not prove a deadlock.
-The job may only have been slow.""",
     checks="",
     needs=required_evidence.PROBE,
     example="""\
 time_limit_passed at train.py:3
   The job was still running when --timeout expired. No deadlock was proved.
   rank 0 at train.py:3: time.sleep(600)""",
-    find=find,
 )

@@ -57,10 +57,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="unpicklable_object",
     kind="failure",
     title="An object cannot be pickled and sent to a new process",
-    explanation=__doc__ or "",
     fix="Create the object in the process that uses it. Send only what is needed to create it, such as a path.",
     checks="pickling",
     needs=required_evidence.PICKLING,
@@ -79,5 +77,4 @@ unpicklable_object at train.py:3
   Pickling error: TypeError: cannot pickle '_thread.lock' object
   Fix: Create the object in the process that uses it. Send only what is needed to create it, such
   as a path.""",
-    find=find,
 )
