@@ -33,7 +33,7 @@ def train(loader):
 
 def cleanup():
     rank = dist.get_rank()
-    time.sleep(0.05)  # gloo's threads need the GIL to free the last collective, and abort the exit if it comes first
+    time.sleep(0.05)  # let gloo's threads free the last collective, or the process can abort at exit
     dist.destroy_process_group()
     print(f"rank {rank} done")
 
