@@ -11,7 +11,6 @@ from ddprepro.catalog.selection import CatalogItem, is_built_in
 from ddprepro.check.report import Finding
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, SignatureInput
-from ddprepro.check.rules.job_failed import StderrInput
 from ddprepro.diagnose import Match, advice, diagnose_text
 from ddprepro.text import one_line
 
@@ -33,11 +32,10 @@ def _find_matches(inputs: SignatureInput, catalog: Sequence[CatalogItem]) -> lis
 
     For an NCCL error the remaining texts are read as well, because NCCL's warning in them may give the reason.
     """
-    recorded_exit = inputs.recorded_exit if isinstance(inputs, StderrInput) else None
     for index, text in enumerate(inputs.texts):
-        if matches := diagnose_text(text, catalog, recorded_exit).matches:
+        if matches := diagnose_text(text, catalog, inputs.recorded_exit).matches:
             if "nccl" in matches[0].case.record.tags:
-                return diagnose_text("\n".join(inputs.texts[index:]), catalog, recorded_exit).matches or matches
+                return diagnose_text("\n".join(inputs.texts[index:]), catalog, inputs.recorded_exit).matches or matches
             return matches
     return []
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from ddprepro.diagnose.model import ProcessExit
 from ddprepro.probe.protocol import Frame
 
 
@@ -11,6 +12,7 @@ class SignatureInput:
 
     texts: list[str]  # the most informative text comes first
     fallback_evidence: list[str]  # evidence to add to the finding if no signature identifies a case
+    recorded_exit: ProcessExit | None = None  # a death by a signal, which the texts may not mention
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,7 @@
 """Tests of the job_failed rule."""
 
+import sys
+
 import pytest
 from rule_tools import (
     LAUNCHER,
@@ -102,6 +104,14 @@ def test_a_rank_or_a_command_that_dies_of_a_signal_gets_its_case(signal, case, s
     (command_finding,) = findings(Recording([Node("exit", returncode=-signal, stderr=stderr)]))
     assert (rank_finding.case, ranks_in(rank_finding.evidence[0])) == (case, {1})
     assert (command_finding.case, ranks_in(command_finding)) == (case, set())
+
+
+@pytest.mark.parametrize(("signal", "case"), [(11, "sigsegv_exit"), (9, "host_oom_kill"), (15, None)])
+def test_a_python_command_that_dies_of_a_signal_gets_its_case(tmp_path, signal, case):
+    script = tmp_path / "train.py"
+    script.write_text(f"import os\nos.kill(os.getpid(), {signal})\n")
+    (finding,) = api.check([sys.executable, str(script)]).findings
+    assert (finding.rule, finding.case, ranks_in(finding)) == ("job_failed", case, set())
 
 
 def test_a_real_job(tmp_path):

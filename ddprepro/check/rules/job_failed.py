@@ -9,7 +9,6 @@ fork, the finding also gives the line that first used CUDA.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from ddprepro.check import required_evidence
 from ddprepro.check.first_failure import first_failure, probe_error
@@ -30,17 +29,10 @@ _CUDA_FORK_MESSAGES = (
 )
 
 
-@dataclass(frozen=True)
-class StderrInput(SignatureInput):
-    """The job's standard error, and the signal that killed a process, which no process may have printed."""
-
-    recorded_exit: ProcessExit | None
-
-
-def _stderr_input(node: Node, recorded_exit: ProcessExit | None) -> StderrInput:
+def _stderr_input(node: Node, recorded_exit: ProcessExit | None = None) -> SignatureInput:
     """Return the input for the signatures when no exception explains the failure. Some errors are only printed."""
     last_lines = [f"stderr: {one_line(line)}" for line in node.stderr.strip().splitlines()[-3:]]
-    return StderrInput([node.stderr], last_lines, recorded_exit)
+    return SignatureInput([node.stderr], last_lines, recorded_exit)
 
 
 def _first_cuda_use(recording: Recording, node: int, message: str) -> list[str]:
@@ -58,16 +50,16 @@ def _report_failure(recording: Recording, failure: Failure) -> RuleResult:
     node = recording.nodes[process.node]
     if not (raised := failure.raised):
         recorded_exit = None
-        if process.role == "rank" and process.returncode and process.returncode < 0:
-            label = "a rank" if process.rank is None else "rank {}"
-            recorded_exit = ProcessExit(describe_returncode(process.returncode), label, process.rank, failed_first=True)
+        if process.returncode and process.returncode < 0:
+            label = process.name if process.rank is None else "rank {}"
+            failed_first = process.role == "rank"  # a launcher may only pass on the signal that killed a rank
+            recorded_exit = ProcessExit(describe_returncode(process.returncode), label, process.rank, failed_first)
         message = failure.describe()
-        return RuleResult(
-            f"{message[0].upper()}{message[1:]}.", None, signature_input=_stderr_input(node, recorded_exit)
-        )
+        stderr = _stderr_input(node, recorded_exit)
+        return RuleResult(f"{message[0].upper()}{message[1:]}.", None, signature_input=stderr)
     if failure.secondary_error:
         evidence = [failure.secondary_error.advice()]
-        return RuleResult(failure.describe(), failure.location, evidence, signature_input=_stderr_input(node, None))
+        return RuleResult(failure.describe(), failure.location, evidence, signature_input=_stderr_input(node))
     traceback = "".join(
         ["Traceback (most recent call last):\n", *raised.formatted_frames(), f"{raised.type}: {raised.message}\n"]
     )
