@@ -99,6 +99,16 @@ def test_pipe_whose_first_byte_arrives_alone(data):
         assert process.communicate(data[1:])[0].startswith(b"ddp_attribute")
 
 
+@pytest.mark.parametrize(
+    "data",
+    [LOG.encode(), gzip.compress(LOG.encode(), mtime=0)[:-8], ("\ufeff" + LOG).encode("utf-16-be")],
+    ids=["not compressed", "gzip without its end", "big-endian utf-16"],
+)
+def test_content_decides_how_a_file_is_read(ddprepro, tmp_path, data):
+    (tmp_path / "log.gz").write_bytes(data)
+    assert ddprepro("diagnose", tmp_path / "log.gz").stdout.startswith("ddp_attribute")
+
+
 def test_several_files_are_one_log(ddprepro, tmp_path):
     (tmp_path / "job.out").touch()
     (tmp_path / "job.err.gz").write_bytes(gzip.compress(LOG.encode()))
@@ -113,9 +123,10 @@ def test_several_files_are_one_log(ddprepro, tmp_path):
         (b" \n\n", "empty"),
         (Random(0).randbytes(5000), "binary"),
         (b"\x1f\x8bnot gzip at all", "cannot read"),
+        (gzip.compress(LOG.encode())[:5], "cannot read"),
         (None, "No such file"),
     ],
-    ids=["empty", "blank", "binary", "damaged", "missing"],
+    ids=["empty", "blank", "binary", "damaged", "cut in the header", "missing"],
 )
 def test_bad_input_exits_2_with_one_line(ddprepro, tmp_path, content, keyword):
     if content is not None:

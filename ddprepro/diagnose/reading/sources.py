@@ -1,6 +1,5 @@
 """Opening log files, folders of logs and standard input as streams of text."""
 
-import codecs
 import contextlib
 import gzip
 import io
@@ -16,13 +15,15 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import webencodings
+
 from ddprepro.diagnose.reading.dump_detection import DumpsAndStacks
 from ddprepro.errors import UsageError
 from ddprepro.report_files import is_json_report
 
 STDIN = "-"
 _CHUNK_CHARS = 2**15
-_GZIP_MAGIC = b"\x1f\x8b"
+_GZIP_STARTS = (b"\x1f\x8b", b"\x1f")  # a pipe may have only the first byte ready
 _MAX_NOTEBOOK_CHARS = 2**23
 _NOTEBOOK_START = re.compile(r'\s*\{\s*"(cells|metadata|nbformat\w*)"\s*:')
 # NUL, bell, backspace and escape are left out, because real logs contain them.
@@ -39,10 +40,6 @@ class LogSource:
     name: str
     chunks: Iterable[str]
     rank: int | None = None  # known if the file is in a torchrun log folder
-
-
-class _BinaryFileError(UsageError):
-    """The input is not text."""
 
 
 def text_source(text: str, snapshots: DumpsAndStacks | None = None) -> LogSource:
@@ -62,26 +59,19 @@ def open_sources(
     snapshots = snapshots or DumpsAndStacks()
     unreadable = [] if unreadable is None else unreadable
     for name, in_folder in _expand_folders(arguments, unreadable):
-        display_name = "stdin" if name == STDIN else name
+        source = "stdin" if name == STDIN else name
         problems = unreadable if in_folder else None
-        try:
-            with _catch_read_errors(display_name, problems), _open(name) as stream:
-                if in_folder and is_json_report(Path(name)):
-                    continue
-                if snapshots.collect_pickle(name, stream):
-                    if not in_folder and name in snapshots.other_pickles:
-                        raise _not_a_dump_error(name)
-                    continue
-                chunks = _read_chunks(display_name, stream, problems)
-                first = next((chunk for chunk in chunks if chunk.strip("\0 \t\r\n")), None)
-                if first is not None:
-                    has_text = True
-                    yield LogSource(
-                        display_name, snapshots.collect_stacks(display_name, first, chunks), _rank_in_path(name)
-                    )
-        except _BinaryFileError:
-            if not in_folder:
-                raise
+        with _catch_read_errors(source, problems), _open(name) as stream:
+            if in_folder and is_json_report(Path(name)):
+                continue
+            if snapshots.collect_pickle(name, stream):
+                if not in_folder and name in snapshots.other_pickles:
+                    raise _not_a_dump_error(name)
+                continue
+            chunks = _read_chunks(source, stream, problems)
+            if first := next((chunk for chunk in chunks if chunk.strip("\0 \t\r\n")), None):
+                has_text = True
+                yield LogSource(source, snapshots.collect_stacks(source, first, chunks), _rank_in_path(name))
     if not has_text and not snapshots.dumps:
         if unreadable:
             raise UsageError(f"nothing to diagnose: {unreadable[0]}")
@@ -149,12 +139,17 @@ def _open(name: str) -> io.BufferedReader:
 
 
 def _read_chunks(name: str, stream: io.BufferedReader, unreadable: list[str] | None) -> Iterator[str]:
-    """Yield the text of a log, or the outputs of a notebook. Raise _BinaryFileError if the stream is not text."""
+    """Yield the text of a log, or the outputs of a notebook.
+
+    `unreadable` is None for an input that the user named. Such an input must be text. Other binary files are skipped.
+    """
     with _catch_read_errors(name, unreadable):
-        chunks = iter(partial(_open_text(stream).read, _CHUNK_CHARS), "")
+        chunks = _decode(_decompress(stream))
         head = next(chunks, "")
         if len(_CONTROL_CHARACTER.findall(head)) > _MAX_CONTROL_FRACTION * len(head.replace("\0", "")):
-            raise _BinaryFileError(f"{name} is a binary file, not a log; give plain text, gzip or a notebook")
+            if unreadable is None:
+                raise UsageError(f"{name} is a binary file, not a log; give plain text, gzip or a notebook")
+            return
         if _NOTEBOOK_START.match(head):
             notebook = head + "".join(islice(chunks, _MAX_NOTEBOOK_CHARS // _CHUNK_CHARS - 1))
             yield from _split_chunks(_notebook_outputs(notebook))
@@ -163,26 +158,27 @@ def _read_chunks(name: str, stream: io.BufferedReader, unreadable: list[str] | N
         yield from chunks
 
 
-class _TruncatedGzipFile(gzip.GzipFile):
-    """A gzip file that may lack its end. If the job died while writing it, the written part is still its log."""
+def _decompress(stream: io.BufferedReader) -> Iterator[bytes]:
+    """Yield the bytes of a plain or gzip log. A gzip file may lack its end, if the job died while writing it.
 
-    def read1(self, size: int = -1) -> bytes:
-        try:
-            return super().read1(size)
-        except EOFError:
-            return b""
-
-
-def _may_start_with(head: bytes, *magic_numbers: bytes) -> bool:
-    """Return True if the bytes may start with one of the magic numbers. A pipe may have only one byte ready."""
-    return bool(head) and any(magic.startswith(head[:2]) for magic in magic_numbers)
+    xopen is not used, because it loses the last bytes of such a file, and those contain the error.
+    """
+    plain = gzip.GzipFile(fileobj=stream) if stream.peek()[:2] in _GZIP_STARTS else stream
+    yield plain.read1(_CHUNK_CHARS)  # a gzip file that ends before any text is an error
+    with contextlib.suppress(EOFError):
+        yield from iter(partial(plain.read1, _CHUNK_CHARS), b"")
 
 
-def _open_text(stream: io.BufferedReader) -> io.TextIOWrapper:
-    """Decompress and decode a log. Invalid bytes are replaced, because a log may contain anything."""
-    plain = _TruncatedGzipFile(fileobj=stream) if _may_start_with(stream.peek(), _GZIP_MAGIC) else stream
-    is_utf_16 = _may_start_with(plain.peek(2), codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    return io.TextIOWrapper(plain, "utf-16" if is_utf_16 else "utf-8-sig", errors="replace", newline="\n")
+def _decode(data: Iterable[bytes]) -> Iterator[str]:
+    """Decode UTF-8, or UTF-16 with a byte order mark, into chunks of equal size. Invalid bytes are replaced."""
+    pieces, _ = webencodings.iter_decode(data, "utf-8", errors="replace")
+    pending = ""
+    for piece in pieces:
+        pending += piece
+        if len(pending) >= _CHUNK_CHARS:
+            yield pending[:_CHUNK_CHARS]
+            pending = pending[_CHUNK_CHARS:]
+    yield pending
 
 
 def _notebook_outputs(text: str) -> str:
