@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddprepro.catalog.case_files import page_section, read_page, read_record, read_text
+from ddprepro.catalog.case_files import CatalogFolder, read_record, read_text
 from ddprepro.catalog.record import CaseRecord, ExpectHang, ExpectWrongResult, Launcher, Requirements, ScriptOptions
 from ddprepro.errors import UsageError
 
@@ -39,16 +39,11 @@ class Script:
 
 
 @dataclass(frozen=True)
-class Case:
+class Case(CatalogFolder):
     """A failure that ddprepro can reproduce: a folder with a case.toml, a broken script and fixed scripts."""
 
-    folder: Path
     record: CaseRecord
     scripts: list[Script]
-
-    @property
-    def id(self) -> str:
-        return self.folder.name
 
     @property
     def measures(self) -> list[ExpectWrongResult]:
@@ -64,11 +59,8 @@ class Case:
         """Return the functions in which the ranks are expected to hang. The list is empty for other failures."""
         return [call for expected in self.record.expect if isinstance(expected, ExpectHang) for call in expected.calls]
 
-    def page(self) -> str:
-        return read_page(self.folder, self.record.title)
-
     def fix(self) -> str:
-        return page_section(self.page(), "Fix") or self.recommended_fix.does
+        return self.section("Fix") or self.recommended_fix.does
 
 
 def load_case(folder: Path, trusted: bool = False) -> Case:
@@ -92,6 +84,7 @@ def _load_script(folder: Path, record: CaseRecord, name: str) -> Script:
         raise UsageError(f"{folder / 'case.toml'}: scripts.{name}.file must name a file in the case's own folder")
     if not path.is_file():
         raise UsageError(f"the case {folder.name} lacks its script {path}; create that file")
+    overrides = options.requires.model_dump(exclude_unset=True)
     return Script(
         name=name,
         path=path,
@@ -100,7 +93,5 @@ def _load_script(folder: Path, record: CaseRecord, name: str) -> Script:
         cells=options.cells or record.cells,
         shm_size=options.shm_size or record.shm_size,
         ranks=options.ranks,
-        requires=record.requires.model_copy(
-            update={key: getattr(options.requires, key) for key in options.requires.model_fields_set}
-        ),
+        requires=record.requires.model_copy(update=overrides),
     )

@@ -2,17 +2,17 @@
 
 import io
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import tomli
 from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
 
+from ddprepro.catalog.record import CommonRecord
 from ddprepro.errors import UsageError, did_you_mean
 from ddprepro.files import read_limited
-
-if TYPE_CHECKING:
-    from pydantic_core import ErrorDetails
 
 Model = TypeVar("Model", bound=BaseModel)
 MAX_CASE_FILE_MEGABYTES = 16
@@ -27,18 +27,28 @@ def read_text(path: Path) -> str:
         raise UsageError(f"{path} is not UTF-8 text (see line {line}); save it as UTF-8") from None
 
 
-def read_page(folder: Path, title: str) -> str:
-    """Return the folder's README.md, or only a title if there is none. A user's case does not need a page."""
-    try:
-        return read_text(folder / "README.md")
-    except OSError:
-        return f"# {title}\n"
+@dataclass(frozen=True)
+class CatalogFolder:
+    """The parts that a case and a known error share: a folder with a case.toml and a page."""
 
+    folder: Path
+    record: CommonRecord
 
-def page_section(page: str, heading: str) -> str:
-    """Return the text under a heading. Links to other pages become plain text, as a terminal cannot follow them."""
-    section = re.search(rf"^## {heading}\s*\n(.*?)(?=^## |\Z)", page, re.MULTILINE | re.DOTALL)
-    return re.sub(r"\[([^\]]+)\]\(\.\./[^)]+\)", r"\1", section[1].strip()) if section else ""
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    def page(self) -> str:
+        """Return the folder's README.md, or only a title if there is none. A user's case does not need a page."""
+        try:
+            return read_text(self.folder / "README.md")
+        except OSError:
+            return f"# {self.record.title}\n"
+
+    def section(self, heading: str) -> str:
+        """Return the page's text under a heading. Links to other pages become plain text, for use in a terminal."""
+        section = re.search(rf"^## {heading}\s*\n(.*?)(?=^## |\Z)", self.page(), re.MULTILINE | re.DOTALL)
+        return re.sub(r"\[([^\]]+)\]\(\.\./[^)]+\)", r"\1", section[1].strip()) if section else ""
 
 
 def read_record(model: type[Model], path: Path, trusted: bool) -> Model:
@@ -59,7 +69,7 @@ def read_record(model: type[Model], path: Path, trusted: bool) -> Model:
         raise UsageError(f"{path}: {_describe_problem(model, first)}") from None
 
 
-def _describe_problem(model: type[BaseModel], problem: "ErrorDetails") -> str:
+def _describe_problem(model: type[BaseModel], problem: ErrorDetails) -> str:
     location = problem["loc"]
     shown = location[:2] + location[3:] if location[:1] == ("expect",) else location  # drops pydantic's union tag
     key = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in shown).lstrip(".")

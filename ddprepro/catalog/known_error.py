@@ -3,26 +3,18 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddprepro.catalog.case_files import page_section, read_page, read_record
+from ddprepro.catalog.case_files import CatalogFolder, read_record
 from ddprepro.catalog.record import KnownErrorRecord
 
 
 @dataclass(frozen=True)
-class KnownError:
+class KnownError(CatalogFolder):
     """A folder under known/ that has a case.toml with a signature, and a page, but no scripts."""
 
-    folder: Path
     record: KnownErrorRecord
 
-    @property
-    def id(self) -> str:
-        return self.folder.name
-
-    def page(self) -> str:
-        return read_page(self.folder, self.record.title)
-
     def fix(self) -> str:
-        return page_section(self.page(), "Fix")
+        return self.section("Fix")
 
     def advice(self) -> str:
         """Return the text to show when a log contains this error but not its root cause."""

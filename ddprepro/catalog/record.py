@@ -4,29 +4,25 @@ import re
 import signal
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
-from ddprepro.catalog.signature import STRING_OR_LIST, Signature, TomlTable, is_trusted
-
-
-def _validate_regex(text: str, info: ValidationInfo) -> str:
-    if not is_trusted(info):
-        try:
-            re.compile(text)
-        except (re.error, OverflowError, RecursionError) as error:
-            raise ValueError(f"not a regular expression: {error}") from None
-    return text
+from ddprepro.catalog.signature import STRING_OR_LIST, Signature, TomlTable, slow_check
 
 
-def _validate_version_range(text: str, info: ValidationInfo) -> str:
-    if not is_trusted(info):
-        from packaging.specifiers import SpecifierSet  # imported late, so that `diagnose` starts quickly
+def _check_regex(text: str) -> None:
+    try:
+        re.compile(text)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"not a regular expression: {error}") from None
 
-        try:
-            SpecifierSet(text)
-        except ValueError:
-            raise ValueError(f"'{text}' is not a version range such as '>=1.10,<2.12'") from None
-    return text
+
+def _check_version_range(text: str) -> None:
+    from packaging.specifiers import SpecifierSet  # imported late, so that `diagnose` starts quickly
+
+    try:
+        SpecifierSet(text)
+    except ValueError:
+        raise ValueError(f"'{text}' is not a version range such as '>=1.10,<2.12'") from None
 
 
 def _validate_signal(name: str) -> str:
@@ -35,8 +31,8 @@ def _validate_signal(name: str) -> str:
     return name
 
 
-Regex = Annotated[str, Field(min_length=1), AfterValidator(_validate_regex)]
-VersionRange = Annotated[str, AfterValidator(_validate_version_range)]
+Regex = Annotated[str, Field(min_length=1), slow_check(_check_regex)]
+VersionRange = Annotated[str, slow_check(_check_version_range)]
 Names = Annotated[list[str], STRING_OR_LIST, Field(min_length=1)]
 Launcher = Literal["python", "torchrun", "torch.distributed.launch", "notebook"]
 Role = Literal["launcher", "rank", "worker"]

@@ -58,22 +58,20 @@ def _case_folders(cases_dir: Path | None) -> dict[str, Path]:
     root = (cases_dir or BUILT_IN_CATALOG).resolve()
     if not root.is_dir():
         raise UsageError(f"--cases-dir {cases_dir} is not a folder")
-    by_id: dict[str, Path] = {}
     subfolders = sorted({path.parent for name in ("case.toml", "broken.py") for path in root.glob(f"*/{name}")})
+    by_id: dict[str, Path] = {}
     for folder in [root] if (root / "case.toml").is_file() else subfolders:
-        if by_id.setdefault(normalize_id(folder.name), folder) != folder:
-            raise UsageError(
-                f"{by_id[normalize_id(folder.name)]} and {folder} have the same case id; rename one of them"
-            )
+        first = by_id.setdefault(normalize_id(folder.name), folder)
+        if first != folder:
+            raise UsageError(f"{first} and {folder} have the same case id; rename one of them")
     if not by_id and not _known_error_folders(root):
         raise UsageError(f"{root} contains no case folders; create one with 'ddprepro new'")
     return by_id
 
 
 def _known_error_folders(cases_dir: Path | None) -> list[Path]:
-    return sorted(
-        filter(is_known_error_folder, (cases_dir or BUILT_IN_CATALOG).resolve().glob(f"{_KNOWN_ERRORS_FOLDER}/*"))
-    )
+    root = (cases_dir or BUILT_IN_CATALOG).resolve()
+    return sorted(filter(is_known_error_folder, root.glob(f"{_KNOWN_ERRORS_FOLDER}/*")))
 
 
 def is_known_error_folder(folder: Path) -> bool:
@@ -146,9 +144,8 @@ def find_catalog_item(name: str, cases_dir: Path | None = None, other_ids: Seque
 def find_case(name: str, cases_dir: Path | None = None) -> Case:
     item = find_catalog_item(name, cases_dir)
     if isinstance(item, KnownError):
-        raise UsageError(
-            f"{item.id} is a known error, which has no scripts; see: ddprepro explain {command_line_name(item)}"
-        )
+        command = f"ddprepro explain {command_line_name(item)}"
+        raise UsageError(f"{item.id} is a known error, which has no scripts; see: {command}")
     return item
 
 
@@ -198,14 +195,14 @@ def search(word: str, tags: Sequence[str], cases_dir: Path | None) -> list[Catal
 
     A match must begin at the start of a word. Otherwise "hang" would find every "change".
     """
-
-    def searchable_text(item: CatalogItem) -> str:
-        return normalize_id(" ".join([item.id, item.record.title, *item.record.tags, item.page()]))
-
     items = load_folder(cases_dir)
     check_tags(tags, items)
     pattern = re.compile(rf"(?<![a-z]){re.escape(normalize_id(word))}")
-    results = [item for item in items if _matches_tags(item, tags) and pattern.search(searchable_text(item))]
+    results = []
+    for item in items:
+        fields = [item.id, item.record.title, *item.record.tags]
+        if _matches_tags(item, tags) and pattern.search(normalize_id(" ".join([*fields, item.page()]))):
+            results.append(item)
     if not results:
         raise UsageError(f"no case mentions '{word}'; 'ddprepro list' shows all cases")
     return results

@@ -4,6 +4,8 @@ docs/diagnose.md describes each key.
 """
 
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
@@ -20,25 +22,24 @@ def uncertainty(confidence: Confidence) -> int:
     return get_args(Confidence).index(confidence)
 
 
-def is_trusted(info: ValidationInfo) -> bool:
-    """Return True if the record under validation may skip the slow checks, as the built-in ones do."""
-    return bool(info.context and info.context["trusted"])
-
-
-def _phrase_validator(min_letters: int) -> AfterValidator:
-    """Return a validator that rejects unknown placeholders, and phrases that are too short to search for."""
+def slow_check(check: Callable[[str], None]) -> AfterValidator:
+    """Return a validator that calls `check`, except for a trusted record such as a built-in one."""
 
     def validate(text: str, info: ValidationInfo) -> str:
-        if is_trusted(info):
-            return text
-        literal = PLACEHOLDER.sub("{}", text)
-        if unknown := re.search(r"\{[\w.]+\}", literal):
-            raise ValueError(f"{unknown[0]} is not a placeholder; use {{n}}, {{name}} or {{...}}")
-        if not re.search(rf"(?:[A-Za-z][^A-Za-z{{]*){{{min_letters}}}", literal):
-            raise ValueError(f"'{text}' is too short; give at least {min_letters} letters with no placeholder between")
+        if not (info.context and info.context["trusted"]):
+            check(text)
         return text
 
     return AfterValidator(validate)
+
+
+def _check_phrase(min_letters: int, text: str) -> None:
+    """Reject unknown placeholders, and phrases that are too short to search for."""
+    literal = PLACEHOLDER.sub("{}", text)
+    if unknown := re.search(r"\{[\w.]+\}", literal):
+        raise ValueError(f"{unknown[0]} is not a placeholder; use {{n}}, {{name}} or {{...}}")
+    if not re.search(rf"(?:[A-Za-z][^A-Za-z{{]*){{{min_letters}}}", literal):
+        raise ValueError(f"'{text}' is too short; give at least {min_letters} letters with no placeholder between")
 
 
 def _validate_signal(name: str) -> str:
@@ -49,8 +50,8 @@ def _validate_signal(name: str) -> str:
 
 
 STRING_OR_LIST = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-Phrases = Annotated[list[Annotated[str, _phrase_validator(_MIN_PHRASE_LETTERS)]], STRING_OR_LIST]
-Messages = Annotated[list[Annotated[str, _phrase_validator(_MIN_MESSAGE_LETTERS)]], STRING_OR_LIST]
+Phrases = Annotated[list[Annotated[str, slow_check(partial(_check_phrase, _MIN_PHRASE_LETTERS))]], STRING_OR_LIST]
+Messages = Annotated[list[Annotated[str, slow_check(partial(_check_phrase, _MIN_MESSAGE_LETTERS))]], STRING_OR_LIST]
 ExampleLogs = Annotated[list[str], STRING_OR_LIST, Field(min_length=1)]
 
 

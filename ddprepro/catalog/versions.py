@@ -50,9 +50,8 @@ def expectation_for(record: CaseRecord, torch: str, python: str, backend: str | 
 
 def upstream_fix_version(record: CaseRecord, torch: str, python: str, backend: str) -> Version | None:
     """Return the newest release, no later than `torch`, in which the record says that the failure was fixed."""
-    bounds = [
-        bound for expected in _expectations_for(record, python, backend) for bound in SpecifierSet(expected.torch)
-    ]
+    candidates = _expectations_for(record, python, backend)
+    bounds = [bound for expected in candidates for bound in SpecifierSet(expected.torch)]
     fixed_in = [Version(bound.version) for bound in bounds if bound.operator == "<"]
     return max((version for version in fixed_in if version <= release_of(torch)), default=None)
 

@@ -2,7 +2,6 @@
 
 import os
 import sys
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -28,14 +27,20 @@ def diagnose(
 ) -> None:
     """Find the cause of a failure in a log, in Flight Recorder dumps or in py-spy output, and show the fix."""
     from ddprepro.cli.screens.diagnosis import diagnosis_lines
+    from ddprepro.diagnose import signature_selftest
     from ddprepro.diagnose.reading.sources import STDIN
     from ddprepro.diagnose.report import as_json_data
 
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # otherwise pydantic reads the metadata of every installed package
+    printer = Printer(sys.stdout)
     if check_signatures:
         if logs or json:
             raise UsageError("--check-signatures cannot be combined with a log or with --json")
-        raise typer.Exit(_check_signatures(cases_dir))
+        count, problems = signature_selftest.check_signatures(cases_dir)
+        for problem in problems:
+            printer.print(problem)
+        printer.print(f"{counted(count, 'signature')} checked, {counted(len(problems), 'problem')}")
+        raise typer.Exit(1 if problems else 0)
 
     inputs = [0 if log == STDIN else log for log in logs or [STDIN]]
     report_file = ReportFile("json", json, inputs, private=True) if json is not None else None
@@ -45,16 +50,6 @@ def diagnose(
     if report_file:
         report_file.write(files.as_json(as_json_data(diagnosis)))
     if json != STDOUT:
-        printer = Printer(sys.stdout)
         for line in diagnosis_lines(diagnosis):
             printer.print(line)
     raise typer.Exit(0 if diagnosis.matches or diagnosis.findings else 1)
-
-
-def _check_signatures(cases_dir: Path | None) -> int:
-    from ddprepro.diagnose.signature_selftest import check_signatures
-
-    count, problems = check_signatures(cases_dir)
-    for line in [*problems, f"{counted(count, 'signature')} checked, {counted(len(problems), 'problem')}"]:
-        Printer(sys.stdout).print(line)
-    return 1 if problems else 0

@@ -3,12 +3,7 @@
 import re
 
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.case_files import page_section
 from ddprepro.catalog.selection import CatalogItem, command_line_name
-
-
-def cause(item: CatalogItem) -> str:
-    return page_section(item.page(), "Cause")
 
 
 def how_to_confirm(item: CatalogItem) -> str:
@@ -17,7 +12,7 @@ def how_to_confirm(item: CatalogItem) -> str:
         return " ".join(item.record.signature.tell_apart.split())
     if isinstance(item, Case) and item.hang_calls:
         return f"In this case, the ranks wait in {' and '.join(item.hang_calls)}."
-    return " ".join(page_section(item.page(), "Tell them apart").split())
+    return " ".join(item.section("Tell them apart").split())
 
 
 def next_command(item: CatalogItem) -> str:
@@ -43,9 +38,9 @@ def run_requirements(case: Case) -> list[str]:
 
 def has_several_causes(item: CatalogItem) -> bool:
     """Return True if the page lists several causes. Even a certain match then leaves the user to choose one."""
-    return bool(page_section(item.page(), "Tell them apart"))
+    return bool(item.section("Tell them apart"))
 
 
 def numbered_causes(item: CatalogItem) -> list[str]:
     """Return each entry of the numbered list in the page's "Cause" section as one line, with its number."""
-    return [" ".join(text.split()) for text in re.findall(r"(?m)^\d+\. .*(?:\n +.*)*", cause(item))]
+    return [" ".join(text.split()) for text in re.findall(r"(?m)^\d+\. .*(?:\n +.*)*", item.section("Cause"))]

@@ -27,7 +27,7 @@ def _match_data(match: Match) -> dict[str, Any]:
         "ranks": match.ranks,
         "copies": match.copies,
         "facts": match.facts,
-        "cause": advice.cause(match.case),
+        "cause": match.case.section("Cause"),
         "fix": match.case.fix(),
         "tell_apart": advice.how_to_confirm(match.case),
         "command": advice.next_command(match.case),

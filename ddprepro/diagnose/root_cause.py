@@ -19,6 +19,7 @@ _UNMATCHED_TEXT = {
     ErrorSeverity.ERROR_LINE: "This line is marked as an error, but ddprepro does not recognise it.",
 }
 _LATER_ERROR_TEXT = "The log also contains this later error, which ddprepro does not recognise."
+_SKIPPED_TEXT = "Some messages repeat throughout the log. ddprepro read and counted only their first and last copies."
 
 
 def _note(kind: str, text: str, about: Occurrence, facts: Sequence[str] = ()) -> Note:
@@ -61,9 +62,8 @@ class RootCauseAnalysis:
     def _add_nccl_facts(self, catalog: Sequence[CatalogItem]) -> None:
         """Add a match if the watchdogs show a collective mismatch, and add NCCL's warning to other NCCL matches."""
         observed = self._observed
-        mismatches = [
-            item for item in catalog if item.record.signature and item.record.signature.details == "collectives"
-        ]
+        signed = [(item, item.record.signature) for item in catalog if item.record.signature]
+        mismatches = [item for item, signature in signed if signature.details == "collectives"]
         timeout = observed.watchdogs.first_timeout
         if timeout and observed.watchdogs.has_mismatch and not _may_precede(self._unmatched_traceback, timeout):
             for item in mismatches:
@@ -129,10 +129,7 @@ class RootCauseAnalysis:
             causes = list(self._observed.guesses.values())
             notes = self._notes_without_cause()
         if self._skipped_repeats:
-            text = (
-                "Some messages repeat throughout the log. ddprepro read and counted only their first and last copies."
-            )
-            notes.append(Note("skipped_repeats", text))
+            notes.append(Note("skipped_repeats", _SKIPPED_TEXT))
         return Diagnosis([group.to_match() for group in causes], notes)
 
     def _other_error_notes(self, cause: Occurrence) -> list[Note]:

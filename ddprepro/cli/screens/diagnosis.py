@@ -74,14 +74,13 @@ def _match_lines(match: Match) -> Iterator[Styled | Quote]:
     sections = {
         "What the log shows": "\n".join(map(_wrap, match.facts)),
         "How to confirm this cause": "" if match.confidence == "certain" or has_several_causes else how_to_confirm,
-        "Cause": _format_markdown(advice.cause(match.case)),
+        "Cause": _format_markdown(match.case.section("Cause")),
         "How to tell the causes apart": how_to_confirm if has_several_causes else "",
         "Fix": _format_markdown(match.case.fix()),
     }
     if isinstance(match.case, Case):
-        sections["Reproduce the failure, and read more"] = (
-            f"{_command(match)}\n  ddprepro explain {command_line_name(match.case)}"
-        )
+        explain = f"  ddprepro explain {command_line_name(match.case)}"
+        sections["Reproduce the failure, and read more"] = f"{_command(match)}\n{explain}"
     else:
         sections["Read more"] = _command(match)
     for heading, text in sections.items():

@@ -94,10 +94,8 @@ class Observations:
         return sum(len(group.ranks) for group in self.matches.values()) + self.watchdogs.rank_count
 
     def add_match(self, item: CatalogItem, confidence: Confidence, where: Occurrence, may_follow: bool = False) -> None:
-        if item.id in self.matches:
-            self.matches[item.id].add(confidence, where, may_follow)
-        else:
-            self.matches[item.id] = MatchGroup(item, confidence, where, may_follow)
+        group = self.matches.setdefault(item.id, MatchGroup(item, confidence, where, may_follow))
+        group.add(confidence, where, may_follow)
 
     def add_symptom(self, known_error_id: str, occurrence: Occurrence) -> None:
         self.symptoms[known_error_id] = preferred_occurrence(self.symptoms.get(known_error_id), occurrence)

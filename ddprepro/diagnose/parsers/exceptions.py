@@ -138,9 +138,8 @@ def find_error_lines(window: LogWindow) -> list[range]:
     """Return the spans of lines that a logger, a shell or a kernel marks as errors, but that name no exception."""
     text = window.text
     marked = (match.start() for match in _ERROR_LINE.finditer(text) if not _METRIC.match(text, match.start()))
-    in_core = (
-        start for start in chain(marked, window.error_level_lines()) if window.is_in_core(window.position(start))
-    )
+    starts = chain(marked, window.error_level_lines())
+    in_core = (start for start in starts if window.is_in_core(window.position(start)))
     printed = islice((start for start in in_core if not is_quoted_source(text, start)), _MAX_ERROR_LINES)
     spans = [(start, _line_end(text, start, min(len(text), start + _MAX_HEADLINE_CHARS))) for start in printed]
     return [range(window.position(start), window.position(end)) for start, end in spans]

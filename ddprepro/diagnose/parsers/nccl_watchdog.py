@@ -94,13 +94,12 @@ class WatchdogReports:
         """Return sentences that say where each rank timed out, and what can be concluded from that."""
         facts = list(self._describe_timeouts())
         if not self._is_single_group:
-            return [*facts, "The ranks are in different process groups, so their collectives cannot be compared."]
-        if self.has_mismatch:
-            return [
-                *facts,
-                "This is a collective mismatch. Every rank must call the same collectives in the same order.",
-            ]
-        return [*facts, *self._describe_suspects(has_every_line)]
+            facts.append("The ranks are in different process groups, so their collectives cannot be compared.")
+        elif self.has_mismatch:
+            facts.append("This is a collective mismatch. Every rank must call the same collectives in the same order.")
+        else:
+            facts += self._describe_suspects(has_every_line)
+        return facts
 
     def _describe_timeouts(self) -> Iterator[str]:
         ranks_by_collective = defaultdict(list)

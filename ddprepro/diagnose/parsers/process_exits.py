@@ -9,29 +9,22 @@ from ddprepro.diagnose.model import ProcessExit
 from ddprepro.diagnose.reading.log_window import LogWindow
 from ddprepro.diagnose.reading.quoted_source import is_quoted_source
 
-# These are Linux's signal numbers, whichever system reads the log.
-_BY_NUMBER = {
-    1: "SIGHUP",
-    4: "SIGILL",
-    6: "SIGABRT",
-    7: "SIGBUS",
-    8: "SIGFPE",
-    9: "SIGKILL",
-    11: "SIGSEGV",
-    15: "SIGTERM",
-}
+# Each signal's number on Linux, whichever system reads the log, its name, and how a shell describes it.
+_SIGNALS = [
+    (1, "SIGHUP", "Hangup"),
+    (4, "SIGILL", "Illegal instruction"),
+    (6, "SIGABRT", "Aborted"),
+    (7, "SIGBUS", "Bus error"),
+    (8, "SIGFPE", "Floating point exception"),
+    (9, "SIGKILL", "Killed"),
+    (11, "SIGSEGV", "Segmentation fault"),
+    (15, "SIGTERM", None),
+]
+_BY_NUMBER = {number: name for number, name, _ in _SIGNALS}
+_BY_DESCRIPTION = {description: name for _, name, description in _SIGNALS if description}
 # A shell reports signal N as exit status 128 + N. A program that exits with status -N gets 256 - N.
 _BY_EXIT_STATUS = {status: _BY_NUMBER[number] for number in (6, 7, 9, 11) for status in (128 + number, 256 - number)}
 _BY_WINDOWS_CODE = {0xC0000005: "SIGSEGV", 0xC00000FD: "SIGSEGV", 0xC0000409: "SIGABRT", 0xC0000374: "SIGABRT"}
-_BY_DESCRIPTION = {
-    "Killed": "SIGKILL",
-    "Segmentation fault": "SIGSEGV",
-    "Bus error": "SIGBUS",
-    "Aborted": "SIGABRT",
-    "Hangup": "SIGHUP",
-    "Illegal instruction": "SIGILL",
-    "Floating point exception": "SIGFPE",
-}
 _FIELDS = {
     "code": r"(?P<code>-?\d{1,10})\b",
     "number": r"(?P<number>\d{1,2})\b",
@@ -53,6 +46,7 @@ class _Format:
 
 
 _TORCHRUN_ROW = r"rank\s*: {rank} \(local_rank: \d+\)\s+exitcode\s*: {code}"
+_SPAWN = r"process {rank} terminated with (?:signal {name}|exit code {code})"
 _LIGHTNING = r"(?:\[rank: {rank}\] )?Child process with PID \d+ terminated with code {code}"
 _MPIRUN = r"process rank {rank} with PID \d+ on node \S+\s+exited on signal {number}"
 _SRUN = r"srun: error: \S+ (?:task {rank}|(?P<tasks>tasks [\d,-]{{1,80}})): "
@@ -60,9 +54,7 @@ _SHELL = r"(?:^ ?|(?:/s|/it|\d)\]|line \d+: +\d+ +){words}(?: \(core dumped\)|  
 _FORMATS = [
     _Format("Root Cause", r"Root Cause[^\[]{{0,80}}\[0\]:.{{0,200}}?" + _TORCHRUN_ROW, "rank {}", True),
     _Format("failed (exitcode", r"failed \(exitcode: {code}\)(?: local_rank: {rank})?", "local rank {}", True),
-    _Format(
-        "terminated with", r"process {rank} terminated with (?:signal {name}|exit code {code})", "process {}", True
-    ),
+    _Format("terminated with", _SPAWN, "process {}", True),
     _Format("terminated with", _LIGHTNING, "rank {}", True),
     _Format("exits with return code", r"exits with return code (?:= )?{code}", "a rank", True),
     _Format("died, exit code", r"died, exit code: {code}", "a worker", True),

@@ -1,1 +1,1 @@
-"""These modules open logs, and select and normalise the parts that may hold an error."""
+"""These modules open logs, and select and normalize the parts that may hold an error."""

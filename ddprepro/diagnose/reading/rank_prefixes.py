@@ -94,7 +94,7 @@ def _parse_prefixes(piece: str, hosts: set[str]) -> tuple[int, dict[str, str]]:
 
 def _is_reversed(lines: list[LogLine]) -> bool:
     """Return True if the newest line is first, as in some log viewers. A traceback's header then follows a frame."""
-    votes: set[int] = set()
+    votes: set[int] = set()  # 1 if a header has a frame only before it, and -1 if it has one only after it
     by_rank = sorted(lines, key=lambda line: -1 if line.rank is None else line.rank)
     texts = ["", *(line.text for line in by_rank), ""]
     for before, text, after in zip(texts, texts[1:], texts[2:], strict=False):
