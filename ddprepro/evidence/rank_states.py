@@ -1,52 +1,48 @@
-"""Work out from stack snapshots where each rank is, and whether all ranks are blocked."""
+"""Working out from stack snapshots where each rank is, and whether all ranks are blocked."""
 
 import time
 from collections import defaultdict
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 from ddprepro.evidence.events import read_json_file, validate_as
 from ddprepro.evidence.model import RankState
-from ddprepro.probe.library_frames import is_library_file
+from ddprepro.probe import library_frames
+from ddprepro.probe.library_frames import AUTOGRAD_FILES, C10D_FILE, DDP_FILE, distributed_call_of, is_library_file
 from ddprepro.probe.protocol import Frame, StackSnapshot, WorkerSnapshot
 from ddprepro.text import format_ranks
 
 # If the next snapshot is this late, the rank has died or its snapshot thread cannot run. The last one proves nothing.
 _MAX_SECONDS_LATE = 0.8
 _MAX_POSITIONS_SHOWN = 16
-_C10D = "torch/distributed/distributed_c10d.py"
-_DDP = "torch/nn/parallel/distributed.py"
 # A wait in these is no deadlock: they return by themselves, or wait for processes that may not have started yet.
 _NOT_A_DEADLOCK = {"init_process_group", "monitored_barrier", "destroy_process_group"}
 IN_DATALOADER = "DataLoader"  # the value of RankState.inside while the rank waits for a DataLoader worker
 
 
 def _blocking_call(frames: list[Frame]) -> str | None:
-    """Return the distributed call in which a stack ends, or None if it ends elsewhere, such as in the user's code."""
+    """Return the distributed call in which a stack ends, or None if it ends elsewhere, such as in the user's code.
+
+    This is where a rank is blocked. `enclosing_torch_call` instead tells what issued a collective, so it also looks
+    further out, at an enclosing backward pass, at FSDP, and through the frames of other libraries.
+    """
     innermost = frames[-1].file
     if not is_library_file(innermost):
         return None
-    if innermost.endswith(("torch/autograd/__init__.py", "torch/autograd/graph.py")):
+    if innermost.endswith(AUTOGRAD_FILES):
         return "backward"
-    if not innermost.endswith((_C10D, _DDP, "torch/distributed/utils.py")):
-        return None
     call = None
-    for frame in reversed(frames):
-        if "/torch/" not in f"/{frame.file}":
-            break
-        if frame.file.endswith(_C10D) and not frame.function.startswith("_") and frame.function != "wrapper":
-            call = frame.function
-        elif frame.file.endswith(_DDP) and frame.function in ("forward", "__init__"):
-            call = f"DDP.{frame.function}"
-    return None if call in _NOT_A_DEADLOCK else call
+    if innermost.endswith((C10D_FILE, DDP_FILE, "torch/distributed/utils.py")):
+        for frame in takewhile(lambda frame: "/torch/" in f"/{frame.file}", reversed(frames)):
+            call = distributed_call_of(frame.file, frame.function) or call
+    return call
 
 
 def _non_deadlock_wait(frames: list[Frame]) -> str | None:
     """Return the name of the wait in which a stack ends, if it is one that does not count towards a deadlock."""
-    for frame in reversed(frames):
-        if not is_library_file(frame.file):
-            break
-        if frame.file.endswith(_C10D) and frame.function in _NOT_A_DEADLOCK:
+    for frame in takewhile(lambda frame: is_library_file(frame.file), reversed(frames)):
+        if frame.file.endswith(C10D_FILE) and frame.function in _NOT_A_DEADLOCK:
             return frame.function
         if frame.file.endswith("torch/utils/data/dataloader.py") and frame.function == "_get_data":
             return IN_DATALOADER
@@ -55,8 +51,7 @@ def _non_deadlock_wait(frames: list[Frame]) -> str | None:
 
 def without_parent_frames(frames: list[Frame]) -> list[Frame]:
     """Drop the frames that a forked process has inherited from its parent, above those of multiprocessing."""
-    starts = [index for index, frame in enumerate(frames) if frame.file.endswith("multiprocessing/process.py")]
-    return frames[max(starts, default=0) :]
+    return frames[library_frames.count_parent_frames([frame.file for frame in frames]) :]
 
 
 def user_frames(frames: list[Frame]) -> list[Frame]:
@@ -66,7 +61,8 @@ def user_frames(frames: list[Frame]) -> list[Frame]:
 
 def rank_state_from_stack(frames: list[Frame], rank: int, world_size: int, pid: int) -> RankState:
     """Build a rank's state from its complete stack, which has the outermost frame first."""
-    stack, inside = user_frames(frames), _non_deadlock_wait(frames)
+    stack = user_frames(frames)
+    inside = _non_deadlock_wait(frames)
     call = None if inside else _blocking_call(frames)
     return RankState(rank, call, (stack or frames)[-1], 0.0, world_size=world_size, pid=pid, stack=stack, inside=inside)
 
@@ -86,7 +82,7 @@ def read_rank_states(folder: Path, base: Path) -> list[RankState]:
     """
     published = (read_json_file(path, base) for path in folder.glob("*.stack"))
     snapshots = [validate_as(StackSnapshot, data) for data in published if data]
-    recent = [each for each in snapshots if each.frames and time.monotonic() - each.next_due < _MAX_SECONDS_LATE]
+    recent = [stack for stack in snapshots if stack.frames and time.monotonic() - stack.next_due < _MAX_SECONDS_LATE]
     return sorted(map(_rank_state_from_snapshot, recent), key=lambda state: state.rank)
 
 
@@ -96,7 +92,8 @@ def read_worker_stacks(folder: Path, base: Path) -> dict[int, list[list[Frame]]]
     for path in sorted(folder.glob("*.worker")):
         if (data := read_json_file(path, base)) and Path("/proc", path.stem).exists():
             snapshot = validate_as(WorkerSnapshot, data)
-            stacks[snapshot.rank_pid] += [snapshot.frames] if snapshot.frames else []
+            if snapshot.frames:
+                stacks[snapshot.rank_pid].append(snapshot.frames)
     return stacks
 
 

@@ -1,4 +1,4 @@
-"""Tells the frames of libraries from the user's own. The probe and the harness both use this."""
+"""Telling the stack frames of libraries from the user's own. The probe and the harness both use this module."""
 
 from __future__ import annotations
 
@@ -19,6 +19,9 @@ _LIBRARY_FILE = re.compile(
     r"|/(bin|Scripts)/(torchrun|accelerate|deepspeed)"
     r"|/ddprepro[/_]probe(/| \(hidden)"
 )
+AUTOGRAD_FILES = ("torch/autograd/__init__.py", "torch/autograd/graph.py")
+C10D_FILE = "torch/distributed/distributed_c10d.py"
+DDP_FILE = "torch/nn/parallel/distributed.py"
 DDP_AND_FSDP_CALLS = ("backward", "DDP.forward", "DDP.__init__", "FSDP.forward")  # results of enclosing_torch_call
 
 
@@ -33,18 +36,27 @@ def is_idle_worker(functions: list[str]) -> bool:
     return "_worker_loop" in functions and functions[functions.index("_worker_loop") + 1 :][:1] == ["get"]
 
 
+def count_parent_frames(files: list[str]) -> int:
+    """Return how many frames a forked process has inherited from its parent. The files are given outermost first."""
+    return max((index for index, file in enumerate(files) if file.endswith("multiprocessing/process.py")), default=0)
+
+
+def distributed_call_of(file: str, function: str) -> str:
+    """Return a name such as "barrier" or "DDP.forward" if a frame is a public call of c10d or DDP, or else ""."""
+    if file.endswith(DDP_FILE) and function in ("forward", "__init__"):
+        return f"DDP.{function}"
+    is_public = not function.startswith("_") and function != "wrapper"
+    return function if file.endswith(C10D_FILE) and is_public else ""
+
+
 def enclosing_torch_call(stack: list[tuple[str, str]]) -> str:
     """Return the torch function that issues a collective. Each frame is a file and a function, outermost first."""
-    if any(file.endswith(("torch/autograd/__init__.py", "torch/autograd/graph.py")) for file, _ in stack):
+    if any(file.endswith(AUTOGRAD_FILES) for file, _ in stack):
         return "backward"
-    outermost_call = ""
+    call = ""
     for file, function in reversed(stack):
-        if not is_library_file(file):
+        if not is_library_file(file) or call in DDP_AND_FSDP_CALLS:
             break
-        if file.endswith("torch/distributed/distributed_c10d.py") and function[0] != "_" and function != "wrapper":
-            outermost_call = function
-        elif file.endswith("torch/nn/parallel/distributed.py") and function in ("forward", "__init__"):
-            return f"DDP.{function}"
-        elif "torch/distributed/" in file and "fsdp" in file and "forward" in function:
-            return "FSDP.forward"
-    return outermost_call
+        is_fsdp_forward = "torch/distributed/" in file and "fsdp" in file and "forward" in function
+        call = "FSDP.forward" if is_fsdp_forward else distributed_call_of(file, function) or call
+    return call

@@ -9,7 +9,7 @@ from traceback import walk_tb
 from types import CodeType, FrameType, TracebackType
 from typing import Any, Iterator, Tuple
 
-from .library_frames import PROBE_FOLDER, is_library_file
+from .library_frames import PROBE_FOLDER, count_parent_frames, is_library_file
 from .protocol import Frame
 
 Position = Tuple[CodeType, int]  # a code object and a line. Unlike a frame, it keeps none of the job's objects alive
@@ -58,8 +58,7 @@ def user_positions(positions: list[Position]) -> list[Position]:
 
     A forked process still has its parent's frames, above those of multiprocessing. They are left out.
     """
-    files = [code.co_filename for code, _ in positions]
-    start = max((index for index, file in enumerate(files) if file.endswith("multiprocessing/process.py")), default=0)
+    start = count_parent_frames([code.co_filename for code, _ in positions])
     in_user_code = [position for position in positions[start:] if not is_library_file(position[0].co_filename)]
     return in_user_code or [entry for entry in positions if not entry[0].co_filename.startswith(PROBE_FOLDER)][-1:]
 
