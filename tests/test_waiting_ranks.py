@@ -8,8 +8,10 @@ from builders import started
 
 from ddprepro.check.record.control_flow import read_control_flow
 from ddprepro.check.record.deadlock_detector import DeadlockDetector, reason_not_to_kill
+from ddprepro.evidence.collectives import CollectiveTable
 from ddprepro.evidence.model import ControlFlow, RankState
-from ddprepro.evidence.rank_states import read_rank_states
+from ddprepro.evidence.rank_states import rank_state_from_stack, read_rank_states
+from ddprepro.probe.library_frames import enclosing_torch_call
 from ddprepro.probe.protocol import Frame, Progress, StackSnapshot
 
 pytestmark = pytest.mark.quick
@@ -84,6 +86,33 @@ def test_wait_is_a_distributed_call_only_if_the_probe_says_so(tmp_path, in_work_
     assert [state.call for state in read_rank_states(tmp_path, tmp_path)] == [call]
 
 
+USER = ("a.py", "main")
+ALL_REDUCE = ("torch/distributed/distributed_c10d.py", "all_reduce")
+BACKWARD = ("torch/autograd/graph.py", "_engine_run_backward")
+DDP_FORWARD = ("torch/nn/parallel/distributed.py", "forward")
+FSDP_FORWARD = ("torch/distributed/fsdp/_runtime_utils.py", "_pre_forward")
+
+
+@pytest.mark.parametrize(
+    ("stack", "blocked_in", "issued_by"),
+    [
+        ([USER, ALL_REDUCE], "all_reduce", "all_reduce"),
+        ([USER, BACKWARD], "backward", "backward"),
+        ([USER, DDP_FORWARD, ALL_REDUCE], "DDP.forward", "DDP.forward"),
+        ([USER, DDP_FORWARD, USER, ALL_REDUCE], "all_reduce", "all_reduce"),
+        ([USER, BACKWARD, USER, ALL_REDUCE], "all_reduce", "backward"),
+        ([USER, BACKWARD, USER], None, "backward"),
+        ([USER, FSDP_FORWARD, ALL_REDUCE], "all_reduce", "FSDP.forward"),
+        ([USER, DDP_FORWARD, ("/site-packages/model.py", "forward"), ALL_REDUCE], "all_reduce", "DDP.forward"),
+        ([USER, DDP_FORWARD, ("torch/nn/modules/linear.py", "forward")], None, "DDP.forward"),
+    ],
+)
+def test_call_that_blocks_a_rank_and_call_that_issues_a_collective(stack, blocked_in, issued_by):
+    frames = [Frame(file, 1, function, "") for file, function in stack]
+    assert rank_state_from_stack(frames, 0, 2, 1).call == blocked_in
+    assert enclosing_torch_call(stack) == issued_by
+
+
 def test_rank_state_drops_the_parent_frames_and_an_empty_stack_is_ignored(tmp_path):
     files = ["parent.py", "/lib/python3.11/multiprocessing/process.py", "a.py"]
     for rank, frames in enumerate([[], [Frame(file, 1, "main", "") for file in files]]):
@@ -113,7 +142,7 @@ def test_blocked_ranks_are_not_a_deadlock_if_something_could_release_them(progre
             "alone_for": 60.0,
             "progress": Progress(**{"accelerated": False} | progress),
         } | fields
-        detector = DeadlockDetector(new_groups_differ=lambda: False, ranks_with_unmatched_collectives=set)
+        detector = DeadlockDetector(read_collectives=CollectiveTable)
         for _ in range(20):
             detector.update([RankState(0, frame=Frame("a.py", 1, "main", ""), still_for=60.0, **fields)])
     assert detector.is_proved == (term is None)

@@ -5,9 +5,10 @@ import signal
 from dataclasses import dataclass
 from functools import cached_property
 
+from ddprepro.catalog.evaluate_signature import match_exception
 from ddprepro.catalog.known_error import KnownError
+from ddprepro.catalog.selection import built_in_known_errors
 from ddprepro.evidence.model import Process, RaisedException, describe_returncode, last_user_frame
-from ddprepro.evidence.secondary_errors import known_secondary_error
 from ddprepro.text import one_line
 
 _KILLED_BY_LAUNCHER = (-signal.SIGTERM, -signal.SIGKILL)  # after one rank fails, a launcher kills the others
@@ -30,8 +31,21 @@ class Failure:
 
     @cached_property
     def secondary_error(self) -> KnownError | None:
-        """Return the known error that marks this exception as a secondary error, if there is one."""
-        return known_secondary_error(self.raised, self.process.role) if self.raised else None
+        """Return the built-in known error that marks this exception as a secondary error or a wrapper, if any.
+
+        A "possible" match is not enough, because the exception may then be the root cause. It counts only in a process
+        whose role is the known error's `certain_in`.
+        """
+        if not self.raised:
+            return None
+        frames, last_line = self.raised.formatted_frames(), f"{self.raised.type}: {self.raised.message}"
+        for known_error in built_in_known_errors():
+            record = known_error.record
+            if record.kind in ("after_effect", "wrapper"):
+                confidence = match_exception(record.signature, frames, last_line)
+                if confidence and (confidence != "possible" or self.process.role == record.certain_in):
+                    return known_error
+        return None
 
     @property
     def is_secondary(self) -> bool:

@@ -76,7 +76,7 @@ def processes_in(
 
 
 def _mark_restarted_ranks(histories: list[_ProcessHistory], probed_pids: set[int]) -> None:
-    """Set `replaced` on each rank that torchrun restarted.
+    """Set `was_restarted` on each rank that torchrun restarted.
 
     torchrun counts its restarts, but not those that follow a change of nodes. Such a restart is recognised when the
     same parent starts another rank after this one has failed.
@@ -99,15 +99,15 @@ def _assign_role(history: _ProcessHistory, launched_rank: int | None, parent: Pr
     process = history.process
     child = history.child_started
     under_rank = parent is not None and parent.role in ("rank", "worker")
-    under_launcher = parent is not None and not under_rank
+    is_worker = child.loader_worker if child else bool(history.launched_by and under_rank)
     if init := history.group_init:
         process.role, process.rank = "rank", init.rank
         process.world_size, process.backend = init.world_size, init.backend
-    elif child.loader_worker if child else (history.launched_by and under_rank):
+    elif is_worker:
         process.role = "worker"
     elif child and child.spawn_index is not None:
         process.role, process.rank = "rank", child.spawn_index
-    elif launched_rank is not None and (is_first or under_launcher):
+    elif launched_rank is not None and (is_first or (parent and not under_rank)):
         process.role, process.rank = "rank", launched_rank
     elif history.launched_by and not under_rank:
         process.role = "rank"  # It died while importing or unpickling, before it was told its rank.

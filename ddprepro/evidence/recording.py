@@ -63,24 +63,19 @@ class Recording:
 
     nodes: list[Node]
     events: list[LoggedEvent[Event]] = field(default_factory=list)  # in the order of logging, one node after another
+    _cache: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property
-    def _cache(self) -> dict[object, Any]:
-        return {}
-
-    @cached_property
-    def _events_by_class(self) -> dict[type, list[LoggedEvent[Event]]]:
+    def _events_by_class(self) -> dict[type, list[LoggedEvent[Any]]]:
         events = defaultdict(list)
         for logged in self.events:
-            events[type(logged.event)].append(logged)
+            for event_class in type(logged.event).__mro__:
+                events[event_class].append(logged)
         return events
 
     def logged_events(self, event_class: type[EventT]) -> list[LoggedEvent[EventT]]:
         """Return the events of a class and of its subclasses, each with the process that logged it."""
-        if event_class not in self._cache:
-            candidates = self.events if event_class.__subclasses__() else self._events_by_class.get(event_class, [])
-            self._cache[event_class] = [logged for logged in candidates if isinstance(logged.event, event_class)]
-        return list(self._cache[event_class])
+        return list(self._events_by_class.get(event_class, []))
 
     def events_of(self, event_class: type[EventT]) -> list[EventT]:
         """Return the events of a class and of its subclasses."""

@@ -14,14 +14,8 @@ from pydantic import ValidationError
 
 from ddprepro import __version__, files
 from ddprepro.errors import UsageError
-from ddprepro.evidence.events import (
-    LoggedEvent,
-    describe_validation_error,
-    parse_json,
-    read_event,
-    read_stored_line,
-    validate_as,
-)
+from ddprepro.evidence import events
+from ddprepro.evidence.events import LoggedEvent, parse_json, validate_as
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.probe.protocol import FORMAT, Event, ProcessGroupInitialized, as_line
 from ddprepro.text import one_line
@@ -45,8 +39,8 @@ class _RecordingSummary:
     latest: list[dict[str, object]]  # events that are not in the log, because later ones will replace them
 
 
-def _as_lines(events: Sequence[LoggedEvent[Event]]) -> list[dict[str, object]]:
-    return [as_line(logged.event, logged.pid, logged.time) for logged in events]
+def _as_lines(logged_events: Sequence[LoggedEvent[Event]]) -> list[dict[str, object]]:
+    return [as_line(logged.event, logged.pid, logged.time) for logged in logged_events]
 
 
 def require_empty_folder(folder: Path) -> None:
@@ -106,15 +100,16 @@ def _read_summary(folder: Path) -> _RecordingSummary:
 
 def _describe_error(error: Exception) -> str:
     if isinstance(error, ValidationError):
-        return describe_validation_error(error)
+        return events.describe_validation_error(error)
     return "it is not JSON" if isinstance(error, json.JSONDecodeError | UnicodeError | RecursionError) else str(error)
 
 
-def _require_plausible_world_size(node: Node, events: list[LoggedEvent[Event]]) -> None:
+def _require_plausible_world_size(recording: Recording) -> None:
     """Reject a huge world size, because the analysis builds a list of the ranks that are missing."""
+    node = recording.nodes[0]
     states = [*node.waits, *node.deadlock, *(state for stall in node.stalls for state in stall.waits)]
     sizes = [state.world_size for state in states] + [log.world_size for log in node.calls.logs]
-    sizes += [logged.event.world_size for logged in events if isinstance(logged.event, ProcessGroupInitialized)]
+    sizes += [init.world_size for init in recording.events_of(ProcessGroupInitialized)]
     if max(sizes, default=0) > _MAX_WORLD_SIZE:
         raise ValueError(f"a world size is over the limit of {_MAX_WORLD_SIZE:,}")
 
@@ -128,7 +123,7 @@ def read_recording(folder: Path) -> Recording:
             raise UsageError(f"{folder} is not a recording: {reason}; give the folder that check --record wrote")
         summary = _read_summary(folder)
         summary.node.calls.validate()
-        latest = list(map(read_event, summary.latest))
+        latest = list(map(events.read_event, summary.latest))
         location = EVENTS_FILE
         header, *lines = _read_file(folder / EVENTS_FILE).splitlines() or [b""]
         if parse_json(header) != {"id": summary.id}:
@@ -136,15 +131,15 @@ def read_recording(folder: Path) -> Recording:
         logged = []
         for line_number, line in enumerate(lines[: max(0, summary.logged)], 2):
             location = f"{EVENTS_FILE}, line {line_number}"
-            logged.append(read_stored_line(line))
+            logged.append(events.read_stored_line(line))
         if len(logged) != summary.logged:
             location = EVENTS_FILE
             raise ValueError(f"the file has {len(logged)} of its {summary.logged} events")
         location = f"{SUMMARY_FILE} or {EVENTS_FILE}"
-        events = [event for event in logged + latest if event]
-        _require_plausible_world_size(summary.node, events)
+        recording = Recording([summary.node], [event for event in logged + latest if event])
+        _require_plausible_world_size(recording)
     except OSError as error:
         raise UsageError(f"cannot read {folder / location}: {error.strerror}") from None
     except (ValueError, RecursionError) as error:
         raise UsageError(f"the recording {folder} is damaged ({location}: {_describe_error(error)})") from None
-    return Recording([summary.node], events)
+    return recording

@@ -21,7 +21,7 @@ _START_CODE = (
 )
 
 
-class SupervisedJob:
+class SupervisedJob(contextlib.AbstractContextManager["SupervisedJob"]):
     """A context manager that runs a command. When the block exits, every process that the command started is gone.
 
     The supervisor removes `scratch` if the harness dies. For a warm start, `warm_supervisor` is the socket of
@@ -61,9 +61,6 @@ class SupervisedJob:
             if self.returncode is None:
                 raise OSError("the process that supervises the job was killed from outside ddprepro")
         return self.returncode is not None
-
-    def __enter__(self) -> "SupervisedJob":
-        return self
 
     def __exit__(self, *_: object) -> None:
         with self._control, contextlib.suppress(OSError):

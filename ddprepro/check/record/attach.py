@@ -44,8 +44,6 @@ class _WatchedRank:
     def take_snapshot(self) -> None:
         try:
             self.stacks.append(py_spy.main_thread_stack(self.process.pid, self.base))
-        except py_spy.PtraceDenied:
-            raise
         except py_spy.StackUnavailable as error:
             self.read_error = str(error).rstrip(".")
 
@@ -60,9 +58,8 @@ class _WatchedRank:
         stack = progress_detector.most_common_stack(self.stacks)
         state = rank_state_from_stack(stack, self.rank, world_size, self.process.pid)
         progress = Progress(accelerated=progress_detector.uses_gpu(self.process.pid))
-        return replace(
-            state, still_for=seconds, progress=progress, surroundings=read_control_flow(state.stack, self.base)
-        )
+        control_flow = read_control_flow(state.stack, self.base)
+        return replace(state, still_for=seconds, progress=progress, surroundings=control_flow)
 
     def remarks(self, file: str) -> Iterator[str]:
         """Yield a remark if the rank is suspended, and another if the source file that it is in has changed."""
@@ -179,5 +176,5 @@ def attach(pid: int) -> Recording:
         return Recording([masker.fields(_observe_job(process, masker))])
     except psutil.NoSuchProcess:
         raise UsageError(f"there is no process {pid}; it has exited, or is on another node or in a container") from None
-    except (psutil.AccessDenied, PermissionError, py_spy.PtraceDenied):
+    except (psutil.AccessDenied, PermissionError):
         raise _permission_error(pid) from None

@@ -5,14 +5,17 @@ Both are lower-case clauses, which messages put after "because".
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import psutil
 
 from ddprepro.check.record.tcp_connections import TcpConnection, external_connections, read_connections
+from ddprepro.evidence.collectives import CollectiveHistory, CollectiveTable
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import all_ranks_blocked, has_every_rank, is_deadlock
+from ddprepro.probe.protocol import NEW_GROUP
 from ddprepro.text import format_ranks, one_line
 
 SECONDS_TO_PROVE = 9.0  # counted from a rank's first idle stack snapshot, which may come a second after it blocked
@@ -33,6 +36,31 @@ def _obstacles_of(state: RankState) -> Iterator[tuple[str, str]]:
         yield "thread", f"rank {state.rank} has another thread that could make a distributed call ({threads})"
 
 
+def _last_digest(history: CollectiveHistory) -> bytes:
+    """Return the checksum of all the collectives that a rank has made in one process group."""
+    return history.digests[-1:].tobytes()
+
+
+def _new_groups_differ(table: CollectiveTable) -> bool:
+    """Return True if the ranks have not all made the same calls of `new_group`."""
+    digests = {log.rank: _last_digest(CollectiveHistory(log, table)) for log in table.logs if log.name == NEW_GROUP}
+    return len({digests.get(log.rank) for log in table.logs}) > 1
+
+
+def _ranks_with_unmatched_collectives(table: CollectiveTable) -> Iterator[int]:
+    """Yield the ranks that have made a collective which another rank of the same process group has not made."""
+    histories_by_group = defaultdict(list)
+    for log in table.logs:
+        histories_by_group[log.job, log.name, tuple(log.members)].append(CollectiveHistory(log, table))
+    for histories in histories_by_group.values():
+        positions = {(history.count, _last_digest(history)) for history in histories}
+        for history in histories:
+            is_peer_missing = len(histories) < (len(history.log.members) or history.log.world_size)
+            other_positions = positions - {(history.count, _last_digest(history))}
+            if history.count and (is_peer_missing or any(count <= history.count for count, _ in other_positions)):
+                yield history.rank
+
+
 def reason_not_to_kill(states: list[RankState]) -> str | None:
     """Return the reason not to kill a deadlocked job, if there is one.
 
@@ -49,8 +77,7 @@ def reason_not_to_kill(states: list[RankState]) -> str | None:
 class DeadlockDetector:
     """A detector that proves deadlocks. Call `update` with the states of the ranks about twice a second."""
 
-    new_groups_differ: Callable[[], bool]
-    ranks_with_unmatched_collectives: Callable[[], set[int]]
+    read_collectives: Callable[[], CollectiveTable]
     is_proved: bool = False  # True while a deadlock is proved
     is_transferring: bool = False  # True if data moved between the ranks since the connections were last read
     doubts: list[str] = field(default_factory=list)  # at the latest poll
@@ -84,11 +111,11 @@ class DeadlockDetector:
 
         `new_group` waits for the store. A forward or backward pass runs native code, which may wait for anything.
         """
-        if any(state.call == "new_group" for state in states) and not self.new_groups_differ():
+        if any(state.call == "new_group" for state in states) and not _new_groups_differ(self.read_collectives()):
             yield "new_group is creating a process group, and the store that it uses may be slow"
         in_native_code = [state for state in states if state.call in _CALLS_WITH_NATIVE_CODE]
         ranks = {state.rank for state in in_native_code if not state.progress.unfinished}
-        if ranks and (ranks := ranks - self.ranks_with_unmatched_collectives()):
+        if ranks and (ranks := ranks - set(_ranks_with_unmatched_collectives(self.read_collectives()))):
             yield f"no collective is known to be unfinished on {format_ranks(ranks)}, where native code may be running"
 
     def _doubts_from_connections(self, states: list[RankState]) -> Iterator[str]:

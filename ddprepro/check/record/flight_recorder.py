@@ -11,16 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from ddprepro.check.record.control_flow import read_control_flow
-from ddprepro.check.record.flight_recorder_file import BadDump, Dump, DumpEntry, DumpFrame, read_dump
+from ddprepro.check.record.flight_recorder_file import BadDump, Dump, DumpEntry, read_dump
 from ddprepro.check.record.py_spy import frame_with_source
-from ddprepro.evidence.collectives import (
-    CollectiveArguments,
-    CollectiveLog,
-    CollectiveRow,
-    CollectiveSite,
-    CollectiveTable,
-    pack_rows,
-)
+from ddprepro.evidence import collectives
+from ddprepro.evidence.collectives import CollectiveArguments, CollectiveLog, CollectiveRow, CollectiveTable
+from ddprepro.evidence.events import validate_as
 from ddprepro.evidence.rank_states import user_frames
 from ddprepro.probe.collective_names import SIZED_BY_OUTPUTS, canonical_collective_name
 from ddprepro.probe.library_frames import enclosing_torch_call
@@ -94,14 +89,14 @@ def _collectives_by_number(entries: list[DumpEntry], has_first_entry: bool, is_o
     An older gloo counts sends and receives in its sequence numbers, and those differ between healthy ranks. Its
     collectives are counted again from the start, which is possible only if the dump still has its first entry.
     """
-    collectives: dict[int, DumpEntry] = {}
+    by_number: dict[int, DumpEntry] = {}
     for entry in filter(_collective_name, entries):
-        collectives.setdefault(entry.collective_seq_id, entry)
+        by_number.setdefault(entry.collective_seq_id, entry)
     if is_old_gloo and has_first_entry:
-        return dict(enumerate(collectives.values(), 1))
-    if is_old_gloo and collectives and max(collectives) - min(collectives) >= len(collectives):
+        return dict(enumerate(by_number.values(), 1))
+    if is_old_gloo and by_number and max(by_number) - min(by_number) >= len(by_number):
         raise BadDump("its sequence numbers also count sends and receives, and its first entries were overwritten")
-    return dict(sorted(collectives.items()))
+    return dict(sorted(by_number.items()))
 
 
 class DumpReader:
@@ -163,10 +158,10 @@ class DumpReader:
         has_first_entry = bool(dump.entries) and dump.entries[0].record_id == 0
         logs = []
         for name, entries in entries_by_group.items():
-            collectives = _collectives_by_number(entries, has_first_entry, is_old_gloo)
-            rows = pack_rows(self._row(number, entry) for number, entry in collectives.items())
+            by_number = _collectives_by_number(entries, has_first_entry, is_old_gloo)
+            rows = collectives.pack_rows(self._row(number, entry) for number, entry in by_number.items())
             group = (f"torch's {one_line(name, 64)}", _group_ranks(dump, name)) if name else (_DEFAULT_GROUP_NAME, [])
-            logs.append(CollectiveLog(0, "", rank, 0, *group, rows, _first_unfinished(collectives, is_old_gloo)))
+            logs.append(CollectiveLog(0, "", rank, 0, *group, rows, _first_unfinished(by_number, is_old_gloo)))
         return logs
 
     def _row(self, number: int, entry: DumpEntry) -> CollectiveRow:
@@ -180,13 +175,12 @@ class DumpReader:
             key = tuple((frame["filename"], frame["line"], frame["name"]) for frame in entry.frames[:_MAX_FRAMES])
             if key in self._site_indices:
                 return self._site_indices[key]
-            frames = [DumpFrame(filename=file, line=line, name=name) for file, line, name in reversed(key)]
+            frames = validate_as(list[tuple[str, int, str]], key[::-1])
         except (TypeError, LookupError, ValueError):
             raise BadDump("an entry's stack frames are damaged") from None
-        stack = [frame_with_source(frame.filename, frame.line, frame.name, self._base) for frame in frames]
+        stack = [frame_with_source(file, line, function, self._base) for file, line, function in frames]
         user_stack = user_frames(stack)
         via = enclosing_torch_call([(frame.file, frame.function) for frame in stack])
-        self._table.sites.append(
-            CollectiveSite(user_stack, via, surroundings=read_control_flow(user_stack, self._base))
-        )
+        control_flow = read_control_flow(user_stack, self._base)
+        self._table.sites.append(collectives.CollectiveSite(user_stack, via, surroundings=control_flow))
         return self._site_indices.setdefault(key, len(self._table.sites) - 1)

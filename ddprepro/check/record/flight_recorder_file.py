@@ -35,14 +35,6 @@ class DumpEntry(BaseModel):
     frames: Any = ()  # innermost first; they are most of a dump, so each distinct stack is validated only once
 
 
-class DumpFrame(BaseModel):
-    """One frame of the stack of a DumpEntry."""
-
-    filename: str
-    line: int
-    name: str
-
-
 class DumpGroupConfig(BaseModel):
     """The members of one process group in a dump."""
 

@@ -1,23 +1,21 @@
 """Running the user's command, unchanged, under the probe, to make a Recording."""
 
 import contextlib
-import functools
 import os
 import shutil
 import signal
 import socket
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
 
+from ddprepro.check.record.job_files import JobFiles, scratch_folder
 from ddprepro.check.record.job_monitor import JobMonitor
 from ddprepro.check.record.options import RecordOptions
 from ddprepro.check.record.pending_writes import wait_for_saves
 from ddprepro.check.record.recorder import Recorder
-from ddprepro.check.record.scratch_folder import has_reached_step_limit, scratch_folder, why_evidence_was_lost
 from ddprepro.check.record.step_limit import kill_at_step_limit
 from ddprepro.check.record.supervised_command import SupervisedCommand
 from ddprepro.errors import UsageError
@@ -65,22 +63,6 @@ def _leftover_processes(pids: list[int], masker: Masker) -> list[LeftoverProcess
     return leftovers
 
 
-def _with_exit_status(node: Node, command: SupervisedCommand, monitor: JobMonitor, scratch: Path) -> Node:
-    """Complete the node of a command that exited by itself.
-
-    SIGHUP and SIGQUIT count as an interruption only if the command failed, because a job may handle them by saving a
-    checkpoint and then continue.
-    """
-    returncode = command.result.returncode
-    fatal_signals = (signal.SIGHUP, signal.SIGQUIT) if returncode else ()
-    interrupted_at = command.last_signal_time(signal.SIGINT, signal.SIGTERM, *fatal_signals)
-    node = replace(node, returncode=returncode, interrupted_at=interrupted_at, waits=monitor.states_before_interruption)
-    if interrupted_at:
-        return replace(node, ending="interrupted")
-    deadlock = node.deadlock if returncode else []
-    return replace(node, ending="steps" if has_reached_step_limit(scratch) else "exit", deadlock=deadlock)
-
-
 def launch(
     options: RecordOptions, notify: Callable[[str], None], likely_cause: Callable[[Recording], list[str]]
 ) -> LaunchResult:
@@ -95,30 +77,26 @@ def launch(
         notify(masker.text(notice))
 
     with scratch_folder() as scratch:
-        monitor = JobMonitor(options, scratch, base, notify_masked)
-        recorder = Recorder(scratch, base, options.record_folder, monitor.rings, masker, notify)
-        monitor.likely_cause = lambda: likely_cause(recorder.read_all(monitor.with_observations(running)))
+        files = JobFiles(scratch, base)
+        recorder = Recorder(files, options.record_folder, masker, notify)
         recorder.save_if_due(running)
         with SupervisedCommand(options, _job_environment(options, scratch), scratch) as command:
-            stop_reason = monitor.wait_for(command, lambda: recorder.save_if_due(monitor.with_observations(running)))
-            node = replace(monitor.with_observations(running), ended_at=time.time())
-            if stop_reason:
-                node = replace(node, ending=stop_reason)
-            else:
-                node = _with_exit_status(node, command, monitor, scratch)
-            if stop_reason == "steps":
-                is_interrupted = functools.partial(monitor.is_interrupted, command)
-                left_open = kill_at_step_limit(command.supervisor_pid, scratch, notify_masked, is_interrupted)
+            monitor = JobMonitor(
+                options, command, files, running, notify_masked, lambda node: likely_cause(recorder.read_all(node))
+            )
+            node = monitor.watch(after_each_poll=recorder.save_if_due)
+            if node.ending == "steps" and node.returncode is None:
+                left_open = kill_at_step_limit(command.supervisor_pid, files, notify_masked, monitor.is_interrupted)
                 node = replace(node, left_open=left_open)
             recorder.read_all(node)  # This is the last read, because SIGTERM causes errors of its own.
             recorder.save(node)
-            if stop_reason in ("deadlock", "timeout"):
-                cause = "The job is deadlocked" if stop_reason == "deadlock" else "The job has reached --timeout"
+            if node.ending in ("deadlock", "timeout"):
+                cause = "The job is deadlocked" if node.ending == "deadlock" else "The job has reached --timeout"
                 notify(f"ddprepro: {cause}, so it is being stopped. Any error that it prints now is a secondary error.")
                 wait_for_saves(command.supervisor_pid, scratch)
                 command.stop()
             result = command.result
-        node = replace(node, stderr=printable(result.stderr), evidence_lost=why_evidence_was_lost(scratch))
+        node = replace(node, stderr=printable(result.stderr), evidence_lost=files.why_evidence_was_lost())
         node = replace(node, left_running=_leftover_processes(result.left_running, masker))
         recorder.save(node)
     return LaunchResult(

@@ -1,7 +1,6 @@
 """Listing the files that a job's processes have open for writing."""
 
 import contextlib
-import json
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from ddprepro.evidence.events import read_json_file
 from ddprepro.probe.protocol import INHERITED
 
 _NOT_ON_DISK = ("/proc/", "/sys/", "/dev/shm/torch_", "/dev/shm/sem.", "/dev/shm/nccl-")
@@ -26,15 +26,9 @@ class OpenFile:
     is_data: bool  # True if this process opened it itself, and it does not end with a complete line of text
 
 
-def _inherited_files(pid: int, scratch: Path) -> list[list[int]]:
-    """Return the file descriptor and the inode of each file that was already open when the process was forked."""
-    with contextlib.suppress(OSError, ValueError):
-        return list(json.loads((scratch / f"{pid}.{INHERITED}").read_bytes()))
-    return []
-
-
 def _writable_files(process: psutil.Process, scratch: Path) -> Iterator[OpenFile]:
-    inherited = _inherited_files(process.pid, scratch)
+    # The probe lists the descriptor and the inode of each file that was already open when the process was forked.
+    inherited = read_json_file(scratch / f"{process.pid}.{INHERITED}") or []
     for file in process.open_files():
         if file.mode == "r" or file.path.startswith((f"{scratch.resolve()}/", *_NOT_ON_DISK)):
             continue

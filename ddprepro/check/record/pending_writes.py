@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
+from ddprepro.check.record.job_files import JobFiles
 from ddprepro.check.record.job_processes import descendants, is_resource_tracker
 from ddprepro.check.record.open_files import OpenFile, open_files
-from ddprepro.check.record.scratch_folder import marked_processes
 from ddprepro.probe.protocol import BLOCKED_MARK, IDLE_MARK, LOADER_WORKER_MARK
 from ddprepro.text import join_with_limit, printable
 
@@ -57,7 +57,7 @@ class PendingWrites:
     """A tracker of what a job is still writing while its ranks are blocked at the limit of --steps."""
 
     supervisor_pid: int
-    scratch: Path
+    job_files: JobFiles
     notify: Callable[[str], None]
     is_interrupted: Callable[[], bool]
     _started_at: float = field(default_factory=time.monotonic)
@@ -78,8 +78,8 @@ class PendingWrites:
 
     def _files_in_progress(self, processes: list[psutil.Process]) -> set[OpenFile]:
         """Return the open files that a thread or a process may still be writing."""
-        idle_pids = marked_processes(self.scratch, IDLE_MARK)
-        files = open_files([process for process in processes if process.pid not in idle_pids], self.scratch)
+        idle_pids = self.job_files.marked_pids(IDLE_MARK)
+        files = open_files([process for process in processes if process.pid not in idle_pids], self.job_files.scratch)
         return {file for file in files if file.is_data or self._waits_for_helpers()}
 
     def has_opened_new_file(self, processes: list[psutil.Process]) -> bool:
@@ -88,8 +88,8 @@ class PendingWrites:
         return any((file.pid, file.path) not in known for file in self._files_in_progress(processes))
 
     def _has_helpers(self) -> bool:
-        blocked, workers = (marked_processes(self.scratch, mark) for mark in (BLOCKED_MARK, LOADER_WORKER_MARK))
-        if blocked - marked_processes(self.scratch, IDLE_MARK):
+        blocked, workers = map(self.job_files.marked_pids, (BLOCKED_MARK, LOADER_WORKER_MARK))
+        if blocked - self.job_files.marked_pids(IDLE_MARK):
             return True
         children = (child for pid in blocked for child in descendants(pid))
         return any(child.pid not in workers and not is_resource_tracker(child) for child in children)
@@ -102,7 +102,8 @@ class PendingWrites:
         files = {file for file in self._files if self._open_counts[file.path] <= _MAX_OPENS_PER_FILE}
         activity = (files, set(processes) if self._waits_for_helpers() else None)
         if activity != self._activity:
-            self._activity, self._changed_at = activity, time.monotonic()
+            self._activity = activity
+            self._changed_at = time.monotonic()
 
     def _is_quiet(self) -> bool:
         """Return True if nothing has changed for long enough.

@@ -26,10 +26,6 @@ class StackUnavailable(Exception):
     """py-spy could not read the stack of a process."""
 
 
-class PtraceDenied(StackUnavailable):
-    """py-spy does not have permission to read the process."""
-
-
 def _py_spy_path() -> str:
     script_folders = [sysconfig.get_path("scripts"), sysconfig.get_path("scripts", "posix_user")]
     if path := shutil.which("py-spy", path=os.pathsep.join([*script_folders, os.environ.get("PATH", "")])):
@@ -58,12 +54,15 @@ def _dump_threads(pid: int) -> Any:
             return json.loads(result.stdout)
         output = result.stderr + result.stdout
         if "permission denied" in output.lower() or "not permitted" in output.lower():
-            raise PtraceDenied
+            raise PermissionError(f"py-spy may not read process {pid}")
     raise StackUnavailable(one_line(output.strip().partition("\n")[0]))
 
 
 def main_thread_stack(pid: int, base: Path) -> list[Frame]:
-    """Return the stack of a process's main thread, outermost frame first, without the probe's frames."""
+    """Return the stack of a process's main thread, outermost frame first, without the probe's frames.
+
+    Raise PermissionError if ptrace is not permitted, and StackUnavailable if py-spy fails for another reason.
+    """
 
     def likeness_to_main(thread: Any) -> tuple[bool, ...]:
         is_started_by_threading = "threading.py" in thread["frames"][-1]["filename"]
@@ -88,6 +87,6 @@ def worker_stacks(rank_pid: int, base: Path, max_workers: int) -> list[list[Fram
     """Return the stacks of a rank's DataLoader workers that are fetching a batch."""
     stacks = []
     for child in psutil.Process(rank_pid).children(recursive=True)[:max_workers]:
-        with contextlib.suppress(StackUnavailable):
+        with contextlib.suppress(StackUnavailable, PermissionError):
             stacks.append(fetching_frames(main_thread_stack(child.pid, base)))
     return list(filter(None, stacks))

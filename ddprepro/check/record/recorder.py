@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ddprepro.check.record.ring_buffer_reader import RingBufferReader
+from ddprepro.check.record.job_files import JobFiles
+from ddprepro.check.record.ring_buffer_reader import read_collectives
 from ddprepro.errors import UsageError
 from ddprepro.evidence.collectives import CollectiveTable
 from ddprepro.evidence.events import EventLog, LoggedEvent, read_event, read_json_file
@@ -25,17 +26,15 @@ _MAX_SECONDS_BETWEEN_SAVES = 5.0
 class Recorder:
     """A collector of one job's events and collectives. It masks the secrets in them."""
 
-    scratch: Path
-    base: Path
+    files: JobFiles
     record_folder: Path | None
-    rings: RingBufferReader
     masker: Masker
     notify: Callable[[str], None]
     write_error: str | None = None
 
     def __post_init__(self) -> None:
         self._writer = RecordingWriter(self.record_folder) if self.record_folder else None
-        self._logs = [EventLog(self.scratch / name, self.base) for name in (EVENTS, MEASUREMENTS)]
+        self._logs = [EventLog(self.files.scratch / name, self.files.base) for name in (EVENTS, MEASUREMENTS)]
         self._logged: list[LoggedEvent[Event]] = []
         self._latest: list[LoggedEvent[Event]] = []
         self._collectives = CollectiveTable()
@@ -52,12 +51,13 @@ class Recorder:
     def _read_latest(self, with_collectives: bool) -> None:
         """Read the data that the ranks keep overwriting: their latest events and, optionally, their collectives."""
         events: list[LoggedEvent[Event]] = []
-        for path in sorted(self.scratch.glob("*.latest")):
+        for path in sorted(self.files.scratch.glob("*.latest")):
             with contextlib.suppress(ValueError):
-                events += filter(None, map(read_event, read_json_file(path, self.base) or []))
+                events += filter(None, map(read_event, read_json_file(path, self.files.base) or []))
         self._latest = self.masker.fields(events)
         if with_collectives:
-            self._collectives, self._collectives_read_at = self.masker.fields(self.rings.read()), time.monotonic()
+            self._collectives = self.masker.fields(read_collectives(self.files))
+            self._collectives_read_at = time.monotonic()
 
     def save(self, node: Node) -> None:
         """Write what has been read so far to the --record folder. After an error, tell the user and save no more."""

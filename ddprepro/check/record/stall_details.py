@@ -2,42 +2,38 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import psutil
 
+from ddprepro.check.record.job_files import JobFiles
 from ddprepro.check.record.py_spy import StackUnavailable, main_thread_stack
 from ddprepro.check.record.rank_discovery import rank_pids_under
 from ddprepro.errors import UsageError
-from ddprepro.evidence.model import ControlFlow, RankState
+from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import IN_DATALOADER, rank_state_from_stack, read_worker_stacks
-from ddprepro.probe.protocol import Frame
 
 _SECONDS_BETWEEN_PY_SPY_RUNS = 10.0
 _MAX_PY_SPY_RANKS = 8
 
 
 @dataclass
-class StallSnapshot:
+class StallDetails:
     """A reader of the details of a stall: control flow, stacks of DataLoader workers, and ranks with no snapshot."""
 
-    scratch: Path
-    base: Path
-    read_control_flow: Callable[[tuple[Frame, ...]], ControlFlow]
-    supervisor_pid: int = 0
+    files: JobFiles
+    supervisor_pid: int
     last_states: dict[int, RankState] = field(default_factory=dict)  # the last that the probe wrote, by rank
     _py_spy_states: list[RankState] = field(default_factory=list)
     _py_spy_ran_at: float = 0.0
 
     def with_control_flow(self, state: RankState) -> RankState:
-        return replace(state, surroundings=self.read_control_flow(tuple(state.stack)))
+        return replace(state, surroundings=self.files.control_flow_of(tuple(state.stack)))
 
     def with_details(self, states: list[RankState]) -> list[RankState]:
         """Return the states with all details, together with the states of missing ranks, ordered by rank."""
         ranks = {state.rank for state in states}
-        workers = read_worker_stacks(self.scratch, self.base)
+        workers = read_worker_stacks(self.files.scratch, self.files.base)
         if len(ranks) < states[0].world_size and time.monotonic() - self._py_spy_ran_at > _SECONDS_BETWEEN_PY_SPY_RUNS:
             self._py_spy_states = self._read_missing_ranks(ranks, states[0].world_size)
             self._py_spy_ran_at = time.monotonic()
@@ -56,7 +52,8 @@ class StallSnapshot:
         pids |= {rank: state.pid for rank, state in self.last_states.items() if psutil.pid_exists(state.pid)}
         states = []
         for rank in sorted(pids.keys() - known_ranks)[:_MAX_PY_SPY_RANKS]:
-            with contextlib.suppress(StackUnavailable, UsageError):
-                state = rank_state_from_stack(main_thread_stack(pids[rank], self.base), rank, world_size, pids[rank])
+            with contextlib.suppress(StackUnavailable, PermissionError, UsageError):
+                stack = main_thread_stack(pids[rank], self.files.base)
+                state = rank_state_from_stack(stack, rank, world_size, pids[rank])
                 states.append(replace(state, progress=self.last_states.get(rank, state).progress))
         return states

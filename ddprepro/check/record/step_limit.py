@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
+from ddprepro.check.record.job_files import JobFiles
 from ddprepro.check.record.job_processes import descendants, is_alive, is_resource_tracker
 from ddprepro.check.record.open_files import open_files
 from ddprepro.check.record.pending_writes import POLL_SECONDS, PendingWrites, wait_until
-from ddprepro.check.record.scratch_folder import marked_processes
 from ddprepro.probe.protocol import ENDING_FILE, FLUSH_SIGNAL, FLUSHED_MARK
 from ddprepro.text import printable
 
@@ -56,15 +56,15 @@ def _may_exit_by_itself(process: psutil.Process, supervisor_pid: int) -> bool:
     return False
 
 
-def _suspend_job(supervisor_pid: int, scratch: Path) -> list[psutil.Process]:
+def _suspend_job(supervisor_pid: int, files: JobFiles) -> list[psutil.Process]:
     """Flush and suspend every process, so that none can open a file or see that another has died. Return them."""
     try:
-        (scratch / ENDING_FILE).touch()
+        (files.scratch / ENDING_FILE).touch()
     except OSError:  # Without this file, the command supervisor would mistake the suspension for Ctrl-Z.
         return descendants(supervisor_pid)
     probed = list(filter(_has_probe, descendants(supervisor_pid)))
     pids = {process.pid for process in probed}
-    _send_signal(probed, FLUSH_SIGNAL, lambda: not any(map(is_alive, pids - marked_processes(scratch, FLUSHED_MARK))))
+    _send_signal(probed, FLUSH_SIGNAL, lambda: not any(map(is_alive, pids - files.marked_pids(FLUSHED_MARK))))
     suspended: list[psutil.Process] = []
     for _ in range(_MAX_SUSPEND_ROUNDS):  # A process may start another one before it is suspended.
         if not (new := [process for process in descendants(supervisor_pid) if process not in suspended]):
@@ -83,18 +83,18 @@ def _kill_job(processes: list[psutil.Process], supervisor_pid: int) -> None:
 
 
 def kill_at_step_limit(
-    supervisor_pid: int, scratch: Path, notify: Callable[[str], None], is_interrupted: Callable[[], bool]
+    supervisor_pid: int, files: JobFiles, notify: Callable[[str], None], is_interrupted: Callable[[], bool]
 ) -> list[str]:
     """Wait for the job's writes to finish, and kill it. Return the paths of the data files that were still open."""
     _send_signal(list(filter(_has_probe, descendants(supervisor_pid))), FLUSH_SIGNAL)
-    pending_writes = PendingWrites(supervisor_pid, scratch, notify, is_interrupted)
+    pending_writes = PendingWrites(supervisor_pid, files, notify, is_interrupted)
     while True:
         pending_writes.wait()
-        processes = _suspend_job(supervisor_pid, scratch)
+        processes = _suspend_job(supervisor_pid, files)
         if pending_writes.is_out_of_time() or not pending_writes.has_opened_new_file(processes):
             break
         _send_signal(processes, signal.SIGCONT)
         time.sleep(POLL_SECONDS)
-    left_open = {file.path for file in open_files(processes, scratch) if file.is_data}
+    left_open = {file.path for file in open_files(processes, files.scratch) if file.is_data}
     _kill_job(processes, supervisor_pid)
     return sorted(map(printable, filter(os.path.exists, left_open)))

@@ -20,12 +20,11 @@ from pathlib import Path
 
 from ddprepro.check.record.options import RecordOptions
 from ddprepro.errors import UsageError
+from ddprepro.probe.programs.command_supervisor import GRACE_SECONDS, STOP_JOB
 from ddprepro.process.signals import IGNORED_AT_START
 from ddprepro.process.variables import PROBE_FOLDER
 
-_GRACE_SECONDS = 30.0  # between SIGTERM and SIGKILL, because the job's signal handler may be saving a checkpoint
 _MAX_SECONDS_TO_STOP_LISTENER = 10.0
-_STOP_JOB = 0  # the same as command_supervisor.STOP_JOB
 _SI_KERNEL = 0x80  # the si_code of a signal that comes from the terminal
 _FORWARDED_SIGNALS = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}
 _STOP_LISTENER_SIGNAL = signal.SIGURG  # This process sends it to its own listener thread. Any signal would work.
@@ -49,7 +48,7 @@ def _inheritable_fds() -> list[int]:
     return fds
 
 
-class SupervisedCommand:
+class SupervisedCommand(contextlib.AbstractContextManager["SupervisedCommand"]):
     """A context manager that runs the user's command, and stops the job if the block raises an exception.
 
     In the foreground, it forwards this process's signals to the command. They stay blocked afterwards, so that none
@@ -90,7 +89,6 @@ class SupervisedCommand:
             "stdout_to_stderr": options.output == "on_stderr",
             "foreground": options.foreground,
             "scratch": str(scratch),
-            "grace_seconds": _GRACE_SECONDS,
         }
         module = "ddprepro_probe.programs.command_supervisor"
         code = f"import sys; sys.path.append({str(PROBE_FOLDER)!a}); from {module} import main; main(**{arguments!a})"
@@ -107,14 +105,11 @@ class SupervisedCommand:
         self.supervisor_pid = self._supervisor.pid  # Every process of the job is a descendant of this one.
         os.close(control_fd)
 
-    def __enter__(self) -> "SupervisedCommand":
-        return self
-
     def __exit__(self, error: object, *_: object) -> None:
         with self._control:  # If the wait below is interrupted, closing the socket makes the supervisor kill the job.
             if error and self._control.fileno() >= 0:
                 self.stop()
-                self.has_exited(within=2 * _GRACE_SECONDS)
+                self.has_exited(within=2 * GRACE_SECONDS)
 
     def _listen_for_signals(self) -> None:
         while True:
@@ -142,7 +137,7 @@ class SupervisedCommand:
 
     def stop(self) -> None:
         """Tell the supervisor to stop the job, with SIGTERM and later with SIGKILL."""
-        self._send_request(_STOP_JOB)
+        self._send_request(STOP_JOB)
 
     def has_exited(self, within: float) -> bool:
         """Wait up to `within` seconds for the command to exit, and return True if it has.

@@ -20,7 +20,7 @@ class TcpConnection:
     local: str  # an address and a port, in the kernel's hexadecimal notation
     remote: str
     unsent_bytes: int  # not yet acknowledged by the other end
-    unread_bytes: int
+    unread_bytes: int  # It is only compared: any change between two reads shows that data has moved.
 
 
 def _socket_inodes(pid: int) -> set[str]:

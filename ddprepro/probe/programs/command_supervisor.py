@@ -27,6 +27,7 @@ from . import process_tree
 from .stderr_capture import StderrCapture, open_capture
 
 STOP_JOB = 0
+GRACE_SECONDS = 30.0  # between SIGTERM and SIGKILL, because the job's signal handler may be saving a checkpoint
 _SECONDS_BETWEEN_RECIPIENTS = 0.1  # A scheduler signals the processes of a job one after another.
 _SECONDS_FOR_HELPERS_TO_EXIT = 1.0  # Some exit just after their parent, such as multiprocessing's resource tracker.
 _STOP_SIGNALS = (signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU)
@@ -129,13 +130,13 @@ class _CommandSupervisor:
             _discard_pending(self.stale_signals)
             self.stale_signals = set(signal.sigpending())
 
-    def _stop_job(self, grace_seconds: float) -> None:
+    def _stop_job(self) -> None:
         """Send SIGTERM to the job's processes, and SIGKILL to those that are left after the grace period.
 
         A process gets SIGTERM only after its parent has exited, because the parent may need it to save a checkpoint.
         """
         signalled: set[int] = set()
-        deadline = time.monotonic() + grace_seconds
+        deadline = time.monotonic() + GRACE_SECONDS
         while self._reap_children() and time.monotonic() < deadline:
             for pid in set(process_tree.children()) - signalled:
                 process_tree.send_signal(pid, signal.SIGTERM)
@@ -143,12 +144,12 @@ class _CommandSupervisor:
             self._handle_request(0.2)
         process_tree.kill_all()
 
-    def wait_for_exit(self, grace_seconds: float) -> dict[str, object]:
+    def wait_for_exit(self) -> dict[str, object]:
         """Handle requests until the command exits or is stopped, and return the reply for ddprepro."""
         while self._reap_children() and self.returncode is None and not self.stop_requested:
             self._handle_request(1.0)
         if self.stop_requested:
-            self._stop_job(grace_seconds)
+            self._stop_job()
         left_running = [] if process_tree.all_exit_within(_SECONDS_FOR_HELPERS_TO_EXIT) else process_tree.children()
         returncode = -signal.SIGKILL if self.returncode is None else self.returncode
         return {"returncode": returncode, "left_running": left_running, "stderr": self.stderr.text()}
@@ -162,18 +163,19 @@ def main(
     stdout_to_stderr: bool,
     foreground: bool,
     scratch: str,
-    grace_seconds: float,
 ) -> None:
     """Run and supervise the command in `sys.argv[1:]`."""
     control = socket.socket(fileno=control_fd)
     control.set_inheritable(False)
-    stderr = open_capture(stdout_to_stderr)
+    stderr = open_capture()
     process_tree.adopt_orphans()
     _discard_pending(set(signal.sigpending()))  # The command does not exist yet, so it has not received these.
     command_pid = os.fork()
     if not command_pid:
         try:
             stderr.redirect_streams()
+            if stdout_to_stderr:
+                os.dup2(2 if sys.stderr else os.open(os.devnull, os.O_WRONLY), 1)
             _exec_command(sys.argv[1:], ignored_signals, blocked_signals)
         finally:
             os._exit(126)
@@ -184,7 +186,7 @@ def main(
     supervisor = _CommandSupervisor(control, command_pid, stderr, foreground, scratch)
     stderr.start()
     try:
-        reply = supervisor.wait_for_exit(grace_seconds)
+        reply = supervisor.wait_for_exit()
     except EOFError:
         process_tree.kill_all()
         shutil.rmtree(scratch, ignore_errors=True)

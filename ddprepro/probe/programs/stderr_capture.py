@@ -19,13 +19,8 @@ _TERMINAL_POLL_MILLISECONDS = 100  # A change of a terminal's modes raises no ev
 class StderrCapture:
     """The base class, which captures nothing. It is used directly when standard error is closed."""
 
-    def __init__(self, include_stdout: bool) -> None:
-        self.include_stdout = include_stdout
-
     def redirect_streams(self) -> None:
         """Set up the standard streams. This is called in the command's process, before the command starts."""
-        if self.include_stdout:
-            os.dup2(2 if sys.stderr else os.open(os.devnull, os.O_WRONLY), 1)
 
     def start(self) -> None:
         """Start to capture. This is called in the supervisor, after it has forked the command's process."""
@@ -45,8 +40,7 @@ class StderrCapture:
 class _FileCapture(StderrCapture):
     """The capture for a regular file. The command writes to the file directly, and the file is read afterwards."""
 
-    def __init__(self, include_stdout: bool) -> None:
-        super().__init__(include_stdout)
+    def __init__(self) -> None:
         self._start_offset = os.fstat(2).st_size
 
     def text(self) -> str:
@@ -65,8 +59,8 @@ class _RelayCapture(StderrCapture):
     same destination, it goes through the relay too. Otherwise, the lines of the two streams would be reordered.
     """
 
-    def __init__(self, include_stdout: bool) -> None:
-        super().__init__(include_stdout or bool(sys.stdout and os.path.sameopenfile(1, 2)))
+    def __init__(self) -> None:
+        self._descriptors = (1, 2) if sys.stdout and os.path.sameopenfile(1, 2) else (2,)
         self._terminal = PseudoTerminal() if os.isatty(2) else None
         self._reader, self._writer = (self._terminal.master, self._terminal.slave) if self._terminal else os.pipe()
         self._is_open = True
@@ -76,8 +70,8 @@ class _RelayCapture(StderrCapture):
         os.set_blocking(self._reader, False)
 
     def redirect_streams(self) -> None:
-        os.dup2(self._writer, 2)
-        super().redirect_streams()
+        for descriptor in self._descriptors:
+            os.dup2(self._writer, descriptor)
 
     def start(self) -> None:
         os.close(self._writer)
@@ -136,8 +130,8 @@ class _RelayCapture(StderrCapture):
         self._thread.join()
 
 
-def open_capture(stdout_to_stderr: bool) -> StderrCapture:
+def open_capture() -> StderrCapture:
     """Return the capture that suits the standard error of this process."""
     if not sys.stderr:
-        return StderrCapture(stdout_to_stderr)
-    return _FileCapture(stdout_to_stderr) if stat.S_ISREG(os.fstat(2).st_mode) else _RelayCapture(stdout_to_stderr)
+        return StderrCapture()
+    return _FileCapture() if stat.S_ISREG(os.fstat(2).st_mode) else _RelayCapture()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 import signal
@@ -12,7 +11,7 @@ from typing import NoReturn
 from .. import event_log, import_without_gc
 from ..protocol import FOLDER_VARIABLE, ChildExited
 from . import case_supervisor, private_shm, run_python, spawn_forkserver
-from .process_tree import returncode_of
+from .process_tree import returncode_of, send_signal
 
 
 def _torchrun_variables(rank: int, world_size: int) -> dict[str, str]:
@@ -56,8 +55,7 @@ def _emulate_torchrun(script: str, world_size: int) -> NoReturn:
         if status and not failed:
             failed = True
             for survivor_pid in running_pids:
-                with contextlib.suppress(OSError):
-                    os.killpg(survivor_pid, signal.SIGTERM)
+                send_signal(-survivor_pid, signal.SIGTERM)  # A negative id means the rank and its children.
     os._exit(int(failed))
 
 
