@@ -11,13 +11,13 @@ from dataclasses import replace
 
 import pytest
 from builders import CLI, ROOT
-from rule_tools import catalog, internal_errors, recording, weights
+from rule_tools import catalog, deadlocked, findings, internal_errors, recording, wait, weights
 
 from ddprepro.check import required_evidence, rules
 from ddprepro.check.analysis import analyse
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.check.rules import all_rules, find_rule
-from ddprepro.probe.protocol import NotChecked, ProbeError
+from ddprepro.probe.protocol import NotChecked, ProbeError, Progress
 
 pytestmark = pytest.mark.quick
 
@@ -108,6 +108,13 @@ def test_a_problem_in_a_topic_affects_only_the_rules_that_need_it(event, ending,
     assert [line for line in whole.checked if line not in report.checked] == [
         find_rule(name).checks for name in lost_rules
     ]
+
+
+@pytest.mark.parametrize(("batches", "text"), [(None, "0 batches."), (1, "1 batch."), (2, "2 batches.")])
+def test_loop_left_early_counts_batches_in_correct_english(batches, text):
+    states = wait(0, "barrier", 9, Progress(batches, True)), wait(1, "backward", 4, Progress(3))
+    (finding,) = findings(deadlocked(*states))
+    assert finding.evidence[-1].endswith(text)
 
 
 def test_strict_fails_until_each_rule_that_could_not_run_is_ignored(ddprepro):

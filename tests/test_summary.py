@@ -7,7 +7,7 @@ from typing import get_args
 
 import pytest
 from builders import ROOT
-from rule_tools import catalog, ddp, recording, wait, weights
+from rule_tools import catalog, ddp, recording, step_inputs, wait, weights
 
 from ddprepro import api
 from ddprepro.check import required_evidence
@@ -149,6 +149,27 @@ def test_random_numbers_need_three_steps_that_start_no_epoch(steps, status):
     report = analyse(recording(*events), catalog())
     assert statuses(report, find_rule("same_random_numbers").checks) == {status}
     assert any("RNG" in reason and "epoch" in reason for reason in report.not_checked) == (status == "not checked")
+
+
+@pytest.mark.parametrize(("ranks", "status"), [({0}, "not checked"), ({0, 1}, "passed")])
+def test_buffer_updates_need_two_recorded_ranks(ranks, status):
+    events = weights({"w": [1.0]}, {"w": [1.0]}, inputs=[step_inputs()] * 2)
+    report = analyse(recording(*((rank, event) for rank, event in events if rank in ranks)), catalog())
+    assert statuses(report, find_rule("buffers_differ").checks) == {status}
+
+
+def test_exceptions_are_still_checked_if_unused_parameters_cannot_be_named():
+    error = ProbeError(Topic.UNUSED_PARAMETERS.value, "TypeError: no")
+    report = analyse(recording((0, error)), catalog())
+    assert "parameters_unused" in report.unchecked_rules and "job_failed" not in report.unchecked_rules
+    assert statuses(report, "exceptions") == {"passed"}
+    assert [row.status for row in report.table if error.message in row.explanation] == ["limitation"]
+
+
+@pytest.mark.parametrize("name", ["deadlock", "stalled"])
+@pytest.mark.parametrize(("fault", "status"), [(None, "passed"), ("OSError: no", "not checked")])
+def test_hangs_are_not_checked_if_the_stack_snapshots_could_not_be_read(name, fault, status):
+    assert statuses(analyse(recording(watch_fault=fault), catalog()), find_rule(name).checks) == {status}
 
 
 @pytest.mark.parametrize("names", ["hang", "calls", "spawn", "node0", "node0 node1"])

@@ -100,7 +100,7 @@ def _table(runs: list[_RuleRun], ignored: Collection[str], ran: dict[str, str], 
             rows[ignored_row if rule.id in ignored else (_status_of(rule, result), f"see {rule.id}")].append(label)
         if label in passed:
             rows["passed", ""].append(passed[label])
-        elif label not in with_results and not run.has_evidence:
+        elif label and label not in with_results and not run.has_evidence:
             rows["not checked", run.reasons[-1]].append(label)
     rows.update({("limitation", reason): [] for reason in reasons if ("not checked", reason) not in rows})
     return [TableRow(*key, list(dict.fromkeys(filter(None, labels)))) for key, labels in rows.items()]

@@ -122,6 +122,10 @@ def _process_group_limitations(recording: Recording) -> Iterator[str]:
         yield "The ranks were started again. Parameters and data are from their first start, collectives from the last."
 
 
+def _why_no_snapshots(recording: Recording) -> str | None:
+    return next(iter(describe_snapshot_errors(recording)), None)
+
+
 def _why_no_deadlock_proof(recording: Recording) -> str | None:
     if len(recording.nodes) > 1 or len(_ranks(recording)) < _world_size(recording):
         return "A deadlock can be proved only if one node records every rank. A hang is still reported."
@@ -129,7 +133,7 @@ def _why_no_deadlock_proof(recording: Recording) -> str | None:
         return "A deadlock cannot be proved with NCCL, whose transfers ddprepro cannot see. A hang is still reported."
     if obstacles := "; ".join(obstacle.rstrip(".") for obstacle in recording.nodes[0].obstacles):
         return f"A deadlock could not have been proved: {obstacles}. A hang is still reported."
-    return next(iter(describe_snapshot_errors(recording)), None)
+    return _why_no_snapshots(recording)
 
 
 def _why_no_replicas(recording: Recording) -> str | None:
@@ -161,10 +165,9 @@ def comparable_rng_states(recording: Recording) -> list[list[list[RngStates]]]:
 
 
 def _has_buffer_steps(recording: Recording) -> bool:
-    events = (
-        event for event in recording.events_of(WeightChecksums) if event.inputs and event.step >= _MIN_BUFFER_STEPS
-    )
-    return any(event.ddp.size > 1 and divergence_search.is_data_parallel(recording, event) for event in events)
+    compared = [ranks[0] for steps in events_by_model_and_step(recording, WeightChecksums).values() for ranks in steps]
+    candidates = [weights for weights in compared if weights.inputs and weights.step >= _MIN_BUFFER_STEPS]
+    return any(divergence_search.is_data_parallel(recording, weights) for weights in candidates)
 
 
 def _why_no_two_epochs(recording: Recording) -> str | None:
@@ -181,6 +184,9 @@ EXCEPTIONS = RequiredEvidence(
     PROBE,
     topics=(Topic.EXCEPTIONS,),
     coverage=lambda recording: f"in {counted(len(recording.processes), 'Python interpreter')}",
+)
+UNUSED_PARAMETERS = RequiredEvidence(
+    "DDP's error, and the parameters that had got no gradient by then", EXCEPTIONS, topics=(Topic.UNUSED_PARAMETERS,)
 )
 PICKLING = RequiredEvidence(
     "a pickling error at the start of a new process; the search for the cause stops after 200,000 objects or 10 s",
@@ -212,7 +218,10 @@ COLLECTIVES = RequiredEvidence(
     ),
 )
 STACK_SNAPSHOTS = RequiredEvidence(
-    "stack snapshots of the ranks", PROCESS_GROUP, topics=(Topic.STACKS, Topic.DATALOADER_WORKERS, Topic.STEP_COUNTERS)
+    "stack snapshots of the ranks",
+    PROCESS_GROUP,
+    _why_no_snapshots,
+    topics=(Topic.STACKS, Topic.DATALOADER_WORKERS, Topic.STEP_COUNTERS),
 )
 CHECKPOINT_WRITES = RequiredEvidence(
     "calls of `torch.save` or safetensors' `save_file`, or opened files that have the extension of a checkpoint",

@@ -72,7 +72,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
         return
     if desync.uneven_data:
         shorter, longer = desync.uneven_data
-        reason = f"{shorter.name.capitalize()} ran out of data after {shorter.state.progress.batches} batches."
+        count = shorter.state.progress.batches or 0
+        reason = f"{shorter.name.capitalize()} ran out of data after {count} {'batch' if count == 1 else 'batches'}."
         yield desync.to_result(longer.state.frame.location, reason, "uneven_inputs")
         return
     waiting = list(filter(is_in_training_step, desync.states))

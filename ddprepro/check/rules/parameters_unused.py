@@ -31,8 +31,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 RULE = Rule(
     kind="failure",
     title="DDP waited for the gradient of a parameter that got none",
-    checks="exceptions",
-    needs=required_evidence.EXCEPTIONS,
+    checks="",  # It only adds names to an error, which the check "exceptions" reports even without them.
+    needs=required_evidence.UNUSED_PARAMETERS,
     supersedes=("job_failed", "parameters_differ", "gradients_not_averaged"),
     cases=("unused_parameters",),
     example="""\

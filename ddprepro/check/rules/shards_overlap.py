@@ -17,7 +17,7 @@ from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import Frame
-from ddprepro.text import join_with_limit
+from ddprepro.text import counted, join_with_limit
 
 _MISSED_SAMPLES = "The ranks' data shards miss some samples."
 
@@ -35,7 +35,7 @@ def _describe_counts(comparison: ShardComparison) -> Iterator[str]:
     epoch = comparison.epoch
     drawn = comparison.num_drawn
     distinct = comparison.num_distinct
-    period = f"epoch {epoch.number + 1}" if epoch else f"the first {len(comparison.batches[0])} steps"
+    period = f"epoch {epoch.number + 1}" if epoch else f"the first {counted(len(comparison.batches[0]), 'step')}"
     if epoch and not comparison.is_complete:
         period = f"the recorded part of {period}"
     yield f"In {period}, the ranks drew {drawn} samples, and {comparison.num_shared} were drawn by more than one rank."
