@@ -6,7 +6,8 @@ from pathlib import Path
 
 from ddprepro.catalog.selection import CatalogItem
 from ddprepro.check.analysis import analyse
-from ddprepro.check.hangs.collective_matching import compared_ranks, group_by
+from ddprepro.check.grouping import group_by
+from ddprepro.check.hangs.collective_matching import compared_ranks
 from ddprepro.check.hangs.collective_table import describe_arguments
 from ddprepro.check.record.flight_recorder import DumpReader
 from ddprepro.check.record.py_spy_text import parse_py_spy_output

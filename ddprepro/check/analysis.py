@@ -77,9 +77,7 @@ def _checks_that_ran(enabled: list[_RuleRun]) -> dict[str, str]:
 
 def _reasons_not_checked(enabled: list[_RuleRun], recording: Recording, rules: Sequence[Rule]) -> list[str]:
     """Return the rules' reasons, and then the errors of ddprepro that affect no rule's evidence."""
-    needed = {
-        topic.value for rule in rules for evidence in rule.needs.with_prerequisites() for topic in evidence.topics
-    }
+    needed = {topic.value for rule in rules for need in rule.needs.with_prerequisites() for topic in need.topics}
     errors = describe_probe_errors(recording, {error.topic for error in recording.events_of(ProbeError)} - needed)
     return [reason for run in enabled for reason in run.reasons] + errors + describe_snapshot_errors(recording)
 

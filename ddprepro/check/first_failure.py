@@ -26,10 +26,8 @@ def probe_error(recording: Recording) -> str | None:
 @cached_per_recording
 def _stop_times(recording: Recording) -> dict[int, float]:
     """Return the time at which --steps or an error in the probe first stopped a process, for each node."""
-    stops = [
-        *recording.logged_events(StepLimitReached),
-        *(error for error in recording.logged_events(ProbeError) if error.event.is_fatal),
-    ]
+    fatal_errors = [error for error in recording.logged_events(ProbeError) if error.event.is_fatal]
+    stops = [*recording.logged_events(StepLimitReached), *fatal_errors]
     return {stop.node: stop.time for stop in sorted(stops, key=lambda stop: -stop.time)}
 
 
@@ -63,9 +61,8 @@ def _should_report(failure: Failure, recording: Recording) -> bool:
 @cached_per_recording
 def first_failure(recording: Recording) -> Failure | None:
     """Return the failure that is most likely to be the root cause, or None if the job did not fail."""
-    return next(
-        (failure for failure in sorted_failures(recording.processes) if _should_report(failure, recording)), None
-    )
+    failures = sorted_failures(recording.processes)
+    return next((failure for failure in failures if _should_report(failure, recording)), None)
 
 
 def recovered_from(recording: Recording) -> list[str]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from ddprepro.check.data.rank_samples import shard_comparisons
 from ddprepro.check.hangs.collective_matching import compared_ranks
 from ddprepro.check.replicas import divergence_search
-from ddprepro.check.replicas.group_by_model import distributed_sampler_epochs, events_by_model_and_step
+from ddprepro.check.replicas.group_by_model import events_by_model_and_step
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe import protocol
 from ddprepro.probe.protocol import ProcessGroupInitialized, RngStates, TrainingEpoch, WeightChecksums
@@ -140,9 +140,8 @@ def _why_no_replicas(recording: Recording) -> str | None:
     if divergence_search.count_compared_steps(recording):
         return None
     usual = "No two ranks whose parameters must be equal were recorded at the same step."
-    return next(
-        divergence_search.why_parameters_not_compared(recording), _ONE_RANK if len(_ranks(recording)) == 1 else usual
-    )
+    reasons = divergence_search.why_parameters_not_compared(recording)
+    return next(reasons, _ONE_RANK if len(_ranks(recording)) == 1 else usual)
 
 
 def _last_checked_step(recording: Recording) -> int:
@@ -158,14 +157,12 @@ def _why_no_samples(recording: Recording) -> str | None:
 
 def comparable_rng_states(recording: Recording) -> list[list[list[RngStates]]]:
     """Return the ranks' RNG states at each step, for each data-parallel model that has enough steps to compare."""
-    models = [
-        steps for steps in events_by_model_and_step(recording, RngStates).values() if len(steps) >= _MIN_RNG_STEPS
-    ]
+    models = [steps for steps in events_by_model_and_step(recording, RngStates) if len(steps) >= _MIN_RNG_STEPS]
     return [steps for steps in models if divergence_search.is_data_parallel(recording, steps[0][0])]
 
 
 def _has_buffer_steps(recording: Recording) -> bool:
-    compared = [ranks[0] for steps in events_by_model_and_step(recording, WeightChecksums).values() for ranks in steps]
+    compared = [ranks[0] for steps in events_by_model_and_step(recording, WeightChecksums) for ranks in steps]
     candidates = [weights for weights in compared if weights.inputs and weights.step >= _MIN_BUFFER_STEPS]
     return any(divergence_search.is_data_parallel(recording, weights) for weights in candidates)
 
@@ -322,7 +319,7 @@ DATALOADER = RequiredEvidence(
 SAMPLER = RequiredEvidence(
     "a DistributedSampler in the training DataLoader, but not a subclass that overrides `__iter__`",
     DATALOADER,
-    _unless(distributed_sampler_epochs, _NO_SAMPLER),
+    _unless(lambda recording: any(epoch.sampler for epoch in recording.events_of(TrainingEpoch)), _NO_SAMPLER),
 )
 TWO_EPOCHS = RequiredEvidence("two training epochs with a sampler that has `set_epoch`", DATALOADER, _why_no_two_epochs)
 SAMPLES = RequiredEvidence(
@@ -346,11 +343,10 @@ def coverage_without_probe(recording: Recording) -> tuple[list[str], list[str]]:
     if not recording.is_attached:
         return [], []
     logs = [log for node in recording.nodes for log in node.calls.logs]
-    seen = {"stacks": {state.rank for state in recording.rank_states}, "collective calls": compared_ranks(recording)}
+    states = recording.rank_states
+    seen = {"stacks": {state.rank for state in states}, "collective calls": compared_ranks(recording)}
     reasons = [remark for node in recording.nodes for remark in node.remarks]
-    world_size = max(
-        [state.world_size for state in recording.rank_states] + [log.world_size for log in logs], default=0
-    )
+    world_size = max([state.world_size for state in states] + [log.world_size for log in logs], default=0)
     if missing := set(range(world_size)) - seen["stacks"] - {log.rank for log in logs}:
         names = f"{format_ranks(missing)} of {world_size}"
         hint = "A rank may have exited, or be on another node. To join nodes, use --record on each, then check --from."

@@ -3,21 +3,27 @@
 The time that this takes is linear in the number of ranks.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TypeVar
 
+from ddprepro.check.grouping import group_by
 from ddprepro.evidence.collectives import Collective, CollectiveHistory, CollectiveLog, CollectiveTable, pack_rows
 from ddprepro.evidence.recording import Recording, cached_per_recording
 from ddprepro.probe.collective_ring_buffer import StepCounters
 from ddprepro.probe.protocol import NEW_GROUP
 from ddprepro.text import format_ranks
 
-T = TypeVar("T")
 _LogAndTable = tuple[CollectiveLog, CollectiveTable]
-MAX_COLLECTIVES_AHEAD = 4  # how far ahead we look to see whether a rank catches up with another
+_MAX_COLLECTIVES_AHEAD = 4  # how far ahead ddprepro looks to see whether a rank catches up with another
 _MAX_SILENT_MISMATCHES = 50  # in one process group
+# The fields of StepCounters that show a skipped gradient reduction, with the most specific first, and what a rank did.
+SKIP_COUNTERS = {
+    "raised": "caught an exception from a forward or backward pass, and continued.",
+    "without_allreduce": "ran a backward pass that did not reach DDP's parameters. The loss is detached from them.",
+    "under_no_sync": "ran a backward pass under no_sync(), while the other ranks synchronised their gradients.",
+    "dropped_forwards": "ran a forward pass with no backward pass after it.",
+    "dropped_batches": "fetched a batch, but ran no backward pass on it.",
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,14 @@ class MismatchSide:
     @property
     def name(self) -> str:
         return format_ranks(self.ranks)
+
+    def following(self, number: int, count: int = _MAX_COLLECTIVES_AHEAD) -> list[Collective]:
+        """Return the next few collectives that these ranks call after the one with this number."""
+        return self.history.between(number + 1, number + count)
+
+    def calls_later(self, collective: Collective, within: int = _MAX_COLLECTIVES_AHEAD) -> bool:
+        """Return True if these ranks call another rank's collective soon after that rank did."""
+        return any(later.identity == collective.identity for later in self.following(collective.number, within))
 
 
 @dataclass(frozen=True)
@@ -77,24 +91,9 @@ class CollectiveMatch:
     after_evicted: Mismatch | None = None
 
 
-def group_by(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """Return a list of items for each distinct key, in the order in which the keys first appear."""
-    groups: dict[Hashable, list[T]] = defaultdict(list)
-    for item in items:
-        groups[key(item)].append(item)
-    return list(groups.values())
-
-
 def _behaviour(side: MismatchSide) -> Hashable:
     """Return a key that is equal for ranks that call the same collective and have skipped the same amount of work."""
-    counts = side.counters
-    skips = (
-        counts.dropped_batches,
-        counts.dropped_forwards,
-        counts.without_allreduce,
-        counts.under_no_sync,
-        counts.raised,
-    )
+    skips = tuple(getattr(side.counters, name) for name in SKIP_COUNTERS)
     return side.collective and (side.collective.site.key, side.collective.arguments), skips
 
 
@@ -130,26 +129,20 @@ def _find_differences(histories: list[CollectiveHistory]) -> tuple[int | None, s
     return conflict, set(first_numbers.values())
 
 
-def calls_later(history: CollectiveHistory, collective: Collective, within: int = MAX_COLLECTIVES_AHEAD) -> bool:
-    """Return True if the rank with this history calls another rank's collective soon after that rank did."""
-    following = history.between(collective.number + 1, collective.number + within)
-    return any(later.identity == collective.identity for later in following)
-
-
-def _is_extra(history: CollectiveHistory, peer: CollectiveHistory, number: int, stop: int) -> bool:
-    """Return True if this rank's collective `number` is an extra one, which the peer does not call.
+def _is_extra(side: MismatchSide, peer: MismatchSide, number: int, stop: int) -> bool:
+    """Return True if this side's collective `number` is an extra one, which the peer does not call.
 
     Correct code may also call one collective from two different lines. But then neither rank goes on to the line of
     the other.
     """
-    ours, theirs = history.get(number), peer.get(number)
+    ours, theirs = side.history.get(number), peer.history.get(number)
     if not (ours and theirs) or ours.identity == theirs.identity:
         return False
-    if not calls_later(history, theirs) or calls_later(peer, ours):
+    if not side.calls_later(theirs) or peer.calls_later(ours):
         return False
-    if ours.site.key not in {peer.table.sites[site].key for site in set(peer.sites)}:
+    if ours.site.key not in {peer.history.table.sites[site].key for site in set(peer.history.sites)}:
         return True
-    pairs = zip(history.between(number, stop - 1), peer.between(number, stop - 1), strict=False)
+    pairs = zip(side.history.between(number, stop - 1), peer.history.between(number, stop - 1), strict=False)
     return all(left.identity != right.identity for left, right in pairs)
 
 
@@ -158,12 +151,12 @@ def _trace_back(mismatch: Mismatch, histories: list[CollectiveHistory], earlier:
 
     An extra collective completes if the other ranks call one of the same size, so the job may hang only later.
     """
-    minority, majority = mismatch.sides[0].history, mismatch.sides[-1].history
+    minority, majority = mismatch.sides[0], mismatch.sides[-1]
     for number in [*earlier, mismatch.number]:
-        for history, peer in (minority, majority), (majority, minority):
-            if _is_extra(history, peer, number, mismatch.number):
+        for suspect, peer in (minority, majority), (majority, minority):
+            if _is_extra(suspect, peer, number, mismatch.number):
                 sides = mismatch_at(number, histories).sides
-                return Mismatch(number, sides, next(side for side in sides if history.rank in side.ranks))
+                return Mismatch(number, sides, next(side for side in sides if suspect.ranks[0] in side.ranks))
     return mismatch
 
 

@@ -43,10 +43,8 @@ def format_mismatch_table(mismatch: Mismatch) -> list[str]:
         label = f"> {number}" if number == mismatch.number else str(number)
         rows.append([label, *(_format_cell(side, number, show_file) for side in sides)])
     label_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = [
-        TABLE_ROW_PREFIX + "  ".join([row[0].rjust(label_width), *map(str.ljust, row[1:], widths)]).rstrip()
-        for row in rows
-    ]
+    aligned = ([label.rjust(label_width), *map(str.ljust, cells, widths)] for label, *cells in rows)
+    lines = [TABLE_ROW_PREFIX + "  ".join(cells).rstrip() for cells in aligned]
     if omitted := len(mismatch.sides) - len(sides):
         lines.append(f"Other sets of ranks that differ from these and are not shown: {omitted}")
     return lines

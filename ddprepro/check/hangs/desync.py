@@ -7,13 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ddprepro.check.first_failure import first_failure, probe_error
-from ddprepro.check.hangs.collective_matching import (
-    Mismatch,
-    MismatchSide,
-    collective_matches,
-    compared_ranks,
-    group_by,
-)
+from ddprepro.check.grouping import group_by
+from ddprepro.check.hangs.collective_matching import Mismatch, MismatchSide, collective_matches, compared_ranks
 from ddprepro.check.hangs.collective_table import format_mismatch_table
 from ddprepro.check.hangs.final_stall import find_final_stall, finished_ranks, independent_failure
 from ddprepro.check.rule_result import RuleResult
@@ -76,9 +71,8 @@ class Desync:
         if not exhausted:
             return None
         shortest = min(exhausted, key=lambda rank_set: rank_set.state.progress.batches or 0)
-        return next(
-            ((shortest, other) for other in self.rank_sets if _has_more_data(other.state, shortest.state)), None
-        )
+        longer = [rank_set for rank_set in self.rank_sets if _has_more_data(rank_set.state, shortest.state)]
+        return (shortest, longer[0]) if longer else None
 
     def unshared_rank_conditions(self, state: RankState) -> list[str]:
         """Return the rank-dependent conditions around this rank's call that some other rank is in neither branch of."""
@@ -109,9 +103,8 @@ def _has_more_data(state: RankState, exhausted: RankState) -> bool:
 def _to_rank_set(side: MismatchSide, ranks: list[int] | None = None, state: RankState | None = None) -> RankSet:
     """Describe one side of a mismatch, or some of its ranks, in the form that the rules also use for stacks."""
     counts, log = side.counters, side.history.log
-    progress = Progress(
-        counts.epoch_batches or None, bool(counts.exhausted), whole_pass=counts.full_epoch_batches or None
-    )
+    full_epoch_batches = counts.full_epoch_batches or None
+    progress = Progress(counts.epoch_batches or None, bool(counts.exhausted), whole_pass=full_epoch_batches)
     state = state or RankState(log.rank, None, UNKNOWN_FRAME, 0.0, pid=log.pid, progress=progress)
     if side.collective:
         site = side.collective.site

@@ -47,9 +47,8 @@ def independent_failure(recording: Recording) -> Failure | None:
 @cached_per_recording
 def finished_ranks(recording: Recording) -> set[int]:
     """Return the ranks whose latest process exited with status 0."""
-    latest = {
-        process.rank: process for process in recording.processes if process.world_size and not process.was_restarted
-    }
+    rank_processes = [process for process in recording.processes if process.world_size and not process.was_restarted]
+    latest = {process.rank: process for process in rank_processes}
     return {rank for rank, process in latest.items() if rank is not None and process.returncode == 0}
 
 

@@ -16,7 +16,7 @@ def differing_buffers(recording: Recording, is_broadcast: bool) -> Iterator[tupl
 
     `is_broadcast` selects either the models whose buffers DDP broadcasts, or all other models.
     """
-    for steps in events_by_model_and_step(recording, BufferChecksums).values():
+    for steps in events_by_model_and_step(recording, BufferChecksums):
         if steps[0][0].is_broadcast != is_broadcast or not is_data_parallel(recording, steps[0][0]):
             continue
         differing_steps = Counter(

@@ -139,10 +139,8 @@ class Divergence:
 
     def describe(self) -> list[str]:
         """Return lines of evidence that say which parameters differ, by how much, and since when."""
-        lines = [
-            f"Parameters that differ: {join_with_limit(self.pair.differing_names)}",
-            self.pair.describe_difference(),
-        ]
+        names = join_with_limit(self.pair.differing_names)
+        lines = [f"Parameters that differ: {names}", self.pair.describe_difference()]
         if self.last_equal_step and not self.is_step_known:
             lines.append(f"They still agreed after step {self.last_equal_step}, the previous step that was checked.")
         return lines

@@ -115,8 +115,8 @@ def _checked_steps_by_model(recording: Recording) -> list[CheckedSteps]:
     recreated = set(map(model_key, recording.events_of(ParametersRecreated)))
     return [
         [ranks for ranks in steps if all(weights.layout in layouts for weights in ranks)]
-        for model, steps in events_by_model_and_step(recording, WeightChecksums).items()
-        if model not in recreated
+        for steps in events_by_model_and_step(recording, WeightChecksums)
+        if model_key(steps[0][0]) not in recreated
     ]
 
 

@@ -8,16 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
+from ddprepro.check.grouping import group_by
 from ddprepro.evidence.events import EventT, LoggedEvent
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import (
-    BufferChecksums,
-    ModelEvent,
-    ProcessGroupInitialized,
-    RngStates,
-    TrainingEpoch,
-    WeightChecksums,
-)
+from ddprepro.probe.protocol import BufferChecksums, ModelEvent, ProcessGroupInitialized, RngStates, WeightChecksums
 
 ModelEventT = TypeVar("ModelEventT", bound=ModelEvent)
 StepEventT = TypeVar("StepEventT", WeightChecksums, RngStates, BufferChecksums)
@@ -28,15 +22,11 @@ def first_job_events(recording: Recording, event_type: type[EventT]) -> list[tup
 
     A command may run several jobs, one after another. Only the first process that had each rank is included.
     """
-    origins = {
-        logged.event.rank: logged.process_key for logged in reversed(recording.logged_events(ProcessGroupInitialized))
-    }
-    ranks = {origin: rank for rank, origin in origins.items()}
-    return [
-        (ranks[logged.process_key], logged)
-        for logged in recording.logged_events(event_type)
-        if logged.process_key in ranks
-    ]
+    starts = reversed(recording.logged_events(ProcessGroupInitialized))
+    first_process_by_rank = {logged.event.rank: logged.process_key for logged in starts}
+    ranks = {process: rank for rank, process in first_process_by_rank.items()}
+    events = recording.logged_events(event_type)
+    return [(ranks[logged.process_key], logged) for logged in events if logged.process_key in ranks]
 
 
 def model_key(event: ModelEvent) -> str:
@@ -59,15 +49,8 @@ def events_by_model(
     return [[by_rank[rank] for rank in sorted(by_rank)] for by_rank in groups.values() if len(by_rank) > 1]
 
 
-def events_by_model_and_step(recording: Recording, event_type: type[StepEventT]) -> dict[str, list[list[StepEventT]]]:
+def events_by_model_and_step(recording: Recording, event_type: type[StepEventT]) -> list[list[list[StepEventT]]]:
     """Return, for each model, the ranks' events at each step that at least two ranks recorded, earliest step first."""
-    by_model: dict[str, list[list[StepEventT]]] = defaultdict(list)
     groups = events_by_model(recording, event_type, split_by=lambda logged: logged.event.step)
-    for group in sorted(groups, key=lambda group: group[0].event.step):
-        by_model[model_key(group[0].event)].append([logged.event for logged in group])
-    return by_model
-
-
-def distributed_sampler_epochs(recording: Recording) -> list[LoggedEvent[TrainingEpoch]]:
-    """Return the training epochs whose DataLoader used a plain DistributedSampler."""
-    return [logged for logged in recording.logged_events(TrainingEpoch) if logged.event.sampler]
+    steps = sorted(([logged.event for logged in group] for group in groups), key=lambda ranks: ranks[0].step)
+    return group_by(steps, lambda ranks: model_key(ranks[0]))

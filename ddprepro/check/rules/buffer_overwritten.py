@@ -7,6 +7,7 @@ pass then computed gradients from the new value. Before torch 2.12, autograd rai
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
+from ddprepro.check.grouping import group_by
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
@@ -15,13 +16,11 @@ from ddprepro.text import join_with_limit
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    names_by_location: dict[str | None, set[str]] = {}
-    for event in recording.events_of(BufferOverwritten):
-        names_by_location.setdefault(location_of(event.position), set()).add(event.name)
-    for location, names in names_by_location.items():
+    for events in group_by(recording.events_of(BufferOverwritten), lambda event: location_of(event.position)):
         message = "This forward pass overwrote a buffer that an earlier one had saved, and backward used the new value."
-        evidence = [f"Buffers that DDP overwrote with rank 0's values: {join_with_limit(sorted(names))}"]
-        yield RuleResult(message, location, evidence, "double_forward_buffer")
+        names = sorted({event.name for event in events})
+        evidence = [f"Buffers that DDP overwrote with rank 0's values: {join_with_limit(names)}"]
+        yield RuleResult(message, location_of(events[0].position), evidence, "double_forward_buffer")
 
 
 RULE = Rule(

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.collective_matching import Mismatch, blocking_mismatches, calls_later
+from ddprepro.check.hangs.collective_matching import Mismatch, blocking_mismatches
 from ddprepro.check.hangs.collective_table import format_mismatch_table
 from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, RankSet, find_desync
 from ddprepro.check.rule import Rule
@@ -71,7 +71,7 @@ def _reason_others_skip(callers: RankSet, desync: Desync, mismatch: Mismatch) ->
     others = [other for other in desync.rank_sets if other.state.stack != state.stack]
     if not (side and side.collective and others) or (is_in_training_step(state) and side is not mismatch.extra_side):
         return None
-    if any(other.side and calls_later(other.side.history, side.collective) for other in others):
+    if any(other.side and other.side.calls_later(side.collective) for other in others):
         return None
     conditions = desync.unshared_conditions(state)
     outside_step = [other.state for other in others if not is_in_training_step(other.state)]

@@ -13,13 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.collective_matching import (
-    MAX_COLLECTIVES_AHEAD,
-    Mismatch,
-    MismatchSide,
-    calls_later,
-    collective_matches,
-)
+from ddprepro.check.hangs.collective_matching import Mismatch, MismatchSide, collective_matches
 from ddprepro.check.hangs.collective_table import describe_arguments, format_mismatch_table
 from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, find_desync
 from ddprepro.check.rule import Rule
@@ -51,11 +45,6 @@ class _CollectivePair:
             return None
         return self.contrast("loop key", repr(self.ours.arguments.key), repr(self.theirs.arguments.key))
 
-    def is_swapped(self, within: int = MAX_COLLECTIVES_AHEAD) -> bool:
-        """Return True if each side calls the other side's collective soon afterwards."""
-        we_follow = calls_later(self.our_side.history, self.theirs, within)
-        return we_follow and calls_later(self.their_side.history, self.ours, within)
-
 
 def _pairs(mismatch: Mismatch) -> list[_CollectivePair]:
     """Pair each side of the mismatch that called a collective with the largest such side."""
@@ -69,7 +58,7 @@ def _source_lines(collective: Collective) -> list[str]:
 
 def _runs_same_source_later(side: MismatchSide, collective: Collective) -> bool:
     """Return True if this side soon calls a compatible collective from lines that have the same text."""
-    following = side.history.between(collective.number + 1, collective.number + MAX_COLLECTIVES_AHEAD)
+    following = side.following(collective.number)
     wanted = _source_lines(collective), collective.arguments.signature
     return any((_source_lines(later), later.arguments.signature) == wanted for later in following)
 
@@ -80,22 +69,17 @@ def _explain_order(pair: _CollectivePair) -> tuple[str, str | None] | None:
     Lines are also compared by their text, because the two orders may be written out in the two branches of an `if`.
     """
     ours, theirs = pair.ours, pair.theirs
-    if (keys := pair.contrast_keys()) and pair.is_swapped(_MAX_LOOP_KEYS):
+    peers_collectives = (pair.our_side, theirs), (pair.their_side, ours)
+    keys = pair.contrast_keys()
+    if keys and all(side.calls_later(collective, _MAX_LOOP_KEYS) for side, collective in peers_collectives):
         return f"The ranks iterate over the same keys in different orders. {keys}", "collective_order"
     reason = "The ranks call the same collectives in different orders."
     our_lines, their_lines = _source_lines(ours), _source_lines(theirs)
     lines_differ = all(our_lines) and all(their_lines) and our_lines != their_lines
-    if (
-        lines_differ
-        and _runs_same_source_later(pair.our_side, theirs)
-        and _runs_same_source_later(pair.their_side, ours)
-    ):
+    if lines_differ and all(_runs_same_source_later(side, collective) for side, collective in peers_collectives):
         return reason, None
-    if (
-        ours.identity != theirs.identity
-        and ours.arguments.signature != theirs.arguments.signature
-        and pair.is_swapped()
-    ):
+    are_unrelated = ours.identity != theirs.identity and ours.arguments.signature != theirs.arguments.signature
+    if are_unrelated and all(side.calls_later(collective) for side, collective in peers_collectives):
         return reason, None
     return None
 
@@ -111,9 +95,8 @@ def _explain_arguments(pair: _CollectivePair) -> tuple[str, str | None] | None:
         return pair.contrast("reduce operation", ours.reduce, theirs.reduce), None
     if ours.size != theirs.size:
         sizes = (ours.shape, theirs.shape) if ours.shape != theirs.shape else (f"{ours.size} bytes", theirs.size)
-        return pair.contrast(
-            "size", *sizes
-        ), None if pair.ours.site.via in DDP_AND_FSDP_CALLS else "collective_mismatch"
+        case = None if pair.ours.site.via in DDP_AND_FSDP_CALLS else "collective_mismatch"
+        return pair.contrast("size", *sizes), case
     return None
 
 

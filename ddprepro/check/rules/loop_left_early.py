@@ -53,10 +53,8 @@ def _explain(finished: RankSet, waiting: RankState, desync: Desync) -> RuleResul
     peer_is_further = theirs.exhausted or (theirs.batches or 0) > (ours.batches or 0)
     peer_is_in_later_epoch = bool(finished.side and ours.exhausted and theirs.whole_pass == ours.whole_pass)
     if len(causes) == 1 and flow.exits and (peer_is_further or peer_is_in_later_epoch or has_fixed_length):
-        reason = (
-            f"{summary} A lack of data was not the cause. The loop can exit early at {join_with_limit(flow.exits)}."
-        )
-        return desync.to_result(flow.exits[0], reason, "early_stop_one_rank")
+        reason = f"A lack of data was not the cause. The loop can exit early at {join_with_limit(flow.exits)}."
+        return desync.to_result(flow.exits[0], f"{summary} {reason}", "early_stop_one_rank")
     # A rank that has left several nested loops may instead have run fewer iterations of an outer one.
     loops_left = set(flow.loops) - set(finished.state.surroundings.loops) - set(flow.counted)
     if len(causes) == 1 and may_lack_data and len(loops_left) == 1:

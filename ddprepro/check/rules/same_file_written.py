@@ -7,11 +7,11 @@ If the ranks take turns, with a collective between their saves, this rule gives 
 of them also reads the file before it saves.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 
 from ddprepro.check import required_evidence
+from ddprepro.check.grouping import group_by
 from ddprepro.check.replicas.group_by_model import first_job_events
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
@@ -34,14 +34,13 @@ def _is_read_before_each_save(saves: Saves) -> bool:
     return all((later.event.read_at or 0) > earlier.time for earlier, later in handovers)
 
 
-def _result_for(file: str, saves: Saves) -> RuleResult | None:
-    by_collective_count: dict[int | None, Saves] = defaultdict(list)
-    for rank, logged in saves:
-        by_collective_count[logged.event.collectives].append((rank, logged))
-    concurrent = next(filter(_has_several_ranks, by_collective_count.values()), None)
+def _result_for(saves: Saves) -> RuleResult | None:
+    """Return the result for the saves of one file on one node after the same step."""
+    concurrent = next(filter(_has_several_ranks, group_by(saves, lambda save: save[1].event.collectives)), None)
     by_rank = {rank: logged.event for rank, logged in concurrent or saves}
-    message = f"The file {file} is saved by each of {format_ranks(by_rank)}."
-    location = location_of(by_rank[min(by_rank)].position)
+    first = by_rank[min(by_rank)]
+    message = f"The file {first.file} is saved by each of {format_ranks(by_rank)}."
+    location = location_of(first.position)
     if concurrent and not _is_read_before_each_save(concurrent):
         effect = "It keeps only the last rank's data, or a mixture if the ranks wrote at the same time."
         return RuleResult(message, location, [effect])
@@ -55,14 +54,12 @@ def _result_for(file: str, saves: Saves) -> RuleResult | None:
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    saves_by_file: dict[tuple[int, str, int], Saves] = defaultdict(list)
-    for rank, logged in sorted(first_job_events(recording, FileSaved), key=lambda save: save[1].time):
-        saves_by_file[logged.node, logged.event.file, logged.event.steps].append((rank, logged))
-    results = [_result_for(file, saves) for (_, file, _), saves in saves_by_file.items() if _has_several_ranks(saves)]
-    by_location: dict[str | None, RuleResult] = {}  # Each line is reported once, as a finding rather than as advice.
-    for result in sorted(filter(None, results), key=lambda result: result.is_advice):
-        by_location.setdefault(result.location, result)
-    yield from by_location.values()
+    saves = sorted(first_job_events(recording, FileSaved), key=lambda save: save[1].time)
+    saves_by_file = group_by(saves, lambda save: (save[1].node, save[1].event.file, save[1].event.steps))
+    results = filter(None, map(_result_for, filter(_has_several_ranks, saves_by_file)))
+    # Each line is reported once, as a finding rather than as advice.
+    for same_line in group_by(sorted(results, key=lambda result: result.is_advice), lambda result: result.location):
+        yield same_line[0]
 
 
 RULE = Rule(

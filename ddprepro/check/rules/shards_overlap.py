@@ -56,9 +56,8 @@ def _cause_in_samplers(comparison: ShardComparison) -> _OverlapCause | None:
     if all(sampler.shuffle for sampler in samplers) and len({sampler.order for sampler in samplers}) > 1:
         seeds = [str(sampler.seed) for sampler in samplers]
         if len(set(seeds)) > 1:
-            return _OverlapCause(
-                f"The samplers' seeds differ: {join_with_limit(seeds)}.", samplers[0].made_at, "sampler_seed"
-            )
+            reason = f"The samplers' seeds differ: {join_with_limit(seeds)}."
+            return _OverlapCause(reason, samplers[0].made_at, "sampler_seed")
         epochs = join_with_limit([str(sampler.order - (sampler.seed or 0)) for sampler in samplers])
         reason = f"The samplers' epoch numbers differ: {epochs}. Pass the same number to set_epoch on every rank."
         return _OverlapCause(reason, next(filter(None, (sampler.epoch_set_at for sampler in samplers)), None))

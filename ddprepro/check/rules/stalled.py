@@ -59,10 +59,8 @@ def _explain_all_waiting(recording: Recording, stall: FinalStall) -> str:
     if any(state.inside == "init_process_group" for state in stall.states):
         if stall.unseen_ranks:
             return f"{unseen.capitalize()} did not reach init_process_group here, and may be on another node."
-        return (
-            "All ranks reached init_process_group, but the rendezvous did not finish. "
-            "Compare their addresses, ports and network interfaces."
-        )
+        advice = "Compare their addresses, ports and network interfaces."
+        return f"All ranks reached init_process_group, but the rendezvous did not finish. {advice}"
     if stall.unseen_ranks:
         return f"Every rank that ddprepro could see is waiting. It could not see {unseen}, so look there."
     if compared_ranks(recording) and not blocking_mismatches(recording):
@@ -104,7 +102,8 @@ def _advise_on_past_stalls(recording: Recording) -> Iterator[RuleResult]:
     """Yield advice for each long stall from which the job recovered."""
     for stall in (stall for node in recording.nodes for stall in node.stalls):
         if stall.is_long and (stall.is_over or not find_final_stall(recording)):
-            location, evidence = stall.waits[0].frame.location, list[str]()
+            location = stall.waits[0].frame.location
+            evidence: list[str] = []
             if stragglers := [state for state in stall.waits if not is_waiting(state)]:
                 location, evidence = _explain_stragglers(stragglers, len(stragglers) < len(stall.waits))
             message = f"No rank made progress for {stall.seconds:.0f} s. The job then continued."

@@ -36,9 +36,8 @@ def _report_change_outside_step(divergence: Divergence) -> RuleResult:
         summary = "The weights already differed before that step."
         positions = [inputs.loaded_weights for inputs in divergence.inputs]
     else:
-        summary = (
-            f"The optimizer state ({join_with_limit(divergence.differing_state)}) already differed before that step."
-        )
+        keys = join_with_limit(divergence.differing_state)
+        summary = f"The optimizer state ({keys}) already differed before that step."
         positions = [inputs.loaded_state for inputs in divergence.inputs]
     if all(positions):
         reason = f"load_state_dict was called on {format_ranks([first.ddp.rank, divergence.pair.second.ddp.rank])}."

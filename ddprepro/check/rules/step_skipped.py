@@ -11,7 +11,7 @@ to the backward pass and lists them all.
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.collective_matching import MismatchSide, mismatch_at
+from ddprepro.check.hangs.collective_matching import SKIP_COUNTERS, MismatchSide, mismatch_at
 from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, RankSet, find_desync
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
@@ -19,15 +19,6 @@ from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import is_in_training_step, is_past
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import join_with_limit
-
-# The fields of StepCounters that show a skipped gradient reduction, with the most specific first.
-_SKIP_COUNTERS = {
-    "raised": "caught an exception from a forward or backward pass, and continued.",
-    "without_allreduce": "ran a backward pass that did not reach DDP's parameters. The loss is detached from them.",
-    "under_no_sync": "ran a backward pass under no_sync(), while the other ranks synchronised their gradients.",
-    "dropped_forwards": "ran a forward pass with no backward pass after it.",
-    "dropped_batches": "fetched a batch, but ran no backward pass on it.",
-}
 
 
 def _latest_backward(state: RankState, side: MismatchSide) -> RankState | None:
@@ -72,7 +63,7 @@ def _explain_from_counters(desync: Desync, skipping: RankSet, waiting: RankSet) 
     if not (desync.mismatch and skipping.side and waiting.side):
         return None
     ours, theirs = skipping.side.counters, waiting.side.counters
-    counter = next((name for name in _SKIP_COUNTERS if getattr(ours, name) > getattr(theirs, name)), None)
+    counter = next((name for name in SKIP_COUNTERS if getattr(ours, name) > getattr(theirs, name)), None)
     backward = _latest_backward(waiting.state, waiting.side)
     peer_is_behind = is_in_training_step(waiting.state) or ours.dropped_batches > theirs.dropped_batches
     if not (counter and backward and peer_is_behind):
@@ -81,7 +72,7 @@ def _explain_from_counters(desync: Desync, skipping: RankSet, waiting: RankSet) 
         return None  # The rank may have been evaluating with gradients enabled.
     location, where = _locate_skip(backward, counter)
     when = _describe_skip_time(desync.mismatch.number, skipping.side, waiting.side, counter)
-    reason = f"{skipping.name.capitalize()} {_SKIP_COUNTERS[counter]} {when}{where}"
+    reason = f"{skipping.name.capitalize()} {SKIP_COUNTERS[counter]} {when}{where}"
     return desync.to_result(location, reason, "skipped_batch" if counter.startswith("dropped") else None)
 
 

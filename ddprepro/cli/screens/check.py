@@ -7,7 +7,7 @@ from ddprepro.check.hangs.collective_table import TABLE_ROW_PREFIX
 from ddprepro.check.report import CheckReport, Finding, TableRow
 from ddprepro.cli.printer import Printer
 from ddprepro.cli.wrapping import Styled
-from ddprepro.evidence.model import describe_returncode
+from ddprepro.evidence.failure_order import describe_exit
 from ddprepro.text import counted, one_line
 
 _MAX_LINE_CHARACTERS = 600
@@ -20,10 +20,7 @@ _NO_BREAK_SPACE = "\xa0"
 
 
 def _describe_ending(report: CheckReport) -> str:
-    returncode = report.returncode or 0
-    outcome = (
-        f"was killed by {describe_returncode(returncode)}" if returncode < 0 else f"exited with status {returncode}"
-    )
+    outcome = describe_exit(report.returncode or 0)
     return {
         "exit": f"the command {outcome}",
         "interrupted": f"interrupted; the command {outcome}",
