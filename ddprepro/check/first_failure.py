@@ -1,4 +1,4 @@
-"""Finding the failure that stopped a recorded job. Failures that ddprepro or an interrupt caused are ignored."""
+"""Find the failure that stopped a recorded job. Failures that ddprepro or an interrupt caused are ignored."""
 
 import math
 

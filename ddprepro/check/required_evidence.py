@@ -22,7 +22,7 @@ _MIN_RNG_STEPS = 3
 _MIN_BUFFER_STEPS = 3
 _NO_SAMPLER = "No training DataLoader was seen to use a plain DistributedSampler."
 _ONE_RANK = "Only one rank was recorded, and comparing ranks needs two or more."
-_Test = Callable[[Recording], object]
+_MissingReason = Callable[[Recording], str | None]
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class RequiredEvidence:
 
     description: str  # shown on the rule's page, after "Needs:"
     requires: "RequiredEvidence | None" = None  # the evidence that must be there first
-    missing_reason: Callable[[Recording], str | None] = lambda _: None  # returns None if the evidence is there
+    missing_reason: _MissingReason = lambda _: None  # returns None if the evidence is there
     limitations: Callable[[Recording], Iterable[str]] = lambda _: ()  # what is left out of evidence that is there
     topics: tuple[Topic, ...] = ()  # the topics of the observers that record it
     coverage: Callable[[Recording], str] = lambda _: ""  # how much was checked; shown after the check's label
@@ -78,8 +78,11 @@ def _world_size(recording: Recording) -> int:
     return max(event.world_size for event in recording.events_of(ProcessGroupInitialized))
 
 
-def _unless(has_evidence: _Test, reason: str, compares_ranks: bool = False) -> Callable[[Recording], str | None]:
-    """Return a `missing_reason` function. If only one rank was recorded, comparisons all give that as the reason."""
+def _unless(has_evidence: Callable[[Recording], object], reason: str, compares_ranks: bool = False) -> _MissingReason:
+    """Return a `missing_reason` function that gives `reason` unless `has_evidence` returns a true value.
+
+    If the check compares ranks and only one rank was recorded, the function gives that as the reason instead.
+    """
 
     def missing_reason(recording: Recording) -> str | None:
         if has_evidence(recording):

@@ -5,7 +5,7 @@ The samples come from the rank's DataLoaders, or else from the inputs of the mod
 
 from collections import defaultdict
 
-from ddprepro.check.data.shard_overlap import DataShard, ShardComparison
+from ddprepro.check.data.shard_comparison import DataShard, ShardComparison
 from ddprepro.check.replicas.divergence_search import is_data_parallel
 from ddprepro.check.replicas.group_by_model import first_job_events, model_key
 from ddprepro.evidence.recording import Recording, cached_per_recording

@@ -91,7 +91,7 @@ class CollectiveMatch:
     after_evicted: Mismatch | None = None
 
 
-def _behaviour(side: MismatchSide) -> Hashable:
+def _grouping_key(side: MismatchSide) -> Hashable:
     """Return a key that is equal for ranks that call the same collective and have skipped the same amount of work."""
     skips = tuple(getattr(side.counters, name) for name in SKIP_COUNTERS)
     return side.collective and (side.collective.site.key, side.collective.arguments), skips
@@ -105,7 +105,7 @@ def mismatch_at(number: int, histories: list[CollectiveHistory]) -> Mismatch:
             per_rank.append(MismatchSide([history.rank], history, collective, collective.counters))
         elif history.count < number:
             per_rank.append(MismatchSide([history.rank], history, None, history.last_counters))
-    sides = [replace(alike[0], ranks=[side.ranks[0] for side in alike]) for alike in group_by(per_rank, _behaviour)]
+    sides = [replace(alike[0], ranks=[side.ranks[0] for side in alike]) for alike in group_by(per_rank, _grouping_key)]
     return Mismatch(number, sorted(sides, key=lambda side: (len(side.ranks), side.ranks)))
 
 

@@ -123,10 +123,9 @@ def _is_during_cleanup(mismatch: Mismatch, recording: Recording) -> bool:
     """Return True if a rank called the collective while it was failing or being stopped, as a `finally` block may."""
     failed = {process.rank for process in recording.processes if process.raised and not process.was_restarted}
     sides_by_exception = {side.collective.arguments.handling: side for side in mismatch.sides if side.collective}
-    return any(
-        name and (name in _EXIT_EXCEPTIONS or (independent_failure(recording) and failed.intersection(side.ranks)))
-        for name, side in sides_by_exception.items()
-    )
+    failing = [side for name, side in sides_by_exception.items() if name and failed.intersection(side.ranks)]
+    is_exiting = any(name in _EXIT_EXCEPTIONS for name in sides_by_exception)
+    return is_exiting or bool(failing and independent_failure(recording))
 
 
 def _is_stuck_in_new_group(recording: Recording) -> bool:
@@ -212,18 +211,18 @@ def _from_collectives(recording: Recording) -> Desync | None:
 
 def _from_stacks(recording: Recording) -> Desync | None:
     """Find a desync in a deadlock, or in a long stall in which every rank is in a distributed call."""
-    states, stall = recording.deadlock, find_final_stall(recording)
+    states = _stuck_states(recording)
     ending = _describe_ending(recording)
-    if not states and stall and stall.is_long and has_every_rank(stall.states) and all(s.call for s in stall.states):
+    if not recording.deadlock:
+        stall = find_final_stall(recording)
+        if not (stall and stall.is_long and has_every_rank(states) and all(state.call for state in states)):
+            return None
         # Collectives that match would show that these ranks are only slow. But sends and receives are not compared.
-        is_uncompared = any(map(is_point_to_point, stall.states)) or not compared_ranks(recording)
-        is_same_call = len({(state.call, state.frame) for state in stall.states}) == 1
-        if is_uncompared and (not is_same_call or is_point_to_point(stall.states[0])):
-            states = stall.states
-            ending = " No rank makes progress." if stall.seconds else ""
-    if not states:
-        return None
-    groups = group_by(states, lambda s: (s.call, *s.stack, s.frame, repr(replace(s.progress, moves=0))))
+        is_same_call = len({(state.call, state.frame) for state in states}) == 1
+        if not any(map(is_point_to_point, states)) and (is_same_call or compared_ranks(recording)):
+            return None
+        ending = " No rank makes progress." if stall.seconds else ""
+    groups = group_by(states, lambda rank: (rank.call, *rank.stack, rank.frame, repr(replace(rank.progress, moves=0))))
     rank_sets = [RankSet([state.rank for state in alike], alike[0]) for alike in groups]
     return Desync(f"Every rank is waiting for another rank.{ending}", rank_sets, describe_rank_states(states))
 

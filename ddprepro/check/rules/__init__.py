@@ -18,11 +18,10 @@ from ddprepro.errors import UsageError, did_you_mean
 @functools.cache
 def all_rules() -> list[Rule]:
     """Return every rule, in the order in which a report lists their findings."""
-    modules = {info.name: importlib.import_module(f"{__name__}.{info.name}") for info in pkgutil.iter_modules(__path__)}
-    rules = [
-        replace(module.RULE, id=name, explanation=(module.__doc__ or "").strip(), find=module.find)
-        for name, module in modules.items()
-    ]
+    rules: list[Rule] = []
+    for _, name, _ in pkgutil.iter_modules(__path__):
+        module = importlib.import_module(f"{__name__}.{name}")
+        rules.append(replace(module.RULE, id=name, explanation=(module.__doc__ or "").strip(), find=module.find))
     return sorted(rules, key=lambda rule: (get_args(RuleKind).index(rule.kind), rule.id))
 
 

@@ -116,7 +116,8 @@ def _explain_desync(desync: Desync, mismatch: Mismatch) -> RuleResult:
             return desync.to_result(location, *explanation)
         if keys := pair.contrast_keys():
             return desync.to_result(location, f"{keys} The ranks have different keys, or a different order of keys.")
-    suspect = min(desync.rank_sets, key=lambda s: (not s.state.call, is_in_training_step(s.state), len(s.ranks)))
+    callers = [rank_set for rank_set in desync.rank_sets if rank_set.state.call] or desync.rank_sets
+    suspect = min(callers, key=lambda rank_set: (is_in_training_step(rank_set.state), len(rank_set.ranks)))
     collectives = [each.side.collective for each in desync.rank_sets if each.side and each.side.collective]
     called = " versus ".join(list(dict.fromkeys(map(describe_arguments, collectives)))[:3])
     reason = f"The ranks called {called}. The evidence does not show whether one was skipped, or their order differs."

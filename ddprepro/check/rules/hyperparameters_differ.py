@@ -71,14 +71,10 @@ def find(recording: Recording) -> Iterator[RuleResult]:
         earlier, later = sorted((step_inputs(weights).settings[names[0]] for weights in (first, second)), key=_time_set)
         # If both schedulers stepped at the same time, they only passed on a difference that has another cause.
         is_caused_by_scheduler = later.by_scheduler and later.set_after > earlier.set_after
-        yield RuleResult(
-            f"Ranks {first.ddp.rank} and {second.ddp.rank} took step {first.step} with different hyperparameters.",
-            location_of(later.set_at or first.position),
-            evidence,
-            "scheduler_per_rank" if is_caused_by_scheduler else None,
-            subject=model,
-            fix=_CLIPPING_FIX if names[0] == CLIPPING_FACTOR else None,
-        )
+        message = f"Ranks {first.ddp.rank} and {second.ddp.rank} took step {first.step} with different hyperparameters."
+        case = "scheduler_per_rank" if is_caused_by_scheduler else None
+        fix = _CLIPPING_FIX if names[0] == CLIPPING_FACTOR else None
+        yield RuleResult(message, location_of(later.set_at or first.position), evidence, case, subject=model, fix=fix)
 
 
 RULE = Rule(

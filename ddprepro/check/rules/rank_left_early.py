@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
 from ddprepro.check.first_failure import first_failure
+from ddprepro.check.hangs.final_stall import finished_ranks
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.recording import Recording
@@ -20,9 +21,9 @@ def find(recording: Recording) -> Iterator[RuleResult]:
     failure = first_failure(recording)
     if not (failure and failure.process.role == "rank" and failure.secondary_error):
         return
-    processes = [process for process in recording.processes if process.world_size and not process.was_restarted]
-    finished = [process.rank for process in processes if process.rank is not None and process.returncode == 0]
-    is_single_job = len({process.rank for process in processes}) == len(processes)
+    ranks = [process.rank for process in recording.processes if process.world_size and not process.was_restarted]
+    is_single_job = len(set(ranks)) == len(ranks)
+    finished = finished_ranks(recording)
     if finished and is_single_job and failure.secondary_error.id == "peer_gone":
         reason = f"{format_ranks(finished).capitalize()} exited with status 0 while this rank was still communicating."
         yield RuleResult(failure.describe(), failure.location, [reason])

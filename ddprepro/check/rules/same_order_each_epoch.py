@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
 from ddprepro.check.data.rank_samples import dataloader_shards
-from ddprepro.check.data.shard_overlap import DataShard
+from ddprepro.check.data.shard_comparison import DataShard
 from ddprepro.check.replicas.group_by_model import model_key
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of

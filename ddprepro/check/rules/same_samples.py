@@ -10,7 +10,7 @@ from itertools import pairwise
 
 from ddprepro.check import required_evidence
 from ddprepro.check.data.rank_samples import shard_comparisons
-from ddprepro.check.data.shard_overlap import NEARLY_ALL, DataShard, ShardComparison
+from ddprepro.check.data.shard_comparison import NEARLY_ALL, DataShard, ShardComparison
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ddprepro.check import required_evidence
 from ddprepro.check.data.rank_samples import epoch_comparisons, shard_comparisons
-from ddprepro.check.data.shard_overlap import ShardComparison
+from ddprepro.check.data.shard_comparison import ShardComparison
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording

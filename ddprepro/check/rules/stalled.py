@@ -85,19 +85,6 @@ def _explain_final_stall(recording: Recording, stall: FinalStall) -> tuple[str, 
     return location, _describe_pending_collectives(recording, stall) + evidence
 
 
-def _find_in_final_stall(recording: Recording, stall: FinalStall) -> Iterator[RuleResult]:
-    """Yield a result for a long stall. A short one counts only if the job was stopped in it and it has a straggler."""
-    failure = independent_failure(recording)
-    was_stopped = not failure and recording.deciding_node.ending != "cut_off"
-    if stall.is_long or (was_stopped and stall.stragglers and stall.waiting):
-        location, evidence = _explain_final_stall(recording, stall)
-        message = "The stacks show where each rank was at one moment."
-        if stall.seconds:
-            message = f"No rank made progress for {stall.seconds:.0f} s."
-        subject = "stall" if failure else None  # so that the result does not supersede that failure
-        yield RuleResult(message, location, describe_rank_states(stall.states) + evidence, subject=subject)
-
-
 def _advise_on_past_stalls(recording: Recording) -> Iterator[RuleResult]:
     """Yield advice for each long stall from which the job recovered."""
     for stall in (stall for node in recording.nodes for stall in node.stalls):
@@ -111,8 +98,17 @@ def _advise_on_past_stalls(recording: Recording) -> Iterator[RuleResult]:
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
-    if stall := find_final_stall(recording):
-        yield from _find_in_final_stall(recording, stall)
+    """Report a final stall that was long. A short one counts only if the job was stopped in it with a straggler."""
+    stall = find_final_stall(recording)
+    failure = independent_failure(recording)
+    was_stopped = not failure and recording.deciding_node.ending != "cut_off"
+    if stall and (stall.is_long or (was_stopped and stall.stragglers and stall.waiting)):
+        location, evidence = _explain_final_stall(recording, stall)
+        message = "The stacks show where each rank was at one moment."
+        if stall.seconds:
+            message = f"No rank made progress for {stall.seconds:.0f} s."
+        subject = "stall" if failure else None  # so that the result does not supersede that failure
+        yield RuleResult(message, location, describe_rank_states(stall.states) + evidence, subject=subject)
     yield from list({result.location: result for result in _advise_on_past_stalls(recording)}.values())[:3]
 
 

@@ -13,30 +13,26 @@ from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import PicklingFailed, UnpicklableObject
 
+# The case and the description for each value of UnpicklableObject.kind that has them.
+_KINDS = {
+    "parametrized": ("spectral_norm", "a parametrized module"),
+    "nonleaf": ("nonleaf_tensor_spawn", "a tensor that is part of an autograd graph"),
+    "received_cuda": ("cuda_tensor_workers", "a CUDA tensor received from another process"),
+    "local": ("local_function_pickle", "{name}, which has no importable name"),
+    "lock": (None, "a lock"),
+}
 
-def _case_for(unpicklable: UnpicklableObject) -> str | None:
+
+def _identify(unpicklable: UnpicklableObject) -> tuple[str | None, str]:
+    """Return the case for an object that cannot be pickled, if it has one, and a clause that describes the object."""
+    case, template = _KINDS.get(unpicklable.kind, (None, "a {type}"))
     if unpicklable.type == "SummaryWriter":
-        return "summary_writer"
-    if unpicklable.kind == "handle" and unpicklable.in_dataset:
-        return "dataset_handle_pickle"
-    return {
-        "parametrized": "spectral_norm",
-        "nonleaf": "nonleaf_tensor_spawn",
-        "received_cuda": "cuda_tensor_workers",
-        "local": "local_function_pickle",
-    }.get(unpicklable.kind)
-
-
-def _describe(unpicklable: UnpicklableObject) -> str:
-    description = {
-        "parametrized": "a parametrized module",
-        "nonleaf": "a tensor that is part of an autograd graph",
-        "received_cuda": "a CUDA tensor received from another process",
-        "local": f"{unpicklable.name}, which has no importable name",
-        "lock": "a lock",
-    }.get(unpicklable.kind, f"a {unpicklable.holds or unpicklable.type}")
+        case = "summary_writer"
+    elif unpicklable.kind == "handle" and unpicklable.in_dataset:
+        case = "dataset_handle_pickle"
+    description = template.format(name=unpicklable.name, type=unpicklable.holds or unpicklable.type)
     container = f"a {unpicklable.type}, which holds " if unpicklable.holds else ""
-    return f"{unpicklable.path} is {container}{description}"
+    return case, f"{unpicklable.path} is {container}{description}"
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
@@ -48,8 +44,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
     groups: dict[tuple[str | None, str | None, str], dict[str, UnpicklableObject]] = {}
     for event in recording.events_of(PicklingFailed):
         for unpicklable in event.objects:
-            key = _case_for(unpicklable), location_of(event.position), event.receiver
-            groups.setdefault(key, {})[_describe(unpicklable)] = unpicklable
+            case, description = _identify(unpicklable)
+            groups.setdefault((case, location_of(event.position), event.receiver), {})[description] = unpicklable
     for (case, location, receiver), by_description in groups.items():
         first, *others = by_description
         evidence = [*(f"Also, {other}." for other in others), f"Pickling error: {by_description[first].problem}"]
