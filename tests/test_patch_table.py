@@ -34,10 +34,11 @@ def test_every_row_resolves_on_the_installed_torch(check):
     ("old", "new", "unchecked_rules"),
     [
         ('"rebuild_cuda_tensor"', '"renamed_function"', {"parameters_shared"}),
+        ('"_cuda_init", is_required=_has_cuda', '"renamed_function"', {"parameters_shared"}),
         ('Patch("torch.serialization"', 'Patch("torch.moved_module"', {"same_file_written"}),
         ('_MultiProcessingDataLoaderIter._get_data"', '_RenamedClass._get_data"', {"deadlock", "stalled"}),
     ],
-    ids=["function", "module", "name_in_stacks"],
+    ids=["function", "native_function", "module", "name_in_stacks"],
 )
 def test_a_missing_target_makes_its_rules_not_checked(ddprepro, tmp_path, old, new, unchecked_rules):
     """A copy of ddprepro names a target that this torch lacks, as if a new torch had moved it."""
@@ -120,3 +121,30 @@ def test_a_reset_gives_fresh_state_and_frees_none_of_the_parent_s():
     state.reset()
     assert (section.count, section.items, container) == (0, [], {})
     assert sys.getrefcount(tensor) == references
+
+
+def test_a_forked_rank_s_epoch_is_recorded_if_its_parent_created_the_iterator(check, tmp_path):
+    source = f"""\
+import runpy, sys, torch
+torch.batches = iter(torch.utils.data.DataLoader(torch.randn(64, 4), 8))
+sys.argv = {[str(FORKED[-1]), str(tmp_path / "rank.py")]}
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+    (tmp_path / "rank.py").write_text(PRELUDE + "for inputs in torch.batches:\n    step(inputs)\n")
+    check(JOB_PYTHON, job(tmp_path, source), flags=["--record", "recording"])
+    assert (tmp_path / "recording" / "events.jsonl").read_text().count('"training_pass"') == 2
+
+
+def test_the_probe_does_not_keep_a_record_of_every_model_that_the_job_has_freed(check, tmp_path):
+    source = """\
+for _ in range(8):
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    step(data[rank::2])
+del model, optimizer
+import gc
+gc.collect()
+print(sum(type(value).__name__ == "TrainedModel" for value in gc.get_objects()), flush=True)
+"""
+    counts = re.findall(r"\d", check(*FORKED, job(tmp_path, PRELUDE + source)).stdout)
+    assert counts == ["4", "4"]  # The inputs of the first four models are recorded, and those records stay.

@@ -32,7 +32,7 @@ def _matching_names(owner: Any, pattern: str) -> list[str]:
 def _has_source_file(module: str) -> bool:
     """Return True if the installed torch has this Python module. Unlike importlib's find_spec, this imports nothing."""
     path = os.path.join(sys.modules["torch"].__path__[0], *module.split(".")[1:])
-    return os.path.isdir(path) or os.path.isfile(f"{path}.py")
+    return os.path.isfile(f"{path}/__init__.py") or os.path.isfile(f"{path}.py")  # torch/_C has only type stubs.
 
 
 class Symbol:
@@ -66,8 +66,9 @@ class Symbol:
         """Return the owner and the attribute name of each match. The list is empty until the module is imported."""
         module = sys.modules.get(self.module)
         class_pattern, _, pattern = self.name.rpartition(".")
-        classes = dict.fromkeys(getattr(module, name) for name in _matching_names(module, class_pattern))
-        owners = classes if class_pattern else [module]
+        owners = (
+            {getattr(module, name) for name in _matching_names(module, class_pattern)} if class_pattern else [module]
+        )
         matches = [(owner, name) for owner in owners for name in _matching_names(owner, pattern)]
         if not matches and self.fallback and _release(sys.modules["torch"].__version__) <= _release(self.since):
             return self.fallback.find()

@@ -16,6 +16,7 @@ from ..protocol import Frame, NonFinite
 from . import step_counters
 from .data.sample_hashing import batch_parts
 from .training import checked_steps, ddp_forward, deferred_reads, trained_models
+from .training.object_origins import ObjectMap
 from .training.trained_models import TrainedModel
 
 _MAX_PENDING_SUMS = 4096
@@ -43,7 +44,7 @@ class _State:
 
 state = probe_state.section(_State)
 _pending: list[_Sum] = probe_state.container(list)
-_first_step_time: dict[TrainedModel, float] = probe_state.container(dict)
+_first_step_time: ObjectMap[float] = ObjectMap()  # by model
 
 
 def _add_sum(what: str, position: Frame | None, tensor: Any) -> None:

@@ -7,7 +7,7 @@ from types import CodeType
 from typing import Any
 
 from ...probe_state import probe_state
-from ..training import trained_models
+from ..training import object_origins, trained_models
 from . import autograd_graph
 from .call_sites import KnownSite
 from .collective_log import GroupLog
@@ -22,7 +22,7 @@ class _State:
         self.callers: dict[int, str] = {}  # by call site
         self.count = 0
         self.count_by_shape: dict[tuple[str, tuple[int, ...]], int] = {}  # at the latest with this operation and shape
-        self.count_at_last_check: dict[trained_models.TrainedModel, int] = {}
+        self.count_at_last_check: object_origins.ObjectMap[int] = object_origins.ObjectMap()  # by model
         self.local_parameter_ids: set[int] = set()  # parameters that see only this rank's own samples
 
 
@@ -72,8 +72,7 @@ def may_see_other_ranks(parameters: list[Any]) -> bool:
 
 def take_weight_collectives(model: trained_models.TrainedModel, parameters: list[Any]) -> list[str]:
     """Return the collectives since the last call whose tensor may be the model's largest parameter, or all of them."""
-    since = state.count_at_last_check.get(model, 0)
-    state.count_at_last_check[model] = state.count
+    since = state.count_at_last_check.replace(model, state.count) or 0
     sizes = [parameter.numel() for parameter in parameters]
     largest, total = max(sizes), sum(sizes)
     shapes = {(largest,), (total,), *(tuple(p.shape) for p in parameters if p.numel() == largest)}

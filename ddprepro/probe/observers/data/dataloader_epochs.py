@@ -10,7 +10,6 @@ from typing import Any, Callable
 from ... import patch_table, stack_frames
 from ...callbacks import Callbacks
 from ...event_log import log_measurement
-from ...probe_state import probe_state
 from ...protocol import DatasetInfo, Frame, SamplerInfo, TrainingEpoch
 from ...safe_introspection import attribute, attributes, is_instance, is_integer
 from ..training import checked_steps, object_origins, trained_models
@@ -22,6 +21,8 @@ _MAX_SAMPLER_NESTING = 4
 
 
 class _State:
+    """A forked rank inherits this state, because it may go on with an iterator that its parent created."""
+
     def __init__(self) -> None:
         self.epochs_started = self.training_epochs = self.datasets_seen = 0
         # The key is an id, because a dataset may be a tensor, whose == gives no truth value.
@@ -32,7 +33,7 @@ class _State:
         self.logged_epochs: Counter[tuple[int, Frame | None]] = Counter()  # by model and loop
 
 
-state = probe_state.section(_State)
+state = _State()
 _set_epoch_at: object_origins.ObjectMap[Frame | None] = object_origins.ObjectMap()
 on_epoch_start: Callbacks[Callable[[LoaderEpoch, Any], None]] = Callbacks()  # given the iterator too
 on_batch: Callbacks[Callable[[LoaderEpoch, Any], None]] = Callbacks()

@@ -9,7 +9,6 @@ from typing import Any
 
 from ... import device_reads, patch_table
 from ...event_log import log_measurement
-from ...probe_state import probe_state
 from ...protocol import Batches
 from ..training import checked_steps, deferred_reads
 from . import dataloader_epochs, dataset_identity, sampler_indices
@@ -51,7 +50,7 @@ class _EpochSamples:
         return indices
 
 
-_samples: dict[LoaderEpoch, _EpochSamples] = probe_state.container(dict)
+_samples: dict[LoaderEpoch, _EpochSamples] = {}  # A forked rank inherits these, as it does the epochs.
 
 
 def _on_iterator_freed(epoch: LoaderEpoch) -> None:

@@ -10,9 +10,8 @@ from typing import Any
 from ... import device_reads, patch_table, process_failures, stack_frames
 from ...event_log import count_markers, create_marker, log_measurement
 from ...library_frames import is_library_file
-from ...probe_state import probe_state
 from ...protocol import Frame, RngStates, WorkerUsedRng
-from ..training import checked_steps
+from ..training import checked_steps, object_origins
 from ..training.trained_models import TrainedModel
 from . import dataloader_epochs
 
@@ -20,7 +19,7 @@ _MAX_STEPS = 12
 _MAX_WORKERS = 64
 _seeded_at: Frame | None = None  # A forked child inherits the generator, and so this line too.
 # For each model, the states at its previous step and the number of epochs that had started by then.
-_previous: dict[TrainedModel, tuple[dict[tuple[str, int], int], int]] = probe_state.container(dict)
+_previous: object_origins.ObjectMap[tuple[dict[tuple[str, int], int], int]] = object_origins.ObjectMap()
 
 
 def _state_checksums() -> dict[tuple[str, int], int]:
@@ -43,8 +42,7 @@ def _after_checked_step(model: TrainedModel, _: Any) -> None:
     if model.steps > _MAX_STEPS:
         return
     states, epochs = _state_checksums(), dataloader_epochs.state.epochs_started
-    previous_states, previous_epochs = _previous.get(model, ({}, -1))
-    _previous[model] = states, epochs
+    previous_states, previous_epochs = _previous.replace(model, (states, epochs)) or ({}, -1)
     if epochs == previous_epochs:  # A new epoch draws a seed for the DataLoader, whatever the training does.
         changed = {key[0]: state for key, state in states.items() if previous_states.get(key, state) != state}
         log_measurement(RngStates(model.model_id, model.steps, changed, _seeded_at, stack_frames.user_frame()))

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class ObjectMap(Generic[T]):
-    """A value for each of the job's objects, kept for as long as the object lives.
+    """A value for each of the job's objects or for each TrainedModel, kept for as long as that object lives.
 
     The key is the object's id. The object may have no hash, and an attribute would be copied and pickled with it.
     """
@@ -34,6 +34,12 @@ class ObjectMap(Generic[T]):
     def set(self, owner: Any, value: T) -> None:
         self.setdefault(owner, value)
         self._values[id(owner)] = value
+
+    def replace(self, owner: Any, value: T) -> T | None:
+        """Set the value, and return the previous one."""
+        previous = self.get(owner)
+        self.set(owner, value)
+        return previous
 
 
 created_at: ObjectMap[Frame | None] = ObjectMap()

@@ -12,15 +12,15 @@ from typing import Any, Iterator
 from ... import patch_table, stack_frames
 from ...checksums import is_readable, sum_of_bits
 from ...event_log import log_measurement
-from ...probe_state import probe_state
 from ...protocol import BufferChecksums, Frame
 from ...safe_introspection import attribute, direct_buffers, is_instance, named_modules
-from ..training import checked_steps, deferred_reads, object_origins, trained_models
+from ..training import checked_steps, deferred_reads, trained_models
+from ..training.object_origins import ObjectMap, user_lines_matching
 from ..training.trained_models import TrainedModel
 
 _MAX_BUFFERS = 8
-_previous_checksums: dict[TrainedModel, dict[str, int]] = probe_state.container(dict)
-_update_lines: dict[tuple[TrainedModel, str], Frame | None] = probe_state.container(dict)
+_previous_checksums: ObjectMap[dict[str, int]] = ObjectMap()  # by model
+_update_lines: ObjectMap[dict[str, Frame | None]] = ObjectMap()  # by model
 
 
 def _lines_by_method(module: Any, name: str) -> list[list[Frame]]:
@@ -28,7 +28,7 @@ def _lines_by_method(module: Any, name: str) -> list[list[Frame]]:
     methods = [inspect.unwrap(member) for member in vars(type(module)).values() if is_instance(member, FunctionType)]
     codes = sorted((m.__code__ for m in methods if hasattr(m, "__code__")), key=lambda code: code.co_firstlineno)
     by_method: dict[str, list[Frame]] = {}
-    for line in object_origins.user_lines_matching(rf"\.{re.escape(name)}\b", [code.co_filename for code in codes]):
+    for line in user_lines_matching(rf"\.{re.escape(name)}\b", [code.co_filename for code in codes]):
         for code in codes:
             if code.co_name != "__init__" and any(number == line.line for _, number in dis.findlinestarts(code)):
                 by_method.setdefault(code.co_name, []).append(line)
@@ -51,14 +51,14 @@ def _log_changed_buffers(
     model: TrainedModel, event: BufferChecksums, owners: dict[str, Any], values: list[list[int]]
 ) -> None:
     checksums = {name: checksum for name, (checksum,) in zip(owners, values)}
-    previous = _previous_checksums.get(model, {})
-    _previous_checksums[model] = checksums
+    previous = _previous_checksums.replace(model, checksums) or {}
+    lines = _update_lines.setdefault(model, {})
     for name in [name for name in checksums if previous.get(name, checksums[name]) != checksums[name]][:_MAX_BUFFERS]:
-        if (model, name) not in _update_lines:
-            _update_lines[model, name] = _line_that_updates(owners[name], name.rpartition(".")[2])
-        if _update_lines[model, name]:
+        if name not in lines:
+            lines[name] = _line_that_updates(owners[name], name.rpartition(".")[2])
+        if lines[name]:
             event.checksums[name] = checksums[name]
-            event.updated_at[name] = _update_lines[model, name]
+            event.updated_at[name] = lines[name]
     if event.checksums:
         log_measurement(event)
 

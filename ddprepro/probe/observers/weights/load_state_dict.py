@@ -15,9 +15,7 @@ _loaded_at: ObjectMap[Frame | None] = ObjectMap()
 
 def take_load_line(owner: Any) -> Frame | None:
     """Return the line of the latest load into a TrainedModel or an optimizer, if there was one since the last call."""
-    line = _loaded_at.get(owner)
-    _loaded_at.set(owner, None)
-    return line
+    return _loaded_at.replace(owner, None)
 
 
 def _after_module_load(_: Any, module: Any, *__: Any, **___: Any) -> None:

@@ -7,12 +7,12 @@ import zlib
 from typing import Any, NamedTuple
 
 from ...checksums import is_readable, packed_checksums, sum_of_bits
-from ...probe_state import probe_state
 from ...protocol import StepInputs
 from ...safe_introspection import attribute, optimizer_parameters
 from .. import step_counters
 from ..collectives import user_collectives
 from ..training import deferred_reads
+from ..training.object_origins import ObjectMap
 from ..training.trained_models import TrainedModel
 from . import fsdp_grad_clipping, gradient_sync, hyperparameters, load_state_dict
 
@@ -26,21 +26,21 @@ class _BeforeStep(NamedTuple):
     state_tensors: list[tuple[str, Any]]
 
 
-_before_step: dict[TrainedModel, _BeforeStep] = probe_state.container(dict)
-_version_sums: dict[TrainedModel, int] = probe_state.container(dict)
+_before_step: ObjectMap[_BeforeStep | None] = ObjectMap()  # by model
+_version_sums: ObjectMap[int] = ObjectMap()  # by model
 
 
 def checksum_before_step(model: TrainedModel, optimizer: Any, parameters: list[Any]) -> None:
-    before = _before_step[model] = _BeforeStep(model.steps + 1, list(map(sum_of_bits, parameters)), {}, [])
+    numbers: dict[str, int] = {}
+    tensors = []
     for parameter in parameters:
         state = attribute(optimizer, "state", {}).get(parameter)
         for key, value in state.items() if type(state) is dict else ():
             if type(value) in (int, float, bool):
-                before.state_numbers[str(key)] = before.state_numbers.get(str(key), 0) + zlib.crc32(
-                    repr(value).encode()
-                )
+                numbers[str(key)] = numbers.get(str(key), 0) + zlib.crc32(repr(value).encode())
             elif is_readable(value):
-                before.state_tensors.append((str(key), sum_of_bits(value)))
+                tensors.append((str(key), sum_of_bits(value)))
+    _before_step.set(model, _BeforeStep(model.steps + 1, list(map(sum_of_bits, parameters)), numbers, tensors))
 
 
 def _gradient_checksum(parameter: Any) -> Any | None:
@@ -53,8 +53,7 @@ def _gradient_checksum(parameter: Any) -> Any | None:
 def _describe_step(model: TrainedModel, optimizer: Any, parameters: list[Any]) -> StepInputs:
     """Return the facts about the step that need no read of the device."""
     version_sum = sum(parameter._version for parameter in parameters)
-    writes = version_sum - _version_sums.get(model, version_sum)
-    _version_sums[model] = version_sum
+    previous_sum = _version_sums.replace(model, version_sum)
     return StepInputs(
         "",
         hyperparameters.current_values(optimizer),
@@ -64,7 +63,7 @@ def _describe_step(model: TrainedModel, optimizer: Any, parameters: list[Any]) -
         shares_weights=any(base.__name__ == "ZeroRedundancyOptimizer" for base in type(optimizer).__mro__),
         crosses=user_collectives.may_see_other_ranks(parameters),
         transfers=user_collectives.state.has_point_to_point,
-        writes=writes,
+        writes=0 if previous_sum is None else version_sum - previous_sum,
         exchanges=user_collectives.take_weight_collectives(model, parameters),
         loaded_weights=load_state_dict.take_load_line(model),
         loaded_state=load_state_dict.take_load_line(optimizer),
@@ -78,7 +77,7 @@ def request_inputs(model: TrainedModel, optimizer: Any, parameters: list[Any]) -
     """
     inputs = _describe_step(model, optimizer, parameters)
     fsdp_grad_clipping.request_factor(model, inputs)
-    before = _before_step.pop(model, None)
+    before = _before_step.replace(model, None)
     if not before or before.step != model.steps or len(before.weights) != len(parameters):
         before = _BeforeStep(model.steps, [], {}, [])
     _, weights, state, state_tensors = before
