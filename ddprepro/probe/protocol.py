@@ -42,11 +42,8 @@ class Frame:
 
     @property
     def location(self) -> str:
-        return (
-            f"{self.file}, line {self.line}"
-            if self.file.startswith(NOTEBOOK_CELL_PREFIX)
-            else f"{self.file}:{self.line}"
-        )
+        separator = ", line " if self.file.startswith(NOTEBOOK_CELL_PREFIX) else ":"
+        return f"{self.file}{separator}{self.line}"
 
 
 class Event:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import sys
-import weakref
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from . import comm_counters, ddp_registry, device_reads, training_events
 from .checksums import has_data, sum_of_bits
@@ -31,17 +31,12 @@ class _OptimizerRecord:
     bypassed_ddp: bool = False
 
 
-class _State:
-    def __init__(self) -> None:
-        # The two lists also keep the records of optimizers and wrappers that have been freed.
-        self.records: list[_OptimizerRecord] = []
-        self.replicas: list[Replica] = []
-        self.record_of: weakref.WeakKeyDictionary[Any, _OptimizerRecord] = weakref.WeakKeyDictionary()
-        self.replica_of: weakref.WeakKeyDictionary[Any, Replica] = weakref.WeakKeyDictionary()
-        self.checksums_before_step: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
-
-
-_state = probe_state.section(_State)
+# The two lists also keep the records of optimizers and wrappers that have been freed.
+_records: list[_OptimizerRecord] = probe_state.container(list)
+_replicas: list[Replica] = probe_state.container(list)
+_record_of: WeakKeyDictionary[Any, _OptimizerRecord] = probe_state.container(WeakKeyDictionary)
+_replica_of: WeakKeyDictionary[Any, Replica] = probe_state.container(WeakKeyDictionary)
+_checksums_before_step: WeakKeyDictionary[Any, list[int]] = probe_state.container(WeakKeyDictionary)
 
 
 def _is_sharded(parameter: Any) -> bool:
@@ -90,20 +85,20 @@ def _replica_checksums(optimizer: Any) -> list[tuple[Replica, int]]:
     checksums = []
     for owner, ranks, parameters in models:
         if parameters and not any(map(_is_sharded, parameters)):
-            if owner not in _state.replica_of:
-                _state.replica_of[owner] = Replica(ranks, _numel(parameters))
-                _state.replicas.append(_state.replica_of[owner])
-            _state.replica_of[owner].may_differ |= owner is optimizer and counters.moves_tensors
-            checksums.append((_state.replica_of[owner], hash(tuple(_checksums(parameters)))))
+            if owner not in _replica_of:
+                _replica_of[owner] = Replica(ranks, _numel(parameters))
+                _replicas.append(_replica_of[owner])
+            _replica_of[owner].may_differ |= owner is optimizer and counters.moves_tensors
+            checksums.append((_replica_of[owner], hash(tuple(_checksums(parameters)))))
     return checksums
 
 
 def _before_step(optimizer: Any) -> None:
     if device_reads.is_capturing():
         return
-    _state.checksums_before_step[optimizer] = _checksums(_parameters(optimizer))
-    if optimizer in _state.record_of:
-        sent = counters.values_sent_before_last_backward - _state.record_of[optimizer].values_sent
+    _checksums_before_step[optimizer] = _checksums(_parameters(optimizer))
+    if optimizer in _record_of:
+        sent = counters.values_sent_before_last_backward - _record_of[optimizer].values_sent
         for replica, checksum in _replica_checksums(optimizer):  # Local SGD averages the weights between steps.
             replica.may_differ |= replica.steps > 0 and checksum != replica.checksum and sent >= replica.size
 
@@ -123,11 +118,11 @@ def _after_step(optimizer: Any, steps: int) -> None:
     publish("steps", steps)
     if device_reads.is_capturing():
         return
-    if optimizer not in _state.record_of:
-        _state.record_of[optimizer] = _OptimizerRecord()
-        _state.records.append(_state.record_of[optimizer])
-    record, parameters = _state.record_of[optimizer], _parameters(optimizer)
-    record.changed_weights |= _checksums(parameters) != _state.checksums_before_step[optimizer]
+    if optimizer not in _record_of:
+        _record_of[optimizer] = _OptimizerRecord()
+        _records.append(_record_of[optimizer])
+    record, parameters = _record_of[optimizer], _parameters(optimizer)
+    record.changed_weights |= _checksums(parameters) != _checksums_before_step[optimizer]
     trained = [parameter for parameter in parameters if parameter.grad is not None]
     if trained and record.backward_passes < counters.backward_passes:
         _record_gradients(record, trained)
@@ -135,7 +130,7 @@ def _after_step(optimizer: Any, steps: int) -> None:
     for replica, checksum in _replica_checksums(optimizer):
         replica.steps += 1
         replica.checksum = checksum
-    publish("learning", _summarise(_state.records))
+    publish("learning", _summarise(_records))
 
 
 def _summarise(records: list[_OptimizerRecord]) -> TrainingVerification:
@@ -145,15 +140,15 @@ def _summarise(records: list[_OptimizerRecord]) -> TrainingVerification:
         unmoved=not any(record.changed_weights for record in records),
         nan=any(record.has_nan for record in records),
         unshared=not is_reduced or any(record.bypassed_ddp and not record.reduced_manually for record in records),
-        replicas=_state.replicas,
+        replicas=_replicas,
     )
 
 
 def _forget_steps_before_ddp(_: ddp_registry.DdpInfo) -> None:
     """Forget what each rank trained alone, because the first DDP copies rank 0's weights over it."""
     if not counters.reducing_forwards:
-        _state.replicas.clear()
-        _state.replica_of.clear()
+        _replicas.clear()
+        _replica_of.clear()
 
 
 def install() -> None:

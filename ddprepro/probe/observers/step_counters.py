@@ -33,6 +33,8 @@ class _State:
         self.unreduced_at: stack_frames.Position | None = None  # the latest backward pass that issued no collective
         self.reductions = 0  # backward passes that issued a collective
         self.last_reduction = 0  # the number of the latest of these, among all backward passes
+        self.progress_at_last_snapshot = -1
+        self.is_idle = False  # The rank made no progress between the last two stack snapshots.
 
 
 state = probe_state.section(_State)
@@ -143,6 +145,8 @@ def _after_step(_: Any, steps: int) -> None:
 
 def _report_progress(progress: Progress) -> None:
     progress.moves = state.progress_events + state.collectives
+    state.is_idle = progress.moves == state.progress_at_last_snapshot
+    state.progress_at_last_snapshot = progress.moves
     progress.batches = state.counts[_EPOCH_BATCHES] or None
     progress.whole_pass = state.counts[_FULL_EPOCH_BATCHES] or None
     progress.exhausted = bool(state.counts[_EXHAUSTED])

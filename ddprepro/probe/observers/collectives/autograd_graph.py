@@ -41,11 +41,8 @@ class _Mark(NamedTuple):
     position: Frame | None
 
 
-class _State:
-    activations_cross_ranks = False  # With no wrapper over those ranks, that is tensor parallelism.
-
-
-state = probe_state.section(_State)
+# At these call sites, activations cross ranks that no wrapper spans. That is tensor parallelism.
+tensor_parallel_sites: set[int] = probe_state.container(set)
 _searches_by_site: Counter[int] = probe_state.container(Counter)
 _marked_sites: set[int] = probe_state.container(set)  # since the last backward pass
 
@@ -170,7 +167,7 @@ def _report_dropped_gradient(mark: _Mark, path: list[Any]) -> None:
         use = None if is_ambiguous or _is_a_summed_loss(mark, path) else "reduced"
     is_reported = _searches_by_site[mark.site] > _MAX_SEARCHES_PER_SITE
     if use and not mark.is_data_parallel:
-        state.activations_cross_ranks = True
+        tensor_parallel_sites.add(mark.site)
     elif use and not is_reported and (use == "gathered" or not _is_multiplied_by_group_size(mark, path)):
         _searches_by_site[mark.site] = _MAX_SEARCHES_PER_SITE + 1
         log_measurement(GradientDropped(use, mark.group_size, mark.position, stack_frames.user_frame()))

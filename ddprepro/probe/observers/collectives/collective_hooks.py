@@ -40,14 +40,10 @@ def _log_collective(log: GroupLog, name: str, inputs: list[Any], outputs: list[A
         for tensor in outputs if name in SIZED_BY_OUTPUTS else inputs:
             size += tensor.numel() * tensor.element_size()
     site = log.write(frame, name, first_tensor.dtype, first_tensor.shape, size, reduce, root)
-    if (
-        site
-        and site.torch_call in DDP_AND_FSDP_CALLS
-        and (trained_models.wrapped_models or site.torch_call != "backward")
-    ):
-        if site.torch_call == "backward" and non_finite.state.is_checking_gradients:
+    if site and site.torch_call == "backward" and trained_models.wrapped_models:
+        if non_finite.state.is_checking_gradients:
             call_safely(non_finite.on_gradient_bucket, first_tensor)
-    elif site:
+    elif site and (site.torch_call == "backward" or site.torch_call not in DDP_AND_FSDP_CALLS):
         call_safely(user_collectives.on_collective, log, site, name, first_tensor, reduce)
 
 

@@ -26,6 +26,7 @@ _REDUCING_OPERATIONS = ("all_reduce", "reduce", "reduce_scatter")
 
 class _State:
     log: RankLog | None = None
+    job = ""  # It keeps apart the jobs that one command runs side by side, and is the same on every node.
     uncaught_error: type[BaseException] | None = None
 
 
@@ -63,6 +64,7 @@ class RankLog:
     def __init__(self, rank: int, world_size: int, job: str) -> None:
         self.rank, self.world_size, self._job = rank, world_size, job
         self._stem = event_log.scratch_file(f"{rank}.{os.getpid()}")
+        self._log_name = functools.partial(event_log.append_json, f"{self._stem}.names")
         self.sites = CallSiteTable(self._log_name)
         self._groups_by_members: Counter[tuple[int, ...]] = Counter()
         self._rings: list[RingBuffer] = []
@@ -71,9 +73,6 @@ class RankLog:
             if not os.path.exists(f"/proc/{path.split('.')[-2]}"):
                 _remove_files(path[: -len(".names")])
         self.new_group_calls = GroupLog(self, NEW_GROUP, [])
-
-    def _log_name(self, description: object) -> None:
-        event_log.append_json(f"{self._stem}.names", description)
 
     def add_group(self, members: list[int]) -> GroupLog:
         """Name a group by counting those with the same members. torch's names differ once a rank has an extra group."""

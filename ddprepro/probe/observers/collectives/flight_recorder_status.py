@@ -11,18 +11,10 @@ import pickle
 from typing import Any, Iterator
 
 from ... import patch_table, stack_snapshots
-from ...probe_state import probe_state
 from ...protocol import Progress
 from .. import step_counters
 from . import process_groups
 from .ddp_before_2_14 import sequence_number
-
-
-class _State:
-    progress_at_last_snapshot = -1
-
-
-_state = probe_state.section(_State)
 
 
 def _dump(backend: str) -> Any:
@@ -50,12 +42,9 @@ def _count_unfinished(group: Any) -> int:
 
 
 def _report_unfinished(progress: Progress) -> None:
-    events = step_counters.state.progress_events + step_counters.state.collectives
-    is_idle = events == _state.progress_at_last_snapshot
-    _state.progress_at_last_snapshot = events
     for group, log in process_groups.live_groups():
         if log.ring:
-            unfinished = min(log.ring.count, _count_unfinished(group)) if is_idle else 0
+            unfinished = min(log.ring.count, _count_unfinished(group)) if step_counters.state.is_idle else 0
             log.ring.write_first_unfinished(log.ring.count - unfinished + 1 if unfinished else 0)
             progress.unfinished += unfinished
 

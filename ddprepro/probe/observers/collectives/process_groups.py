@@ -15,15 +15,8 @@ from ...patch_table import C10D
 from ...patching import Patch
 from ...probe_state import probe_state
 from .. import step_counters
-from . import collective_log
-from .collective_log import GroupLog, RankLog
+from .collective_log import GroupLog, RankLog, on_uncaught_exception, state
 
-
-class _State:
-    job = ""  # It keeps apart the jobs that one command runs side by side, and is the same on every node.
-
-
-_state = probe_state.section(_State)
 logs_by_id: dict[int, GroupLog] = probe_state.container(dict)  # by the id of torch's ProcessGroup
 on_group_created: Callbacks[Callable[[Any, GroupLog], None]] = Callbacks()
 on_group_destroyed: Callbacks[Callable[[Any], None]] = Callbacks()
@@ -53,12 +46,12 @@ def _named_arguments(patch: Patch, args: Any, kwargs: Any) -> dict[str, Any]:
 def _before_init(*args: Any, **kwargs: Any) -> None:
     if sys.modules[C10D].is_initialized():
         return
-    if collective_log.state.log:
-        collective_log.state.log.discard()
-        collective_log.state.log = None
+    if state.log:
+        state.log.discard()
+        state.log = None
     arguments = _named_arguments(patch_table.INIT_PROCESS_GROUP, args, kwargs)
     url = arguments.get("init_method") or "env://"
-    _state.job = os.environ.get("MASTER_PORT", "") if url == "env://" else url.partition("?")[0].rpartition(":")[2]
+    state.job = os.environ.get("MASTER_PORT", "") if url == "env://" else url.partition("?")[0].rpartition(":")[2]
     given = {name: str(arguments.get(name, -1)) for name in ("rank", "world_size")}
     rank, world_size = (text if text.isdecimal() else os.environ.get(name.upper(), "") for name, text in given.items())
     if rank.isdecimal() and world_size.isdecimal():
@@ -68,7 +61,7 @@ def _before_init(*args: Any, **kwargs: Any) -> None:
 def _after_init(*_: Any, **__: Any) -> None:
     c10d = sys.modules[C10D]
     logs_by_id.clear()
-    collective_log.state.log = RankLog(c10d.get_rank(), c10d.get_world_size(), _state.job)
+    state.log = RankLog(c10d.get_rank(), c10d.get_world_size(), state.job)
     atexit.register(_before_destroy)
     _register_new_groups()
     for log in logs_by_id.values():
@@ -76,15 +69,14 @@ def _after_init(*_: Any, **__: Any) -> None:
 
 
 def _register_new_groups(*_: Any, **__: Any) -> None:
-    rank_log = collective_log.state.log
     for group, ranks in _ranks_by_group().items():
-        if rank_log and id(group) not in logs_by_id and hasattr(group, "size") and len(ranks) > 1:
-            logs_by_id[id(group)] = rank_log.add_group(sorted(ranks, key=ranks.__getitem__))
+        if state.log and id(group) not in logs_by_id and hasattr(group, "size") and len(ranks) > 1:
+            logs_by_id[id(group)] = state.log.add_group(sorted(ranks, key=ranks.__getitem__))
             on_group_created.notify(group, logs_by_id[id(group)])
 
 
 def _before_new_group(*args: Any, **kwargs: Any) -> None:
-    arguments, log = _named_arguments(patch_table.NEW_GROUP, args, kwargs), collective_log.state.log
+    arguments, log = _named_arguments(patch_table.NEW_GROUP, args, kwargs), state.log
     if not log or log.world_size == 1 or arguments.get("use_local_synchronization"):
         return
     ranks = range(log.world_size) if arguments.get("ranks") is None else arguments["ranks"]
@@ -103,13 +95,13 @@ def _before_destroy(group: Any = None) -> None:
 
 
 def _write_counters() -> None:
-    if collective_log.state.log:
-        collective_log.state.log.write_counters()
+    if state.log:
+        state.log.write_counters()
 
 
 def install() -> None:
     step_counters.on_change.add(_write_counters)
-    process_failures.on_exception.add(collective_log.on_uncaught_exception)
+    process_failures.on_exception.add(on_uncaught_exception)
     patch_table.INIT_PROCESS_GROUP.observe(_before_init, _after_init)
     patch_table.NEW_GROUP.observe(_before_new_group, _register_new_groups)
     patch_table.SPLIT_GROUP.observe(after=_register_new_groups)

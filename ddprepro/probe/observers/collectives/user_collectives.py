@@ -66,7 +66,7 @@ def on_collective(log: GroupLog, site: KnownSite, operation: str, tensor: Any, r
 
 def may_see_other_ranks(parameters: list[Any]) -> bool:
     """Return True if the activations of these parameters may have come from other ranks, as in tensor parallelism."""
-    has_crossed = state.activations_cross_ranks or autograd_graph.state.activations_cross_ranks
+    has_crossed = state.activations_cross_ranks or bool(autograd_graph.tensor_parallel_sites)
     return has_crossed and not state.local_parameter_ids.issuperset(map(id, parameters))
 
 

@@ -127,11 +127,8 @@ class DatasetContents:
                 self._search(part, depth + 1)
 
     def checksum(self) -> int:
-        return (
-            zlib.crc32(repr([self._scalars, *map(_evenly_spaced_entries, self._columns)]).encode())
-            if self._columns
-            else 0
-        )
+        entries = list(map(_evenly_spaced_entries, self._columns))
+        return zlib.crc32(repr([self._scalars, *entries]).encode()) if entries else 0
 
     def entries(self, indices: list[int]) -> list[int]:
         """Return a checksum of each sample's entry in the dataset's list of files. Augmentation does not change it."""

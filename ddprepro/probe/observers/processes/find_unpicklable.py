@@ -29,13 +29,16 @@ class ObjectNode:
     def __init__(self, value: Any, label: str, parent: ObjectNode | None) -> None:
         self.value, self.label, self.parent, self.problem = value, label, parent, ""
 
+    def ancestors(self) -> Iterator[ObjectNode]:
+        """Yield the objects that hold this one, innermost first."""
+        node = self.parent
+        while node:
+            yield node
+            node = node.parent
+
     @property
     def path(self) -> str:
-        labels, node = [self.label], self.parent
-        while node:
-            labels.append(node.label)
-            node = node.parent
-        return "".join(reversed(labels))
+        return "".join(node.label for node in reversed([self, *self.ancestors()]))
 
 
 def _direct_parts(value: Any) -> list[Any]:

@@ -43,12 +43,8 @@ def _is_user_defined(value: Any) -> bool:
 
 
 def _is_in_a_dataset(refused: ObjectNode) -> bool:
-    data, node = sys.modules.get("torch.utils.data"), refused.parent
-    while data and node:
-        if is_instance(node.value, data.Dataset):
-            return True
-        node = node.parent
-    return False
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and any(is_instance(node.value, data.Dataset) for node in refused.ancestors())
 
 
 def _library_holder(refused: ObjectNode) -> ObjectNode:
@@ -84,10 +80,8 @@ def _classify(refused: ObjectNode) -> UnpicklableKind:
 
 def _may_be_left_out(refused: ObjectNode, error: BaseException) -> bool:
     """Return True for an object that the user's `__getstate__` may have left out, and that the error does not name."""
-    node = refused.parent
-    while node and not has_custom_state(node.value):
-        node = node.parent
-    return node is not None and refused.problem != f"{type(error).__name__}: {error}"
+    is_in_custom_state = any(has_custom_state(node.value) for node in refused.ancestors())
+    return is_in_custom_state and refused.problem != f"{type(error).__name__}: {error}"
 
 
 def _on_pickling_error(error: BaseException, process: Any, *__: Any, **___: Any) -> None:

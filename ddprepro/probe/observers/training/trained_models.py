@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import weakref
@@ -78,11 +79,7 @@ class TrainedModel:
             self.is_check_due = training_events.state.needs_before_step = True
 
 
-class _State:
-    fsdp_models = 0
-
-
-_state = probe_state.section(_State)
+_fsdp_numbers = itertools.count(1)
 wrapped_models: dict[int, TrainedModel] = probe_state.container(dict)  # by the id of the owner, while it lives
 # By its number, each unwrapped model and the steps that the other models had taken at its first step.
 _unwrapped_models: dict[int, tuple[TrainedModel, dict[TrainedModel, int]]] = probe_state.container(dict)
@@ -131,10 +128,8 @@ def _add_fsdp_model(fsdp_state: Any, module: Any) -> TrainedModel | None:
         return None
     ranks = sorted(c10d.get_process_group_ranks(meshes[0].shard_process_group))
     size = len(ranks) * getattr(meshes[0], "replicate_mesh_size", 1)
-    _state.fsdp_models += 1
-    model_id = ModelId(
-        -_state.fsdp_models, c10d.get_rank(), [] if size == c10d.get_world_size() else ranks, size, "fsdp"
-    )
+    group = [] if size == c10d.get_world_size() else ranks
+    model_id = ModelId(-next(_fsdp_numbers), c10d.get_rank(), group, size, "fsdp")
     return _add_wrapped_model(TrainedModel(model_id, stack_frames.user_frame(), module))
 
 

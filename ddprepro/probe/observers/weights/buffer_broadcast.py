@@ -14,7 +14,6 @@ from ...patching import is_torch_at_least
 from ...probe_state import probe_state
 from ...protocol import BufferOverwritten, Frame
 from ...safe_introspection import direct_buffers, is_instance, named_modules, wrapped_module
-from ...wrapping import when_imported
 from ..training import ddp_forward, deferred_reads
 
 # gloo's thread holds a view of a single buffer for a moment after its broadcast. That looks like a graph's reference.
@@ -127,7 +126,9 @@ def _after_backward(*_: Any, **__: Any) -> None:
 
 def _on_repeated_forward(ddp: Any) -> None:
     """Add the patches only now, so that only a job with buffers and two forward passes in one step pays for them."""
-    if ddp.will_sync_module_buffers():
+    if not is_torch_at_least("2.12"):  # On an older torch, autograd notices the overwrite and raises an error.
+        ddp_forward.on_repeated_forward.remove(_on_repeated_forward)
+    elif ddp.will_sync_module_buffers():
         ddp_forward.on_repeated_forward.remove(_on_repeated_forward)
         _ddps_with_forward.add(id(ddp))
         time.sleep(_USUAL_SECONDS_UNTIL_RELEASE)  # The broadcast of the first forward pass was not observed.
@@ -135,12 +136,7 @@ def _on_repeated_forward(ddp: Any) -> None:
         patch_table.BACKWARD.observe(_before_backward, _after_backward)
 
 
-def _after_torch_import(_: Any) -> None:
-    if is_torch_at_least("2.12"):  # On an older torch, autograd notices the overwrite and raises an error.
-        ddp_forward.on_repeated_forward.add(_on_repeated_forward)
-
-
 def install() -> None:
     patch_table.DDP_SYNC_BUFFERS.require(__name__)
     patch_table.NORM_BASE.require(__name__)
-    when_imported("torch", _after_torch_import)
+    ddp_forward.on_repeated_forward.add(_on_repeated_forward)

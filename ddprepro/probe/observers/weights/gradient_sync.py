@@ -5,19 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from ... import ddp_registry, patch_table, stack_frames
-from ...probe_state import probe_state
 from ...protocol import Frame, UnreducedReason
 from ...safe_introspection import optimizer_parameters
 from .. import step_counters
 from ..training import checked_steps, ddp_forward, trained_models
 from ..training.trained_models import GradientSync, TrainedModel
 
-
-class _State:
-    no_sync_at: Frame | None = None
-
-
-_state = probe_state.section(_State)
+_no_sync_at: Frame | None = None
 
 
 def _unreduced_reason(sync: GradientSync) -> UnreducedReason | None:
@@ -73,7 +67,8 @@ def _awaits_first_reduction(ddp: Any) -> bool:
 
 
 def _before_no_sync(*_: Any) -> None:
-    _state.no_sync_at = stack_frames.user_frame()
+    global _no_sync_at
+    _no_sync_at = stack_frames.user_frame()
 
 
 def _on_training_forward(ddp: Any, model: TrainedModel | None) -> None:
@@ -83,7 +78,7 @@ def _on_training_forward(ddp: Any, model: TrainedModel | None) -> None:
         sync.is_sync_enabled = ddp.require_backward_grad_sync
         sync.backwards_at_forward = step_counters.state.counts[step_counters.BACKWARDS]
         if not sync.is_sync_enabled:
-            sync.no_sync_at = _state.no_sync_at or stack_frames.user_frame()
+            sync.no_sync_at = _no_sync_at or stack_frames.user_frame()
 
 
 def _after_step(model: TrainedModel, _: Any) -> None:

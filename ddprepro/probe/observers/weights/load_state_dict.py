@@ -10,12 +10,7 @@ from ...safe_introspection import named_parameters
 from ..training import trained_models
 from ..training.object_origins import ObjectMap
 
-_loaded_at: ObjectMap[Frame | None] = ObjectMap()
-
-
-def take_load_line(owner: Any) -> Frame | None:
-    """Return the line of the latest load into a TrainedModel or an optimizer, if there was one since the last call."""
-    return _loaded_at.replace(owner, None)
+loaded_at: ObjectMap[Frame | None] = ObjectMap()  # by TrainedModel or optimizer, since the last checked step
 
 
 def _after_module_load(_: Any, module: Any, *__: Any, **___: Any) -> None:
@@ -23,11 +18,11 @@ def _after_module_load(_: Any, module: Any, *__: Any, **___: Any) -> None:
     loaded = set(map(id, named_parameters(module).values())) if models else set()
     for model in models:
         if not loaded.isdisjoint(map(id, model.parameters().values())):
-            _loaded_at.set(model, stack_frames.user_frame())
+            loaded_at.set(model, stack_frames.user_frame())
 
 
 def _after_optimizer_load(_: Any, optimizer: Any, *__: Any, **___: Any) -> None:
-    _loaded_at.set(optimizer, stack_frames.user_frame())
+    loaded_at.set(optimizer, stack_frames.user_frame())
 
 
 def install() -> None:

@@ -65,8 +65,8 @@ def _describe_step(model: TrainedModel, optimizer: Any, parameters: list[Any]) -
         transfers=user_collectives.state.has_point_to_point,
         writes=0 if previous_sum is None else version_sum - previous_sum,
         exchanges=user_collectives.take_weight_collectives(model, parameters),
-        loaded_weights=load_state_dict.take_load_line(model),
-        loaded_state=load_state_dict.take_load_line(optimizer),
+        loaded_weights=load_state_dict.loaded_at.replace(model, None),
+        loaded_state=load_state_dict.loaded_at.replace(optimizer, None),
     )
 
 

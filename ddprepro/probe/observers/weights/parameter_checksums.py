@@ -97,10 +97,9 @@ def _sum_and_values(parameter: Any, count: int) -> Any:
 
 def _store(model: TrainedModel, event: WeightChecksums) -> None:
     """Log the steps of the exponential schedule and the requested ones. Of the others, keep only the last two."""
-    is_only_periodic = (
-        event.step % checked_steps.interval_at(event.step) and not event.step % checked_steps.MAX_INTERVAL
-    )
-    if is_only_periodic or not log_measurement(event):
+    is_periodic = event.step % checked_steps.MAX_INTERVAL == 0
+    is_exponential = event.step % checked_steps.interval_at(event.step) == 0
+    if (is_periodic and not is_exponential) or not log_measurement(event):
         _state.latest[model] = [*_state.latest.get(model, [])[-1:], with_pid_and_time(event)]
         publish("latest", [line for lines in _state.latest.values() for line in lines])
 
