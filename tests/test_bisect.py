@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -20,7 +21,7 @@ from ddprepro.reproduce.bisection.binary_search import bisect_releases
 from ddprepro.reproduce.bisection.broken_script import BisectedScript
 from ddprepro.reproduce.interpreters.environment_cache import stored_environments, use_environment
 from ddprepro.reproduce.interpreters.extra_packages import parse_extras
-from ddprepro.reproduce.interpreters.inspection import Interpreter
+from ddprepro.reproduce.interpreters.inspection import Interpreter, inspect_interpreter
 from ddprepro.reproduce.interpreters.release_range import ReleaseRange, releases_in
 from ddprepro.reproduce.options import RunOptions
 
@@ -232,6 +233,37 @@ def test_device_cuda_skips_a_torch_that_cannot_use_the_gpus(monkeypatch, tmp_pat
     case = find_case(str(write_case(tmp_path / "case")))
     trial = BisectedScript(case, RunOptions(device="cuda")).run("1.8.1", "python", tmp_path / "logs")
     assert trial.behaviour is None and "torch 1.9" in trial.seen
+
+
+TORCH_WITH_A_FAILING_GPU = """\
+import sys, warnings
+from unittest.mock import Mock
+__version__ = "2.4.0"
+version = Mock(cuda="12.1")
+distributed = sys.modules["torch.distributed"] = Mock()
+ones = Mock(side_effect=RuntimeError({error!r}))
+cuda = Mock(device_count=lambda: 1, get_device_capability=lambda index: (12, 0))
+cuda.is_available = lambda: warnings.warn({warning!r}) if {warning!r} else True
+"""
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("warning", "error", "needs_another_torch"),
+    [
+        ("The NVIDIA driver on your system is too old", "", True),
+        ("Found no NVIDIA driver", "", False),
+        ("", "no kernel image is available", True),
+        ("", "out of memory", False),
+    ],
+)
+def test_a_flag_says_whether_a_gpu_needs_another_torch(warning, error, needs_another_torch, monkeypatch, tmp_path):
+    (tmp_path / "torch.py").write_text(TORCH_WITH_A_FAILING_GPU.format(warning=warning, error=error))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    interpreter = inspect_interpreter(sys.executable, [])
+    assert (interpreter.torch, interpreter.gpus) == ("2.4.0", {})
+    assert replace(interpreter, gpu_problem="other words").gpu_needs_another_torch == needs_another_torch
+    assert not inspect_interpreter(sys.executable, [], hide_gpus=True).gpu_needs_another_torch
 
 
 @pytest.mark.parametrize(

@@ -20,36 +20,38 @@ _ATTRIBUTE_COMPUTE_MODE = 20
 _MODE_EXCLUSIVE_PROCESS = 3
 
 
-def _find_working_gpus(torch: Any) -> tuple[dict[int, str], str]:
+def _find_working_gpus(torch: Any) -> tuple[dict[int, str], str, bool]:
     """Run a small CUDA kernel on each GPU.
 
-    Return the names of the GPUs that work, by index, and the reason why a GPU is unusable ("" if all of them work).
-    Reports store the reason, and `Interpreter.gpu_needs_another_torch` matches its first words.
+    Return the names of the GPUs that work, by index; the reason why a GPU is unusable ("" if all of them work); and
+    whether the reason is that this build of torch does not support the GPU or its driver.
     """
     if not (torch.version.cuda or getattr(torch.version, "hip", None)):
-        return {}, "this is a CPU build of torch"
+        return {}, "this is a CPU build of torch", False
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         available = torch.cuda.is_available()
     if not available:
         warning_text = " ".join(str(warning.message) for warning in caught)
         if "too old" in warning_text or "insufficient" in warning_text:
-            return {}, f"the NVIDIA driver is too old for this torch's CUDA {torch.version.cuda}"
+            return {}, f"the NVIDIA driver is too old for this torch's CUDA {torch.version.cuda}", True
         if not warning_text or "no NVIDIA driver" in warning_text:
-            return {}, "none is visible"
-        return {}, warning_text.partition("\n")[0][:200]
+            return {}, "none is visible", False
+        return {}, warning_text.partition("\n")[0][:200], False
     working = {}
     problem = ""
+    lacks_kernels = False
     for index in range(torch.cuda.device_count()):
         try:
             (torch.ones(1, device=f"cuda:{index}") + 1).item()
             working[index] = torch.cuda.get_device_name(index)
         except Exception as error:
             problem = f"GPU {index} fails: " + str(error).partition("\n")[0]
-            if "no kernel image" in problem:
+            lacks_kernels = "no kernel image" in problem
+            if lacks_kernels:
                 major, minor = torch.cuda.get_device_capability(index)
                 problem = f"this torch has no kernels for GPU {index}'s architecture, sm_{major}{minor}"
-    return working, problem
+    return working, problem, lacks_kernels
 
 
 def _is_in_exclusive_mode(index: int) -> bool:
@@ -74,7 +76,7 @@ def _describe_interpreter(modules: list[str]) -> dict[str, Any]:
         return {"problem": f"cannot import torch ({type(error).__name__}: {error})"}
     if not dist.is_available():
         return {"problem": f"has torch {version}, built without torch.distributed"}
-    gpus, gpu_problem = _find_working_gpus(torch)
+    gpus, gpu_problem, gpu_needs_another_torch = _find_working_gpus(torch)
     return {
         "python": platform.python_version(),
         "torch": version,
@@ -82,6 +84,7 @@ def _describe_interpreter(modules: list[str]) -> dict[str, Any]:
         "gpus": gpus,
         "exclusive_gpus": [index for index in gpus if _is_in_exclusive_mode(index)],
         "gpu_problem": gpu_problem,
+        "gpu_needs_another_torch": gpu_needs_another_torch,
         "modules": [name for name in modules if importlib.util.find_spec(name.partition(".")[0])],
     }
 

@@ -33,11 +33,7 @@ class Interpreter:
     modules: list[str]
     gpus_hidden: bool = False
     exclusive_gpus: list[str] = field(default_factory=list)  # the GPUs in exclusive-process compute mode
-
-    @property
-    def gpu_needs_another_torch(self) -> bool:
-        """True if a GPU is present, but this build of torch does not support it or its driver."""
-        return self.gpu_problem.startswith(("this torch has no kernels", "the NVIDIA driver is too old"))
+    gpu_needs_another_torch: bool = False  # True if this build of torch does not support a GPU or its driver
 
 
 def locate_python(path: str | None) -> str:
@@ -82,5 +78,5 @@ def inspect_interpreter(executable: str, cases: Iterable[Case], *, hide_gpus: bo
     description["gpus"] = {ids[index]: name for index, name in description["gpus"].items()}
     description["exclusive_gpus"] = [ids[str(index)] for index in description["exclusive_gpus"]]
     if hide_gpus:
-        description["gpu_problem"] = "--device cpu was given"
+        description.update(gpu_problem="--device cpu was given", gpu_needs_another_torch=False)
     return Interpreter(executable=executable, gpus_hidden=hide_gpus, **description)
