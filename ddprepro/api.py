@@ -89,15 +89,15 @@ def run(
     from ddprepro.reproduce.nodes.topology import Topology
     from ddprepro.reproduce.options import RunOptions
     from ddprepro.reproduce.progress_listener import Listener
-    from ddprepro.reproduce.run_commands import TorchTarget, run_cases
+    from ddprepro.reproduce.run_commands import run_cases, select_torch
 
     names = None if cases is None else _strings(cases)
     selected = choose_cases(names, _strings(tags), _strings(exclude), _path(cases_dir))
     extras = parse_extras(_strings(packages))
-    target = TorchTarget.parse(torch, None if python is None else os.fspath(python), nnodes, extras)
     options = RunOptions(gpus, device, strict, timeout, jobs, cold, nnodes, _path(log_dir), shard, extras)
+    options = select_torch(options, torch, None if python is None else os.fspath(python))
     topology = Topology.parse(nnodes, node_rank, rdzv_endpoint, rdzv_timeout)
-    return run_cases(selected, target, topology, options, listener or Listener())
+    return run_cases(selected, topology, options, listener or Listener())
 
 
 def _analyser(ignore: StrOrPaths, strict: bool, cases_dir: StrOrPath | None) -> Callable[[Recording], CheckReport]:

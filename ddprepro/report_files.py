@@ -127,9 +127,7 @@ class ReportFile:
                 descriptor = self._standard_descriptor()
                 with open(descriptor or self._path, "w", encoding="utf-8", closefd=not descriptor) as stream:
                     stream.write(text)
-            elif (
-                problem := self._why_not_replaceable()
-            ):  # the job, or another program, has written there in the meantime
+            elif problem := self._why_not_replaceable():  # the job, or another program, has written there since
                 fallback = self._path.with_name(f"ddprepro-{os.urandom(4).hex()}{self._path.suffix}")
                 files.replace_file(fallback, text, self._private)
                 raise UsageError(f"{self._option} now {problem}, so the report was written to {fallback}")

@@ -1,4 +1,4 @@
-"""Tests of the record of placement each case has been run. The GPU reports here are invented, and stay in tmp_path."""
+"""Tests of the record of where each case has been run. The GPU reports here are invented, and stay in tmp_path."""
 
 import json
 

@@ -168,5 +168,5 @@ def test_version_and_completion(ddprepro):
 
 
 def test_the_harness_never_imports_torch():
-    code = "import sys, ddprepro.reproduce.flow, ddprepro.check.analysis; sys.exit('torch' in sys.modules)"
+    code = "import sys, ddprepro.reproduce.run_commands, ddprepro.check.analysis; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

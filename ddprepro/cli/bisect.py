@@ -13,11 +13,11 @@ from ddprepro.masking import Masker
 from ddprepro.report_files import STDOUT, ReportFile, paths_in
 
 
-def _case_or_command(words: list[str]) -> tuple[str | None, list[str]]:
-    """Return a case or a command. Only "--" tells them apart, and the parser drops it, so sys.argv is read."""
+def _case_or_command(words: list[str]) -> tuple[str, list[str]]:
+    """Return (case, command), one of them empty. Only "--" tells them apart, and only sys.argv still has it."""
     command = sys.argv[sys.argv.index("--") + 1 :] if "--" in sys.argv else []
     if command and command == words:
-        return None, command
+        return "", command
     if len(words) == 1 and not command:
         return words[0], []
     raise UsageError("give one case, or a command after --, as in: ddprepro bisect --torch A..B -- python train.py")
@@ -57,12 +57,11 @@ def bisect(
         raise UsageError("--cases-dir, --gpus and --device apply only to a case; leave them out for a command")
     span = ReleaseRange.parse(torch)
     report_file = ReportFile("json", json, paths_in(command), private=True) if json is not None else None
-    run_options = RunOptions(gpus, device.value, timeout=timeout, log_dir=log_dir, extras=parse_extras(packages or ()))
-    subject = (
-        BisectedCommand(command, timeout) if case is None else BisectedScript(find_case(case, cases_dir), run_options)
-    )
+    extras = parse_extras(packages or ())
+    run_options = RunOptions(gpus, device.value, timeout=timeout, log_dir=log_dir, extras=extras, drop_envs=drop_envs)
+    subject = BisectedCommand(command, timeout) if command else BisectedScript(find_case(case, cases_dir), run_options)
     display = BisectDisplay(on_stderr=json == STDOUT)
-    report = Bisection(subject, run_options, drop_envs, display).run(span)
+    report = Bisection(subject, run_options, display).run(span)
     report.command = shlex.join(Masker().command(["ddprepro", *sys.argv[1:]]))
     display.show_result(report)
     if report_file:

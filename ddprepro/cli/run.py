@@ -104,10 +104,12 @@ def matrix(
     selected = choose_cases(cases or None, tag or (), exclude or (), flags.cases_dir)
     extras = parse_extras(flags.packages or ())
     same_names = {name: getattr(flags, name) for name in ("strict", "timeout", "jobs", "log_dir", "shard")}
-    run_options = RunOptions(flags.gpus, flags.device.value, cold=True, extras=extras, **same_names)
+    run_options = RunOptions(
+        flags.gpus, flags.device.value, cold=True, extras=extras, drop_envs=drop_envs, **same_names
+    )
     destinations = _destinations(reports)
     display = RunDisplay(destinations.use_stdout, flags.verbose, brief=True)
-    report = run_matrix(selected, torch, drop_envs, run_options, display)
+    report = run_matrix(selected, torch, run_options, display)
     display.show_matrix(report)
     _write_and_exit(report, destinations)
 

@@ -15,7 +15,7 @@ from ddprepro.reproduce.interpreters.extra_packages import parse_extras
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.progress_listener import Listener
 from ddprepro.reproduce.results.model import Verdict
-from ddprepro.reproduce.run_commands import TorchTarget
+from ddprepro.reproduce.run_commands import select_torch
 from ddprepro.text import printable
 
 _SESSION = pytest.StashKey[CaseSession]()
@@ -79,9 +79,7 @@ class CasePlugin:
 
     def __init__(self, config: pytest.Config) -> None:
         option = config.option
-        extras = parse_extras(option.ddprepro_with)
-        self._target = TorchTarget.parse(option.ddprepro_torch, option.ddprepro_python, nodes=1, extras=extras)
-        self._options = RunOptions(
+        options = RunOptions(
             ranks=option.ddprepro_gpus,
             device=option.ddprepro_device,
             strict=option.ddprepro_strict,
@@ -89,8 +87,9 @@ class CasePlugin:
             jobs=option.ddprepro_jobs,
             cold=option.ddprepro_cold,
             log_dir=Path(option.ddprepro_log_dir).resolve() if option.ddprepro_log_dir else None,
-            extras=extras,
+            extras=parse_extras(option.ddprepro_with),
         )
+        self._options = select_torch(options, option.ddprepro_torch, option.ddprepro_python)
         config.addinivalue_line("markers", "ddprepro: a case folder, collected by --ddprepro")
         if option.ddprepro_catalog and str(BUILT_IN_CATALOG) not in config.args:  # an xdist worker already has it
             config.args.append(str(BUILT_IN_CATALOG))
@@ -118,5 +117,5 @@ class CasePlugin:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         cases = [item.case for item in session.items if isinstance(item, CaseItem)]
-        session.config.stash[_SESSION] = CaseSession(cases, self._target, self._options, _NotePrinter())
+        session.config.stash[_SESSION] = CaseSession(cases, self._options, _NotePrinter())
         session.config.add_cleanup(session.config.stash[_SESSION].close)

@@ -52,9 +52,6 @@ class PeerNodes:
         """Share this node's state. Return how the script ended (None if it still runs) and every rank's state."""
         return ending, rank_states
 
-    def announce_kill(self, ending: Ending, rank_states: list[RankState]) -> None:
-        """Tell the other nodes that this node is about to kill the script."""
-
     def wait_for_others(self, stop: threading.Event) -> None:
         """Block until every node has read what its processes recorded."""
 
@@ -146,5 +143,5 @@ def _monitor(
         if ending:
             return ending, all_states
         if is_deadlock(all_states, limits.deadlock_after):
-            peers.announce_kill("deadlock", rank_states)
+            peers.exchange_state("deadlock", None, rank_states)  # tell the other nodes before the script is killed
             return "deadlock", all_states

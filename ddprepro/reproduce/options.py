@@ -21,6 +21,9 @@ class RunOptions:
     log_dir: Path | None = None
     shard: str | None = None
     extras: tuple[str, ...] = ()  # --with: packages to add to each environment that is built
+    drop_envs: bool = False
+    torch: str | None = None  # a version to build an environment for, or "affected"
+    python: str | None = None  # an interpreter that has torch; without it or `torch`, ddprepro's own is used
 
     def __post_init__(self) -> None:
         require_supported_world_size(self.ranks)

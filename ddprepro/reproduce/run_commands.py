@@ -2,14 +2,12 @@
 
 import contextlib
 import time
-from dataclasses import dataclass
+from dataclasses import replace
 
 from ddprepro import __version__
 from ddprepro.catalog.case import Case
 from ddprepro.errors import Interrupted, UsageError
-from ddprepro.reproduce.execution import PeerNodes
 from ddprepro.reproduce.interpreters.environment_cache import use_environment
-from ddprepro.reproduce.interpreters.extra_packages import Extras
 from ddprepro.reproduce.interpreters.inspection import locate_python
 from ddprepro.reproduce.interpreters.resolver import parse_version
 from ddprepro.reproduce.nodes.cluster import join_cluster
@@ -20,39 +18,27 @@ from ddprepro.reproduce.results.model import AFFECTED, CiShard, Environment, Mat
 from ddprepro.reproduce.scheduling.affected_torch import run_affected
 from ddprepro.reproduce.scheduling.ci_shards import parse_shard, take_shard
 from ddprepro.reproduce.scheduling.log_folder import LogFolder
+from ddprepro.reproduce.scheduling.script_runner import ScriptRunner
 from ddprepro.reproduce.scheduling.suite import prepare_interpreter, run_suite
 from ddprepro.reproduce.scheduling.time_estimates import case_cost
 
 
-@dataclass(frozen=True)
-class TorchTarget:
-    """The torch to run on, as chosen by --torch and --python.
-
-    `torch` is a version to build an environment for, or "affected". `python` is an interpreter that has torch. If both
-    are None, the cases run on the interpreter that runs ddprepro.
-    """
-
-    torch: str | None
-    python: str | None
-
-    @classmethod
-    def parse(cls, torch: str | None, python: str | None, nodes: int, extras: Extras) -> "TorchTarget":
-        if extras and torch is None:
-            raise UsageError("--with adds a package to an environment that --torch builds, so it needs --torch")
-        if torch is not None and torch.strip().lower() == AFFECTED:
-            torch = AFFECTED
-            if nodes > 1:
-                raise UsageError("--torch affected does not work with --nnodes; name one version")
-        elif torch is not None:
-            if python is not None:
-                raise UsageError("give --torch VERSION or --python, not both")
-            torch = parse_version(torch)
-        return cls(torch, None if python is None else locate_python(python))
+def select_torch(options: RunOptions, torch: str | None, python: str | None) -> RunOptions:
+    """Validate the values of --torch and --python, and return a copy of the options that includes them."""
+    if options.extras and torch is None:
+        raise UsageError("--with adds a package to an environment that --torch builds, so it needs --torch")
+    if torch is not None and torch.strip().lower() == AFFECTED:
+        torch = AFFECTED
+        if options.nodes > 1:
+            raise UsageError("--torch affected does not work with --nnodes; name one version")
+    elif torch is not None:
+        if python is not None:
+            raise UsageError("give --torch VERSION or --python, not both")
+        torch = parse_version(torch)
+    return replace(options, torch=torch, python=None if python is None else locate_python(python))
 
 
-def run_cases(
-    cases: list[Case], target: TorchTarget, topology: Topology | None, options: RunOptions, listener: Listener
-) -> RunReport:
+def run_cases(cases: list[Case], topology: Topology | None, options: RunOptions, listener: Listener) -> RunReport:
     """Run the cases, or one CI shard of them, as `run` and `run-all` do."""
     shard = None
     if options.shard is not None:
@@ -61,39 +47,28 @@ def run_cases(
         cases = take_shard(cases, [case_cost(case, options.cold) for case in cases], index, count)
     listener.starting()
     started = time.monotonic()
-    if target.torch == AFFECTED:
-        with LogFolder(options.log_dir) as logs:
-            report = run_affected(cases, target.python, options, logs, listener)
-            listener.finishing()
-    else:
-        report = _run_on_one_torch(cases, target, topology, options, listener)
+    with LogFolder(options.log_dir) as logs, contextlib.ExitStack() as stack:
+        runner = ScriptRunner(options, logs)
+        if options.torch == AFFECTED:
+            report = run_affected(cases, options, logs, listener)
+        else:
+            python = options.python
+            if options.torch:
+                python = stack.enter_context(use_environment(options.torch, listener.note, extras=options.extras))
+            interpreter = prepare_interpreter(python, cases, options)
+            if topology:
+                runner.peers = stack.enter_context(join_cluster(topology, interpreter, cases, options, listener.note))
+            report = run_suite(cases, interpreter, runner, listener)
+        listener.finishing()
+        runner.peers.sync_exit_status(report)
     listener.summary(report, time.monotonic() - started)
     report.ddprepro = __version__
     report.shard = shard
-    report.requested_torch = target.torch
+    report.requested_torch = options.torch
     return report
 
 
-def _run_on_one_torch(
-    cases: list[Case], target: TorchTarget, topology: Topology | None, options: RunOptions, listener: Listener
-) -> RunReport:
-    with LogFolder(options.log_dir) as logs, contextlib.ExitStack() as stack:
-        python = target.python
-        if target.torch:
-            python = stack.enter_context(use_environment(target.torch, listener.note, extras=options.extras))
-        interpreter = prepare_interpreter(python, cases, options)
-        peers = PeerNodes()
-        if topology:
-            peers = stack.enter_context(join_cluster(topology, interpreter, cases, options, listener.note))
-        report = run_suite(cases, interpreter, options, logs, listener, peers)
-        listener.finishing()
-        peers.sync_exit_status(report)
-    return report
-
-
-def run_matrix(
-    cases: list[Case], versions: list[str], drop_envs: bool, options: RunOptions, listener: Listener
-) -> MatrixReport:
+def run_matrix(cases: list[Case], versions: list[str], options: RunOptions, listener: Listener) -> MatrixReport:
     """Run the cases on each torch version, as `matrix` does. A cell is one case on one version."""
     versions = list(dict.fromkeys(map(parse_version, versions)))
     cells = [(version, case) for version in versions for case in cases]
@@ -107,33 +82,26 @@ def run_matrix(
         try:
             for version in dict.fromkeys(version for version, _ in cells):
                 version_cases = [case for cell_version, case in cells if cell_version == version]
-                _append_run(report.runs, version, version_cases, drop_envs, options, logs, listener)
+                _add_run(report.runs, version, version_cases, ScriptRunner(options, logs), listener)
         except Interrupted:
             report.interrupted = True
         listener.finishing()
     return report
 
 
-def _append_run(
-    runs: list[RunReport],
-    version: str,
-    cases: list[Case],
-    drop_envs: bool,
-    options: RunOptions,
-    logs: LogFolder,
-    listener: Listener,
-) -> None:
+def _add_run(runs: list[RunReport], version: str, cases: list[Case], runner: ScriptRunner, listener: Listener) -> None:
     """Run the cases on one torch version of a matrix, and append the report to `runs`.
 
     A placeholder is appended first, so that a version that cannot be built still has a column in the matrix.
     """
+    options = runner.options
     unbuilt = Environment.unbuilt(version, options.ranks)
     runs.append(RunReport(environment=unbuilt, cases=[], requested_torch=version, interrupted=True))
     try:
-        with use_environment(version, listener.note, drop_envs, options.extras) as python:
+        with use_environment(version, listener.note, options.drop_envs, options.extras) as python:
             interpreter = prepare_interpreter(python, cases, options)
             started = time.monotonic()
-            runs[-1] = run_suite(cases, interpreter, options, logs, listener, PeerNodes())
+            runs[-1] = run_suite(cases, interpreter, runner, listener)
             runs[-1].requested_torch = version
             listener.summary(runs[-1], time.monotonic() - started)
     except UsageError as error:

@@ -1,26 +1,14 @@
 """Prints the progress and the result of `ddprepro bisect`."""
 
-import sys
-
-from ddprepro.cli.printer import Printer
-from ddprepro.process.signals import ignore_interrupts, raise_on_interrupt
+from ddprepro.cli.screens.run import TerminalListener
 from ddprepro.reproduce.bisection.bisect_command import BisectListener
 from ddprepro.reproduce.bisection.report import BisectReport, ReleaseResult
 from ddprepro.reproduce.results.version_changes import other_differences
 from ddprepro.text import counted, one_line
 
 
-class BisectDisplay(BisectListener):
-    """Prints each release as it is tried. It also controls when Ctrl-C may interrupt the bisection."""
-
-    def __init__(self, on_stderr: bool) -> None:
-        self._printer = Printer(sys.stderr if on_stderr else sys.stdout)
-
-    def starting(self) -> None:
-        raise_on_interrupt()
-
-    def finishing(self) -> None:
-        ignore_interrupts()
+class BisectDisplay(TerminalListener, BisectListener):
+    """Prints each release as it is tried."""
 
     def note(self, text: str) -> None:
         self._printer.print((f"  {text}", "dim"))
@@ -29,9 +17,9 @@ class BisectDisplay(BisectListener):
         tries = 2 + (len(releases) - 2).bit_length()
         self._printer.print(f"{len(releases)} releases from {releases[0]} to {releases[-1]}: about {tries} to try")
 
-    def trying(self, release: str, others_in_question: int) -> None:
-        remaining = counted(others_in_question, "other candidate")
-        self._printer.print((f"torch {release}", "bold"), (f" ({remaining} left)", "dim"))
+    def trying(self, release: str, remaining: int) -> None:
+        candidates = counted(remaining, "other candidate")
+        self._printer.print((f"torch {release}", "bold"), (f" ({candidates} left)", "dim"))
 
     def tried(self, trial: ReleaseResult) -> None:
         if trial.behaviour:

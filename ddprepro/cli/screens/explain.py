@@ -9,7 +9,7 @@ from ddprepro.catalog.selection import CatalogItem, is_built_in
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_docs import rule_page
 from ddprepro.cli.printer import Printer
-from ddprepro.reproduce.results.stored_runs import describe_stored_runs, hardware_setups_for
+from ddprepro.reproduce.results.stored_runs import HardwareSetup, describe_stored_runs
 from ddprepro.text import printable
 
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
@@ -57,8 +57,8 @@ def _show_case(printer: Printer, case: Case) -> None:
         printer.print("\n", ("This case runs on the CPU only", "bold"), f": {case.record.why_cpu}")
     if is_built_in(case):
         printer.print("\n", ("Where this case has been run", "bold"))
-        for setting in hardware_setups_for(case):
-            printer.print(f"  {setting.value}: {describe_stored_runs(case, setting)}")
+        for setup in [HardwareSetup.CPU] if case.record.device == "cpu" else list(HardwareSetup):
+            printer.print(f"  {setup.value}: {describe_stored_runs(case, setup)}")
 
 
 def show_page(printer: Printer, subject: CatalogItem | Rule) -> None:

@@ -39,22 +39,29 @@ def _column_blocks(widths: list[int], screen: int | None) -> list[list[int]]:
     return blocks
 
 
-class RunDisplay(Listener):
-    """Prints each case as it finishes, with a progress bar on a terminal. It also controls when Ctrl-C works."""
+class TerminalListener(Listener):
+    """The base class of the listeners that print progress. It also controls when Ctrl-C may interrupt the work."""
 
-    def __init__(self, on_stderr: bool, verbose: bool = False, brief: bool = False, show_torch: bool = False) -> None:
-        """With `brief`, a case that passes gets only one line. With `show_torch`, each case shows its torch version."""
+    def __init__(self, on_stderr: bool) -> None:
         self._printer = Printer(sys.stderr if on_stderr else sys.stdout)
-        self._verbose = verbose
-        self._brief = brief and not verbose
-        self._show_torch = show_torch
-        self._progress: Progress | None = None
 
     def starting(self) -> None:
         raise_on_interrupt()
 
     def finishing(self) -> None:
         ignore_interrupts()
+
+
+class RunDisplay(TerminalListener):
+    """Prints each case as it finishes, with a progress bar on a terminal."""
+
+    def __init__(self, on_stderr: bool, verbose: bool = False, brief: bool = False, show_torch: bool = False) -> None:
+        """With `brief`, a case that passes gets only one line. With `show_torch`, each case shows its torch version."""
+        super().__init__(on_stderr)
+        self._verbose = verbose
+        self._brief = brief and not verbose
+        self._show_torch = show_torch
+        self._progress: Progress | None = None
 
     def note(self, text: str) -> None:
         self._printer.print((text, "dim"))
@@ -93,23 +100,12 @@ class RunDisplay(Listener):
     def case(self, case: CaseResult) -> None:
         if self._progress:  # the progress bar is removed, and then drawn again below the case
             self._progress.stop()
-        self._show_case(case)
-        if self._progress:
-            self._progress.start()
-
-    def _show_case(self, case: CaseResult) -> None:
         in_full = not self._brief or case.failed or any(script.warm_disagreement for script in case.scripts)
         if in_full:
             self._printer.print()
-        self._printer.print(
-            (f"{case.verdict.value:10}", _result_style(case.failed, case.verdict)),
-            (f"  {case.id}", "bold"),
-            f": {case.reason} ",
-            (
-                f"({result_text.placement_label(case, self._show_torch)}, {result_text.seconds_taken(case):.1f} s)",
-                "dim",
-            ),
-        )
+        verdict = f"{case.verdict.value:10}", _result_style(case.failed, case.verdict)
+        details = f"({result_text.placement_label(case, self._show_torch)}, {result_text.seconds_taken(case):.1f} s)"
+        self._printer.print(verdict, (f"  {case.id}", "bold"), f": {case.reason} ", (details, "dim"))
         for line in result_text.case_lines(case, all_commands=self._verbose) if in_full else ():
             if line.is_command:
                 self._printer.print_command(f"  {line.label}", line.text)
@@ -118,6 +114,8 @@ class RunDisplay(Listener):
         for script in case.scripts if self._verbose else ():
             for stderr_line in script.stderr_tail.splitlines():
                 self._printer.print((f"  {script.name} stderr | {stderr_line}", "dim"))
+        if self._progress:
+            self._progress.start()
 
     def summary(self, run: RunReport, seconds: float | None = None) -> None:
         self._printer.print()

@@ -40,7 +40,6 @@ class Bisection:
 
     subject: BisectedScript | BisectedCommand
     options: RunOptions
-    drop_envs: bool
     listener: BisectListener
     _has_built: bool = False
     _extras_failures: int = 0
@@ -55,7 +54,7 @@ class Bisection:
             return ReleaseResult(torch=release, seen=reason)
         with contextlib.ExitStack() as stack:
             try:
-                environment = use_environment(release, self.listener.note, self.drop_envs, self.options.extras)
+                environment = use_environment(release, self.listener.note, self.options.drop_envs, self.options.extras)
                 python = stack.enter_context(environment)
             except CacheNotWritable:
                 raise
@@ -73,7 +72,8 @@ class Bisection:
 
     def _run_twice(self, release: str, python: str, logs: LogFolder) -> ReleaseResult:
         """Run twice and require the same behaviour, because a flaky failure would mislead the search."""
-        stem, second_stem = logs.path / f"torch-{release}", logs.path / f"torch-{release}-again"
+        stem = logs.path / f"torch-{release}"
+        second_stem = logs.path / f"torch-{release}-again"
         try:
             trial = self.subject.run(release, python, stem)
             second = self.subject.run(release, python, second_stem) if trial.behaviour else trial
@@ -102,16 +102,14 @@ class Bisection:
                 self.listener.tried(report.runs[-1])
                 return report.runs[-1].behaviour
 
-            boundary = None
             try:
-                boundary = bisect_releases(report.releases, behaviour_on)
+                if boundary := bisect_releases(report.releases, behaviour_on):
+                    report.before, report.after = boundary
+                    start, end = map(report.releases.index, boundary)
+                    report.passed_over_between = report.releases[start + 1 : end]
             except Interrupted:
                 report.interrupted = True
             except UsageError as error:
                 report.error = str(error)
             self.listener.finishing()
-        if boundary:
-            report.before, report.after = boundary
-            start, end = map(report.releases.index, boundary)
-            report.passed_over_between = report.releases[start + 1 : end]
         return report

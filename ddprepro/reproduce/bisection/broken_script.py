@@ -10,12 +10,7 @@ from ddprepro.errors import UsageError
 from ddprepro.reproduce.bisection.report import ReleaseResult
 from ddprepro.reproduce.execution import PeerNodes, ScriptLimits, execute_script
 from ddprepro.reproduce.interpreters.inspection import inspect_interpreter
-from ddprepro.reproduce.launch.placement import (
-    missing_modules,
-    missing_on_this_machine,
-    missing_requirement,
-    place_ranks,
-)
+from ddprepro.reproduce.launch import placement
 from ddprepro.reproduce.launch.plan import LaunchPlan
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.scheduling.script_runner import deadlock_seconds
@@ -41,8 +36,8 @@ class BisectedScript:
         script = case.scripts[0]
         interpreter = inspect_interpreter(python, [case], hide_gpus=self.options.device == "cpu")
         plan = LaunchPlan.for_script(case, script, interpreter, self.options.ranks)
-        missing = missing_on_this_machine(case, script, plan.placement)
-        machine = place_ranks(interpreter, self.options.ranks)
+        missing = placement.missing_on_this_machine(case, script, plan.placement)
+        machine = placement.place_ranks(interpreter, self.options.ranks)
         lacks_gpu = self.options.device == "cuda" and not machine.gpus
         if missing or lacks_gpu:
             reason = f"{case.id} {missing.reason}" if missing else f"no GPU works: {machine.gpu_problem}"
@@ -50,9 +45,9 @@ class BisectedScript:
             if caused_by_release and (not missing or missing.fails_strict):
                 return ReleaseResult(torch=release, seen=reason)
             raise UsageError(reason)
-        if absent := missing_modules(script, interpreter):
+        if absent := placement.missing_modules(script, interpreter):
             raise UsageError(f"{case.id} needs the module {', '.join(absent)}; add its package with --with")
-        if missing := missing_requirement(case, script, interpreter, plan.placement):
+        if missing := placement.missing_requirement(case, script, interpreter, plan.placement):
             return ReleaseResult(torch=release, seen=f"the script {missing.reason}")
         limits = ScriptLimits(self.options.seconds_per_script, deadlock_seconds(case.record.expect), threading.Event())
         try:

@@ -1,18 +1,14 @@
 """The file formats of run reports. Each format is a module with a `render` function."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from ddprepro.errors import UsageError
 from ddprepro.report_files import ReportFile
 from ddprepro.reproduce.formats import as_json, junit, markdown
 from ddprepro.reproduce.results.model import AnyReport
 
-FORMATS: dict[str, Callable[[AnyReport], str]] = {
-    "json": as_json.render,
-    "junit": junit.render,
-    "markdown": markdown.render,
-}
+FORMATS = {"json": as_json.render, "junit": junit.render, "markdown": markdown.render}
 
 
 class ReportDestinations:

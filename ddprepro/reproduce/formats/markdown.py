@@ -3,14 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ddprepro.reproduce.formats.result_text import (
-    case_text,
-    comparison_groups,
-    comparison_title,
-    matrix_rows,
-    placement_label,
-    seconds_taken,
-)
+from ddprepro.reproduce.formats import result_text
 from ddprepro.reproduce.results.model import AnyReport, CaseResult, RunReport, Verdict
 from ddprepro.reproduce.results.version_changes import compare_versions
 from ddprepro.text import one_line, printable
@@ -27,43 +20,35 @@ def table(rows: Sequence[Sequence[str]]) -> str:
 
 
 def _case_section(case: CaseResult, suffix: str = "") -> str:
-    body = printable(case_text(case))
+    body = printable(result_text.case_text(case))
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", body)), default=0))
     return f"### {escape_markdown(case.id + suffix)}: {case.verdict.value}\n\n{fence}text\n{body}\n{fence}"
 
 
 def _run_summary(run: RunReport) -> str:
-    return escape_markdown(
-        f"{run.describe_environments()}: {run.summary()}" + (f". Error: {run.error}" if run.error else "")
-    )
+    error = f". Error: {run.error}" if run.error else ""
+    return escape_markdown(f"{run.describe_environments()}: {run.summary()}{error}")
 
 
 def matrix_sections(report: AnyReport, order: Sequence[str] = ()) -> list[str]:
     """Return the Markdown blocks of a matrix: its table, environments, skipped cells and failures."""
-    notes = dict.fromkeys(
+    rows = [[escape_markdown(cell) for cell in row] for row in result_text.matrix_rows(report, order)]
+    sections = [table(rows), "## Environments", "\n".join(f"- {_run_summary(run)}" for run in report.runs)]
+    cells = [(run.environment.torch, case) for run in report.runs for case in run.cases]
+    notes = {
         f"- {escape_markdown(case.id)}, {case.verdict.value}: {escape_markdown(case.reason)}"
-        for run in report.runs
-        for case in run.cases
+        for _, case in cells
         if case.verdict in (Verdict.SKIPPED, Verdict.UNAFFECTED)
-    )
-    return [
-        table([[escape_markdown(cell) for cell in row] for row in matrix_rows(report, order)]),
-        "## Environments",
-        "\n".join(f"- {_run_summary(run)}" for run in report.runs),
-        *(["## Skipped and unaffected cells", "\n".join(sorted(notes))] if notes else []),
-        *(
-            _case_section(case, f" on torch {run.environment.torch}")
-            for run in report.runs
-            for case in run.cases
-            if case.failed
-        ),
-    ]
+    }
+    if notes:
+        sections += ["## Skipped and unaffected cells", "\n".join(sorted(notes))]
+    return sections + [_case_section(case, f" on torch {torch}") for torch, case in cells if case.failed]
 
 
 def _comparison_sections(report: AnyReport) -> Iterator[str]:
     for comparison in compare_versions(report):
-        yield f"## {escape_markdown(comparison_title(comparison))}"
-        for heading, lines in comparison_groups(comparison).items():
+        yield f"## {escape_markdown(result_text.comparison_title(comparison))}"
+        for heading, lines in result_text.comparison_groups(comparison).items():
             yield f"{heading}:\n\n" + "\n".join(f"- {escape_markdown(line)}" for line in lines)
 
 
@@ -73,16 +58,9 @@ def render(report: AnyReport) -> str:
         for case in report.cases:
             verdict = f"**{case.verdict.value}**" if case.failed else case.verdict.value
             reason = case.reason + (f"; --strict: {case.strict_failure}" if case.strict_failure else "")
-            placement = placement_label(case, with_torch=bool(report.environments))
-            rows.append(
-                [
-                    escape_markdown(case.id),
-                    verdict,
-                    escape_markdown(reason),
-                    escape_markdown(placement),
-                    f"{seconds_taken(case):.1f}",
-                ]
-            )
+            placement = result_text.placement_label(case, with_torch=bool(report.environments))
+            seconds = f"{result_text.seconds_taken(case):.1f}"
+            rows.append([escape_markdown(case.id), verdict, *map(escape_markdown, (reason, placement)), seconds])
         sections = [_run_summary(report), table(rows), *map(_case_section, report.cases)]
     else:
         sections = [*matrix_sections(report), *_comparison_sections(report)]

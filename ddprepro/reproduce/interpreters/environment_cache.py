@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from ddprepro.catalog.versions import in_range, release_of
@@ -22,31 +21,19 @@ from ddprepro.reproduce.interpreters.resolver import TorchRelease, is_exact, new
 _FOLDER_NAME = re.compile(r"torch-(\d+(?:\.\d+)*)(?:\+([0-9a-f]{8}))?")
 
 
-@dataclass(frozen=True)
 class StoredEnvironment:
     """A virtual environment for one torch release in the cache folder. It may not have been built yet."""
 
-    version: str
-    extras_hash: str = ""  # identifies the --with packages; empty if there are none
-
-    @property
-    def folder(self) -> Path:
-        suffix = f"+{self.extras_hash}" if self.extras_hash else ""
-        return cache_folder() / "envs" / f"torch-{self.version}{suffix}"
-
-    @property
-    def python(self) -> Path:
-        return self.folder / "bin" / "python"
-
-    @property
-    def ready_marker(self) -> Path:
-        """The file that marks a finished build. It is written last and removed first, and lists the --with packages."""
-        return self.folder / "ddprepro-ready"
-
-    @property
-    def owner_marker(self) -> Path:
-        """The file that marks even an unfinished build as ddprepro's. It is written first and removed last."""
-        return self.folder / "ddprepro-environment"
+    def __init__(self, version: str, extras_hash: str) -> None:
+        self.version = version
+        self.extras_hash = extras_hash  # identifies the --with packages; empty if there are none
+        suffix = f"+{extras_hash}" if extras_hash else ""
+        self.folder = cache_folder() / "envs" / f"torch-{version}{suffix}"
+        self.python = self.folder / "bin" / "python"
+        # This file marks a finished build. It is written last and removed first, and lists the --with packages.
+        self.ready_marker = self.folder / "ddprepro-ready"
+        # This file marks even an unfinished build as ddprepro's. It is written first and removed last.
+        self.owner_marker = self.folder / "ddprepro-environment"
 
     @property
     def is_owned(self) -> bool:
@@ -129,13 +116,7 @@ def environments_to_remove(requests: list[str]) -> list[StoredEnvironment]:
         if not matching and request != "all":
             raise UsageError(f"no environment for torch {request} has been built; 'ddprepro env' lists them")
         chosen += [env for env in matching if request != "latest" or env.version == matching[-1].version]
-    return list(dict.fromkeys(chosen))
-
-
-def _ready_environments(specifier: str, extras_hash: str) -> list[StoredEnvironment]:
-    """Return the finished environments that match a version specifier and have these --with packages."""
-    ready = [env for env in stored_environments() if env.is_ready and env.extras_hash == extras_hash]
-    return [env for env in ready if in_range(env.version, specifier)]
+    return list({environment.folder: environment for environment in chosen}.values())
 
 
 def newest_available(specifier: str, notify: uv.Notify, extras_hash: str = "") -> TorchRelease | None:
@@ -143,7 +124,8 @@ def newest_available(specifier: str, notify: uv.Notify, extras_hash: str = "") -
     try:
         return newest_release(specifier)
     except uv.NoNetwork:
-        if not (ready := _ready_environments(specifier, extras_hash)):
+        matching = [env for env in stored_environments() if in_range(env.version, specifier)]
+        if not (ready := [env for env in matching if env.is_ready and env.extras_hash == extras_hash]):
             raise
         notify(f"The package index cannot be reached. Using torch {ready[-1].version}, which is already built.")
         return TorchRelease(ready[-1].version, [python_version_of(ready[-1].python)])
@@ -153,16 +135,6 @@ def _require_release(request: str, notify: uv.Notify, extras_hash: str) -> Torch
     if release := newest_available(to_specifier(request), notify, extras_hash):
         return release
     raise UsageError(f"the package index has no torch {request} for this platform")
-
-
-def _choose_environment(
-    request: str, extras_hash: str, notify: uv.Notify
-) -> tuple[StoredEnvironment, TorchRelease | None]:
-    """Return the environment for a request, and its release if the package index had to be queried."""
-    if is_exact(request) and (ready := _ready_environments(to_specifier(request), extras_hash)):
-        return ready[-1], None
-    release = _require_release(request, notify, extras_hash)
-    return StoredEnvironment(release.version, extras_hash), release
 
 
 def _ensure_built(
@@ -199,7 +171,11 @@ def use_environment(request: str, notify: uv.Notify, drop: bool = False, extras:
 
     With `drop`, the environment is removed afterwards if this call built it.
     """
-    environment, release = _choose_environment(request, hash_extras(extras), notify)
+    environment = StoredEnvironment(request, hash_extras(extras))
+    release = None
+    if not (is_exact(request) and environment.is_ready):  # otherwise the package index need not be queried
+        release = _require_release(request, notify, environment.extras_hash)
+        environment = StoredEnvironment(release.version, environment.extras_hash)
     was_built_here = False
     try:
         with contextlib.ExitStack() as stack:

@@ -41,18 +41,12 @@ def parse_extras(values: Iterable[str]) -> Extras:
     return tuple(sorted(set(map(_requirement_line, values))))
 
 
-def _dependency_files(line: str) -> list[Path]:
-    """Return the files in which a project's folder declares its dependencies."""
-    if not line.startswith("-e "):
-        return []
-    folder = Path(unquote(line.removeprefix("-e file://").partition("[")[0]))
-    return sorted(path for pattern in _DEPENDENCY_FILES for path in folder.glob(pattern) if path.is_file())
-
-
 def hash_extras(extras: Extras) -> str:
     """Return a hash that identifies an environment's --with packages. It changes with a project's dependencies."""
     digest = hashlib.sha256("\n".join(extras).encode())
     for line in extras:
-        for path in _dependency_files(line):
-            digest.update(path.read_bytes())
+        if line.startswith("-e "):  # a project's folder
+            folder = Path(unquote(line.removeprefix("-e file://").partition("[")[0]))
+            paths = sorted(path for pattern in _DEPENDENCY_FILES for path in folder.glob(pattern) if path.is_file())
+            digest.update(b"".join(path.read_bytes() for path in paths))
     return digest.hexdigest()[:8] if extras else ""

@@ -22,6 +22,7 @@ class Placement:
     backend: str
     exclusive: bool = False  # True if one of the GPUs is in exclusive-process compute mode
     gpu_problem: str = ""
+    gpus_need_a_newer_torch: bool = False
 
     @property
     def world_size(self) -> int:
@@ -30,14 +31,6 @@ class Placement:
     @property
     def device(self) -> str:
         return "cuda" if self.gpus else "cpu"
-
-    @property
-    def gpu_per_rank(self) -> bool:
-        return len(self.gpus) >= self.local_ranks
-
-    @property
-    def gpus_need_a_newer_torch(self) -> bool:
-        return self.gpu_problem == _OLD_DDP_PROBLEM
 
 
 @dataclass(frozen=True)
@@ -57,7 +50,7 @@ def place_ranks(interpreter: Interpreter, local_ranks: int, nodes: int = 1, case
     if exclusive and len(gpus) < local_ranks:
         return Placement(local_ranks, nodes, [], "gloo", gpu_problem=_EXCLUSIVE_GPU_PROBLEM)
     if len(gpus) > 1 and in_range(interpreter.torch, "<1.9"):
-        return Placement(local_ranks, nodes, [], "gloo", gpu_problem=_OLD_DDP_PROBLEM)
+        return Placement(local_ranks, nodes, [], "gloo", gpu_problem=_OLD_DDP_PROBLEM, gpus_need_a_newer_torch=True)
     backend = "nccl" if len(gpus) == local_ranks and "nccl" in interpreter.backends else "gloo"
     return Placement(local_ranks, nodes, gpus, backend, exclusive, interpreter.gpu_problem)
 
@@ -90,7 +83,7 @@ def missing_on_this_machine(case: Case, script: Script, placement: Placement) ->
     if len(placement.gpus) < needs.gpus:
         cause = placement.gpu_problem or f"{len(placement.gpus)} in use"
         return MissingRequirement(f"needs {counted(needs.gpus, 'CUDA GPU')} ({cause})", fails_strict=True)
-    if needs.gpu_per_rank and placement.gpus and not placement.gpu_per_rank:
+    if needs.gpu_per_rank and 0 < len(placement.gpus) < placement.local_ranks:
         return MissingRequirement("needs a GPU for each rank", fails_strict=True)
     return None
 

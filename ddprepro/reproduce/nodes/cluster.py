@@ -83,9 +83,6 @@ class Cluster(PeerNodes):
                 return "exit", []
         return None, all_rank_states
 
-    def announce_kill(self, ending: Ending, rank_states: list[RankState]) -> None:
-        self._store.post(f"{self._script_number}/state", _to_json(_NodeState(ending, None, rank_states)))
-
     def wait_for_others(self, stop: threading.Event) -> None:
         self._store.gather(f"{self._script_number}/read", "yes", stop)
 
@@ -158,7 +155,7 @@ def join_cluster(
     notify(f"Node {topology.node_rank} of {topology.nodes} is waiting for the other nodes at {endpoint}.")
     with contextlib.closing(StoreConnection(interpreter.executable, topology)) as connection:
         try:
-            connection.connect()
+            connection.connect(topology.timeout)
         except StoreError as error:
             if topology.node_rank == 0:
                 raise UsageError(f"cannot listen at --rdzv-endpoint {endpoint} on this node: {error}") from None

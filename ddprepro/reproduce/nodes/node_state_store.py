@@ -25,7 +25,7 @@ class NodeStateStore:
         self._heartbeat_thread = threading.Thread(target=self._run_heartbeat, daemon=True)
         self._heartbeat_thread.start()
 
-    def post(self, topic: str, value: str | None = None) -> list[str]:
+    def post(self, topic: str, value: str) -> list[str]:
         """Publish this node's value for a topic, and return the latest value of every node ("" if it has none)."""
         if self._loss_reason:
             raise NodeLost(self._loss_reason)
@@ -57,10 +57,10 @@ class NodeStateStore:
         self._heartbeat_thread.join()
         with contextlib.suppress(NodeLost):
             deadline = time.monotonic() + _MAX_SHUTDOWN_WAIT_SECONDS
-            left = self._exchange("left", self._loss_reason)
-            while self._topology.node_rank == 0 and not all(left) and time.monotonic() < deadline:
+            while not all(self._exchange("left", self._loss_reason)):
+                if self._topology.node_rank != 0 or time.monotonic() > deadline:
+                    return
                 time.sleep(0.05)
-                left = self._exchange("left", None)
 
     def _exchange(self, topic: str, value: str | None) -> list[str]:
         keys = [f"ddprepro/{topic}/{node}" for node in range(self._topology.nodes)]

@@ -24,11 +24,10 @@ class StoreConnection:
         arguments = [topology.host, topology.port, topology.timeout, *(["host"] if topology.node_rank == 0 else [])]
         self._process = start_program(python, "store_client", *arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._lock = threading.Lock()
-        self._connect_timeout = topology.timeout
         self._error = ""
 
-    def connect(self) -> None:
-        self._read_reply(self._connect_timeout + _MAX_TORCH_IMPORT_SECONDS)
+    def connect(self, timeout: float) -> None:
+        self._read_reply(timeout + _MAX_TORCH_IMPORT_SECONDS)
 
     def exchange(self, values: dict[str, str], keys: list[str], timeout: float) -> list[str]:
         """Set the given values, and then return the values of `keys`. A key that was never set has the value ""."""

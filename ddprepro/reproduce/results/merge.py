@@ -11,8 +11,11 @@ from ddprepro.reproduce.results.reading import read_report
 def merge_files(paths: list[str]) -> AnyReport:
     """Read and merge the reports of all CI shards of a run. A single report with no CI shard is returned as it is."""
     reports = [read_report(path) for path in paths]
-    is_complete = len(reports) == 1 and not reports[0].shard
-    merged = reports[0] if is_complete else _merge_shards(_validate_and_sort(paths, reports))
+    merged = reports[0]
+    if len(reports) > 1 or merged.shard:
+        merged = _merge_shards(_validate_and_sort(paths, reports))
+        merged.shard = None
+        merged.command = re.sub(r" --shard[ =]\S+", "", merged.command)
     if not (merged.failed or merged.interrupted or any(run.cases for run in merged.runs)):
         raise UsageError(f"there are no cases in {', '.join(paths[:20])}")
     return merged
@@ -29,11 +32,7 @@ def _merge_shards(reports: list[AnyReport]) -> AnyReport:
     runs = [_merge_runs(parts, first.shard.cases) for parts in runs_by_version.values()]
     if missing := [version for version in first.shard.versions if version not in runs_by_version]:
         raise UsageError(f"the CI shards hold no cases for torch {', '.join(missing[:20])}")
-    return first.model_copy(update={"runs": runs, "shard": None, "command": _without_shard_flag(first.command)})
-
-
-def _without_shard_flag(command: str) -> str:
-    return re.sub(r" --shard[ =]\S+", "", command)
+    return first.model_copy(update={"runs": runs})
 
 
 def _validate_and_sort(paths: list[str], reports: list[AnyReport]) -> list[AnyReport]:
@@ -81,5 +80,4 @@ def _merge_runs(parts: list[RunReport], selection: list[str]) -> RunReport:
     if len(set(ids)) < len(ids) or (not error and ids != selection):
         raise UsageError("the CI shards do not hold each case exactly once; run them all with the same options")
     environments = {(env.torch, env.python): env for part in parts for env in part.environments}
-    merged = {"cases": cases, "error": error, "environments": list(environments.values())}
-    return built[0].model_copy(update=merged | {"shard": None, "command": _without_shard_flag(built[0].command)})
+    return built[0].model_copy(update={"cases": cases, "error": error, "environments": list(environments.values())})

@@ -155,15 +155,10 @@ class ReportHeader(_ReportModel):
     interrupted: bool = False
 
 
-class ShardableReport(ReportHeader):
-    """A report that may hold only one CI shard."""
-
-    shard: CiShard | None = None
-
-
-class RunReport(ShardableReport):
+class RunReport(ReportHeader):
     """The report of `run` or `run-all`, or of one torch version in a matrix."""
 
+    shard: CiShard | None = None
     requested_torch: str | None = None
     error: str | None = None  # why the run stopped early or did not start
     environment: Environment
@@ -199,9 +194,10 @@ class RunReport(ShardableReport):
         return ", ".join(parts)
 
 
-class MatrixReport(ShardableReport):
+class MatrixReport(ReportHeader):
     """The report of `matrix`, with one run for each torch version."""
 
+    shard: CiShard | None = None
     runs: list[RunReport]
 
     @property

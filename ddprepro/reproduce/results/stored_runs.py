@@ -61,11 +61,6 @@ def describe_stored_runs(case: Case, setup: HardwareSetup, brief: bool = False) 
     return "; ".join(parts) or "never run"
 
 
-def hardware_setups_for(case: Case) -> list[HardwareSetup]:
-    """Return the hardware setups on which the case can run."""
-    return [HardwareSetup.CPU] if case.record.device == "cpu" else list(HardwareSetup)
-
-
 def untested_setup_warning(case: Case, result: CaseResult, environment: Environment) -> str:
     """Return a warning to append to a failing verdict if the case has never been run on this hardware setup.
 

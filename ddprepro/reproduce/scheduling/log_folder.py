@@ -12,7 +12,7 @@ from ddprepro.process.cache import cache_folder
 from ddprepro.reproduce.script_output import log_files
 
 
-class LogFolder:
+class LogFolder(contextlib.AbstractContextManager["LogFolder"]):
     """The logs of one run. Without --log-dir, only the logs of unexpected results are kept."""
 
     def __init__(self, requested: Path | None, private: bool = False) -> None:
@@ -35,9 +35,6 @@ class LogFolder:
         for file in files:
             file.unlink()
         return []
-
-    def __enter__(self) -> "LogFolder":
-        return self
 
     def __exit__(self, *_: object) -> None:
         for folder in [*sorted(self.path.glob("**/"), reverse=True), self.path]:

@@ -2,14 +2,14 @@
 
 import sys
 import time
+from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 
 from ddprepro.catalog.case import Case
 from ddprepro.errors import Interrupted, NodeLost, UsageError
 from ddprepro.process import machine
-from ddprepro.reproduce.execution import PeerNodes
 from ddprepro.reproduce.interpreters.inspection import Interpreter, inspect_interpreter
 from ddprepro.reproduce.launch.placement import missing_requirement, place_ranks
 from ddprepro.reproduce.launch.plan import LaunchPlan
@@ -18,9 +18,8 @@ from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.progress_listener import Listener
 from ddprepro.reproduce.results.model import CaseResult, Environment, RunReport
 from ddprepro.reproduce.results.stored_runs import untested_setup_warning
-from ddprepro.reproduce.scheduling.log_folder import LogFolder
 from ddprepro.reproduce.scheduling.script_runner import ScriptRunner
-from ddprepro.reproduce.scheduling.time_estimates import script_cost
+from ddprepro.reproduce.scheduling.time_estimates import case_cost
 from ddprepro.reproduce.verdicts.judge import JudgedScript, judge_case
 
 
@@ -48,30 +47,29 @@ def describe_environment(interpreter: Interpreter, options: RunOptions) -> Envir
     )
 
 
-def run_suite(
-    cases: list[Case],
-    interpreter: Interpreter,
-    options: RunOptions,
-    logs: LogFolder,
-    listener: Listener,
-    peers: PeerNodes,
-    shared_server: WarmServer | None = None,
-) -> RunReport:
-    """Run the cases and return their report.
+def run_suite(cases: list[Case], interpreter: Interpreter, runner: ScriptRunner, listener: Listener) -> RunReport:
+    """Run the cases, pass their results to the listener in the order of `cases`, and return their report.
 
-    After an interruption or the loss of a node, the report holds the results so far. `shared_server` is left running.
+    After an interruption or the loss of a node, the report holds the results so far. A runner serves only one suite. If
+    it already has a warm-start server, that server is left running.
     """
+    options = runner.options
     report = RunReport(environment=describe_environment(interpreter, options), cases=[])
     listener.header(report.environment)
     plans = _make_plans(cases, interpreter, options)
-    runner = ScriptRunner(options, logs, peers)
-    collector = _ResultCollector(cases, report.environment, options.strict, listener)
+    results: dict[str, CaseResult] = {}
+    unreported = [case.id for case in cases]
+    owns_server = runner.server is None
     # In a multi-node run, all nodes must run the scripts one at a time and in the same order.
     pool = ThreadPoolExecutor(1 if options.nodes > 1 else options.jobs or machine.default_parallel_jobs(options.ranks))
     try:
-        runner.server = shared_server or start_warm_server(cases, interpreter, options)
+        runner.server = runner.server or start_warm_server(cases, interpreter, options)
         with listener.live(len(plans)):
-            _run_plans(plans, runner, pool, collector, listener)
+            for case, result in _run_plans(plans, runner, pool, listener):
+                result.reason += untested_setup_warning(case, result, report.environment)
+                results[case.id] = result
+                while unreported and unreported[0] in results:
+                    listener.case(results[unreported.pop(0)])
     except Interrupted:
         report.interrupted = True
     except NodeLost as error:
@@ -79,18 +77,18 @@ def run_suite(
     finally:
         runner.stop.set()
         pool.shutdown(cancel_futures=True)
-        if runner.server and not shared_server:
+        if runner.server and owns_server:
             runner.server.close()
-    report.cases = collector.finish()
+    report.cases = [results[case.id] for case in cases if case.id in results]
+    for result in report.cases:
+        if result.id in unreported:  # it was waiting behind a case that never finished
+            listener.case(result)
     return report
 
 
 def _make_plans(cases: list[Case], interpreter: Interpreter, options: RunOptions) -> list[LaunchPlan]:
-    return [
-        LaunchPlan.for_script(case, s, interpreter, options.ranks, options.nodes)
-        for case in cases
-        for s in case.scripts
-    ]
+    scripts = [(case, script) for case in cases for script in case.scripts]
+    return [LaunchPlan.for_script(case, script, interpreter, options.ranks, options.nodes) for case, script in scripts]
 
 
 def start_warm_server(cases: list[Case], interpreter: Interpreter, options: RunOptions) -> WarmServer | None:
@@ -103,80 +101,37 @@ def start_warm_server(cases: list[Case], interpreter: Interpreter, options: RunO
     return WarmServer(interpreter.executable, warm_plans) if warm_plans and not options.cold else None
 
 
-@dataclass(frozen=True)
-class _FinishedScript:
-    """The result of a script, with the times at which it started and ended."""
-
-    plan: LaunchPlan
-    judged: JudgedScript
-    started: float
-    ended: float
-
-
-def _run_timed(runner: ScriptRunner, plan: LaunchPlan) -> _FinishedScript:
-    started = time.monotonic()
-    return _FinishedScript(plan, runner.run(plan), started, time.monotonic())
-
-
-class _ResultCollector:
-    """Combines script results into case results, and reports the cases to the listener in the order requested."""
-
-    def __init__(self, cases: list[Case], environment: Environment, strict: bool, listener: Listener) -> None:
-        self._ids = [case.id for case in cases]
-        self._environment = environment
-        self._strict = strict
-        self._listener = listener
-        self._scripts: dict[str, dict[str, _FinishedScript]] = {case.id: {} for case in cases}
-        self._cases: dict[str, CaseResult] = {}
-        self._reported_count = 0
-
-    def _judge(self, scripts: list[_FinishedScript]) -> CaseResult:
-        result = judge_case(scripts[0].plan, [script.judged for script in scripts], self._strict)
-        result.reason += untested_setup_warning(scripts[0].plan.case, result, self._environment)
-        ran = [script for script in scripts if script.judged.result.start]
-        result.elapsed = round(max(s.ended for s in ran) - min(s.started for s in ran), 3) if ran else 0.0
-        return result
-
-    def add(self, finished: _FinishedScript) -> None:
-        case = finished.plan.case
-        scripts = self._scripts[case.id]
-        scripts[finished.plan.script.name] = finished
-        if len(scripts) == len(case.scripts):
-            self._cases[case.id] = self._judge([scripts[script.name] for script in case.scripts])
-        while self._reported_count < len(self._ids) and self._ids[self._reported_count] in self._cases:
-            self._listener.case(self._cases[self._ids[self._reported_count]])
-            self._reported_count += 1
-
-    def finish(self) -> list[CaseResult]:
-        """Report the finished cases that were waiting behind an unfinished case. Return all finished cases."""
-        for case_id in self._ids[self._reported_count :]:
-            if case_id in self._cases:
-                self._listener.case(self._cases[case_id])
-        return [self._cases[case_id] for case_id in self._ids if case_id in self._cases]
-
-
 def _run_plans(
-    plans: list[LaunchPlan],
-    runner: ScriptRunner,
-    pool: ThreadPoolExecutor,
-    collector: _ResultCollector,
-    listener: Listener,
-) -> None:
-    """Run the scripts in the pool, the slowest cases first, and report progress until all have finished."""
-    costs: dict[str, float] = {}
-    for plan in plans:
-        costs[plan.case.id] = costs.get(plan.case.id, 0) + script_cost(plan.case, plan.script, runner.server is None)
-    longest_first = sorted(plans, key=lambda plan: -costs[plan.case.id])
-    pending = {pool.submit(_run_timed, runner, plan): plan for plan in longest_first}
-    completed: SimpleQueue[Future[_FinishedScript]] = SimpleQueue()
-    for future in pending:
+    plans: list[LaunchPlan], runner: ScriptRunner, pool: ThreadPoolExecutor, listener: Listener
+) -> Iterator[tuple[Case, CaseResult]]:
+    """Run the scripts in the pool, the slowest cases first. Yield each case's result when its last script finishes."""
+    times: dict[str, list[float]] = defaultdict(list)  # by case id: when its scripts started and ended
+
+    def run_timed(plan: LaunchPlan) -> JudgedScript:
+        started = time.monotonic()
+        judged = runner.run(plan)
+        if judged.result.start:
+            times[plan.case.id].extend([started, time.monotonic()])
+        return judged
+
+    longest_first = sorted(plans, key=lambda plan: -case_cost(plan.case, cold=runner.server is None))
+    submitted = {pool.submit(run_timed, plan): plan for plan in longest_first}
+    pending = set(submitted)
+    completed: SimpleQueue[Future[JudgedScript]] = SimpleQueue()
+    for future in submitted:
         future.add_done_callback(completed.put)
     while pending:
-        running = [f"{plan.case.id}/{plan.script.name}" for future, plan in pending.items() if future.running()]
+        running = [f"{plan.case.id}/{plan.script.name}" for future, plan in submitted.items() if future.running()]
         listener.progress(len(plans) - len(pending), running)
         try:
             future = completed.get(timeout=0.25)
         except Empty:
             continue
-        del pending[future]
-        collector.add(future.result())
+        future.result()  # raise the script's exception now, and not when its case is complete
+        pending.remove(future)
+        case = submitted[future].case
+        scripts = [script for script, plan in submitted.items() if plan.case is case]  # the broken script is first
+        if pending.isdisjoint(scripts):
+            result = judge_case(submitted[scripts[0]], [script.result() for script in scripts], runner.options.strict)
+            result.elapsed = round(max(times[case.id], default=0.0) - min(times[case.id], default=0.0), 3)
+            yield case, result

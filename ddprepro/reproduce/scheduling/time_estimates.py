@@ -7,7 +7,7 @@ same way.
 from ddprepro.catalog.case import Case, Script
 
 
-def script_cost(case: Case, script: Script, cold: bool) -> float:
+def _script_cost(case: Case, script: Script, cold: bool) -> float:
     """Estimate the run time of a script, in units of the time that one process takes to import torch."""
     cells = script.cells or [""]
     if cold or case.record.cold or script.launcher == "torch.distributed.launch" or "{python}" in "".join(cells):
@@ -18,4 +18,4 @@ def script_cost(case: Case, script: Script, cold: bool) -> float:
 
 
 def case_cost(case: Case, cold: bool) -> float:
-    return sum(script_cost(case, script, cold) for script in case.scripts)
+    return sum(_script_cost(case, script, cold) for script in case.scripts)

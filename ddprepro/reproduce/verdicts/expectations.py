@@ -121,16 +121,12 @@ def _is_declared(expected: ExpectError | ExpectExit, failure: Failure) -> bool:
     if failure.process.role != expected.role:
         return False
     raised = failure.raised
-    match expected:
-        case ExpectExit():
-            return raised is None and failure.process.returncode == expected.returncode
-        case ExpectError():
-            if not raised or raised.type not in expected.type:
-                return False
-            if first_match(expected.message, [raised.message]) is None:
-                return False
-            frames = [f"{frame.file}:{frame.function}" for frame in raised.frames]
-            return not expected.through or first_match(expected.through, frames) is not None
+    if isinstance(expected, ExpectExit):
+        return raised is None and failure.process.returncode == expected.returncode
+    if not raised or raised.type not in expected.type or first_match(expected.message, [raised.message]) is None:
+        return False
+    frames = [f"{frame.file}:{frame.function}" for frame in raised.frames]
+    return not expected.through or first_match(expected.through, frames) is not None
 
 
 def declared_failure(expected: ExpectError | ExpectExit, evidence: ScriptEvidence) -> Failure | None:
@@ -143,17 +139,14 @@ def declared_failure(expected: ExpectError | ExpectExit, evidence: ScriptEvidenc
     return None
 
 
-def _crashed_as_declared(expected: ExpectError | ExpectExit, evidence: ScriptEvidence) -> bool:
-    return evidence.ending == "exit" and bool(evidence.returncode) and declared_failure(expected, evidence) is not None
-
-
 def is_met(expected: Expectation, case: Case, world_size: int, evidence: ScriptEvidence) -> bool:
     """Return True if the evidence shows the expected failure."""
     match expected:
-        case ExpectError():
-            return _crashed_as_declared(expected, evidence)
-        case ExpectExit():
-            return expected.stderr in evidence.output.stderr_matches and _crashed_as_declared(expected, evidence)
+        case ExpectExit() if expected.stderr not in evidence.output.stderr_matches:
+            return False
+        case ExpectError() | ExpectExit():
+            crashed = evidence.ending == "exit" and bool(evidence.returncode)
+            return crashed and declared_failure(expected, evidence) is not None
         case ExpectHang():
             in_declared_calls = {state.call for state in evidence.waits} == set(expected.calls)
             return evidence.ending == "deadlock" and not sorted_failures(evidence.processes) and in_declared_calls

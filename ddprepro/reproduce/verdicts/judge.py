@@ -5,17 +5,10 @@ from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
+from ddprepro.catalog import versions
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.record import Expectation, ExpectError, ExpectExit
 from ddprepro.catalog.selection import command_line_name
-from ddprepro.catalog.versions import (
-    declared_ranges,
-    expectation_for,
-    is_prerelease,
-    release_before,
-    release_of,
-    upstream_fix_version,
-)
 from ddprepro.evidence.failure_order import sorted_failures
 from ddprepro.reproduce.launch.placement import MissingRequirement
 from ddprepro.reproduce.launch.plan import LaunchPlan
@@ -45,12 +38,12 @@ def accepted_behaviours(plan: LaunchPlan) -> dict[str, Expectation | None]:
     torch, python, backend = plan.interpreter.torch, plan.interpreter.python, plan.placement.backend
     if not plan.script.is_broken:
         return {torch: None}
-    expected = expectation_for(plan.case.record, torch, python, backend)
-    if is_prerelease(torch):
-        before = release_before(release_of(torch))
-        earlier = expectation_for(plan.case.record, before, python, backend)
+    expected = versions.expectation_for(plan.case.record, torch, python, backend)
+    if versions.is_prerelease(torch):
+        before = versions.release_before(versions.release_of(torch))
+        earlier = versions.expectation_for(plan.case.record, before, python, backend)
         if earlier != expected:
-            return {str(release_of(torch)): expected, before: earlier}
+            return {str(versions.release_of(torch)): expected, before: earlier}
     return {torch: expected}
 
 
@@ -109,12 +102,12 @@ def _judge_against(
     elif expected and not crashed and not expectations.describe_bad_measurement(case, evidence):
         verdict, reason = Verdict.NOT_REPRODUCED, "the broken script did not fail"
     elif not expected and not problem:
-        fixed_in = upstream_fix_version(case.record, torch, plan.interpreter.python, plan.placement.backend)
+        fixed_in = versions.upstream_fix_version(case.record, torch, plan.interpreter.python, plan.placement.backend)
         outcome = "succeeded"
         verdict, reason = Verdict.UNAFFECTED, _unaffected_reason(case, fixed_in)
     elif not expected and any(expectations.is_met(other, case, world_size, evidence) for other in case.record.expect):
         verdict = Verdict.REGRESSED
-        reason = f"the broken script showed a failure that is expected only on {declared_ranges(case.record)}"
+        reason = f"the broken script showed a failure that is expected only on {versions.declared_ranges(case.record)}"
     else:
         verdict, reason = Verdict.WRONG_FAILURE, "the broken script failed in an unexpected way"
 
@@ -148,8 +141,8 @@ def _judge_against(
 
 def _unaffected_reason(case: Case, fixed_in: Version | None) -> str:
     if not fixed_in:
-        return f"the failure occurs only on {declared_ranges(case.record)}"
-    command = f"ddprepro run {command_line_name(case)} --torch {release_before(fixed_in)}"
+        return f"the failure occurs only on {versions.declared_ranges(case.record)}"
+    command = f"ddprepro run {command_line_name(case)} --torch {versions.release_before(fixed_in)}"
     return f"fixed upstream in {fixed_in}; to see the failure: {command}"
 
 
