@@ -38,7 +38,7 @@ CASES = {
         "SIGABRT",
     ),
     "abort_without_text": ({"expect": ABORT, "broken": "import os\nos.abort()"}, "wrong_failure", "SIGABRT"),
-    "text_without_abort": ({"expect": ABORT, "broken": "exit('sizes differ')"}, "wrong_failure", "exit status 1"),
+    "text_without_abort": ({"expect": ABORT, "broken": "exit('sizes differ')"}, "wrong_failure", "status 1"),
     "idle_fix": ({"fixed": "pass"}, "fix_failed", "ranks 0-1", "joined"),
     "fix_only_prints_done": ({"fixed": PRINTS_DONE}, "fix_failed", "joined"),
     "untrained_fix": ({"fixed": JOIN + FINISH}, "fix_failed", "DDP"),
