@@ -6,11 +6,12 @@ MATRIX := 1.10.2 1.13.1 2.0.1 2.4.1 2.8.0 2.11.0 2.12.0 2.14.1 latest
 # The other releases on either side of where an upstream case begins or ends.
 BOUNDARIES := 1.7.1 1.8.1 1.9.0 1.11.0 2.1.0 2.2.0 2.3.1 2.4.0 2.6.0 2.7.0 2.9.0 2.13.0 2.14.0
 WORKERS ?= 3
+JOB_PYTHON ?= $(abspath $(BIN))/python
 
 # The tests start thousands of processes, which would each compile ddprepro again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test test-quick lint docs matrix gpu-report swap teardown check-catalog benchmark
+.PHONY: run test test-quick test-check lint docs matrix gpu-report swap teardown check-catalog benchmark
 
 run: $(READY)
 	$(BIN)/ddprepro run-all --tag forum --torch affected
@@ -21,6 +22,11 @@ test: $(READY)
 
 test-quick: $(READY)
 	$(BIN)/pytest -m quick
+
+# The real-job tests of check. JOB_PYTHON is the interpreter of the jobs, whose torch may be another version.
+test-check: $(READY)
+	JOB_PYTHON=$(JOB_PYTHON) $(BIN)/pytest --numprocesses=$(WORKERS) -m "not quick" \
+		tests/rules tests/test_patch_table.py tests/test_check_harmless.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -176,8 +176,16 @@ def test_measured_matrix_covers_every_case_and_has_no_failing_cell():
     assert {result.id for run in runs for result in run.cases} == {case.id for case in CASES}
 
 
+def anchors_in(page):
+    """Return the anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
 @pytest.mark.quick
-def test_links_between_pages_point_to_existing_files():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("cases/**/README.md")]:
-        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page}: {target}"
+def test_links_between_pages_point_to_existing_files_and_headings():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("cases/**/README.md")]:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            linked = page.parent / target if target else page
+            assert linked.exists(), f"{page}: {target}"
+            assert not anchor or anchor in anchors_in(linked), f"{page}: {target}#{anchor}"

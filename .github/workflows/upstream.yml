@@ -36,6 +36,11 @@ jobs:
       - run: pip install .
       - name: Run every case with the real launchers
         run: ddprepro run-all --cold --json out/report.json --markdown out/report.md --log-dir out/logs
+      - name: Run the real-job tests of check, which also resolve every row of the patch table
+        if: ${{ !cancelled() }}
+        run: |
+          pip install '.[dev]'
+          pytest --numprocesses=3 -m "not quick" tests/rules tests/test_patch_table.py tests/test_check_harmless.py
       - if: always()
         run: cat out/report.md >> "$GITHUB_STEP_SUMMARY"
       - if: always()
