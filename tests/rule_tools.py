@@ -4,13 +4,16 @@ import functools
 import os
 import re
 import signal
+import subprocess
 import zlib
 from dataclasses import replace
 
+import pytest
 from builders import CLI, FORKED, JOB_PYTHON, JOBS, ROOT, started
 
 from ddprepro import api
 from ddprepro.catalog.selection import all_catalog_items
+from ddprepro.catalog.versions import in_range
 from ddprepro.check.analysis import analyse
 from ddprepro.check.rules import find_rule
 from ddprepro.cli.screens.check import finding_lines
@@ -86,6 +89,20 @@ for inputs in data[rank::2].split(8):
 SHARDED = PRELUDE.replace(
     "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))", "fully_shard(torch.nn.Linear(4, 2))"
 ).replace("dist.init", "from torch.distributed.fsdp import fully_shard\ndist.init")
+
+
+@functools.cache
+def has_torch(oldest):
+    """Return True if the jobs run on this torch version or a later one."""
+    code = "import importlib.metadata; print(importlib.metadata.version('torch'))"
+    return in_range(subprocess.check_output([JOB_PYTHON, "-c", code], text=True).strip(), f">={oldest}")
+
+
+def needs_torch(oldest, reason):
+    return pytest.mark.skipif(not has_torch(oldest), reason=f"before torch {oldest}, {reason}")
+
+
+needs_fsdp2 = needs_torch("2.6", "fully_shard is not public")
 
 
 def at(line, file="train.py"):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from builders import FORKED, JOB_PYTHON, JOBS, job
-from rule_tools import PRELUDE, SHARDED, internal_errors, report_on
+from rule_tools import PRELUDE, SHARDED, internal_errors, needs_fsdp2, needs_torch, report_on
 
 from ddprepro.check.rules import find_rule
 
@@ -25,6 +25,7 @@ def steps_compared(checked):
     return int(re.search(r"\d+", line)[0])
 
 
+@needs_torch("2.11", "this job fails even without check")
 def test_none_of_the_job_s_code_is_run(check, tmp_path):
     checked = assert_prints_the_same(check, tmp_path, *FORKED, HEALTHY / "traps.py")
     assert "same_samples" not in checked.report["unchecked_rules"]
@@ -32,11 +33,13 @@ def test_none_of_the_job_s_code_is_run(check, tmp_path):
 
 
 @pytest.mark.parametrize("arguments", [[], ["may_break"]], ids=["fullgraph", "default"])
+@needs_torch("2.11", "this job may not compile even without check")
 def test_a_hand_written_optimizer_compiles_to_the_same_graph(check, tmp_path, arguments):
     checked = assert_prints_the_same(check, tmp_path, *FORKED, HEALTHY / "full_graph.py", *arguments)
     assert steps_compared(checked.report["checked"]) == 10
 
 
+@needs_torch("2.11", "this job may not compile even without check")
 def test_steps_inside_a_full_graph_are_counted_and_checked(check):
     result = check(*FORKED, HEALTHY / "full_graph.py", "faulty", flags=["--steps=4"])
     assert [finding["rule"] for finding in result.report["findings"]] == ["hyperparameters_differ"]
@@ -58,6 +61,7 @@ def test_an_error_from_the_probe_is_not_the_user_s_finding(ddprepro, tmp_path, s
     assert "probe" in result.stderr
 
 
+@needs_fsdp2
 def test_parameters_that_fsdp_has_freed_are_not_read(tmp_path):
     source = SHARDED.replace("optimizer = ", "model(data)\noptimizer = ") + "for _ in range(3): step(data[rank::2])"
     report = report_on(tmp_path, source)

@@ -28,13 +28,13 @@ jobs:
       - name: Lint, and test the harness and every case
         run: .ci/run
 
-  # check runs on a user's own torch. 1.10 is the oldest that it supports, and 2.11 has no hook on process groups.
+  # check runs on a user's own torch. 2.1 is the oldest that it supports, and 2.11 has no hook on process groups.
   check-on-older-torch:
     strategy:
       fail-fast: false
       matrix:
         include:
-          - {torch: "1.10.2", python: "3.9"}
+          - {torch: "2.1.0", python: "3.11"}
           - {torch: "2.11.0", python: "3.12"}
     runs-on: ubuntu-latest
     timeout-minutes: 45
@@ -54,5 +54,5 @@ jobs:
           PYTHON_VERSION: ${{ matrix.python }}
         run: |
           .venv/bin/uv venv --python "$PYTHON_VERSION" "$RUNNER_TEMP/jobs"
-          .venv/bin/uv pip install --python "$RUNNER_TEMP/jobs" --torch-backend cpu "torch==$TORCH" torchvision "numpy<2" setuptools
+          .venv/bin/uv pip install --python "$RUNNER_TEMP/jobs" --torch-backend cpu "torch==$TORCH" torchvision accelerate "numpy<2" setuptools
       - run: make test-check JOB_PYTHON="$RUNNER_TEMP/jobs/bin/python"

@@ -1,7 +1,5 @@
 """Tests of the rule buffer_overwritten."""
 
-from importlib.metadata import version
-
 import pytest
 from rule_tools import (
     PRELUDE,
@@ -9,13 +7,14 @@ from rule_tools import (
     at,
     broken,
     findings,
+    has_torch,
     line_of,
+    needs_torch,
     recording,
     report_on,
     run_and_get_finding,
 )
 
-from ddprepro.catalog.versions import in_range
 from ddprepro.probe.protocol import BufferOverwritten
 
 
@@ -29,7 +28,7 @@ def test_one_finding_per_line_names_all_buffers():
 
 def test_real_job_with_two_forward_passes(tmp_path):
     finding = run_and_get_finding(tmp_path, broken("double_forward_buffer"))
-    if in_range(version("torch"), ">=2.12"):
+    if has_torch("2.12"):
         assert (finding.rule, finding.location) == ("buffer_overwritten", "train.py:60")
         assert_matches_example(finding)
     else:
@@ -60,7 +59,7 @@ time.sleep(0.05)
 """
 
 
-@pytest.mark.skipif(in_range(version("torch"), "<2.12"), reason="autograd raises its own error")
+@needs_torch("2.12", "autograd raises its own error")
 @pytest.mark.parametrize(
     ("earlier", "with_gradients"), [("pass", True), ("pass", False), ("model(data).mean().backward()", True)]
 )
@@ -97,7 +96,7 @@ time.sleep(0.05)
 """
 
 
-@pytest.mark.skipif(in_range(version("torch"), "<2.12"), reason="autograd raises its own error")
+@needs_torch("2.12", "autograd raises its own error")
 @pytest.mark.parametrize(
     ("divisor", "pause", "rules"), [("self.scale", 0.1, ["buffer_overwritten"]), ("self.scale.clone()", 0, [])]
 )

@@ -7,6 +7,7 @@ from rule_tools import (
     assert_matches_example,
     at,
     findings,
+    has_torch,
     line_of,
     recording,
     report_on,
@@ -82,8 +83,8 @@ torch.cat(parts).var().backward()
 def test_real_correct_and_incorrect_collectives_are_told_apart(tmp_path):
     source = PRELUDE + SIMILAR_COLLECTIVES
     report = report_on(tmp_path, source)
-    assert [finding.location for finding in report.findings] == [
-        line_of("then halved", source),
-        line_of("negatives", source),
-    ]
+    expected = [line_of("then halved", source), line_of("negatives", source)]
+    if not has_torch("2.2"):  # The shapes in an autograd node, which show the use of gathered tensors, cannot be read.
+        expected.pop()
+    assert [finding.location for finding in report.findings] == expected
     assert [finding.location for finding in report.advice] == [line_of("put back", source)]

@@ -7,6 +7,7 @@ from rule_tools import (
     assert_matches_example,
     findings,
     line_of,
+    needs_fsdp2,
     numbers_after,
     parting,
     ranks_in,
@@ -63,12 +64,14 @@ for _ in range(4):
     assert_matches_example(finding)
 
 
+@needs_fsdp2
 def test_real_assignment_under_fsdp(tmp_path):
     source = SHARDED + 'optimizer.param_groups[0]["weight_decay"] = rank / 10\nstep(data[rank::2])'
     finding = run_and_get_finding(tmp_path, source)
     assert (finding.rule, finding.location) == ("hyperparameters_differ", line_of("weight_decay", source))
 
 
+@needs_fsdp2
 def test_real_fsdp_shards_that_are_clipped_by_their_local_norm(tmp_path):
     source = (
         SHARDED

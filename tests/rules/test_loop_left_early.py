@@ -6,6 +6,7 @@ from rule_tools import (
     assert_matches_example,
     broken,
     deadlocked,
+    has_torch,
     numbers_after,
     ranks_in,
     rules_and_cases,
@@ -57,10 +58,11 @@ dist.barrier()
 """
     finding = run_and_get_finding(tmp_path, PRELUDE + loop)
     assert (finding.rule, finding.case, finding.location) == ("loop_left_early", "uneven_inputs", "train.py:11")
-    assert numbers_after("collective", finding) == {9}
+    assert numbers_after("collective", finding) == ({9} if has_torch("2.14") else {5})
     reason = finding.evidence[2]
     assert (ranks_in(reason), numbers_after("after", reason)) == ({0}, {3})
-    assert_matches_example(finding)
+    if has_torch("2.14"):
+        assert_matches_example(finding)
 
 
 def test_real_early_stop(tmp_path):

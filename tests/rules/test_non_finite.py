@@ -10,7 +10,9 @@ from rule_tools import (
     at,
     ddp,
     findings,
+    has_torch,
     line_of,
+    needs_fsdp2,
     numbers_after,
     ranks_in,
     recording,
@@ -67,6 +69,7 @@ def test_real_input_with_an_infinity(tmp_path):
     assert_matches_example(finding)
 
 
+@needs_fsdp2
 def test_real_loss_in_a_step_that_is_not_normally_checked(tmp_path):
     finding = run_and_get_finding(tmp_path, SHARDED + LOOP.replace("STEPS", "43"))
     assert origin(finding) == ({1}, {43}, "loss")
@@ -76,4 +79,6 @@ def test_real_nan_gradient_of_a_finite_loss(tmp_path):
     finding = run_and_get_finding(
         tmp_path, PRELUDE + "(model(data[rank::2]) * rank).pow(2).sum().sqrt().backward()\noptimizer.step()"
     )
-    assert origin(finding) == ({0}, {1}, "gradient")
+    assert (finding.rule, numbers_after("step", finding.message)) == ("non_finite", {1})
+    if has_torch("2.14"):  # An older torch does not show the probe DDP's buckets, so the rank is not known.
+        assert origin(finding) == ({0}, {1}, "gradient")

@@ -14,6 +14,7 @@ from rule_tools import (
     forwarded,
     line_of,
     loaded,
+    needs_fsdp2,
     ranks_in,
     recording,
     rules_and_cases,
@@ -84,6 +85,7 @@ def test_real_batches_drawn_without_a_dataloader_from_one_seed(tmp_path):
     assert (finding.rule, finding.case, finding.location) == ("same_samples", None, line_of("model(inputs)", source))
 
 
+@needs_fsdp2
 def test_real_augmented_samples_under_fsdp(tmp_path):
     loop = """\
 torch.manual_seed(rank)

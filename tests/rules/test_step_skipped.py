@@ -8,6 +8,7 @@ from rule_tools import (
     call,
     calls,
     findings,
+    has_torch,
     numbers_after,
     ranks_in,
     recording,
@@ -58,10 +59,14 @@ dist.all_gather_object([None, None], rank)
 """
     finding = run_and_get_finding(tmp_path, PRELUDE + loop)
     assert (finding.rule, finding.case, finding.location) == ("step_skipped", "skipped_batch", "train.py:15")
-    assert numbers_after("collective", finding.message) == {9}
+    # Before torch 2.14, the probe does not see the collectives with which DDP sets up its buckets.
+    mismatch = 9 if has_torch("2.14") else 5
+    assert numbers_after("collective", finding.message) == {mismatch}
     reason = finding.evidence[2]
-    assert (ranks_in(reason), numbers_after("step", reason), numbers_after("collective", reason)) == ({1}, {2}, {8})
-    assert_matches_example(finding)
+    assert (ranks_in(reason), numbers_after("step", reason)) == ({1}, {2})
+    assert numbers_after("collective", reason) == {mismatch - 1}
+    if has_torch("2.14"):
+        assert_matches_example(finding)
 
 
 def test_real_caught_exception(tmp_path):

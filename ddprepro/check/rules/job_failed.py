@@ -79,7 +79,6 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 
 
 RULE = Rule(
-    id="job_failed",
     kind="failure",
     title="The job failed",
     checks="exceptions",
@@ -91,5 +90,4 @@ job_failed at train.py:14
   The case below is likely, but not certain. ...
   Case: ddp_attribute
   Fix: ...""",
-    find=find,
 )
