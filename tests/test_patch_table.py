@@ -70,8 +70,7 @@ print(wrappers)
 def test_every_row_is_used_and_no_observer_wraps_a_function_itself():
     sources = {path: path.read_text() for path in PROBE.rglob("*.py") if path.name != "patch_table.py"}
     used = set(re.findall(r"patch_table\.(\w+)", "".join(sources.values())))
-    rows = {name.partition("[")[0] for name, _ in patch_table.all_rows()} - set(patch_table.COLLECTIVES)
-    assert rows <= used
+    assert {name for name in vars(patch_table) if re.match("[A-Z][A-Z0-9_]+$", name)} <= used
     observers = [text for path, text in sources.items() if "observers" in path.parts]
     assert not [text for text in observers if re.search(r"\b(wrap|setattr|Patch)\(", text)]
 

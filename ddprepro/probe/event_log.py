@@ -12,16 +12,8 @@ import json
 import os
 import time
 
-from .protocol import (
-    EVENTS,
-    MEASUREMENTS,
-    ChildExited,
-    Event,
-    ProbeError,
-    ProcessGroupInitialized,
-    ProcessStarted,
-    as_line,
-)
+from . import protocol
+from .protocol import Event
 from .topics import Topic
 
 _MAX_BYTES_FOR_ROUTINE_EVENTS = 1_000_000
@@ -63,7 +55,7 @@ def _event_log_descriptor() -> int:
     with contextlib.suppress(OSError):
         if os.fstat(_log.descriptor).st_ino == _log.inode:
             return _log.descriptor
-    _log.descriptor = _open_log(EVENTS)
+    _log.descriptor = _open_log(protocol.EVENTS)
     _log.inode = os.fstat(_log.descriptor).st_ino
     return _log.descriptor
 
@@ -80,7 +72,7 @@ def report_lost_data(error: OSError | None) -> None:
 
 
 def with_pid_and_time(event: Event) -> dict[str, object]:
-    return as_line(event, os.getpid(), time.time())
+    return protocol.as_line(event, os.getpid(), time.time())
 
 
 def _encode(event: Event) -> bytes:
@@ -104,8 +96,8 @@ def _append_to_event_log(lines: bytes, max_bytes: int) -> bool:
 
 
 def emit(event: Event) -> None:
-    _log.is_rank |= isinstance(event, ProcessGroupInitialized)
-    is_about_a_rank = _log.is_rank and not isinstance(event, ChildExited)
+    _log.is_rank |= isinstance(event, protocol.ProcessGroupInitialized)
+    is_about_a_rank = _log.is_rank and not isinstance(event, protocol.ChildExited)
     max_bytes = _MAX_BYTES_FOR_RANKS if is_about_a_rank else _MAX_BYTES_FOR_ANY_PROCESS
     if _append_to_event_log(b"".join([*_held_back, _encode(event)]), max_bytes):
         _held_back.clear()
@@ -136,13 +128,13 @@ def announce_process() -> None:
     _held_back.clear()
     rank = _integer_variable("RANK") if "LOCAL_RANK" in os.environ else None
     world_size, restarts = map(_integer_variable, ("WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT"))
-    emit_routine(ProcessStarted(os.getppid(), rank, world_size, restarts), hold_back=True)
+    emit_routine(protocol.ProcessStarted(os.getppid(), rank, world_size, restarts), hold_back=True)
 
 
 def log_measurement(event: Event) -> bool:
     """Log data that is to be compared between ranks. It has its own log, so that it cannot crowd out a failure."""
     try:
-        with open(_open_log(MEASUREMENTS), "ab") as log:
+        with open(_open_log(protocol.MEASUREMENTS), "ab") as log:
             if _append(log.fileno(), _encode(event), _MAX_BYTES_FOR_MEASUREMENTS):
                 return True
         report_lost_data(None)
@@ -190,4 +182,4 @@ def report_probe_error(topic: Topic, message: str) -> None:
     """Log the first error of each topic. The checks that need the topic are then reported as not checked."""
     if topic not in _failed_topics:
         _failed_topics.add(topic)
-        emit(ProbeError(topic, message[:500]))
+        emit(protocol.ProbeError(topic, message[:500]))

@@ -135,12 +135,3 @@ LIGHTNING_ON_EXCEPTION = [
     Patch(f"{package}.strategies.ddp", "DDPStrategy.on_exception", is_required=lambda: False)  # it is new in 2.0
     for package in ("lightning.pytorch", "pytorch_lightning")
 ]
-
-
-def all_rows() -> "list[tuple[str, Symbol]]":
-    """Return each row of this table with its name."""
-    rows = [*globals().items(), *COLLECTIVES.items()]
-    rows += [
-        (f"{name}[{index}]", row) for name, value in rows if type(value) is list for index, row in enumerate(value)
-    ]
-    return [(name, row) for name, row in rows if isinstance(row, Symbol) and not name.startswith("_")]

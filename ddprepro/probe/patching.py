@@ -6,6 +6,7 @@ import builtins
 import os
 import re
 import sys
+from dataclasses import dataclass, field
 from typing import Any, Callable
 
 from .callbacks import module_of, position_and_topic
@@ -35,6 +36,7 @@ def _has_source_file(module: str) -> bool:
     return os.path.isfile(f"{path}/__init__.py") or os.path.isfile(f"{path}.py")  # torch/_C has only type stubs.
 
 
+@dataclass
 class Symbol:
     """A name in torch or in another library that the probe depends on.
 
@@ -43,32 +45,26 @@ class Symbol:
         name: "function" or "Class.method". Either part may be a regular expression, which can match several names.
         since: the first release of torch that has the name. It is empty if every release from 1.6 has it.
         fallback: the symbol to use on a torch that is not newer than `since`, if this one is not found.
-        package: once this package is imported, `module` must exist. That is how a moved module is noticed.
+        package: once this package is imported, a module of torch must exist. That is how a moved one is noticed.
         is_required: returns False where the name may rightly be absent, as in a build without CUDA.
     """
 
-    def __init__(
-        self,
-        module: str,
-        name: str,
-        since: str = "",
-        fallback: Symbol | None = None,
-        package: str = "",
-        is_required: Callable[[], bool] = lambda: True,
-    ) -> None:
-        self.module, self.name, self.since, self.fallback = module, name, since, fallback
-        self.package = package or ("torch" if module.startswith("torch.") else module)
-        self._is_required = is_required
-        self._observers: set[str] = set()  # the modules of the probe that depend on it
-        self._imported: set[str] = set()
+    module: str
+    name: str
+    since: str = ""
+    fallback: Symbol | None = None
+    package: str = "torch"
+    is_required: Callable[[], bool] = lambda: True
+    _observers: set[str] = field(default_factory=set)  # the modules of the probe that depend on it
+    _imported: set[str] = field(default_factory=set)
 
     def find(self) -> list[tuple[Any, str]]:
         """Return the owner and the attribute name of each match. The list is empty until the module is imported."""
         module = sys.modules.get(self.module)
         class_pattern, _, pattern = self.name.rpartition(".")
-        owners = (
-            {getattr(module, name) for name in _matching_names(module, class_pattern)} if class_pattern else [module]
-        )
+        owners = {module}
+        if class_pattern:
+            owners = {getattr(module, name) for name in _matching_names(module, class_pattern)}
         matches = [(owner, name) for owner in owners for name in _matching_names(owner, pattern)]
         if not matches and self.fallback and _release(sys.modules["torch"].__version__) <= _release(self.since):
             return self.fallback.find()
@@ -81,14 +77,15 @@ class Symbol:
     def is_expected(self) -> bool:
         """Return True if the installed version should have this symbol or its fallback."""
         since = (self.fallback or self).since
-        return (not since or is_torch_at_least(since)) and self._is_required()
+        return (not since or is_torch_at_least(since)) and self.is_required()
 
     def require(self, observer: str) -> None:
         """Note that a module of the probe depends on this symbol. If it is missing, that module's checks cannot run."""
         is_first = not self._observers
         self._observers.add(observer)
         if is_first:
-            for module in {self.module, (self.fallback or self).module, self.package}:
+            package = self.package if self.module.startswith("torch.") else self.module
+            for module in {self.module, (self.fallback or self).module, package}:
                 when_imported(module, self._on_import)
 
     def _on_import(self, module: Any) -> None:
@@ -103,18 +100,16 @@ class Symbol:
             report_probe_error(position_and_topic(observer)[1], message)
 
 
+@dataclass
 class Patch(Symbol):
     """A function that the probe wraps. It is wrapped once, however many observers it has, and only if it has any.
 
     `skip_if` is passed to `wrap`. The other arguments are those of `Symbol`.
     """
 
-    def __init__(self, *args: Any, skip_if: Callable[[], bool] = is_tracing_full_graph, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._skip_if = skip_if
-        self._callbacks: CallCallbacks | None = None
-        self._wrapped: set[tuple[Any, str]] = set()
-        self.is_installed = False
+    skip_if: Callable[[], bool] = is_tracing_full_graph
+    wrapped: set[tuple[Any, str]] = field(default_factory=set)
+    _callbacks: CallCallbacks | None = None
 
     def observe(self, before: Callback = None, after: Callback = None, failed: Callback = None) -> None:
         """Call `before(*args)`, and then `after(result, *args)` or `failed(error, *args)`, around each call."""
@@ -127,7 +122,7 @@ class Patch(Symbol):
 
     def unwrap(self) -> None:
         """Put the original function back, unless other code has wrapped it since."""
-        for owner, name in self._wrapped:
+        for owner, name in self.wrapped:
             function = getattr(owner, name)
             if getattr(getattr(function, "__code__", None), "co_filename", None) == HIDDEN_FILE:
                 setattr(owner, name, function.__wrapped__)
@@ -138,9 +133,8 @@ class Patch(Symbol):
 
     def _wrap_targets(self) -> None:
         for owner, name in self.find():
-            if self._callbacks and (owner, name) not in self._wrapped:
-                self._wrapped.add((owner, name))
-                self.is_installed = True
-                wrapper = wrap(getattr(owner, name, None) or getattr(builtins, name), self._callbacks, self._skip_if)
+            if self._callbacks and (owner, name) not in self.wrapped:
+                self.wrapped.add((owner, name))
+                wrapper = wrap(getattr(owner, name, None) or getattr(builtins, name), self._callbacks, self.skip_if)
                 is_static = isinstance(vars(owner).get(name), staticmethod)
                 setattr(owner, name, staticmethod(wrapper) if is_static else wrapper)

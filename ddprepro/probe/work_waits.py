@@ -27,7 +27,7 @@ def _before_future_wait(future: Any) -> None:
 
 
 def _after_get_future(future: Any, _: Any) -> None:
-    if not patch_table.FUTURE_WAIT.is_installed:  # Only a job that asks a handle for its future pays for this patch.
+    if not patch_table.FUTURE_WAIT.wrapped:  # Only a job that asks a handle for its future pays for this patch.
         patch_table.FUTURE_WAIT.observe(_before_future_wait, after=_after_wait, failed=_after_wait)
     _futures[id(future)] = future
 

@@ -7,8 +7,12 @@ import json
 import torch  # noqa: F401
 from ddprepro_probe import patch_table
 
+rows = [*vars(patch_table).items(), *patch_table.COLLECTIVES.items()]
+rows += [(f"{name}[{index}]", row) for name, value in rows if type(value) is list for index, row in enumerate(value)]
 targets = {}
-for name, row in patch_table.all_rows():
+for name, row in rows:
+    if name.startswith("_") or not isinstance(row, patch_table.Symbol):
+        continue
     for module in (row.package, row.module, (row.fallback or row).module):
         with contextlib.suppress(ImportError):
             importlib.import_module(module)

@@ -95,7 +95,7 @@ def _on_training_forward(ddp: Any, _: Any) -> None:
     state.counts[_FORWARDS] += 1
     state.has_pending_forward = True
     state.is_sync_enabled = ddp.require_backward_grad_sync
-    state.in_forward = patch_table.DDP_FORWARD_END.is_installed
+    state.in_forward = bool(patch_table.DDP_FORWARD_END.wrapped)  # Otherwise its end cannot be seen.
 
 
 def _on_forward_end(*_: Any, **__: Any) -> None:
