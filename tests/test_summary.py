@@ -172,6 +172,13 @@ def test_hangs_are_not_checked_if_the_stack_snapshots_could_not_be_read(name, fa
     assert statuses(analyse(recording(watch_fault=fault), catalog()), find_rule(name).checks) == {status}
 
 
+@pytest.mark.parametrize("name", ["hang", "calls"])
+def test_no_check_about_hangs_passes_in_a_job_that_was_killed_in_a_deadlock(name):
+    report = api.check_recordings(RECORDINGS / name)
+    assert (report.ending, len(report.findings)) == ("deadlock", 1)
+    assert [statuses(report, find_rule(rule_id).checks) for rule_id in ("deadlock", "stalled")] == [{"failed"}] * 2
+
+
 @pytest.mark.parametrize("names", ["hang", "calls", "spawn", "node0", "node0 node1"])
 def test_the_table_of_a_stored_recording_is_short_and_complete(names):
     report = api.check_recordings([RECORDINGS / name for name in names.split()])

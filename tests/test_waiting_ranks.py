@@ -147,6 +147,8 @@ def test_blocked_ranks_are_not_a_deadlock_if_something_could_release_them(progre
             detector.update([RankState(0, frame=Frame("a.py", 1, "main", ""), still_for=60.0, **fields)])
     assert detector.is_proved == (term is None)
     assert [term in reason for reason in detector.doubts] == ([True] if term else [])
+    if term != "connections":  # The summary must not show the check as passed after a doubt has prevented the proof.
+        assert list(detector.obstacles.values()) == detector.doubts
 
 
 @pytest.mark.parametrize(("restarts_left", "spared"), [(0, False), (1, True)])

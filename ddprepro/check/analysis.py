@@ -82,9 +82,22 @@ def _reasons_not_checked(enabled: list[_RuleRun], recording: Recording, rules: S
     return [reason for run in enabled for reason in run.reasons] + errors + describe_snapshot_errors(recording)
 
 
-def _table(runs: list[_RuleRun], ignored: Collection[str], ran: dict[str, str], reasons: list[str]) -> list[TableRow]:
+def _with_implied_hangs(runs: list[_RuleRun], recording: Recording) -> dict[str, list[RuleResult]]:
+    """Return the results of each rule by its id. A proved deadlock also fails the more general rules about hangs."""
+    results = {run.rule.id: [result for result, _ in run.results] for run in runs}
+    hang = RuleResult("The job is in a deadlock.", None)
+    for run in runs:
+        if recording.deadlock and run.rule.kind == "hang" and _reporting_rule(run.rule, hang, runs) is not run.rule:
+            results[run.rule.id].append(hang)
+    return results
+
+
+def _table(
+    runs: list[_RuleRun], recording: Recording, ignored: Collection[str], ran: dict[str, str], reasons: list[str]
+) -> list[TableRow]:
     """Group the checks by their status and its explanation. A check passes only if none of its rules has a result."""
-    with_results = {run.rule.checks for run in runs if run.results}
+    results = _with_implied_hangs(runs, recording)
+    with_results = {run.rule.checks for run in runs if results[run.rule.id]}
     passed = {label: text for label, text in ran.items() if label not in with_results}
     rows: dict[tuple[CheckStatus, str], list[str]] = defaultdict(list)
     ignored_row: tuple[CheckStatus, str] = "ignored", f"--ignore {', '.join(sorted(set(ignored)))}"
@@ -93,7 +106,7 @@ def _table(runs: list[_RuleRun], ignored: Collection[str], ran: dict[str, str], 
         if run.rule.id in ignored:
             rows[ignored_row].append("" if label in passed else label)
             continue
-        for result, _ in run.results:
+        for result in results[run.rule.id]:
             rule = _reporting_rule(run.rule, result, runs)
             rows[ignored_row if rule.id in ignored else (_status_of(rule, result), f"see {rule.id}")].append(label)
         if label in passed:
@@ -134,7 +147,7 @@ def analyse(
         recovered_from=recovered_from(recording),
         left_running=[process for node in recording.nodes for process in node.left_running],
         left_open=[path for node in recording.nodes for path in node.left_open],
-        table=_table(runs, ignored, ran, reasons),
+        table=_table(runs, recording, ignored, ran, reasons),
         probe_error=probe_error(recording),
         is_complete=not any(node.evidence_lost or node.ending == "cut_off" for node in recording.nodes),
         last_places=describe_rank_states(recording.rank_states) if is_unfinished and not has_hang else [],

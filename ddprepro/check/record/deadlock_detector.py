@@ -101,7 +101,10 @@ class DeadlockDetector:
         if not obstacles and (all_blocked or (is_due and has_every_rank(states))):
             self.doubts += self._doubts_from_connections(states)
         if all_blocked:
-            self.doubts += self._doubts_from_calls(states)
+            for doubt in self._doubts_from_calls(states):
+                self.doubts.append(doubt)
+                if all_ranks_blocked(states, SECONDS_TO_PROVE):  # The doubt has prevented a proof.
+                    self.obstacles.setdefault("call", doubt)
         self._polls_without_doubt = self._polls_without_doubt + 1 if all_blocked and not self.doubts else 0
         if self._polls_without_doubt >= _MIN_POLLS_WITHOUT_DOUBT:
             self.is_proved = is_deadlock(states, SECONDS_TO_PROVE)
