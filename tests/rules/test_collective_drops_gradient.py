@@ -84,7 +84,7 @@ def test_real_correct_and_incorrect_collectives_are_told_apart(tmp_path):
     source = PRELUDE + SIMILAR_COLLECTIVES
     report = report_on(tmp_path, source)
     expected = [line_of("then halved", source), line_of("negatives", source)]
-    if not has_torch("2.2"):  # The shapes in an autograd node, which show the use of gathered tensors, cannot be read.
+    if not has_torch("2.5"):  # The shapes in an autograd node, which show the use of gathered tensors, cannot be read.
         expected.pop()
     assert [finding.location for finding in report.findings] == expected
     assert [finding.location for finding in report.advice] == [line_of("put back", source)]

@@ -56,7 +56,7 @@ def test_dataloader_counts_take_priority_over_a_rank_dependent_condition():
     assert rules_and_cases(deadlocked(*states)) == [("loop_left_early", "uneven_inputs")]
 
 
-@needs_torch("2.2", "DDP holds the GIL while it rebuilds its buckets, so the probe sees no stack")
+@needs_torch("2.8", "gloo has no Flight Recorder, so a wait in DDP's forward pass is only a stall")
 def test_real_barrier_on_rank_0_is_not_reported_as_an_early_stop(tmp_path):
     loop = """\
 for epoch in range(3):
