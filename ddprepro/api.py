@@ -86,7 +86,7 @@ def run(
     require_linux()
     from ddprepro.catalog.selection import choose_cases
     from ddprepro.reproduce.interpreters.extra_packages import parse_extras
-    from ddprepro.reproduce.nodes.topology import Topology
+    from ddprepro.reproduce.nodes.node_options import Topology
     from ddprepro.reproduce.options import RunOptions
     from ddprepro.reproduce.progress_listener import Listener
     from ddprepro.reproduce.run_commands import run_cases, select_torch
@@ -206,7 +206,7 @@ def diagnose(logs: StrOrPaths = (), *, text: str | None = None, cases_dir: StrOr
     from ddprepro.diagnose import diagnose_sources
     from ddprepro.diagnose.model import Note
     from ddprepro.diagnose.reading.dump_detection import DumpsAndStacks
-    from ddprepro.diagnose.reading.sources import open_sources, text_source
+    from ddprepro.diagnose.reading.open_logs import open_sources, text_source
     from ddprepro.masking import Masker
 
     names = _strings(logs)

@@ -130,7 +130,7 @@ class ReportFile:
             elif problem := self._why_not_replaceable():  # the job, or another program, has written there since
                 fallback = self._path.with_name(f"ddprepro-{os.urandom(4).hex()}{self._path.suffix}")
                 files.replace_file(fallback, text, self._private)
-                raise UsageError(f"{self._option} now {problem}, so the report was written to {fallback}")
+                raise UsageError(f"{self._option} was not written, because it now {problem}. See {fallback}")
             else:
                 files.replace_file(self._path, text, self._private)
         except OSError as error:

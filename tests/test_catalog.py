@@ -13,7 +13,7 @@ from ddprepro.catalog.selection import all_cases, find_case
 from ddprepro.catalog.versions import expectation_for
 from ddprepro.cli.screens.explain import script_diff
 from ddprepro.diagnose import diagnose_sources
-from ddprepro.diagnose.reading.sources import open_sources
+from ddprepro.diagnose.reading.open_logs import open_sources
 from ddprepro.reproduce.results.stored_runs import measured_runs
 from tools.generate_docs import generated_pages
 

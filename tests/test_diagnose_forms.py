@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from ddprepro.catalog.selection import all_cases
 from ddprepro.cli.screens.diagnosis import diagnosis_lines
 from ddprepro.diagnose import diagnose_sources, diagnose_text
+from ddprepro.diagnose.reading.open_logs import open_sources
 from ddprepro.diagnose.reading.prefilter import BLOCK_CHARS
-from ddprepro.diagnose.reading.sources import open_sources
 from ddprepro.errors import UsageError
 from ddprepro.text import printable
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 from builders import FINISH, JOIN, TRAIN, can_run, cases_of, write_case
 
-from ddprepro.process.variables import with_probe
+from ddprepro.process.environment_variables import with_probe
 
 LISTS_LISTENERS = """\
 import psutil

@@ -11,8 +11,8 @@ from builders import FORKED, JOB_PYTHON, JOBS, ROOT, job
 from rule_tools import PRELUDE
 
 from ddprepro.probe import callbacks, patch_table
+from ddprepro.probe.error_topics import Topic
 from ddprepro.probe.probe_state import ProbeState
-from ddprepro.probe.topics import Topic
 
 PROBE = ROOT / "ddprepro" / "probe"
 TRAINS = PRELUDE + "for inputs in DataLoader(data[rank::2], 8):\n    step(inputs)\n"

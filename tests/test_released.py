@@ -19,7 +19,7 @@ from ddprepro.cli.commands import build_app
 from ddprepro.evidence.storage import EVENTS_FILE, SUMMARY_FILE, read_recording
 from ddprepro.probe.protocol import as_line
 from ddprepro.reproduce.formats.result_text import matrix_rows
-from ddprepro.reproduce.results.reading import read_report
+from ddprepro.reproduce.results.report_reader import read_report
 
 pytestmark = pytest.mark.quick
 

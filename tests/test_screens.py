@@ -15,7 +15,7 @@ from builders import CLI, ROOT, assert_usage_error, started
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ddprepro.cli.wrapping import wrap_command, wrap_styled
+from ddprepro.cli.line_wrapping import wrap_command, wrap_styled
 from ddprepro.text import printable
 
 STORED = ROOT / "tests" / "stored" / "1" / "run.json"

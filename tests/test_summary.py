@@ -20,8 +20,8 @@ from ddprepro.cli.printer import Printer
 from ddprepro.cli.screens.check import show_report, verdict
 from ddprepro.evidence.model import Stall
 from ddprepro.evidence.recording import Node, Recording
+from ddprepro.probe.error_topics import Topic
 from ddprepro.probe.protocol import NotChecked, ProbeError, ProcessGroupInitialized, RngStates
-from ddprepro.probe.topics import Topic
 
 pytestmark = pytest.mark.quick
 

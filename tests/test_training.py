@@ -12,7 +12,7 @@ from ddprepro.catalog.case import load_case
 from ddprepro.catalog.versions import in_range
 from ddprepro.reproduce.execution import PeerNodes, ScriptLimits, execute_script
 from ddprepro.reproduce.interpreters.inspection import inspect_interpreter
-from ddprepro.reproduce.launch.plan import LaunchPlan
+from ddprepro.reproduce.launch.command_line import LaunchPlan
 from ddprepro.reproduce.launch.warm_server import WarmServer
 from ddprepro.reproduce.verdicts.judge import judge_script
 

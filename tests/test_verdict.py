@@ -7,8 +7,8 @@ from ddprepro.evidence.model import Process, RaisedException, RankState
 from ddprepro.evidence.rank_states import is_deadlock
 from ddprepro.probe.protocol import Frame
 from ddprepro.reproduce.interpreters.inspection import Interpreter
+from ddprepro.reproduce.launch.command_line import LaunchPlan, Rendezvous
 from ddprepro.reproduce.launch.placement import missing_requirement
-from ddprepro.reproduce.launch.plan import LaunchPlan, Rendezvous
 from ddprepro.reproduce.script_evidence import ScriptEvidence, ScriptOutput
 from ddprepro.reproduce.verdicts.judge import judge_case, judge_script, skipped_result
 

@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from ddprepro.catalog.selection import all_cases, named_cases
 from ddprepro.process.machine import default_parallel_jobs
 from ddprepro.reproduce.interpreters.inspection import inspect_interpreter, locate_python
+from ddprepro.reproduce.launch.command_line import LaunchPlan
 from ddprepro.reproduce.launch.placement import missing_requirement
-from ddprepro.reproduce.launch.plan import LaunchPlan
 from ddprepro.reproduce.launch.ports import reserved_port
 from ddprepro.reproduce.verdicts.judge import accepted_behaviours
 from tools.measure import CLI

@@ -18,7 +18,7 @@ from ddprepro.errors import UsageError
 from ddprepro.reproduce.formats.markdown import escape_markdown, matrix_sections, table
 from ddprepro.reproduce.results import stored_runs
 from ddprepro.reproduce.results.model import CaseResult, MatrixReport, RunReport, ScriptResult, Verdict
-from ddprepro.reproduce.results.reading import read_report
+from ddprepro.reproduce.results.report_reader import read_report
 from ddprepro.reproduce.results.stored_runs import HardwareSetup, describe_stored_runs, measured_runs
 from ddprepro.text import counted
 

@@ -16,8 +16,8 @@ from ddprepro.catalog.selection import all_cases
 from ddprepro.process.machine import default_parallel_jobs
 from ddprepro.reproduce.execution import PeerNodes, ScriptLimits, execute_script
 from ddprepro.reproduce.interpreters.inspection import inspect_interpreter
+from ddprepro.reproduce.launch.command_line import LaunchPlan
 from ddprepro.reproduce.launch.placement import missing_requirement
-from ddprepro.reproduce.launch.plan import LaunchPlan
 from ddprepro.reproduce.launch.warm_server import WarmServer
 from ddprepro.reproduce.verdicts.judge import accepted_behaviours, judge_script
 

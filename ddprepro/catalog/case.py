@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddprepro.catalog.case_files import CatalogFolder, read_record, read_text
-from ddprepro.catalog.record import CaseRecord, ExpectHang, ExpectWrongResult, Launcher, Requirements, ScriptOptions
+from ddprepro.catalog.case_toml_schema import (
+    CaseRecord,
+    ExpectHang,
+    ExpectWrongResult,
+    Launcher,
+    Requirements,
+    ScriptOptions,
+)
 from ddprepro.errors import UsageError
 
 _SCRIPT_NAME = re.compile(r"broken|fixed|(fixed|control)_\w+")

@@ -10,7 +10,7 @@ import tomli
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from ddprepro.catalog.record import CommonRecord
+from ddprepro.catalog.case_toml_schema import CommonRecord
 from ddprepro.errors import UsageError, did_you_mean
 from ddprepro.files import read_limited
 

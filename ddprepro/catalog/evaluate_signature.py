@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from ddprepro.catalog.phrases import find_any, normalize
+from ddprepro.catalog.phrase_search import find_any, normalize
 from ddprepro.catalog.signature import Confidence, Signature, SignatureRule, uncertainty
 
 PhraseFinder = Callable[[list[str]], int | None]  # returns the position of any of the phrases, or None

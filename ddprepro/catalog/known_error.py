@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ddprepro.catalog.case_files import CatalogFolder, read_record
-from ddprepro.catalog.record import KnownErrorRecord
+from ddprepro.catalog.case_toml_schema import KnownErrorRecord
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import re
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from ddprepro.catalog.record import CaseRecord, Expectation
+from ddprepro.catalog.case_toml_schema import CaseRecord, Expectation
 
 _LAST_MINOR_OF_MAJOR = {1: 13}  # torch 1.13 was followed by torch 2.0
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from ddprepro.catalog.selection import CatalogItem, command_line_name
 from ddprepro.check.first_failure import probe_error, recovered_from
 from ddprepro.check.hangs.final_stall import find_final_stall
-from ddprepro.check.match_case import build_finding
 from ddprepro.check.report import CheckReport, CheckStatus, Finding, TableRow
 from ddprepro.check.required_evidence import coverage_without_probe, describe_probe_errors, describe_snapshot_errors
+from ddprepro.check.result_to_finding import build_finding
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.check.rules import all_rules

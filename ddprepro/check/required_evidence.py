@@ -14,8 +14,8 @@ from ddprepro.check.replicas import divergence_search
 from ddprepro.check.replicas.group_by_model import events_by_model_and_step
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe import protocol
+from ddprepro.probe.error_topics import Topic, topic_label
 from ddprepro.probe.protocol import ProcessGroupInitialized, RngStates, TrainingEpoch, WeightChecksums
-from ddprepro.probe.topics import Topic, topic_label
 from ddprepro.text import counted, format_ranks
 
 _MIN_RNG_STEPS = 3

@@ -28,7 +28,7 @@ def diagnose(
     """Find the cause of a failure in a log, in Flight Recorder dumps or in py-spy output, and show the fix."""
     from ddprepro.cli.screens.diagnosis import diagnosis_lines
     from ddprepro.diagnose import signature_selftest
-    from ddprepro.diagnose.reading.sources import STDIN
+    from ddprepro.diagnose.reading.open_logs import STDIN
     from ddprepro.diagnose.report import as_json_data
 
     os.environ["PYDANTIC_DISABLE_PLUGINS"] = "1"  # otherwise pydantic reads the metadata of every installed package

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 
-from ddprepro.cli.wrapping import Styled, screen_width, wrap_command, wrap_styled
+from ddprepro.cli.line_wrapping import Styled, screen_width, wrap_command, wrap_styled
 from ddprepro.errors import UsageError
 from ddprepro.text import printable
 

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Sequence
 from ddprepro.catalog.selection import CatalogItem, built_in_known_errors
 from ddprepro.diagnose.matching.matcher import KEYWORDS, Matcher
 from ddprepro.diagnose.model import Diagnosis, Match, ProcessExit
+from ddprepro.diagnose.reading.open_logs import LogSource, text_source
 from ddprepro.diagnose.reading.prefilter import Prefilter
-from ddprepro.diagnose.reading.sources import LogSource, text_source
 from ddprepro.diagnose.root_cause import RootCauseAnalysis
 
 __all__ = ["Diagnosis", "Match", "diagnose_sources", "diagnose_text"]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ddprepro.catalog.selection import CatalogItem
-from ddprepro.diagnose.matching.observations import Observations
+from ddprepro.diagnose.matching.collected_errors import Observations
 from ddprepro.diagnose.model import ProcessExit
 from ddprepro.text import format_ranks
 

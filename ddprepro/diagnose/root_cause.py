@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.known_error import KnownError
-from ddprepro.catalog.phrases import letters_only
+from ddprepro.catalog.phrase_search import letters_only
 from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature import uncertainty
 from ddprepro.diagnose.fatal_signals import add_signal_matches, first_failed_rank
-from ddprepro.diagnose.matching.observations import ErrorSeverity, MatchGroup, Observations
+from ddprepro.diagnose.matching.collected_errors import ErrorSeverity, MatchGroup, Observations
 from ddprepro.diagnose.model import Diagnosis, Note, Occurrence
 
 _UNMATCHED_TEXT = {

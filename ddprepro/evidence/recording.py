@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar, get_args
 from ddprepro.evidence.collectives import CollectiveTable
 from ddprepro.evidence.events import EventT, LoggedEvent
 from ddprepro.evidence.model import Process, RankState, Stall
-from ddprepro.evidence.processes import processes_in
+from ddprepro.evidence.process_roles import processes_in
 from ddprepro.probe.protocol import Event
 
 # How a job ended. If its nodes ended in different ways, the value that comes first here counts for the job.

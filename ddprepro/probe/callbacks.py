@@ -7,10 +7,10 @@ from traceback import walk_tb
 from types import ModuleType
 from typing import Any, Callable, Generic, TypeVar
 
-from . import dispatch_modes
+from . import hide_from_modes
+from .error_topics import Topic
 from .event_log import report_probe_error
 from .library_frames import PROBE_FOLDER
-from .topics import Topic
 
 F = TypeVar("F", bound=Callable[..., None])
 _observers: dict[str, tuple[int, Topic]] = {}  # the position and the topic of each observer, by its module's name
@@ -55,7 +55,7 @@ def _report_error(callback: Callable[..., None], error: Exception) -> None:
 def call_safely(callback: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
     """Call the probe's code from the job's, with the job's dispatch modes turned off. An error is only reported."""
     try:
-        with dispatch_modes.disabled():
+        with hide_from_modes.disabled():
             callback(*args, **kwargs)
     except Exception as error:
         _report_error(callback, error)
@@ -87,7 +87,7 @@ class Callbacks(Generic[F]):
         """Call each callback as `call_safely` does. The code is repeated here, since this runs in every step."""
         for callback in self.functions:
             try:
-                with dispatch_modes.disabled():
+                with hide_from_modes.disabled():
                     callback(*args, **kwargs)
             except Exception as error:
                 _report_error(callback, error)

@@ -13,8 +13,8 @@ import os
 import time
 
 from . import protocol
+from .error_topics import Topic
 from .protocol import Event
-from .topics import Topic
 
 _MAX_BYTES_FOR_ROUTINE_EVENTS = 1_000_000
 _MAX_BYTES_FOR_ANY_PROCESS = 4_000_000

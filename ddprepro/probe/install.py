@@ -5,20 +5,20 @@ from typing import Any
 
 from . import (
     ddp_registry,
-    dispatch_modes,
     event_log,
+    hide_from_compile,
+    hide_from_modes,
     import_without_gc,
     patch_table,
     process_failures,
     stack_snapshots,
-    torch_compile,
     training_events,
     work_waits,
 )
 from .callbacks import install_observers
+from .error_topics import Topic
 from .probe_state import probe_state
 from .protocol import CHECK_VARIABLE
-from .topics import Topic
 from .wrapping import when_imported
 
 
@@ -36,16 +36,16 @@ def _keep_store_on_loopback(_: Any) -> None:
 def _hide_from_torch_compile() -> None:
     state, skip_code, skip_package = patch_table.TRACER_STATE, patch_table.SKIP_CODE, patch_table.SKIP_PACKAGE
     for symbol in (state, skip_code, skip_package):
-        symbol.require(torch_compile.__name__)
+        symbol.require(hide_from_compile.__name__)
     when_imported(skip_package.module, lambda _: skip_package.get() and skip_package.get()(__package__))
-    when_imported("torch._dynamo", lambda _: torch_compile.connect(state.get(), skip_code.get()))
+    when_imported("torch._dynamo", lambda _: hide_from_compile.connect(state.get(), skip_code.get()))
 
 
 def _hide_from_dispatch_modes() -> None:
     symbols = (patch_table.DISABLE_TORCH_FUNCTION, patch_table.DISPATCH_MODE_COUNT, patch_table.DISABLE_DISPATCH_MODES)
     for symbol in symbols:
-        symbol.require(dispatch_modes.__name__)
-    when_imported("torch", lambda _: dispatch_modes.connect(*(symbol.get() for symbol in symbols)))
+        symbol.require(hide_from_modes.__name__)
+    when_imported("torch", lambda _: hide_from_modes.connect(*(symbol.get() for symbol in symbols)))
 
 
 def install() -> None:
@@ -56,8 +56,8 @@ def install() -> None:
         (ddp_registry, Topic.DDP_CONSTRUCTION),
         (stack_snapshots, Topic.STACKS),
         (work_waits, Topic.STACKS),
-        (torch_compile, Topic.COMPILED_CODE),
-        (dispatch_modes, Topic.DISPATCH_MODES),
+        (hide_from_compile, Topic.COMPILED_CODE),
+        (hide_from_modes, Topic.DISPATCH_MODES),
     )
     _hide_from_torch_compile()
     import_without_gc.install(os.environ.get(import_without_gc.VARIABLE, "").split())

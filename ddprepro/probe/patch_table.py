@@ -6,8 +6,8 @@ depend on it are reported as not checked.
 
 import sys
 
+from .hide_from_compile import is_tracing
 from .patching import Patch, Symbol
-from .torch_compile import is_tracing
 
 C10D = "torch.distributed.distributed_c10d"
 DISTRIBUTED = "torch.distributed"

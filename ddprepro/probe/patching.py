@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 from .callbacks import module_of, position_and_topic
 from .event_log import report_probe_error
-from .torch_compile import HIDDEN_FILE, is_tracing_full_graph
+from .hide_from_compile import HIDDEN_FILE, is_tracing_full_graph
 from .wrapping import Callback, CallCallbacks, when_imported, wrap
 
 

@@ -10,10 +10,10 @@ from typing import Any, Callable
 
 from . import patch_table, safe_introspection, stack_frames
 from .callbacks import Callbacks, call_safely, is_from_a_signal_handler
+from .error_topics import Topic
 from .event_log import emit, emit_routine
 from .library_frames import PROBE_FOLDER
 from .protocol import CHECK_VARIABLE, ChildExited, ChildLaunched, ChildStarted, ProbeError, UncaughtException
-from .topics import Topic
 from .wrapping import CallCallbacks, observe_next_call, wrap
 
 _MAX_MESSAGE_LENGTH = 8000

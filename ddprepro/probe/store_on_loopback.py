@@ -17,8 +17,8 @@ import time
 from typing import Any, Iterator
 
 from .callbacks import call_safely
+from .hide_from_compile import traceable
 from .protocol import LOOPBACK_VARIABLE
-from .torch_compile import traceable
 
 _FIRST_PARAMETERS = ("host_name", "port", "world_size", "is_master")
 _SO_ATTACH_FILTER = 26

@@ -9,7 +9,7 @@ import sys
 import weakref
 from typing import Any, Callable
 
-from . import patch_table, stack_frames, stack_snapshots, torch_compile
+from . import hide_from_compile, patch_table, stack_frames, stack_snapshots
 from .callbacks import Callbacks, call_safely
 from .event_log import emit
 from .probe_state import probe_state
@@ -85,8 +85,8 @@ def _wrap_step_method(_: None, optimizer: Any, *__: Any, **___: Any) -> None:
 def _register_step_hooks(_: Any) -> None:
     register_pre_hook, register_post_hook = patch_table.STEP_PRE_HOOK.get(), patch_table.STEP_POST_HOOK.get()
     if register_post_hook:
-        register_pre_hook(torch_compile.step_hook(_before_step, is_after_step=False))
-        register_post_hook(torch_compile.step_hook(functools.partial(call_safely, _after_step), is_after_step=True))
+        register_pre_hook(hide_from_compile.step_hook(_before_step, is_after_step=False))
+        register_post_hook(hide_from_compile.step_hook(functools.partial(call_safely, _after_step), is_after_step=True))
     else:
         patch_table.OPTIMIZER_INIT.observe(after=_wrap_step_method)
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from . import comm_counters, ddp_registry, device_reads, training_events
+from . import ddp_registry, device_reads, gradient_sync_counters, training_events
 from .checksums import has_data, sum_of_bits
-from .comm_counters import counters
 from .event_log import publish
+from .gradient_sync_counters import counters
 from .probe_state import probe_state
 from .protocol import Replica, TrainingVerification
 
@@ -20,7 +20,7 @@ from .protocol import Replica, TrainingVerification
 class _OptimizerRecord:
     """What the probe has seen of one optimizer's steps."""
 
-    backward_passes: int = 0  # This and `values_sent` are the CommCounters at the optimizer's last step.
+    backward_passes: int = 0  # This and `values_sent` are the counters at the optimizer's last step.
     values_sent: int = 0
     gradients_used: Counter[int] = field(default_factory=Counter)  # by the id of each parameter in a DDP
     had_gradient: bool = False
@@ -152,7 +152,7 @@ def _forget_steps_before_ddp(_: ddp_registry.DdpInfo) -> None:
 
 
 def install() -> None:
-    comm_counters.install()
+    gradient_sync_counters.install()
     training_events.before_step.add(_before_step)
     training_events.after_step.add(_after_step)
     ddp_registry.on_ddp_created.add(_forget_steps_before_ddp)

@@ -10,7 +10,7 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any, Callable, Optional
 
 from .callbacks import Callbacks, call_safely
-from .torch_compile import is_tracing_full_graph, traceable
+from .hide_from_compile import is_tracing_full_graph, traceable
 
 Callback = Optional[Callable[..., None]]
 _import_callbacks: dict[str, list[tuple[Callback, Callback, Callback]]] = {}  # by the module's name

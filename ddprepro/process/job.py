@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ddprepro.process.variables import PROBE_FOLDER
+from ddprepro.process.environment_variables import PROBE_FOLDER
 
 _START_CODE = (
     "import sys; sys.path.append(sys.argv[2]); from ddprepro_probe.programs.case_supervisor import main; main()"

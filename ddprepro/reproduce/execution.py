@@ -9,12 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddprepro.catalog.record import ExpectExit
+from ddprepro.catalog.case_toml_schema import ExpectExit
 from ddprepro.errors import Interrupted
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import is_deadlock, read_rank_states
 from ddprepro.process.job import SupervisedJob
-from ddprepro.reproduce.launch.plan import LaunchPlan, Rendezvous
+from ddprepro.reproduce.launch.command_line import LaunchPlan, Rendezvous
 from ddprepro.reproduce.launch.ports import reserved_port
 from ddprepro.reproduce.launch.warm_server import WarmServer
 from ddprepro.reproduce.results.model import RunReport

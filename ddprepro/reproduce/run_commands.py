@@ -10,8 +10,8 @@ from ddprepro.errors import Interrupted, UsageError
 from ddprepro.reproduce.interpreters.environment_cache import use_environment
 from ddprepro.reproduce.interpreters.inspection import locate_python
 from ddprepro.reproduce.interpreters.resolver import parse_version
-from ddprepro.reproduce.nodes.cluster import join_cluster
-from ddprepro.reproduce.nodes.topology import Topology
+from ddprepro.reproduce.nodes.node_options import Topology
+from ddprepro.reproduce.nodes.node_sync import join_cluster
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.progress_listener import Listener
 from ddprepro.reproduce.results.model import AFFECTED, CiShard, Environment, MatrixReport, RunReport

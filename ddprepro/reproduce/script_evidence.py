@@ -7,7 +7,7 @@ from typing import Literal
 
 from ddprepro.evidence.events import EventLog, read_json_file, validate_as
 from ddprepro.evidence.model import Process, RankState
-from ddprepro.evidence.processes import processes_in
+from ddprepro.evidence.process_roles import processes_in
 from ddprepro.probe.protocol import EVENTS, TrainingVerification
 
 Ending = Literal["exit", "timeout", "deadlock", "flood"]  # "flood": the script printed too much

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from ddprepro.check.record import progress_detector, py_spy
+from ddprepro.check.record import attach_progress, py_spy
+from ddprepro.check.record.attach_progress import Activity, KernelCounters, classify_activity, read_counters
 from ddprepro.check.record.control_flow import read_control_flow
-from ddprepro.check.record.progress_detector import Activity, KernelCounters, classify_activity, read_counters
 from ddprepro.check.record.rank_discovery import LocalRanks, find_ranks
 from ddprepro.check.record.tcp_connections import TcpConnection, read_connections
 from ddprepro.errors import UsageError
@@ -55,9 +55,9 @@ class _WatchedRank:
 
     def usual_state(self, world_size: int, seconds: float) -> RankState:
         """Return the state that the rank's most common stack shows."""
-        stack = progress_detector.most_common_stack(self.stacks)
+        stack = attach_progress.most_common_stack(self.stacks)
         state = rank_state_from_stack(stack, self.rank, world_size, self.process.pid)
-        progress = Progress(accelerated=progress_detector.uses_gpu(self.process.pid))
+        progress = Progress(accelerated=attach_progress.uses_gpu(self.process.pid))
         control_flow = read_control_flow(state.stack, self.base)
         return replace(state, still_for=seconds, progress=progress, surroundings=control_flow)
 

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from ddprepro.check.record.collective_log_reader import read_collectives
 from ddprepro.check.record.deadlock_detector import SECONDS_TO_PROVE, DeadlockDetector, reason_not_to_kill
-from ddprepro.check.record.job_files import JobFiles
 from ddprepro.check.record.options import RecordOptions
-from ddprepro.check.record.ring_buffer_reader import read_collectives
+from ddprepro.check.record.scratch_and_sources import JobFiles
 from ddprepro.check.record.stall_details import StallDetails
 from ddprepro.check.record.stall_detector import StallDetector
 from ddprepro.check.record.supervised_command import SupervisedCommand

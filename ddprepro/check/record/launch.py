@@ -11,18 +11,18 @@ from pathlib import Path
 
 import psutil
 
-from ddprepro.check.record.job_files import JobFiles, scratch_folder
 from ddprepro.check.record.job_monitor import JobMonitor
 from ddprepro.check.record.options import RecordOptions
-from ddprepro.check.record.pending_writes import wait_for_saves
 from ddprepro.check.record.recorder import Recorder
+from ddprepro.check.record.scratch_and_sources import JobFiles, scratch_folder
 from ddprepro.check.record.step_limit import kill_at_step_limit
 from ddprepro.check.record.supervised_command import SupervisedCommand
+from ddprepro.check.record.wait_for_job_saves import wait_for_saves
 from ddprepro.errors import UsageError
 from ddprepro.evidence.recording import LeftoverProcess, Node, Recording
 from ddprepro.masking import Masker
 from ddprepro.probe import protocol
-from ddprepro.process.variables import with_probe
+from ddprepro.process.environment_variables import with_probe
 from ddprepro.text import one_line, printable
 
 

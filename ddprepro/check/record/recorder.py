@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ddprepro.check.record.job_files import JobFiles
-from ddprepro.check.record.ring_buffer_reader import read_collectives
+from ddprepro.check.record.collective_log_reader import read_collectives
+from ddprepro.check.record.scratch_and_sources import JobFiles
 from ddprepro.errors import UsageError
 from ddprepro.evidence.collectives import CollectiveTable
 from ddprepro.evidence.events import EventLog, LoggedEvent, read_event, read_json_file

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 import psutil
 
-from ddprepro.check.record.job_files import JobFiles
 from ddprepro.check.record.py_spy import StackUnavailable, main_thread_stack
 from ddprepro.check.record.rank_discovery import rank_pids_under
+from ddprepro.check.record.scratch_and_sources import JobFiles
 from ddprepro.errors import UsageError
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import IN_DATALOADER, rank_state_from_stack, read_worker_stacks

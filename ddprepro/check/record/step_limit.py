@@ -13,10 +13,10 @@ from pathlib import Path
 
 import psutil
 
-from ddprepro.check.record.job_files import JobFiles
 from ddprepro.check.record.job_processes import descendants, is_alive, is_resource_tracker
 from ddprepro.check.record.open_files import open_files
-from ddprepro.check.record.pending_writes import POLL_SECONDS, PendingWrites, wait_until
+from ddprepro.check.record.scratch_and_sources import JobFiles
+from ddprepro.check.record.wait_for_job_saves import POLL_SECONDS, PendingWrites, wait_until
 from ddprepro.probe.protocol import ENDING_FILE, FLUSH_SIGNAL, FLUSHED_MARK
 from ddprepro.text import printable
 

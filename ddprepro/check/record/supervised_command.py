@@ -21,8 +21,8 @@ from pathlib import Path
 from ddprepro.check.record.options import RecordOptions
 from ddprepro.errors import UsageError
 from ddprepro.probe.programs.command_supervisor import GRACE_SECONDS, STOP_JOB
+from ddprepro.process.environment_variables import PROBE_FOLDER
 from ddprepro.process.signals import IGNORED_AT_START
-from ddprepro.process.variables import PROBE_FOLDER
 
 _MAX_SECONDS_TO_STOP_LISTENER = 10.0
 _SI_KERNEL = 0x80  # the si_code of a signal that comes from the terminal

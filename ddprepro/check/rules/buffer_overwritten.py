@@ -17,7 +17,7 @@ from ddprepro.text import join_with_limit
 
 def find(recording: Recording) -> Iterator[RuleResult]:
     for events in group_by(recording.events_of(BufferOverwritten), lambda event: location_of(event.position)):
-        message = "This forward pass overwrote a buffer that an earlier one had saved, and backward used the new value."
+        message = "In this forward pass, DDP overwrote a buffer that an earlier one had saved for the backward pass."
         names = sorted({event.name for event in events})
         evidence = [f"Buffers that DDP overwrote with rank 0's values: {join_with_limit(names)}"]
         yield RuleResult(message, location_of(events[0].position), evidence, "double_forward_buffer")
@@ -31,8 +31,8 @@ RULE = Rule(
     cases=("double_forward_buffer",),
     example="""\
 buffer_overwritten at train.py:60
-  This forward pass overwrote a buffer that an earlier one had saved, and backward used the new
-  value.
+  In this forward pass, DDP overwrote a buffer that an earlier one had saved for the backward
+  pass.
   Buffers that DDP overwrote with rank 0's values: scale
   Case: double_forward_buffer
   Fix: ...""",

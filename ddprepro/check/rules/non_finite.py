@@ -82,7 +82,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
         position = sources[0].position or position
     elif last_finite:
         evidence.append(f"They were finite after step {last_finite}. No non-finite loss was recorded after that step.")
-    yield RuleResult(f"The weights contain NaN or infinity after step {weights.step}.", location_of(position), evidence)
+    message = f"After step {weights.step}, the weights were found to hold NaN or infinity."
+    yield RuleResult(message, location_of(position), evidence)
 
 
 RULE = Rule(
@@ -92,7 +93,7 @@ RULE = Rule(
     needs=required_evidence.LOSSES_AND_PARAMETERS,
     example="""\
 non_finite at train.py:11
-  The weights contain NaN or infinity after step 3.
+  After step 3, the weights were found to hold NaN or infinity.
   Parameters that are not finite: weight, bias
   NaN or infinity first appeared on rank 1 in step 3, in an input of the model.""",
 )

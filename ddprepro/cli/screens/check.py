@@ -5,8 +5,8 @@ from collections.abc import Iterator
 
 from ddprepro.check.hangs.collective_table import TABLE_ROW_PREFIX
 from ddprepro.check.report import CheckReport, Finding, TableRow
+from ddprepro.cli.line_wrapping import Styled
 from ddprepro.cli.printer import Printer
-from ddprepro.cli.wrapping import Styled
 from ddprepro.evidence.failure_order import describe_exit
 from ddprepro.text import counted, one_line
 

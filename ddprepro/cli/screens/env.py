@@ -7,8 +7,8 @@ from ddprepro.cli.printer import Printer
 from ddprepro.process import machine
 from ddprepro.reproduce.interpreters.environment_cache import stored_environments
 from ddprepro.reproduce.interpreters.inspection import Interpreter
+from ddprepro.reproduce.launch.command_line import LaunchPlan
 from ddprepro.reproduce.launch.placement import missing_requirement, place_ranks
-from ddprepro.reproduce.launch.plan import LaunchPlan
 from ddprepro.text import counted
 
 

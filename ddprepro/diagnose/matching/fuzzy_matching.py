@@ -3,7 +3,7 @@
 import re
 from difflib import SequenceMatcher
 
-from ddprepro.catalog.phrases import find_any, normalize
+from ddprepro.catalog.phrase_search import find_any, normalize
 from ddprepro.catalog.signature import Signature
 
 _MIN_WORDS = 5  # in a shorter message, one different word can make it a different message

@@ -1,6 +1,6 @@
 """Collecting the errors in a window of a log that no signature matched."""
 
-from ddprepro.diagnose.matching.observations import ErrorSeverity, Observations
+from ddprepro.diagnose.matching.collected_errors import ErrorSeverity, Observations
 from ddprepro.diagnose.parsers.exceptions import LoggedError, find_error_lines
 from ddprepro.diagnose.parsers.job_continued import job_continued_after
 from ddprepro.diagnose.reading.log_window import LogWindow

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from itertools import chain, islice
 
+from ddprepro.diagnose.reading.ignore_source_lines import is_quoted_source
 from ddprepro.diagnose.reading.log_window import LogWindow
-from ddprepro.diagnose.reading.quoted_source import is_quoted_source
 
 _BY_NAME = re.compile(r"(?:Error(?<=[A-Za-z]Error)|Exception|Interrupt(?<=KeyboardInterrupt))(?=\**: |:?[ \t]*$)", re.M)
 # Names such as StopIteration and socket.timeout are recognised by their layout: after a frame, and indented less.

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import islice
 
 from ddprepro.diagnose.model import ProcessExit
+from ddprepro.diagnose.reading.ignore_source_lines import is_quoted_source
 from ddprepro.diagnose.reading.log_window import LogWindow
-from ddprepro.diagnose.reading.quoted_source import is_quoted_source
 
 # Each signal's number on Linux, whichever system reads the log, its name, and how a shell describes it.
 _SIGNALS = [

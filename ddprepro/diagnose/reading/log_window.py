@@ -15,10 +15,10 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-from ddprepro.catalog.phrases import KEPT_CHARACTERS, Phrase, compile_message, find_any, letters_only, normalize
+from ddprepro.catalog.phrase_search import KEPT_CHARACTERS, Phrase, compile_message, find_any, letters_only, normalize
 from ddprepro.diagnose.model import Occurrence, Quote
+from ddprepro.diagnose.reading.ignore_source_lines import is_quoted_source
 from ddprepro.diagnose.reading.prefilter import RawWindow
-from ddprepro.diagnose.reading.quoted_source import is_quoted_source
 from ddprepro.diagnose.reading.rank_prefixes import LogLine, read_lines
 from ddprepro.diagnose.reading.traceback_frames import faulthandler_frames, package_frame, user_frames
 from ddprepro.text import one_line

@@ -14,8 +14,8 @@ from typing import NamedTuple
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
-from ddprepro.catalog.phrases import compile_message, letters_only
-from ddprepro.diagnose.reading.sources import LogSource
+from ddprepro.catalog.phrase_search import compile_message, letters_only
+from ddprepro.diagnose.reading.open_logs import LogSource
 
 BLOCK_CHARS = 2**15
 MAX_FIRST_REPEATS = 12

@@ -1,7 +1,7 @@
 """The observers that `ddprepro check` adds. They issue no collective, draw no random number and change no tensor."""
 
 from ..callbacks import install_observers
-from ..topics import Topic
+from ..error_topics import Topic
 from . import flush_files, non_finite, step_counters, step_limit
 from .collectives import (
     autograd_graph,

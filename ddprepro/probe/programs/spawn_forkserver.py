@@ -23,7 +23,7 @@ from multiprocessing.reduction import recvfds, sendfds
 from pathlib import Path
 from typing import Any, NoReturn, Sequence
 
-from . import process_tree, run_python
+from . import emulate_python, process_tree
 
 _MAX_DESCRIPTORS = 253  # Linux passes at most this many in one message (SCM_MAX_FD).
 _GLIBC_SIGNALS = 0b11 << 31  # Signals 32 and 33. Under make, they are ignored until the first thread starts.
@@ -68,7 +68,7 @@ def _run_child(connection: socket.socket) -> NoReturn:
     os.environ.clear()
     os.environ.update(request["env"])
     install(close_in_server=[number for number in request["descriptors"] if number > 2])
-    run_python.run(request["arguments"])
+    emulate_python.run(request["arguments"])
 
 
 def _serve(requests: socket.socket) -> None:

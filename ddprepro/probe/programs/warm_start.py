@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from .. import event_log, import_without_gc
 from ..protocol import FOLDER_VARIABLE, ChildExited
-from . import case_supervisor, private_shm, run_python, spawn_forkserver
+from . import case_supervisor, emulate_python, private_shm, spawn_forkserver
 from .process_tree import returncode_of, send_signal
 
 
@@ -42,7 +42,7 @@ def _emulate_torchrun(script: str, world_size: int) -> NoReturn:
             os.close(write_end)
             os.read(read_end, 1)
             os.close(read_end)
-            run_python.run([script])
+            emulate_python.run([script])
         running_pids.add(pid)
     dist = sys.modules["torch.distributed"]
     _store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), 1, True, wait_for_workers=False)
@@ -88,4 +88,4 @@ def run(job: case_supervisor.JobSpec, preloaded: list[str]) -> None:
     if job["launcher"] == "torchrun":
         _emulate_torchrun(job["script"], job["ranks"])
     spawn_forkserver.install()
-    run_python.run(arguments)
+    emulate_python.run(arguments)

@@ -11,7 +11,7 @@ from ddprepro.reproduce.bisection.report import ReleaseResult
 from ddprepro.reproduce.execution import PeerNodes, ScriptLimits, execute_script
 from ddprepro.reproduce.interpreters.inspection import inspect_interpreter
 from ddprepro.reproduce.launch import placement
-from ddprepro.reproduce.launch.plan import LaunchPlan
+from ddprepro.reproduce.launch.command_line import LaunchPlan
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.scheduling.script_runner import deadlock_seconds
 from ddprepro.reproduce.timed_regex import PatternTimeout

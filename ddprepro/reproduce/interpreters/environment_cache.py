@@ -12,7 +12,7 @@ from ddprepro.catalog.versions import in_range, release_of
 from ddprepro.errors import UsageError
 from ddprepro.files import replace_file
 from ddprepro.masking import Masker
-from ddprepro.process.cache import cache_folder
+from ddprepro.process.cache_folder import cache_folder
 from ddprepro.reproduce.interpreters import uv
 from ddprepro.reproduce.interpreters.build_environment import build_venv
 from ddprepro.reproduce.interpreters.extra_packages import Extras, hash_extras

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from ddprepro.catalog.case import Case
 from ddprepro.errors import UsageError
-from ddprepro.process.variables import PROBE_FOLDER, case_variables
+from ddprepro.process.environment_variables import PROBE_FOLDER, case_variables
 from ddprepro.text import one_line
 
 _MAX_INSPECTION_SECONDS = 300

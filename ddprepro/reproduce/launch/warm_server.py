@@ -6,8 +6,8 @@ import threading
 from collections.abc import Iterable
 from multiprocessing.reduction import sendfds
 
-from ddprepro.process.programs import start_program
-from ddprepro.reproduce.launch.plan import LaunchPlan
+from ddprepro.process.start_probe_program import start_program
+from ddprepro.reproduce.launch.command_line import LaunchPlan
 
 # A DDP script imports these modules before its first optimizer step.
 _ALWAYS_IMPORTED = ["torch.distributed", "torch.multiprocessing", "torch._dynamo", "numpy.random"]

@@ -6,8 +6,8 @@ import time
 from typing import NoReturn
 
 from ddprepro.errors import Interrupted, NodeLost
+from ddprepro.reproduce.nodes.node_options import Topology
 from ddprepro.reproduce.nodes.store_connection import StoreConnection, StoreError
-from ddprepro.reproduce.nodes.topology import Topology
 
 _MAX_SILENCE_SECONDS = 20.0
 _HEARTBEAT_SECONDS = 0.5

@@ -6,8 +6,8 @@ import select
 import subprocess
 import threading
 
-from ddprepro.process.programs import start_program
-from ddprepro.reproduce.nodes.topology import Topology
+from ddprepro.process.start_probe_program import start_program
+from ddprepro.reproduce.nodes.node_options import Topology
 from ddprepro.text import one_line
 
 _MAX_TORCH_IMPORT_SECONDS = 120

@@ -5,7 +5,7 @@ from itertools import islice
 
 from ddprepro.errors import UsageError
 from ddprepro.reproduce.results.model import AFFECTED, AnyReport, RunReport
-from ddprepro.reproduce.results.reading import read_report
+from ddprepro.reproduce.results.report_reader import read_report
 
 
 def merge_files(paths: list[str]) -> AnyReport:

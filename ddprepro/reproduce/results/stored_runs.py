@@ -8,7 +8,7 @@ from ddprepro.catalog.case import Case
 from ddprepro.catalog.selection import is_built_in
 from ddprepro.catalog.versions import release_of
 from ddprepro.reproduce.results.model import CaseResult, Environment, RunReport
-from ddprepro.reproduce.results.reading import read_report
+from ddprepro.reproduce.results.report_reader import read_report
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 _PACKAGED_COPY = _PACKAGE / "measured.json"

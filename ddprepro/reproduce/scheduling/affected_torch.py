@@ -9,8 +9,8 @@ from ddprepro.errors import Interrupted, UsageError
 from ddprepro.reproduce.interpreters.environment_cache import newest_available, use_environment
 from ddprepro.reproduce.interpreters.inspection import Interpreter, TorchUnavailable
 from ddprepro.reproduce.interpreters.resolver import PREINSTALLED_MODULES, preferred_pythons
+from ddprepro.reproduce.launch.command_line import LaunchPlan
 from ddprepro.reproduce.launch.placement import missing_modules, missing_on_this_machine
-from ddprepro.reproduce.launch.plan import LaunchPlan
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.progress_listener import Listener
 from ddprepro.reproduce.results.model import AFFECTED, CaseResult, Environment, RunReport, Verdict

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ddprepro.errors import UsageError
 from ddprepro.files import PRIVATE_FOLDER
-from ddprepro.process.cache import cache_folder
+from ddprepro.process.cache_folder import cache_folder
 from ddprepro.reproduce.script_output import log_files
 
 

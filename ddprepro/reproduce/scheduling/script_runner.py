@@ -6,11 +6,11 @@ import threading
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from ddprepro.catalog.record import Expectation, ExpectError, ExpectExit, ExpectHang
+from ddprepro.catalog.case_toml_schema import Expectation, ExpectError, ExpectExit, ExpectHang
 from ddprepro.errors import Interrupted, NodeLost
 from ddprepro.reproduce.execution import PeerNodes, ScriptLimits, execute_script
+from ddprepro.reproduce.launch.command_line import LaunchPlan
 from ddprepro.reproduce.launch.placement import missing_requirement
-from ddprepro.reproduce.launch.plan import LaunchPlan
 from ddprepro.reproduce.launch.warm_server import WarmServer
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.scheduling.log_folder import LogFolder

@@ -11,8 +11,8 @@ from ddprepro.catalog.case import Case
 from ddprepro.errors import Interrupted, NodeLost, UsageError
 from ddprepro.process import machine
 from ddprepro.reproduce.interpreters.inspection import Interpreter, inspect_interpreter
+from ddprepro.reproduce.launch.command_line import LaunchPlan
 from ddprepro.reproduce.launch.placement import missing_requirement, place_ranks
-from ddprepro.reproduce.launch.plan import LaunchPlan
 from ddprepro.reproduce.launch.warm_server import WarmServer
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.progress_listener import Listener

@@ -1,7 +1,7 @@
 """Checks whether the evidence from a script shows the failure that its case declares, or a success."""
 
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.record import Expectation, ExpectError, ExpectExit, ExpectHang, ExpectWrongResult
+from ddprepro.catalog.case_toml_schema import Expectation, ExpectError, ExpectExit, ExpectHang, ExpectWrongResult
 from ddprepro.evidence.failure_order import Failure, sorted_failures
 from ddprepro.evidence.model import describe_returncode
 from ddprepro.evidence.rank_states import describe_rank_states

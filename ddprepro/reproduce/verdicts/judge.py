@@ -7,11 +7,11 @@ from packaging.version import Version
 
 from ddprepro.catalog import versions
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.record import Expectation, ExpectError, ExpectExit
+from ddprepro.catalog.case_toml_schema import Expectation, ExpectError, ExpectExit
 from ddprepro.catalog.selection import command_line_name
 from ddprepro.evidence.failure_order import sorted_failures
+from ddprepro.reproduce.launch.command_line import LaunchPlan
 from ddprepro.reproduce.launch.placement import MissingRequirement
-from ddprepro.reproduce.launch.plan import LaunchPlan
 from ddprepro.reproduce.results.model import CaseResult, ExceptionInfo, Outcome, RankLocation, ScriptResult, Verdict
 from ddprepro.reproduce.script_evidence import ScriptEvidence
 from ddprepro.reproduce.verdicts import expectations

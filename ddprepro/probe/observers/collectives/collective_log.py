@@ -14,9 +14,9 @@ from typing import Any, Sequence
 
 from ... import event_log
 from ...collective_ring_buffer import RingBuffer
+from ...error_topics import Topic
 from ...probe_state import probe_state
 from ...protocol import NEW_GROUP, NotChecked, ProcessGroupInfo
-from ...topics import Topic
 from .. import step_counters
 from .call_sites import CallSiteTable, KnownSite
 

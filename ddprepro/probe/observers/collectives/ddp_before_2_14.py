@@ -13,10 +13,10 @@ from typing import Any
 
 from ... import patch_table, stack_frames
 from ...collective_ring_buffer import RingBuffer
+from ...error_topics import Topic
 from ...event_log import emit
 from ...probe_state import probe_state
 from ...protocol import NotChecked
-from ...topics import Topic
 from ...wrapping import when_imported
 from .. import step_counters
 from ..training import ddp_forward

@@ -12,11 +12,11 @@ from typing import Any, Callable
 from ... import ddp_registry, patch_table, stack_frames, training_events
 from ...callbacks import Callbacks
 from ...checksums import local_shard
+from ...error_topics import Topic
 from ...event_log import emit_once, log_measurement
 from ...probe_state import probe_state
 from ...protocol import Frame, ModelId, NotChecked, ParametersRecreated, UnreducedReason
 from ...safe_introspection import named_parameters, optimizer_parameters, wrapped_module
-from ...topics import Topic
 from . import object_origins
 from .unwrapped_parameters import UnwrappedParameters, possible_replicas
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from ... import patch_table, stack_frames
 from ...checksums import has_data, is_plain_tensor, local_shard, pack_base64, packed_checksums, sum_of_bits
+from ...error_topics import Topic
 from ...event_log import emit_once, log_measurement, publish, with_pid_and_time
 from ...probe_state import probe_state
 from ...protocol import NotChecked, ParameterLayout, UnreducedStep, WeightChecksums, values_kept
 from ...safe_introspection import attribute, function_name
-from ...topics import Topic
 from ..training import checked_steps, deferred_reads
 from ..training.trained_models import TrainedModel
 from . import gradient_sync, optimizer_inputs

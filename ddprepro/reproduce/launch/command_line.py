@@ -10,8 +10,8 @@ from pathlib import Path
 from ddprepro.catalog.case import Case, Script
 from ddprepro.catalog.versions import in_range
 from ddprepro.probe.protocol import FOLDER_VARIABLE, LOOPBACK_VARIABLE
+from ddprepro.process.environment_variables import case_variables
 from ddprepro.process.machine import private_shm_prefix
-from ddprepro.process.variables import case_variables
 from ddprepro.reproduce.interpreters.inspection import Interpreter
 from ddprepro.reproduce.launch.placement import Placement, place_ranks
 

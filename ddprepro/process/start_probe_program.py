@@ -3,7 +3,7 @@
 import subprocess
 from typing import Any
 
-from ddprepro.process.variables import PROBE_FOLDER, case_variables
+from ddprepro.process.environment_variables import PROBE_FOLDER, case_variables
 
 
 def start_program(python: str, name: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:

@@ -21,11 +21,11 @@ from ddprepro.evidence.model import RankState
 from ddprepro.process.machine import can_mount_private_shm
 from ddprepro.reproduce.execution import PeerNodes
 from ddprepro.reproduce.interpreters.inspection import Interpreter
-from ddprepro.reproduce.launch.plan import Rendezvous
+from ddprepro.reproduce.launch.command_line import Rendezvous
 from ddprepro.reproduce.launch.ports import reserved_port
+from ddprepro.reproduce.nodes.node_options import Topology
 from ddprepro.reproduce.nodes.node_state_store import NodeStateStore
 from ddprepro.reproduce.nodes.store_connection import StoreConnection, StoreError
-from ddprepro.reproduce.nodes.topology import Topology
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.results.model import RunReport
 from ddprepro.reproduce.script_evidence import Ending, ScriptEvidence, ScriptOutput

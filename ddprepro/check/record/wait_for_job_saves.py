@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 
-from ddprepro.check.record.job_files import JobFiles
 from ddprepro.check.record.job_processes import descendants, is_resource_tracker
 from ddprepro.check.record.open_files import OpenFile, open_files
+from ddprepro.check.record.scratch_and_sources import JobFiles
 from ddprepro.probe.protocol import BLOCKED_MARK, IDLE_MARK, LOADER_WORKER_MARK
 from ddprepro.text import join_with_limit, printable
 

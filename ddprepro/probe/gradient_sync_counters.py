@@ -10,7 +10,7 @@ from . import patch_table
 from .probe_state import probe_state
 
 
-class CommCounters:
+class GradientSyncCounters:
     """The counts of the operations that compute and move gradients."""
 
     def __init__(self) -> None:
@@ -21,7 +21,7 @@ class CommCounters:
         self.moves_tensors = False  # The rank gathers, broadcasts or sends tensors, as in model parallelism.
 
 
-counters = probe_state.section(CommCounters)
+counters = probe_state.section(GradientSyncCounters)
 
 
 def _count_backward(*_: Any, **__: Any) -> None:

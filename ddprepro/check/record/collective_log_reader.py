@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from ddprepro.check.record.job_files import JobFiles
+from ddprepro.check.record.scratch_and_sources import JobFiles
 from ddprepro.evidence import collectives
 from ddprepro.evidence.collectives import CollectiveArguments, CollectiveLog, CollectiveTable
 from ddprepro.evidence.events import parse_json, validate_as
