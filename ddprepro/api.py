@@ -212,7 +212,7 @@ def diagnose(logs: StrOrPaths = (), *, text: str | None = None, cases_dir: StrOr
     names = _strings(logs)
     catalog = all_catalog_items(_path(cases_dir))
     if bool(names) == (text is not None):
-        raise UsageError("give either logs (paths) or text, and not both")
+        raise UsageError("give exactly one of logs (paths) and text")
     if any("\n" in name for name in names):
         raise UsageError("the path of a log contains a newline; to diagnose a string, pass it as text=")
     snapshots = DumpsAndStacks()

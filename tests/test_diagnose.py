@@ -4,7 +4,7 @@ import pytest
 
 from ddprepro.catalog.selection import all_cases
 from ddprepro.diagnose import diagnose_text
-from ddprepro.diagnose.cause_and_fix_text import has_several_causes
+from ddprepro.diagnose.next_steps_text import has_several_causes
 from ddprepro.diagnose.reading.prefilter import BLOCK_CHARS, MAX_FIRST_REPEATS
 from ddprepro.diagnose.signature_selftest import example_log_problems
 

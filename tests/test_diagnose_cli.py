@@ -12,7 +12,7 @@ import pytest
 from builders import CLI, run_as_a_user, started, wait_until
 
 from ddprepro.catalog.selection import all_cases
-from ddprepro.diagnose.cause_and_fix_text import how_to_confirm
+from ddprepro.diagnose.next_steps_text import how_to_confirm
 
 LOG = """Traceback (most recent call last):
   File "train.py", line 31, in main

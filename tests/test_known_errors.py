@@ -10,7 +10,7 @@ from builders import assert_usage_error
 from ddprepro import api
 from ddprepro.catalog.known_error import load_known_error
 from ddprepro.catalog.selection import all_cases, all_catalog_items, built_in_known_errors
-from ddprepro.diagnose.cause_and_fix_text import has_several_causes, how_to_confirm, numbered_causes
+from ddprepro.diagnose.next_steps_text import has_several_causes, how_to_confirm, numbered_causes
 from ddprepro.diagnose.signature_selftest import example_log_problems
 from ddprepro.evidence.failure_order import Failure
 from ddprepro.evidence.model import Process, RaisedException

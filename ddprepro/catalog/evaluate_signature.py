@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from ddprepro.catalog.phrase_search import find_any, normalize
 from ddprepro.catalog.signature import Confidence, Signature, SignatureRule, uncertainty
+from ddprepro.catalog.signature_phrase_matching import find_any, normalize
 
 PhraseFinder = Callable[[list[str]], int | None]  # returns the position of any of the phrases, or None
 

@@ -11,7 +11,7 @@ from ddprepro.catalog.selection import CatalogItem, is_built_in
 from ddprepro.check.report import Finding
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, SignatureInput
-from ddprepro.diagnose import Match, cause_and_fix_text, diagnose_text
+from ddprepro.diagnose import Match, diagnose_text, next_steps_text
 from ddprepro.text import one_line
 
 _MAX_EXPLAINED_CANDIDATES = 2  # a timeout makes every hang case a candidate, which is too many to explain
@@ -43,11 +43,11 @@ def _find_matches(inputs: SignatureInput, catalog: Sequence[CatalogItem]) -> lis
 def _describe_match(match: Match) -> list[str]:
     """Return the lines of evidence for a match: its facts, its possible causes, and how to confirm it."""
     lines = list(match.facts)
-    if has_several_causes := cause_and_fix_text.has_several_causes(match.case):
-        lines += [f"Cause {cause}" for cause in cause_and_fix_text.numbered_causes(match.case)]
+    if has_several_causes := next_steps_text.has_several_causes(match.case):
+        lines += [f"Cause {cause}" for cause in next_steps_text.numbered_causes(match.case)]
     if match.confidence != "certain" or has_several_causes:
         prefixes = {"likely": "The case below is likely, but not certain. ", "possible": f"{match.case.id}: "}
-        lines.append(prefixes.get(match.confidence, "") + cause_and_fix_text.how_to_confirm(match.case))
+        lines.append(prefixes.get(match.confidence, "") + next_steps_text.how_to_confirm(match.case))
     return lines
 
 

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
-from ddprepro.diagnose import cause_and_fix_text
+from ddprepro.diagnose import next_steps_text
 from ddprepro.diagnose.model import Diagnosis, Match, Note, Quote
 
 
@@ -29,8 +29,8 @@ def _match_data(match: Match) -> dict[str, Any]:
         "facts": match.facts,
         "cause": match.case.section("Cause"),
         "fix": match.case.fix(),
-        "tell_apart": cause_and_fix_text.how_to_confirm(match.case),
-        "command": cause_and_fix_text.next_command(match.case),
+        "tell_apart": next_steps_text.how_to_confirm(match.case),
+        "command": next_steps_text.next_command(match.case),
     }
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.known_error import KnownError
-from ddprepro.catalog.phrase_search import letters_only
 from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature import uncertainty
+from ddprepro.catalog.signature_phrase_matching import letters_only
 from ddprepro.diagnose.fatal_signals import add_signal_matches, first_failed_rank
 from ddprepro.diagnose.matching.collected_errors import ErrorSeverity, MatchGroup, Observations
 from ddprepro.diagnose.model import Diagnosis, Note, Occurrence

@@ -17,7 +17,7 @@ from rule_tools import (
 
 from ddprepro import api
 from ddprepro.catalog.selection import find_catalog_item
-from ddprepro.diagnose.cause_and_fix_text import how_to_confirm
+from ddprepro.diagnose.next_steps_text import how_to_confirm
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.probe.protocol import ChildExited, CudaUsed, StepLimitReached, UncaughtException
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.selection import command_line_name
 from ddprepro.cli.line_wrapping import Styled, screen_width
-from ddprepro.diagnose import cause_and_fix_text
+from ddprepro.diagnose import next_steps_text
 from ddprepro.diagnose.model import Diagnosis, Match, Note, Quote
 from ddprepro.text import format_ranks, one_line
 
@@ -69,8 +69,8 @@ def _match_lines(match: Match) -> Iterator[Styled | Quote]:
     yield _headline(match)
     yield from _location_lines(match.ranks, match.location, match.copies)
     yield from sorted(match.evidence)
-    how_to_confirm = _wrap(cause_and_fix_text.how_to_confirm(match.case))
-    has_several_causes = cause_and_fix_text.has_several_causes(match.case)
+    how_to_confirm = _wrap(next_steps_text.how_to_confirm(match.case))
+    has_several_causes = next_steps_text.has_several_causes(match.case)
     sections = {
         "What the log shows": "\n".join(map(_wrap, match.facts)),
         "How to confirm this cause": "" if match.confidence == "certain" or has_several_causes else how_to_confirm,
@@ -97,14 +97,14 @@ def _candidate_lines(matches: list[Match], already_quoted: list[Quote | None]) -
         if match.evidence[0] not in already_quoted:
             yield from _location_lines(match.ranks, match.location, match.copies)
             yield from sorted(match.evidence)
-        yield from ((_wrap(text), "") for text in [*match.facts, cause_and_fix_text.how_to_confirm(match.case)] if text)
+        yield from ((_wrap(text), "") for text in [*match.facts, next_steps_text.how_to_confirm(match.case)] if text)
         yield _command(match), ""
     yield "\nTo read the cause and the fix of one of these, run: ddprepro explain CASE", ""
 
 
 def _command(match: Match) -> str:
-    command = f"  {cause_and_fix_text.next_command(match.case)}"
-    requirements = cause_and_fix_text.run_requirements(match.case) if isinstance(match.case, Case) else []
+    command = f"  {next_steps_text.next_command(match.case)}"
+    requirements = next_steps_text.run_requirements(match.case) if isinstance(match.case, Case) else []
     return f"{command}  # needs {' and '.join(requirements)}" if requirements else command
 
 

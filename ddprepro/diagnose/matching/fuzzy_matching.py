@@ -3,8 +3,8 @@
 import re
 from difflib import SequenceMatcher
 
-from ddprepro.catalog.phrase_search import find_any, normalize
 from ddprepro.catalog.signature import Signature
+from ddprepro.catalog.signature_phrase_matching import find_any, normalize
 
 _MIN_WORDS = 5  # in a shorter message, one different word can make it a different message
 _MIN_SIMILARITY = 0.8

@@ -9,9 +9,9 @@ from functools import partial
 
 from ddprepro.catalog.evaluate_signature import evaluate_rule
 from ddprepro.catalog.known_error import KnownError
-from ddprepro.catalog.phrase_search import find_any
 from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature import Confidence, Signature, SignatureRule
+from ddprepro.catalog.signature_phrase_matching import find_any
 from ddprepro.diagnose.matching.collected_errors import MatchGroup, Observations, preferred_occurrence
 from ddprepro.diagnose.matching.fuzzy_matching import resembles
 from ddprepro.diagnose.matching.unmatched_errors import add_unmatched_errors

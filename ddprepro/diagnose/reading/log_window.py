@@ -15,7 +15,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import accumulate, pairwise
 
-from ddprepro.catalog.phrase_search import KEPT_CHARACTERS, Phrase, compile_message, find_any, letters_only, normalize
+from ddprepro.catalog.signature_phrase_matching import (
+    KEPT_CHARACTERS,
+    Phrase,
+    compile_message,
+    find_any,
+    letters_only,
+    normalize,
+)
 from ddprepro.diagnose.model import Occurrence, Quote
 from ddprepro.diagnose.reading.ignore_source_lines import is_quoted_source
 from ddprepro.diagnose.reading.prefilter import RawWindow

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
-from ddprepro.catalog.phrase_search import compile_message, letters_only
+from ddprepro.catalog.signature_phrase_matching import compile_message, letters_only
 from ddprepro.diagnose.reading.open_logs import LogSource
 
 BLOCK_CHARS = 2**15

@@ -17,7 +17,7 @@ def merge_files(paths: list[str]) -> AnyReport:
         merged.shard = None
         merged.command = re.sub(r" --shard[ =]\S+", "", merged.command)
     if not (merged.failed or merged.interrupted or any(run.cases for run in merged.runs)):
-        raise UsageError(f"there are no cases in {', '.join(paths[:20])}")
+        raise UsageError(f"nothing to merge: no cases were run in the reports {', '.join(paths[:20])}")
     return merged
 
 
