@@ -14,6 +14,7 @@ from .library_frames import PROBE_FOLDER
 
 F = TypeVar("F", bound=Callable[..., None])
 _observers: dict[str, tuple[int, Topic]] = {}  # the position and the topic of each observer, by its module's name
+_without_tensors: set[Callable[..., None]] = set()
 
 
 def install_observers(*observers: tuple[ModuleType, Topic]) -> None:
@@ -61,6 +62,12 @@ def call_safely(callback: Callable[..., None], /, *args: Any, **kwargs: Any) -> 
         _report_error(callback, error)
 
 
+def uses_no_tensor(callback: F) -> F:
+    """Mark a callback that never touches a tensor. It is called with the job's modes left on, which is faster."""
+    _without_tensors.add(callback)
+    return callback
+
+
 class Callbacks(Generic[F]):
     """The callbacks for one event. A callback may add or remove callbacks, which takes effect at the next event."""
 
@@ -87,6 +94,9 @@ class Callbacks(Generic[F]):
         """Call each callback as `call_safely` does. The code is repeated here, since this runs in every step."""
         for callback in self.functions:
             try:
+                if callback in _without_tensors:
+                    callback(*args, **kwargs)
+                    continue
                 with hide_from_modes.disabled():
                     callback(*args, **kwargs)
             except Exception as error:

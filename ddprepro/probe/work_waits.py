@@ -7,16 +7,19 @@ import weakref
 from typing import Any
 
 from . import patch_table
+from .callbacks import uses_no_tensor
 
 waiting_threads: set[int] = set()
 _futures: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # from `Work.get_future`, by id
 
 
+@uses_no_tensor
 def _before_wait(_: Any, *timeout: Any, **named_timeout: Any) -> None:
     if not (timeout or named_timeout):  # A wait with its own time limit ends by itself.
         waiting_threads.add(_thread.get_ident())
 
 
+@uses_no_tensor
 def _after_wait(*_: Any, **__: Any) -> None:
     waiting_threads.discard(_thread.get_ident())
 

@@ -6,7 +6,7 @@ from types import FrameType
 from typing import Any, Callable
 
 from .. import patch_table, stack_frames, stack_snapshots, training_events
-from ..callbacks import Callbacks
+from ..callbacks import Callbacks, uses_no_tensor
 from ..collective_ring_buffer import StepCounters
 from ..probe_state import probe_state
 from ..protocol import Progress
@@ -41,7 +41,7 @@ state = probe_state.section(_State)
 # This reports a change that may be followed by no collective, as when a rank skips its last batch and exits.
 on_change: Callbacks[Callable[[], None]] = Callbacks()
 before_backward: Callbacks[Callable[[Any], None]] = Callbacks()  # given the loss, or a sequence of tensors
-after_backward: Callbacks[Callable[[], None]] = Callbacks()
+after_backward: Callbacks[Callable[[], None]] = Callbacks()  # These callbacks must not use a tensor.
 
 
 def _drop_pending_forward() -> None:
@@ -98,6 +98,7 @@ def _on_training_forward(ddp: Any, _: Any) -> None:
     state.in_forward = bool(patch_table.DDP_FORWARD_END.wrapped)  # Otherwise its end cannot be seen.
 
 
+@uses_no_tensor
 def _on_forward_end(*_: Any, **__: Any) -> None:
     state.in_forward = False
 
@@ -134,6 +135,7 @@ def _end_backward(counter_if_unreduced: int) -> None:
         on_change.notify()
 
 
+@uses_no_tensor
 def _after_backward(*_: Any, **__: Any) -> None:
     _end_backward(_WITHOUT_ALLREDUCE if state.is_sync_enabled else _UNDER_NO_SYNC)
 

@@ -12,7 +12,7 @@ import sys
 from typing import Any
 
 from ... import patch_table, stack_frames
-from ...callbacks import call_safely
+from ...callbacks import call_safely, uses_no_tensor
 from ...collective_names import SIZED_BY_OUTPUTS, canonical_collective_name
 from ...library_frames import DDP_AND_FSDP_CALLS
 from ...wrapping import when_imported
@@ -74,6 +74,7 @@ def _reduce_op_name(args: Any, kwargs: Any) -> str:
     return _reduce_op_names[number]
 
 
+@uses_no_tensor
 def _note_reduce_op(group: Any, *args: Any, **kwargs: Any) -> None:
     if id(group) in process_groups.logs_by_id:
         _reduce_op_by_thread[_thread.get_ident()] = _reduce_op_name(args, kwargs)
