@@ -63,7 +63,7 @@ def call_safely(callback: Callable[..., None], /, *args: Any, **kwargs: Any) -> 
 
 
 def uses_no_tensor(callback: F) -> F:
-    """Mark a callback that never touches a tensor. It is called with the job's modes left on, which is faster."""
+    """Mark a callback that touches tensors only through `call_safely` or `notify_safely`, so it is faster to call."""
     _without_tensors.add(callback)
     return callback
 
@@ -83,7 +83,7 @@ class Callbacks(Generic[F]):
         self.functions = tuple(function for function in self.functions if function != callback)
 
     def notify(self, *args: Any) -> None:
-        """Call each callback. The caller is the probe's own code, so the dispatch modes are already off."""
+        """Call each callback. The job's modes must be off already, unless the callbacks use no tensor."""
         for callback in self.functions:
             try:
                 callback(*args)

@@ -58,6 +58,7 @@ def _drop_pending_batch(epoch: LoaderEpoch) -> None:
         state.counts[_DROPPED_BATCHES] += state.pending_batch is epoch
 
 
+@uses_no_tensor
 def _on_batch(epoch: LoaderEpoch, _: Any) -> None:
     state.progress_events += 1
     if state.has_pending_forward or state.pending_batch:

@@ -8,7 +8,7 @@ from collections import Counter, deque
 from typing import Any, Callable
 
 from ... import patch_table, stack_frames
-from ...callbacks import Callbacks
+from ...callbacks import Callbacks, call_safely, uses_no_tensor
 from ...event_log import log_measurement
 from ...protocol import DatasetInfo, Frame, SamplerInfo, TrainingEpoch
 from ...safe_introspection import attribute, attributes, is_instance, is_integer
@@ -133,6 +133,7 @@ def _after_loader_iter(iterator: Any, loader: Any) -> None:
         on_epoch_start.notify(state.epochs[id(iterator)], iterator)
 
 
+@uses_no_tensor
 def _after_next(batch: Any, iterator: Any) -> None:
     epoch = state.epochs.get(id(iterator))
     if epoch:
@@ -142,8 +143,8 @@ def _after_next(batch: Any, iterator: Any) -> None:
             checked_steps.after_every_step.add(_find_training_epoch)
         epoch.batches += 1
         if epoch.batches == 1:
-            epoch.describe_dataset(iterator._dataset)
-        on_batch.notify(epoch, batch)
+            call_safely(epoch.describe_dataset, iterator._dataset)
+        on_batch.notify_safely((epoch, batch), {})
 
 
 def _on_next_failed(_: BaseException, iterator: Any) -> None:

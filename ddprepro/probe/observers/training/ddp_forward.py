@@ -6,14 +6,14 @@ import sys
 from typing import Any, Callable
 
 from ... import device_reads, patch_table, stack_frames
-from ...callbacks import Callbacks
+from ...callbacks import Callbacks, uses_no_tensor
 from . import trained_models
 from .trained_models import TrainedModel
 
 STEPS_WITH_INPUTS = 128
 # This is given the DDP, for a forward pass that follows another one in the same step.
 on_repeated_forward: Callbacks[Callable[[Any], None]] = Callbacks()
-# This is given the DDP and its TrainedModel, for a forward pass with gradients enabled.
+# This is given the DDP and its TrainedModel, for a forward pass with gradients. Its callbacks must use no tensor.
 on_training_forward: Callbacks[Callable[[Any, Any], None]] = Callbacks()
 # This is given the arguments of a forward pass with gradients, in the first steps and before each checked step.
 on_inputs: Callbacks[Callable[[TrainedModel, Any], None]] = Callbacks()
@@ -21,13 +21,14 @@ on_inputs: Callbacks[Callable[[TrainedModel, Any], None]] = Callbacks()
 
 def _report_inputs(model: TrainedModel, arguments: Any) -> None:
     if (model.steps < STEPS_WITH_INPUTS or model.is_check_due) and not device_reads.is_capturing():
-        on_inputs.notify(model, arguments)
+        on_inputs.notify_safely((model, arguments), {})
 
 
+@uses_no_tensor
 def _before_forward(ddp: Any, *args: Any, **kwargs: Any) -> None:
     model = trained_models.wrapped_models.get(id(ddp))
     if model and model.steps_at_last_forward == model.steps:
-        on_repeated_forward.notify(ddp)
+        on_repeated_forward.notify_safely((ddp,), {})
     if not sys.modules["torch"].is_grad_enabled():
         return
     on_training_forward.notify(ddp, model)
