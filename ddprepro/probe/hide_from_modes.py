@@ -1,7 +1,5 @@
 """Hides the probe's tensor operations from the job's `__torch_function__` modes and dispatch modes."""
 
-from __future__ import annotations
-
 import contextlib
 from typing import Any, Callable, ContextManager, Iterator
 

@@ -1,7 +1,5 @@
 """The one object that holds what the probe has recorded about the rank in this process."""
 
-from __future__ import annotations
-
 import copy
 from typing import Any, Callable, TypeVar
 

@@ -1,7 +1,5 @@
 """A pseudo-terminal for the command's standard error, so that the command still sees a terminal under `check`."""
 
-from __future__ import annotations
-
 import contextlib
 import fcntl
 import os

@@ -1,7 +1,5 @@
 """Capturing the start and the end of a command's standard error, because some failures are only printed there."""
 
-from __future__ import annotations
-
 import contextlib
 import os
 import select

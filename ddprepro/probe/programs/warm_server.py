@@ -4,8 +4,6 @@ Usage: warm_server SOCKET_FD [MODULE...]. The modules are imported along with to
 sending a new control socket over SOCKET_FD.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

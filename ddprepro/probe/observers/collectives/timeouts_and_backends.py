@@ -1,7 +1,5 @@
 """Adds to each stack snapshot what could still end a wait: a short timeout, an unknown backend or a restart."""
 
-from __future__ import annotations
-
 import os
 import re
 from datetime import timedelta

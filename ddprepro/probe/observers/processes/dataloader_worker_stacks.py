@@ -1,7 +1,5 @@
 """Publishes the stack of a DataLoader worker while it loads data, to explain why its rank is waiting."""
 
-from __future__ import annotations
-
 import _thread
 import time
 from typing import Any
