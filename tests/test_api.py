@@ -98,7 +98,7 @@ def test_diagnose():
         (lambda: api.check(["true"], env={"RANK": 0}), "must be strings"),
         (lambda: api.check(["true"], steps=2.5), "whole number"),
         (lambda: api.check_recordings([]), "recording"),
-        (lambda: api.diagnose(), "either"),
+        (lambda: api.diagnose(), "exactly one"),
         (lambda: api.diagnose("Traceback:\nKeyError"), "text="),
         (lambda: api.run(7), "cases must be"),
         (lambda: api.run("spectral_norm", gpus="2"), "gpus must be a whole number"),
