@@ -47,7 +47,7 @@ FUNCTIONAL_TRANSFER = Patch(_FUNCTIONAL, r"_?(all_gather|all_to_all|reduce|gathe
 COLLECTIVE_PRE_HOOK = Symbol(DISTRIBUTED, "ProcessGroup.register_pre_hook", "2.14")
 SEQUENCE_NUMBER = Symbol(DISTRIBUTED, "ProcessGroup._get_sequence_number_for_group", "1.9")
 FLIGHT_RECORDER_DUMP = Symbol(_NATIVE_C10D, "_dump_fr_trace", "2.8")
-NCCL_DUMP = Symbol(_NATIVE_C10D, "_dump_nccl_trace", "2.3", is_required=_has_cuda)
+NCCL_DUMP = Symbol(_NATIVE_C10D, "_dump_nccl_trace", "2.2", is_required=_has_cuda)
 WORK_WAIT = Patch(_NATIVE_C10D, "Work.wait", "1.8", fallback=Symbol(DISTRIBUTED, "Work.wait"))
 WORK_GET_FUTURE = Patch(_NATIVE_C10D, "Work.get_future", "1.8")
 FUTURE_WAIT = Patch("torch._C", "Future.wait")
