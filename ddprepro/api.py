@@ -184,7 +184,7 @@ def check_recordings(
 def attach(pid: int, *, record: StrOrPath | None = None) -> CheckReport:
     """Watch a running job for a few seconds, and return a report whose `is_stuck` says whether it is stuck.
 
-    `pid` is the process id of the job's launcher or of any of its ranks.
+    `pid` is the process id of the job's launcher or of any of its ranks. `is_stuck` is None if ddprepro cannot tell.
     """
     require_linux()
     from ddprepro.check.record.attach import attach

@@ -12,7 +12,7 @@ from ddprepro.check.hangs.collective_table import describe_arguments
 from ddprepro.check.record.flight_recorder import DumpReader
 from ddprepro.check.record.py_spy_text import parse_py_spy_output
 from ddprepro.diagnose.model import Diagnosis, Match, Note, Quote
-from ddprepro.diagnose.reading.dump_detection import DumpsAndStacks
+from ddprepro.diagnose.reading.dump_detection import HOW_TO_TURN_ON_DUMPS, DumpsAndStacks
 from ddprepro.errors import UsageError
 from ddprepro.evidence.collectives import CollectiveHistory, CollectiveTable
 from ddprepro.evidence.model import Stall
@@ -23,8 +23,8 @@ from ddprepro.text import format_ranks
 _MAX_NOTES = 8
 
 
-def _read_as_node(snapshots: DumpsAndStacks, base: Path) -> Node:
-    """Read the dumps and stacks into the form of a recorded node. Its remarks say what could not be checked.
+def _read_as_recording(snapshots: DumpsAndStacks, base: Path) -> Recording:
+    """Read the dumps and stacks into the form of a recording. Its node's remarks say what could not be checked.
 
     A single snapshot cannot show that a job makes no progress. So it counts as a stall only if a rank is waiting.
     """
@@ -33,9 +33,11 @@ def _read_as_node(snapshots: DumpsAndStacks, base: Path) -> Node:
         reader.add(name)
     table, remarks = reader.table(), list(dict.fromkeys(reader.remarks))
     states, has_rank_numbers = parse_py_spy_output(snapshots.stacks, base)
-    if table.logs and not table.sites and not (states or snapshots.has_logs):
-        raise UsageError("the dumps contain no collective; set TORCH_FR_BUFFER_SIZE=2000 before the job starts")
-    if any(log.unfinished for log in table.logs):
+    dumps = reader.dumped_ranks()
+    has_calls = table.sites or any(group.last_issued for dump in dumps for group in dump.groups.values())
+    if dumps and not (has_calls or states or snapshots.has_logs):
+        raise UsageError(f"the dumps contain no collective. {HOW_TO_TURN_ON_DUMPS}")
+    if any(dump.unfinished for dump in dumps):
         remarks.append("Dumps cannot show that the job is stuck, because a rank that is behind may only be slow.")
     elif states and table.logs:
         table = CollectiveTable()
@@ -51,7 +53,7 @@ def _read_as_node(snapshots: DumpsAndStacks, base: Path) -> Node:
     if any(is_waiting(state) or state.inside or state.progress.accelerated for state in states):
         remarks.append("One stack snapshot cannot show that the job is stuck. Use ddprepro attach to watch for longer.")
         stalls.append(Stall(states, 0.0, is_long=True))
-    return Node("attached", calls=table, waits=states, stalls=stalls, remarks=remarks)
+    return Recording([Node("attached", calls=table, waits=states, stalls=stalls, remarks=remarks)], dumps=dumps)
 
 
 def _describe_unfinished(table: CollectiveTable) -> Iterator[str]:
@@ -60,7 +62,8 @@ def _describe_unfinished(table: CollectiveTable) -> Iterator[str]:
     unfinished = [(rank, collective) for rank, collective in firsts if collective]
     for alike in group_by(unfinished, lambda pair: (pair[1].number, pair[1].identity))[:_MAX_NOTES]:
         collective, ranks = alike[0][1], format_ranks(rank for rank, _ in alike)
-        where = f" at {collective.site.frame.location}" if collective.site.stack else ""
+        where = " in a backward pass" if collective.site.via == "backward" else ""
+        where += f" at {collective.site.frame.location}" if collective.site.stack else ""
         description = describe_arguments(collective) + where
         yield f"On {ranks}, collective {collective.number} is not known to have completed: {description}."
 
@@ -81,8 +84,7 @@ def add_dump_findings(diagnosis: Diagnosis, snapshots: DumpsAndStacks, catalog: 
 
     The log of a hang can only list possible cases. A finding is better evidence, so it replaces those matches.
     """
-    node = _read_as_node(snapshots, Path.cwd())
-    recording = Recording([node])
+    recording = _read_as_recording(snapshots, Path.cwd())
     report = analyse(recording, catalog)
     source = [*snapshots.dumps, *snapshots.stacks][0]
     cases = {item.id: item for item in catalog}
@@ -95,7 +97,9 @@ def add_dump_findings(diagnosis: Diagnosis, snapshots: DumpsAndStacks, catalog: 
     if report.findings:
         matches = [match for match in matches if match.confidence != "possible"]
     else:
-        notes = [Note("snapshot", text) for text in _describe_evidence(node, bool(compared_ranks(recording)))]
+        notes = [
+            Note("snapshot", text) for text in _describe_evidence(recording.nodes[0], bool(compared_ranks(recording)))
+        ]
     notes += [Note("advice", f"Advice: {advice.message} {advice.evidence[0]}") for advice in report.advice]
     notes += [Note("not_checked", f"Not checked: {text}") for text in report.not_checked[: _MAX_NOTES + 1]]
     return replace(diagnosis, matches=matches + new_matches, notes=diagnosis.notes + notes, findings=report.findings)

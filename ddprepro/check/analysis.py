@@ -117,6 +117,13 @@ def _table(
     return [TableRow(*key, list(dict.fromkeys(filter(None, labels)))) for key, labels in rows.items()]
 
 
+def _is_stuck(recording: Recording) -> bool | None:
+    """Return None if no node saw progress, but one could not tell."""
+    if find_final_stall(recording):
+        return True
+    return None if all(node.stalls or node.undecided_ranks for node in recording.nodes) else False
+
+
 def analyse(
     recording: Recording,
     catalog: Sequence[CatalogItem],
@@ -152,7 +159,7 @@ def analyse(
         is_complete=not any(node.evidence_lost or node.ending == "cut_off" for node in recording.nodes),
         last_places=describe_rank_states(recording.rank_states) if is_unfinished and not has_hang else [],
         references={item.id: command_line_name(item) for item in catalog if item.id in named_cases},
-        is_stuck=bool(find_final_stall(recording)) if recording.is_attached else None,
+        is_stuck=_is_stuck(recording) if recording.is_attached else None,
         hang_rules=tuple(rule.id for rule in rules if rule.kind == "hang"),
         stderr="".join(node.stderr for node in recording.nodes),
     )

@@ -50,7 +50,7 @@ class CheckReport:
     references: dict[str, str]  # for the case of each finding, the argument that names it on a command line
     stderr: str = field(repr=False)  # the first and the last half megabyte of the job's standard error
     probe_error: str | None  # an error in the probe that made a process of the job exit
-    is_stuck: bool | None  # None unless ddprepro attached to the job
+    is_stuck: bool | None  # None unless ddprepro attached to the job, and could tell
     hang_rules: tuple[str, ...]
     strict: bool = False
     job_status: int | None = None
@@ -72,5 +72,5 @@ class CheckReport:
     def as_data(self) -> dict[str, Any]:
         """Return the data that --json writes."""
         data = asdict(self)
-        attach_keys = {} if self.is_stuck is None else {"stuck": self.is_stuck, "places": self.last_places}
+        attach_keys = {"stuck": self.is_stuck, "places": self.last_places} if self.ending == "attached" else {}
         return {"schema": 1} | {key: data[key] for key in _JSON_KEYS} | attach_keys

@@ -78,4 +78,5 @@ def build_finding(rule: Rule, result: RuleResult, catalog: Sequence[CatalogItem]
     case = next((item for item in catalog if item.id == result.case), None)
     fix = case.fix().partition("\n\n")[0] if case else result.fix or rule.fix
     fix = "\n".join(one_line(item, 1200) for item in re.split(r"\n(?=\d+\. )", fix))
-    return Finding(rule.id, result.case, result.message, result.location, result.evidence, fix)
+    suspects = sorted(set(result.suspect_ranks))
+    return Finding(rule.id, result.case, result.message, result.location, result.evidence, fix, suspects)

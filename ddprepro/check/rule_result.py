@@ -27,6 +27,7 @@ class RuleResult:
     signature_input: SignatureInput | None = None
     is_advice: bool = False  # True if correct code can look the same; advice supersedes nothing
     fix: str | None = None  # replaces the rule's fix, if the result has no case
+    suspect_ranks: list[int] = field(default_factory=list)  # empty unless the evidence sets some ranks apart
 
 
 def location_of(frame: Frame | None) -> str | None:

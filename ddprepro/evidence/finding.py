@@ -1,6 +1,6 @@
 """The Finding class, which the reports of both `check` and `diagnose` use."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -13,3 +13,4 @@ class Finding:
     location: str | None
     evidence: list[str]
     fix: str
+    suspect_ranks: list[int] = field(default_factory=list)  # the ranks to look at, if the evidence shows them

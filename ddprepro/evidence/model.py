@@ -90,6 +90,7 @@ class RankState:
     surroundings: ControlFlow = field(default_factory=ControlFlow)  # the control flow around those frames
     inside: str | None = None  # a wait that cannot be part of a deadlock, such as init_process_group or DataLoader
     workers: list[list[Frame]] = field(default_factory=list)  # the stacks of its DataLoader workers that are fetching
+    waits_for_device: bool = False  # Without the probe, such a rank may be waiting for a collective at an earlier line.
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import takewhile
 from pathlib import Path
 
+from ddprepro.evidence.collectives import UNKNOWN_FRAME
 from ddprepro.evidence.events import read_json_file, validate_as
 from ddprepro.evidence.model import RankState
 from ddprepro.probe import library_frames
@@ -142,9 +143,9 @@ def describe_rank_states(states: list[RankState]) -> list[str]:
     """Return one line for each position and the ranks that are there, such as "ranks 0-1 in recv at train.py:13"."""
     ranks_at: dict[str, list[int]] = defaultdict(list)
     for state in states:
-        position = f"at {describe_frame(state.frame)}"
         call = state.call or state.inside
-        ranks_at[f"in {call} {position}" if call else position].append(state.rank)
+        line = f"at {describe_frame(state.frame)}" if state.frame != UNKNOWN_FRAME else "at an unknown line"
+        ranks_at[f"in {call} {line}" if call else line].append(state.rank)
     lines = [f"{format_ranks(ranks)} {position}" for position, ranks in ranks_at.items()]
     if len(lines) > _MAX_POSITIONS_SHOWN:
         lines[_MAX_POSITIONS_SHOWN:] = [f"and {len(lines) - _MAX_POSITIONS_SHOWN} more positions"]

@@ -10,6 +10,7 @@ from ddprepro.evidence.collectives import CollectiveTable
 from ddprepro.evidence.events import EventT, LoggedEvent
 from ddprepro.evidence.model import Process, RankState, Stall
 from ddprepro.evidence.process_roles import processes_in
+from ddprepro.evidence.unfinished_calls import DumpedRank
 from ddprepro.probe.protocol import Event
 
 # How a job ended. If its nodes ended in different ways, the value that comes first here counts for the job.
@@ -50,6 +51,7 @@ class Node:
     stalls: list[Stall] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)  # what could not be checked in a job that ran without the probe
     left_open: list[str] = field(default_factory=list)  # files that were open for writing when --steps killed the job
+    undecided_ranks: list[int] = field(default_factory=list)  # `attach` could not tell whether these make progress
 
     @property
     def has_not_failed(self) -> bool:
@@ -63,6 +65,7 @@ class Recording:
 
     nodes: list[Node]
     events: list[LoggedEvent[Event]] = field(default_factory=list)  # in the order of logging, one node after another
+    dumps: list[DumpedRank] = field(default_factory=list)  # Only `diagnose` has these, and they are never stored.
     _cache: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property

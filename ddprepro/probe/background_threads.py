@@ -36,8 +36,12 @@ def _is_housekeeping(stack: list[CodeType]) -> bool:
     return any(start.co_filename.endswith(file) and start.co_name == name for file, name in _HOUSEKEEPING_THREADS)
 
 
+def thread_names() -> dict[int, str]:
+    return {thread.ident: thread.name for thread in sys.modules["threading"].enumerate()}
+
+
 def active_thread_names(stacks: dict[int, list[tuple[CodeType, int]]]) -> list[str]:
     """Return the names of up to three of these threads that do more than housekeeping."""
     active = [thread for thread, stack in stacks.items() if not _is_housekeeping([code for code, _ in stack])]
-    names = {thread.ident: thread.name for thread in sys.modules["threading"].enumerate()} if active else {}
+    names = thread_names() if active else {}
     return [names.get(thread, "unnamed")[:100] for thread in active[:3]]

@@ -25,6 +25,14 @@ def sum_of_bits(tensor: Any) -> Any:
     return (values.reshape(-1) if values.element_size() == 16 else values).view(integer).sum(dtype=integer)
 
 
+def float_bits(floats: Any) -> Any:
+    """Return the bits of a float32 tensor as integers, so that it can be read together with the checksums."""
+    torch = sys.modules["torch"]
+    if torch.__version__.startswith(("1.6.", "1.7.")):  # They cannot view a tensor as another dtype.
+        return torch.from_numpy(floats.cpu().numpy().view("int32"))
+    return floats.view(torch.int32)
+
+
 def pack_base64(code: str, numbers: list[int]) -> str:
     return base64.b64encode(struct.pack(f"<{len(numbers)}{code}", *numbers)).decode()
 

@@ -3,21 +3,39 @@
 from __future__ import annotations
 
 import sys
+import time
 from itertools import chain, islice
 from typing import Any
 
-_ACCELERATORS = ("torch.cuda", "torch.xpu", "torch.mtia", "torch.npu")
+from . import patch_table
+
+_BUILT_IN_ACCELERATORS = ("torch.cuda", "torch.xpu", "torch.mtia")
+_POLL_SECONDS = 0.01
 
 
-def accelerators_in_use() -> list[Any]:
-    """Return the modules of the initialised accelerators. Any other question to an unused one could initialise it."""
-    modules = filter(None, map(sys.modules.get, _ACCELERATORS))
-    return [module for module in modules if getattr(module, "is_initialized", bool)()]
+def accelerators_in_use() -> dict[str, Any]:
+    """Return the module of each initialised accelerator, by its name. Any other question could initialise one."""
+    get_extension_name = patch_table.EXTENSION_DEVICE_NAME.get()  # such as "npu"
+    names = (*_BUILT_IN_ACCELERATORS, f"torch.{get_extension_name()}") if get_extension_name else _BUILT_IN_ACCELERATORS
+    return {name: sys.modules[name] for name in names if getattr(sys.modules.get(name), "is_initialized", bool)()}
 
 
 def is_capturing() -> bool:
     """Return True during the capture of a CUDA graph. A read would break it, and other work would become part of it."""
-    return any(getattr(module, "is_current_stream_capturing", bool)() for module in accelerators_in_use())
+    return any(getattr(module, "is_current_stream_capturing", bool)() for module in accelerators_in_use().values())
+
+
+def wait_until_idle(devices: set[Any], seconds: float) -> bool:
+    """Return True once the devices have finished their work. A read of a device that hangs would never return."""
+    deadline = time.monotonic() + seconds
+    for device in devices:
+        module = sys.modules.get(f"torch.{device.type}")
+        if device.type != "cpu" and module and hasattr(module, "current_stream"):
+            while not module.current_stream(device).query():
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(_POLL_SECONDS)
+    return True
 
 
 def read_together(tensors: list[Any]) -> list[list[int]]:

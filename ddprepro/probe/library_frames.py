@@ -20,6 +20,7 @@ _LIBRARY_FILE = re.compile(
     r"|/ddprepro[/_]probe(/| \(hidden)"
 )
 AUTOGRAD_FILES = ("torch/autograd/__init__.py", "torch/autograd/graph.py")
+AUTOGRAD_THREAD_NAME = "pt_autograd"  # followed by the index of the device whose backward passes the thread runs
 C10D_FILE = "torch/distributed/distributed_c10d.py"
 DDP_FILE = "torch/nn/parallel/distributed.py"
 DDP_AND_FSDP_CALLS = ("backward", "DDP.forward", "DDP.__init__", "FSDP.forward")  # results of enclosing_torch_call
@@ -29,6 +30,15 @@ DDP_AND_FSDP_CALLS = ("backward", "DDP.forward", "DDP.__init__", "FSDP.forward")
 def is_library_file(path: str) -> bool:
     in_windows_standard_library = "\\lib\\" in path.lower()
     return in_windows_standard_library or bool(_LIBRARY_FILE.search(path.replace("\\", "/")))
+
+
+def is_standard_library_file(path: str) -> bool:
+    return is_library_file(path) and not re.search(r"(site|dist)-packages/|(^|/)torch/", path)
+
+
+def is_unnamed_thread(name: str | None) -> bool:
+    """Return True for a thread that Python did not start, such as the one in which torch runs a GPU's backward pass."""
+    return not name or name.startswith("Dummy-")
 
 
 def is_idle_worker(functions: list[str]) -> bool:

@@ -108,12 +108,13 @@ LEN = [Patch(f"torch.utils.data.{module}", "len") for module in ("sampler", "dis
 MANUAL_SEED = Patch("torch.random", "manual_seed")
 SET_RNG_STATE = Patch("torch.random", "set_rng_state")
 
-# Processes and CUDA
+# Processes and devices
 SPAWN_TARGET = Symbol("torch.multiprocessing.spawn", "_wrap")
 WORKER_TARGET = Symbol("torch.utils.data._utils.worker", "_worker_loop")
 REBUILD_CUDA_TENSOR = Patch("torch.multiprocessing.reductions", "rebuild_cuda_tensor")
 CUDA_INIT = Patch("torch._C", "_cuda_init", is_required=_has_cuda)
 CUDA_DEVICE_COUNT = Patch("torch._C", "_cuda_getDeviceCount", is_required=_has_cuda)
+EXTENSION_DEVICE_NAME = Symbol("torch._C", "_get_privateuse1_backend_name", "2.1")
 
 # torch.compile and dispatch modes
 TRACER_STATE = Symbol("torch._dynamo.symbolic_convert", "tls", "2.2")

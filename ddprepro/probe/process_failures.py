@@ -19,6 +19,7 @@ from .wrapping import CallCallbacks, observe_next_call, wrap
 _MAX_MESSAGE_LENGTH = 8000
 _exited_children: weakref.WeakSet[Any] = weakref.WeakSet()
 on_exception: Callbacks[Callable[[BaseException], None]] = Callbacks()
+on_child_end: Callbacks[Callable[[], None]] = Callbacks()  # A forked child runs no exit handlers.
 on_loader_worker_start: Callbacks[Callable[[Any], None]] = Callbacks()  # given the multiprocessing.Process
 on_loader_worker_end: Callbacks[Callable[[], None]] = Callbacks()
 on_file_open: Callbacks[Callable[[Any, int], None]] = Callbacks()  # given the path and the flags
@@ -66,12 +67,17 @@ def _on_child_error(error: BaseException) -> None:
         record_exception(error.__context__)  # mp.spawn catches a rank's exception, and exits inside the handler.
 
 
+def _after_child_runs(_: Any) -> None:
+    on_child_end.notify()
+
+
 def _before_child_runs(process: Any, *_: Any, **__: Any) -> None:
     target = safe_introspection.attribute(process, "_target")
     is_spawned_rank = target is not None and target is patch_table.SPAWN_TARGET.get()
     is_loader_worker = safe_introspection.function_name(target).endswith(f"worker.{patch_table.WORKER_TARGET.name}")
     emit_routine(ChildStarted(process._args[1] if is_spawned_rank else None, is_loader_worker), hold_back=True)
     callbacks = CallCallbacks(failed=_on_child_error)
+    callbacks.add(after=_after_child_runs, failed=_after_child_runs)
     if is_loader_worker:
         on_loader_worker_start.notify(process)
         callbacks.add(after=lambda _: on_loader_worker_end.notify())

@@ -310,6 +310,15 @@ class NonFinite(ModelEvent):
 
 
 @dataclass
+class NonFiniteParameter(ModelEvent):
+    """A parameter that was finite before a step, and not after it. On an accelerator, one is summed at every step."""
+
+    step: int
+    name: str
+    position: Frame | None
+
+
+@dataclass
 class RngStates(ModelEvent):
     """The global generators that a step used, each with a checksum of its state after the step."""
 
@@ -456,6 +465,7 @@ EVENT_CLASSES: dict[str, type[Event]] = {
     "inputs": ModelInputs,
     "renewed": ParametersRecreated,
     "non_finite": NonFinite,
+    "non_finite_parameter": NonFiniteParameter,
     "draws": RngStates,
     "worker_drew": WorkerUsedRng,
     "buffers": BufferChecksums,

@@ -13,6 +13,7 @@ from typing import Callable
 from . import background_threads, patch_table, stack_frames, work_waits
 from .callbacks import Callbacks, call_safely
 from .event_log import publish
+from .library_frames import AUTOGRAD_FILES, PROBE_FOLDER, is_unnamed_thread
 from .probe_state import probe_state
 from .protocol import CHECK_VARIABLE, Progress, StackSnapshot
 
@@ -76,10 +77,29 @@ def all_thread_stacks() -> dict[int, list[stack_frames.Position]]:
             gc.enable()
 
 
+class _AutogradThreadFinder:
+    """Finds the thread that runs a rank's hooks and custom Functions while the rank waits in `backward()`.
+
+    On an accelerator, torch runs a backward pass in a native thread, which has a stack only while it runs Python code.
+    """
+
+    def __init__(self) -> None:
+        self._other_threads: set[int] = set()  # They had a stack while the rank was not in a backward pass.
+
+    def find(self, stack: list[stack_frames.Position], others: dict[int, list[stack_frames.Position]]) -> int | None:
+        files = [code.co_filename for code, _ in stack if not code.co_filename.startswith(PROBE_FOLDER)]
+        if not (files and files[-1].endswith(AUTOGRAD_FILES)):
+            self._other_threads = set(others)
+            return None
+        names = background_threads.thread_names()
+        candidates = sorted(others.keys() - self._other_threads)
+        return next((thread for thread in candidates if is_unnamed_thread(names.get(thread))), None)
+
+
 def _take_snapshots(thread: int, native_id: int, cpu_clock: int) -> None:
     last_stack, last_thread_cpu, last_process_cpu = None, 0.0, 0.0
     same_stack_since = idle_since = alone_since = last_time = time.monotonic()
-    interval = _INTERVAL_SECONDS
+    interval, finder = _INTERVAL_SECONDS, _AutogradThreadFinder()
     while True:
         time.sleep(interval)
         with _state.lock:
@@ -88,6 +108,8 @@ def _take_snapshots(thread: int, native_id: int, cpu_clock: int) -> None:
             stack = other_stacks.pop(thread, None)
             if not stack:
                 return
+            if autograd_thread := finder.find(stack, other_stacks):
+                stack += other_stacks.pop(autograd_thread)
             now = time.monotonic()
             thread_cpu, process_cpu = time.clock_gettime(cpu_clock), time.process_time() - time.thread_time()
             if stack != last_stack or now - last_time > _MAX_GAP_SECONDS:
@@ -116,7 +138,7 @@ def _take_snapshots(thread: int, native_id: int, cpu_clock: int) -> None:
                 here_for=now - same_stack_since,
                 alone_for=now - alone_since,
                 next_due=now + interval,
-                in_work_wait=thread in work_waits.waiting_threads,
+                in_work_wait=(autograd_thread or thread) in work_waits.waiting_threads,
             )
             publish("stack", snapshot)
             last_stack, last_thread_cpu, last_process_cpu, last_time = stack, thread_cpu, process_cpu, now

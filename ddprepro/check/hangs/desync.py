@@ -3,14 +3,16 @@
 That point is the first collective mismatch. If the recorded collectives show none, it is where the ranks' stacks are.
 """
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from ddprepro.check.first_failure import first_failure, probe_error
-from ddprepro.check.grouping import group_by
+from ddprepro.check.grouping import group_by, outside_majority
 from ddprepro.check.hangs.collective_matching import Mismatch, MismatchSide, collective_matches, compared_ranks
 from ddprepro.check.hangs.collective_table import format_mismatch_table
 from ddprepro.check.hangs.final_stall import find_final_stall, finished_ranks, independent_failure
+from ddprepro.check.hangs.wait_graph import WaitGraph, find_blockers
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.collectives import UNKNOWN_FRAME
 from ddprepro.evidence.model import RankState
@@ -38,6 +40,11 @@ class RankSet:
     @property
     def name(self) -> str:
         return format_ranks(self.ranks)
+
+    @property
+    def what_it_calls(self) -> Hashable:
+        collective = self.side and self.side.collective
+        return (collective.site.key, collective.arguments) if collective else (self.state.call, self.state.frame)
 
 
 @dataclass(frozen=True)
@@ -87,10 +94,23 @@ class Desync:
         flows = [state.surroundings for state in self.states]
         return set.intersection(*({*flow.conditions, *flow.rank_tests} for flow in flows))
 
-    def to_result(self, location: str, reason: str, case: str | None = None) -> RuleResult:
-        """Return a rule's result for this desync, given the line and the reason that the rule has found."""
+    @cached_property
+    def outlying_ranks(self) -> list[int]:
+        """The ranks that call something else than most ranks do. The list is empty if there is no such majority."""
+        return outside_majority((rank, each.what_it_calls) for each in self.rank_sets for rank in each.ranks)
+
+    def to_result(
+        self, location: str, reason: str, case: str | None = None, suspects: list[int] | None = None
+    ) -> RuleResult:
+        """Return a rule's result, given the line and the reason that it has found, and the ranks that it blames."""
         known_location = None if location == UNKNOWN_FRAME.location else location
-        return RuleResult(self.message, known_location, [*self.positions, reason, *self.details], case, self.subject)
+        evidence, ranks = [*self.positions, reason, *self.details], suspects or self.outlying_ranks
+        return RuleResult(self.message, known_location, evidence, case, self.subject, suspect_ranks=ranks)
+
+    def ranks_in_state(self, state: RankState) -> list[int]:
+        """Return all the ranks that are in the same call at the same line as this one."""
+        alike = [each for each in self.rank_sets if (each.state.call, each.state.frame) == (state.call, state.frame)]
+        return [rank for each in alike for rank in each.ranks]
 
 
 def _has_more_data(state: RankState, exhausted: RankState) -> bool:
@@ -151,10 +171,42 @@ def _from_mismatch(recording: Recording, mismatch: Mismatch, behind: list[RankSe
     return Desync(message, rank_sets, positions, mismatch, subject, notes + format_mismatch_table(mismatch))
 
 
+def _ranks_in_a_cycle(recording: Recording, mismatch: Mismatch, other_groups: list[Mismatch]) -> set[int]:
+    """Return the ranks that wait for each other in several process groups, if this collective is one of those waits.
+
+    Any other rank that waits in a different process group is itself only held up by a third rank.
+    """
+    if not other_groups:
+        return set()
+    if recording.dumps:
+        cycles = [set(blocker.ranks) for blocker in find_blockers(recording).of_kind("cycle")]
+    else:
+        sides = [(str(index), side) for index, each in enumerate([mismatch, *other_groups]) for side in each.sides]
+        edges = ((rank, node) if side.collective else (node, rank) for node, side in sides for rank in side.ranks)
+        cycles = [ranks for ranks, _ in WaitGraph(edges).closed_groups()]
+    callers = {rank for side in mismatch.sides if side.collective for rank in side.ranks}
+    return next((ranks for ranks in cycles if len(ranks) > 1 and ranks & callers), set())
+
+
+def _dumps_show_a_skip(recording: Recording, mismatch: Mismatch, behind: MismatchSide) -> bool:
+    """Return True if the call depends on the rank, and the ranks that are behind have never made it.
+
+    Without that evidence, they may just as well have stopped before the call.
+    """
+    idle = {rank for blocker in find_blockers(recording).of_kind("not_issued") for rank in blocker.ranks}
+    if not (idle.issuperset(behind.ranks) and behind.history.numbers):
+        return False
+    own_sites = {behind.history.table.sites[site].key for site in set(behind.history.sites)}
+    sites = [side.collective.site for side in mismatch.sides if side.collective]
+    return any(site.surroundings.rank_tests and site.key not in own_sites for site in sites)
+
+
 def _from_missing_collective(recording: Recording, mismatch: Mismatch, other_groups: list[Mismatch]) -> Desync | None:
     """Return a desync only if the ranks that are behind cannot catch up, because they finished or wait elsewhere."""
     stuck = {state.rank: state for state in _stuck_states(recording)}
+    cycle = _ranks_in_a_cycle(recording, mismatch, other_groups)
     elsewhere = {rank: side for other in other_groups for side in other.sides if side.collective for rank in side.ranks}
+    elsewhere = {rank: side for rank, side in elsewhere.items() if rank in cycle}
     finished = finished_ranks(recording) | {rank for rank in stuck if stuck[rank].inside == "destroy_process_group"}
     behind, notes, unlocated = [], [], []
     for side in (side for side in mismatch.sides if not side.collective):
@@ -166,7 +218,7 @@ def _from_missing_collective(recording: Recording, mismatch: Mismatch, other_gro
             notes.append(f"{behind[-1].name.capitalize()} called a collective in a different process group.")
         elif mismatch.is_in_new_group_calls and (state := stuck.get(side.ranks[0])):
             behind.append(_to_rank_set(side, state=state))
-        elif recording.is_attached and not stuck:  # Flight Recorder dumps do not show where a rank is.
+        elif not stuck and _dumps_show_a_skip(recording, mismatch, side):  # Dumps do not show where a rank is.
             behind.append(_to_rank_set(side))
             unlocated += side.ranks
     return replace(_from_mismatch(recording, mismatch, behind, notes), unlocated_ranks=unlocated) if behind else None

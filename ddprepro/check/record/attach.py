@@ -20,10 +20,11 @@ from ddprepro.evidence.model import RankState, Stall
 from ddprepro.evidence.rank_states import IN_DATALOADER, is_waiting, rank_state_from_stack
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.masking import Masker
-from ddprepro.probe.protocol import Frame, Progress
+from ddprepro.probe.protocol import Progress
 from ddprepro.text import format_ranks, one_line
 
 _WATCH_SECONDS = 5.0
+_MAX_WATCH_SECONDS_ON_GPU = 20.0  # The work of a GPU cannot be seen, so the watch must be longer than a step.
 _SECONDS_BETWEEN_ROUNDS = 0.1
 _START_TIME_TOLERANCE_SECONDS = 2.0  # The start time of a process is rounded.
 _MIN_ROUNDS = 2
@@ -38,12 +39,13 @@ class _WatchedRank:
     process: psutil.Process
     base: Path
     counters_at_start: KernelCounters
-    stacks: list[list[Frame]] = field(default_factory=list)
+    snapshots: list[py_spy.Snapshot] = field(default_factory=list)
     read_error: str = ""
 
     def take_snapshot(self) -> None:
         try:
-            self.stacks.append(py_spy.main_thread_stack(self.process.pid, self.base))
+            with_variables = attach_progress.uses_gpu(self.process.pid)
+            self.snapshots.append(py_spy.take_snapshot(self.process.pid, self.base, with_variables))
         except py_spy.StackUnavailable as error:
             self.read_error = str(error).rstrip(".")
 
@@ -53,13 +55,16 @@ class _WatchedRank:
                 return read_counters(self.process)
         return None
 
-    def usual_state(self, world_size: int, seconds: float) -> RankState:
-        """Return the state that the rank's most common stack shows."""
-        stack = attach_progress.most_common_stack(self.stacks)
+    def state_and_activity(self, world_size: int, seconds: float, now: KernelCounters) -> tuple[RankState, Activity]:
+        """Return the state that the rank's most common stack shows, and what the rank did while it was watched."""
+        stack = attach_progress.most_common_stack([snapshot.stack for snapshot in self.snapshots])
         state = rank_state_from_stack(stack, self.rank, world_size, self.process.pid)
         progress = Progress(accelerated=attach_progress.uses_gpu(self.process.pid))
         control_flow = read_control_flow(state.stack, self.base)
-        return replace(state, still_for=seconds, progress=progress, surroundings=control_flow)
+        state = replace(state, still_for=seconds, progress=progress, surroundings=control_flow)
+        increase = now.since(self.counters_at_start)
+        state = replace(state, waits_for_device=attach_progress.waits_for_device(state, stack, increase, self.base))
+        return state, classify_activity(state, self.snapshots, increase, self.base)
 
     def remarks(self, file: str) -> Iterator[str]:
         """Yield a remark if the rank is suspended, and another if the source file that it is in has changed."""
@@ -93,12 +98,8 @@ def _connections(ranks: LocalRanks) -> frozenset[TcpConnection]:
     return frozenset()
 
 
-def _watch_ranks(ranks: LocalRanks) -> tuple[list[_WatchedRank], float, bool]:
-    """Take stack snapshots. Return the ranks, the seconds taken, and whether data kept moving between the ranks."""
-    watched_ranks = []
-    for rank, process in sorted(ranks.processes.items()):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            watched_ranks.append(_WatchedRank(rank, process, Path(process.cwd()), read_counters(process)))
+def _take_snapshots(ranks: LocalRanks, watched_ranks: list[_WatchedRank]) -> bool:
+    """Take stack snapshots for a few seconds. Return True if data kept moving between the ranks."""
     tcp_snapshots: list[frozenset[TcpConnection]] = []
     started_at = time.monotonic()
 
@@ -111,7 +112,7 @@ def _watch_ranks(ranks: LocalRanks) -> tuple[list[_WatchedRank], float, bool]:
                 watched.take_snapshot()
         tcp_snapshots.append(_connections(ranks))
         time.sleep(_SECONDS_BETWEEN_ROUNDS)
-    return watched_ranks, time.monotonic() - started_at, len(set(tcp_snapshots)) > _MIN_ROUNDS
+    return len(set(tcp_snapshots)) > _MIN_ROUNDS
 
 
 def _with_worker_stacks(states: list[RankState], watched_ranks: list[_WatchedRank]) -> list[RankState]:
@@ -124,48 +125,76 @@ def _with_worker_stacks(states: list[RankState], watched_ranks: list[_WatchedRan
     return [replace(state, workers=stacks.get(state.rank, [])) for state in states]
 
 
-def _observe_job(process: psutil.Process, masker: Masker) -> Node:
-    """Watch the ranks of the job that a process belongs to. The result has a stall if no rank made progress."""
-    ranks = find_ranks(process)
-    command = [one_line(word) for word in masker.command(process.cmdline())]
-    node = Node("attached", socket.gethostname(), command)
-    watched_ranks, seconds, is_transferring = _watch_ranks(ranks)
+def _judge(
+    node: Node, ranks: LocalRanks, watched_ranks: list[_WatchedRank], seconds: float, is_transferring: bool
+) -> None:
+    """Add the ranks' states to the node, with a stall if no rank made progress."""
     activities = {}
     for watched in watched_ranks:
         if not (counters := watched.counters_if_alive()):
             node.remarks.append(f"Rank {watched.rank} exited while ddprepro was watching it.")
-        elif not watched.stacks:
+        elif not watched.snapshots:
             node.remarks.append(f"The stack of rank {watched.rank} could not be read: {watched.read_error}.")
         else:
-            state = watched.usual_state(ranks.world_size, seconds)
+            state, activities[watched.rank] = watched.state_and_activity(ranks.world_size, seconds, counters)
             node.waits.append(state)
-            increase = counters.since(watched.counters_at_start)
-            activities[watched.rank] = classify_activity(state, watched.stacks, increase, watched.base)
             node.remarks.extend(watched.remarks(state.frame.file))
-    if not node.waits:
-        reason = node.remarks[0] if node.remarks else "The job has exited."
-        raise UsageError(f"no rank of process {process.pid} could be read. {reason}")
-    if not ranks.are_numbered:
+    if node.waits and not ranks.are_numbered:
         pids = ", ".join(str(state.pid) for state in node.waits)
         node.remarks.append(
             "The real rank numbers are unknown, and ranks on other nodes were not checked. "
             f"The ranks shown are numbered in the order in which they started (processes {pids})."
         )
-    blocked = [state.rank for state in node.waits if is_waiting(state) and activities[state.rank] is Activity.IDLE]
+    waiting = [state.rank for state in node.waits if is_waiting(state) or state.waits_for_device]
+    blocked = [rank for rank in waiting if activities[rank] is Activity.IDLE]
     counts_as_progress = {Activity.WORKING} if blocked else {Activity.WORKING, Activity.WAKING}
     active = [rank for rank, activity in activities.items() if activity in counts_as_progress]
-    if active and blocked and not is_transferring:
+    unknown = [rank for rank, activity in activities.items() if activity is Activity.UNKNOWN]
+    if is_transferring or (active and not blocked) or not node.waits:
+        return
+    if active:
         node.remarks.append(
             f"While {format_ranks(active)} kept working, {format_ranks(blocked)} waited the whole time. "
             "ddprepro cannot tell whether that work will finish."
         )
-    elif not active and not is_transferring:
+    elif unknown:
+        node.undecided_ranks.extend(unknown)
+        node.remarks.append(
+            f"For {seconds:.0f} s, {format_ranks(unknown)} stayed in one line of a loop, and may have waited for a GPU "
+            "there once or in every iteration. py-spy can read a loop's counter only inside a function. To find out, "
+            "see whether the job's log still grows, or run the job under ddprepro check."
+        )
+    else:
         node.stalls.append(Stall(_with_worker_stacks(node.waits, watched_ranks), seconds, is_long=True))
         node.remarks.append(
             f"The job was watched for only {seconds:.0f} s, so a slow operation, such as saving a checkpoint, "
             "also looks like a hang. Run attach again to see whether the job has continued."
         )
-    return node
+
+
+def _observe_job(process: psutil.Process, masker: Masker) -> Node:
+    """Watch the ranks of the job that a process belongs to. The result has a stall if no rank made progress."""
+    ranks = find_ranks(process)
+    command = [one_line(word) for word in masker.command(process.cmdline())]
+    watched_ranks = []
+    for rank, rank_process in sorted(ranks.processes.items()):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            watched_ranks.append(
+                _WatchedRank(rank, rank_process, Path(rank_process.cwd()), read_counters(rank_process))
+            )
+    started_at = time.monotonic()
+    while True:
+        is_transferring = _take_snapshots(ranks, watched_ranks)
+        node, seconds = Node("attached", socket.gethostname(), command), time.monotonic() - started_at
+        _judge(node, ranks, watched_ranks, seconds, is_transferring)
+        if not node.waits:
+            reason = node.remarks[0] if node.remarks else "The job has exited."
+            raise UsageError(f"no rank of process {process.pid} could be read. {reason}")
+        may_be_a_long_step = (node.stalls or node.undecided_ranks) and any(
+            state.waits_for_device for state in node.waits
+        )
+        if not may_be_a_long_step or seconds >= _MAX_WATCH_SECONDS_ON_GPU:
+            return node
 
 
 def attach(pid: int) -> Recording:

@@ -201,6 +201,13 @@ def enclosing_while_loop(frame: Frame, base: Path) -> ast.While | None:
     return loop if isinstance(loop, ast.While) else None
 
 
+def enclosing_loops(frame: Frame, base: Path) -> list[ast.For | ast.While] | None:
+    """Return the loops around the frame's line in its function, the innermost last, or None if there is no source."""
+    module = _parse_file(base / frame.file)
+    loops = [node for node in _path_to_line(frame.line, module) if isinstance(node, _LOOPS)]
+    return loops if module.body else None
+
+
 def is_polling(frame: Frame, base: Path) -> bool:
     """Return True if the frame is in a `while` loop that only waits, and does nothing that could end the loop."""
     if not (loop := enclosing_while_loop(frame, base)):

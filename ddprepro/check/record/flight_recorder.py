@@ -11,20 +11,28 @@ from pathlib import Path
 from typing import Any
 
 from ddprepro.check.record.control_flow import read_control_flow
-from ddprepro.check.record.flight_recorder_file import BadDump, Dump, DumpEntry, read_dump
+from ddprepro.check.record.flight_recorder_file import DEFAULT_GROUP, BadDump, Dump, DumpEntry, read_dump
+from ddprepro.check.record.flight_recorder_progress import (
+    collective_name,
+    direction_and_peer,
+    last_issued_by_status,
+    merge_coalesced,
+    omits_unfinished_calls,
+)
 from ddprepro.check.record.py_spy import frame_with_source
 from ddprepro.evidence import collectives
 from ddprepro.evidence.collectives import CollectiveArguments, CollectiveLog, CollectiveRow, CollectiveTable
 from ddprepro.evidence.events import validate_as
 from ddprepro.evidence.rank_states import user_frames
-from ddprepro.probe.collective_names import SIZED_BY_OUTPUTS, canonical_collective_name
+from ddprepro.evidence.unfinished_calls import DumpedGroup, DumpedRank, UnfinishedCall
+from ddprepro.probe.collective_names import SIZED_BY_OUTPUTS
 from ddprepro.probe.library_frames import enclosing_torch_call
 from ddprepro.text import one_line
 
 _MAX_FRAMES = 200
 _DEFAULT_GROUP_NAME = "1"  # as the probe names it
 _UNNAMED_GROUPS = "Only the default process group was checked, because this torch's gloo dumps do not name the others."
-_EMPTY_DUMP = "A dump lists no collective. Either its rank made none, or TORCH_FR_BUFFER_SIZE was 0."
+_EMPTY_DUMP = "A dump lists no collective. Either its rank made none, or its Flight Recorder was turned off."
 # For each of c10's dtypes, its name in Python and its size in bytes.
 _DTYPES = {
     "Byte": ("uint8", 1),
@@ -49,12 +57,8 @@ def rank_in_file_name(path: str) -> int | None:
     return int(numbers[-1]) if numbers else None
 
 
-def _collective_name(entry: DumpEntry) -> str | None:
-    return None if entry.is_p2p else canonical_collective_name(entry.profiling_name.partition(":")[2])
-
-
 def _collective_arguments(entry: DumpEntry) -> CollectiveArguments:
-    operation = _collective_name(entry) or ""
+    operation = collective_name(entry) or ""
     shapes, dtypes = entry.input_sizes, entry.input_dtypes
     if operation == "scatter" or not shapes:
         shapes, dtypes = entry.output_sizes, entry.output_dtypes
@@ -66,9 +70,9 @@ def _collective_arguments(entry: DumpEntry) -> CollectiveArguments:
     return CollectiveArguments(operation, dtype, str(shapes[0][:8]), item_bytes * numel)
 
 
-def _group_ranks(dump: Dump, group_name: str) -> list[int]:
-    ranks = dump.pg_config[group_name].ranks if group_name in dump.pg_config else ""
-    return [int(rank) for rank in re.findall(r"\d+", str(ranks)) if len(rank) <= 6]
+def _description(dump: Dump, group_name: str) -> str:
+    description = dump.pg_config[group_name].desc if group_name in dump.pg_config else ""
+    return "" if description in ("undefined", "default_pg") else one_line(description, 64)
 
 
 def _first_unfinished(entries: dict[int, DumpEntry], is_old_gloo: bool) -> int:
@@ -90,7 +94,7 @@ def _collectives_by_number(entries: list[DumpEntry], has_first_entry: bool, is_o
     collectives are counted again from the start, which is possible only if the dump still has its first entry.
     """
     by_number: dict[int, DumpEntry] = {}
-    for entry in filter(_collective_name, entries):
+    for entry in filter(collective_name, entries):
         by_number.setdefault(entry.collective_seq_id, entry)
     if is_old_gloo and has_first_entry:
         return dict(enumerate(by_number.values(), 1))
@@ -100,7 +104,7 @@ def _collectives_by_number(entries: list[DumpEntry], has_first_entry: bool, is_o
 
 
 class DumpReader:
-    """A builder of a CollectiveTable. Call `add` for each rank's dump, and then `table`."""
+    """A builder of a CollectiveTable. Call `add` for each rank's dump, and then `table` and `dumped_ranks`."""
 
     def __init__(self, base: Path) -> None:
         self.remarks: list[str] = []  # sentences about what could not be checked
@@ -109,6 +113,7 @@ class DumpReader:
         self._site_indices: dict[tuple[Any, ...], int] = {}
         self._argument_indices: dict[CollectiveArguments, int] = {}
         self._paths_by_rank: dict[int, str] = {}
+        self._dumped_ranks: list[DumpedRank] = []
         self._world_size = 0
 
     def add(self, path: str) -> None:
@@ -120,17 +125,17 @@ class DumpReader:
                 raise BadDump("its file name must end in its rank, as in nccl_trace_rank_0")
             if rank in self._paths_by_rank:
                 raise BadDump(f"{self._paths_by_rank[rank]} is also from rank {rank}; give the dumps of only one job")
-            all_ranks = _group_ranks(dump, "0")
+            all_ranks = dump.members(DEFAULT_GROUP)
             if all_ranks and rank not in all_ranks:
                 raise BadDump(f"its file name says rank {rank}, but its world size is {len(all_ranks)}")
-            self._table.logs.extend(self._logs_of(rank, dump))
+            self._read_rank(rank, dump)
         except BadDump as error:
             self.remarks.append(f"ddprepro could not use the dump {one_line(path)}: {error}.")
             return
         self._paths_by_rank[rank] = one_line(path)
-        if not dump.entries:
+        if not (dump.entries or dump.pg_status):
             self.remarks.append(_EMPTY_DUMP)
-        highest_rank = max([rank, *(member for group in dump.pg_config for member in _group_ranks(dump, group))])
+        highest_rank = max([rank, *(member for group in dump.pg_config for member in dump.members(group))])
         self._world_size = max(self._world_size, highest_rank + 1)
 
     def table(self) -> CollectiveTable:
@@ -141,28 +146,63 @@ class DumpReader:
             logs.append(replace(log, world_size=self._world_size, members=members))
         return CollectiveTable(self._table.sites, list(self._argument_indices), logs)
 
-    def _logs_of(self, rank: int, dump: Dump) -> list[CollectiveLog]:
-        """Return one log for each process group in a rank's dump."""
-        if not dump.entries and any(status.last_enqueued_collective > 0 for status in dump.pg_status.values()):
-            raise BadDump("it lists none of the rank's collectives; dump with includeCollectives, and not onlyActive")
-        entries_by_group: dict[str, list[DumpEntry]] = defaultdict(list, {"": []})  # "" is the default group.
-        for entry in dump.entries:
-            name, description = entry.process_group
-            if description == "default_pg" or name == "0" or (not name and not entry.pg_id):
-                entries_by_group[""].append(entry)
-            elif name:
-                entries_by_group[name].append(entry)
-            else:
-                self.remarks.append(_UNNAMED_GROUPS)
-        is_old_gloo = all("gloo" in entry.profiling_name and entry.state != "completed" for entry in dump.entries)
-        has_first_entry = bool(dump.entries) and dump.entries[0].record_id == 0
-        logs = []
-        for name, entries in entries_by_group.items():
-            by_number = _collectives_by_number(entries, has_first_entry, is_old_gloo)
+    def dumped_ranks(self) -> list[DumpedRank]:
+        """Return the state of each rank. A dump need not list the members of the default process group."""
+        for dumped in self._dumped_ranks:
+            everyone = list(range(self._world_size))
+            dumped.groups[DEFAULT_GROUP] = replace(dumped.groups[DEFAULT_GROUP], members=everyone)
+        return sorted(self._dumped_ranks, key=lambda dumped: dumped.rank)
+
+    def _read_rank(self, rank: int, dump: Dump) -> None:
+        """Add one log for each process group in a rank's dump, and the calls that had not completed."""
+        if omits_unfinished_calls(dump):
+            raise BadDump("it lists none of the rank's unfinished collectives; dump with includeCollectives")
+        entries = merge_coalesced(dump.entries)
+        entries_by_group: dict[str, list[DumpEntry]] = defaultdict(list, {DEFAULT_GROUP: []})
+        for entry in entries:
+            entries_by_group[entry.group_name].append(entry)
+        if entries_by_group.pop("", None):
+            self.remarks.append(_UNNAMED_GROUPS)
+        is_old_gloo = all("gloo" in entry.profiling_name and entry.state != "completed" for entry in entries)
+        has_first_entry = bool(entries) and entries[0].record_id == 0
+        logs, last_issued = [], last_issued_by_status(dump)
+        unfinished_numbers: dict[int, int] = {}  # by the id of the entry
+        for name, in_group in entries_by_group.items():
+            by_number = _collectives_by_number(in_group, has_first_entry, is_old_gloo)
             rows = collectives.pack_rows(self._row(number, entry) for number, entry in by_number.items())
-            group = (f"torch's {one_line(name, 64)}", _group_ranks(dump, name)) if name else (_DEFAULT_GROUP_NAME, [])
-            logs.append(CollectiveLog(0, "", rank, 0, *group, rows, _first_unfinished(by_number, is_old_gloo)))
-        return logs
+            group = (
+                (_DEFAULT_GROUP_NAME, [])
+                if name == DEFAULT_GROUP
+                else (f"torch's {one_line(name, 64)}", dump.members(name))
+            )
+            first = _first_unfinished(by_number, is_old_gloo)
+            logs.append(CollectiveLog(0, "", rank, 0, *group, rows, first))
+            unfinished_numbers |= {id(entry): number for number, entry in by_number.items() if 0 < first <= number}
+            if in_group:  # Under NCCL, a send or a receive has the number of the collective before it.
+                last_issued[name] = max(by_number, default=0) if is_old_gloo else in_group[-1].collective_seq_id
+        calls = [self._unfinished_call(dump, entry, unfinished_numbers.get(id(entry))) for entry in entries]
+        groups = {
+            name: DumpedGroup(
+                _description(dump, name), dump.members(name), last_issued.get(name, 0), bool(entries_by_group.get(name))
+            )
+            for name in {*dump.pg_config, *entries_by_group}
+        }
+        self._table.logs.extend(logs)
+        self._dumped_ranks.append(DumpedRank(rank, list(filter(None, calls)), groups))
+
+    def _unfinished_call(self, dump: Dump, entry: DumpEntry, number: int | None) -> UnfinishedCall | None:
+        """Describe an entry that had not completed. `number` is given if it is such a collective."""
+        transfer = direction_and_peer(entry, dump.members(entry.group_name))
+        is_on_device = "gloo" not in entry.profiling_name
+        if entry.state == "completed" or not (number or (transfer and is_on_device)):
+            return None  # gloo does not update the state of a send or a receive.
+        operation, peer = transfer or (collective_name(entry) or "", None)
+        site = self._table.sites[self._site_index(entry)]
+        frame = site.frame if site.stack else None
+        is_started, in_backward = entry.state == "started", site.via == "backward"
+        return UnfinishedCall(
+            entry.group_name, operation, number or entry.p2p_seq_id, peer, is_on_device, is_started, in_backward, frame
+        )
 
     def _row(self, number: int, entry: DumpEntry) -> CollectiveRow:
         site_index = self._site_index(entry)
@@ -172,15 +212,17 @@ class DumpReader:
     def _site_index(self, entry: DumpEntry) -> int:
         """Return the index of the entry's call site in the table, and add the site if it is new."""
         try:
-            key = tuple((frame["filename"], frame["line"], frame["name"]) for frame in entry.frames[:_MAX_FRAMES])
+            positions = tuple((frame["filename"], frame["line"], frame["name"]) for frame in entry.frames[:_MAX_FRAMES])
+            key = positions, entry.is_in_backward
             if key in self._site_indices:
                 return self._site_indices[key]
-            frames = validate_as(list[tuple[str, int, str]], key[::-1])
+            frames = validate_as(list[tuple[str, int, str]], positions[::-1])
         except (TypeError, LookupError, ValueError):
             raise BadDump("an entry's stack frames are damaged") from None
         stack = [frame_with_source(file, line, function, self._base) for file, line, function in frames]
         user_stack = user_frames(stack)
-        via = enclosing_torch_call([(frame.file, frame.function) for frame in stack])
+        calls = [(frame.file, frame.function) for frame in stack]
+        via = "backward" if entry.is_in_backward else enclosing_torch_call(calls)
         control_flow = read_control_flow(user_stack, self._base)
         self._table.sites.append(collectives.CollectiveSite(user_stack, via, surroundings=control_flow))
         return self._site_indices.setdefault(key, len(self._table.sites) - 1)

@@ -4,9 +4,11 @@ import contextlib
 import json
 import linecache
 import os
+import re
 import shutil
 import subprocess
 import sysconfig
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,16 +16,36 @@ import psutil
 
 from ddprepro.errors import UsageError
 from ddprepro.evidence.rank_states import user_frames
-from ddprepro.probe.library_frames import is_idle_worker
+from ddprepro.probe.library_frames import AUTOGRAD_FILES, AUTOGRAD_THREAD_NAME, is_idle_worker, is_unnamed_thread
 from ddprepro.probe.protocol import Frame
 from ddprepro.text import one_line, printable
 
 _TIMEOUT_SECONDS = 5.0
 _MAX_ATTEMPTS = 3  # py-spy fails if a stack changes while it is being read.
+_DEVICE_WAIT_CALL = re.compile(r"\.(item|cpu|tolist|cuda|to|synchronize)\(")
+Variables = dict[str, int | str]  # an integer's value, or the address of any other object, by the variable's name
 
 
 class StackUnavailable(Exception):
     """py-spy could not read the stack of a process."""
+
+
+@dataclass(frozen=True)
+class PythonThread:
+    """One thread in py-spy's output."""
+
+    frames: list[Frame]  # outermost first
+    is_main: bool
+    may_be_autograd: bool  # On an accelerator, torch runs hooks and custom Functions in a thread of its own.
+    variables: list[Variables] = field(default_factory=list)  # for each frame, if they were read
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The stack of a process, outermost frame first, and the local variables of each frame."""
+
+    stack: list[Frame]
+    variables: list[Variables]  # py-spy cannot read the variables of code outside a function.
 
 
 def _py_spy_path() -> str:
@@ -41,8 +63,8 @@ def frame_with_source(file: str, line: int, function: str, base: Path) -> Frame:
     return Frame(printable(file.removeprefix(f"{base}/")), line, name, printable(source))
 
 
-def _dump_threads(pid: int) -> Any:
-    command = [_py_spy_path(), "dump", "--json", "--nonblocking", "--pid", str(pid)]
+def _dump_threads(pid: int, with_variables: bool) -> Any:
+    command = [_py_spy_path(), "dump", "--json", "--nonblocking", "--pid", str(pid), *["--locals"] * with_variables]
     for _ in range(_MAX_ATTEMPTS):
         try:
             result = subprocess.run(
@@ -58,22 +80,63 @@ def _dump_threads(pid: int) -> Any:
     raise StackUnavailable(one_line(output.strip().partition("\n")[0]))
 
 
-def main_thread_stack(pid: int, base: Path) -> list[Frame]:
-    """Return the stack of a process's main thread, outermost frame first, without the probe's frames.
+def _main_and_autograd_threads(threads: list[PythonThread]) -> list[PythonThread]:
+    """Return the main thread, and the thread that runs its backward pass if that one is in Python code.
+
+    If no thread is known to be the main thread, it is a guess.
+    """
+    threads = [thread for thread in threads if thread.frames]
+    if not threads:
+        return []
+    main = max(threads, key=lambda thread: (thread.is_main, "threading.py" not in thread.frames[0].file))
+    is_in_backward = main.frames[-1].file.endswith(AUTOGRAD_FILES)
+    return [
+        main,
+        *[thread for thread in threads if is_in_backward and thread.may_be_autograd and thread is not main][:1],
+    ]
+
+
+def rank_stack(threads: list[PythonThread]) -> list[Frame]:
+    """Return the stack of a rank, outermost frame first, as it would be if its backward pass ran in its main thread."""
+    return [frame for thread in _main_and_autograd_threads(threads) for frame in thread.frames]
+
+
+def _may_be_autograd_thread(pid: int, thread: Any) -> bool:
+    try:
+        return Path(f"/proc/{pid}/task/{thread['os_thread_id']}/comm").read_text().startswith(AUTOGRAD_THREAD_NAME)
+    except OSError:  # Before Python 3.11, py-spy finds the thread's id only if it may pause the process.
+        return is_unnamed_thread(thread["thread_name"])
+
+
+def _variables(frame: Any) -> Variables:
+    """Return what tells whether each variable was assigned. The value itself is kept only if it is an integer."""
+    return {
+        entry["name"]: int(entry["repr"]) if re.fullmatch(r"-?[0-9]{1,30}", entry["repr"] or "") else hex(entry["addr"])
+        for entry in frame.get("locals") or ()
+    }
+
+
+def take_snapshot(pid: int, base: Path, with_variables: bool = False) -> Snapshot:
+    """Read the stack of a rank or another process, without the probe's frames.
 
     Raise PermissionError if ptrace is not permitted, and StackUnavailable if py-spy fails for another reason.
     """
-
-    def likeness_to_main(thread: Any) -> tuple[bool, ...]:
-        is_started_by_threading = "threading.py" in thread["frames"][-1]["filename"]
-        return thread["os_thread_id"] == pid, thread["thread_name"] == "MainThread", not is_started_by_threading
-
-    threads = [thread for thread in _dump_threads(pid) if thread["frames"]]
-    if not threads:
+    threads = []
+    for thread in _dump_threads(pid, with_variables):
+        frames = [frame for frame in reversed(thread["frames"]) if "ddprepro/probe/" not in frame["filename"]]
+        stack = [frame_with_source(frame["filename"], frame["line"], frame["name"], base) for frame in frames]
+        is_main = thread["os_thread_id"] == pid or thread["thread_name"] == "MainThread"
+        threads.append(
+            PythonThread(stack, is_main, _may_be_autograd_thread(pid, thread), list(map(_variables, frames)))
+        )
+    if not (chosen := _main_and_autograd_threads(threads)):
         raise StackUnavailable("the process is not running any Python code")
-    frames = max(threads, key=likeness_to_main)["frames"]
-    stack = [frame_with_source(frame["filename"], frame["line"], frame["name"], base) for frame in reversed(frames)]
-    return [frame for frame in stack if "ddprepro/probe/" not in frame.file]
+    return Snapshot(rank_stack(chosen), [variables for thread in chosen for variables in thread.variables])
+
+
+def is_in_device_wait(stack: list[Frame]) -> bool:
+    """Return True if the innermost line calls a function that makes the host wait for a GPU."""
+    return "torch/cuda/" in stack[-1].file or bool(_DEVICE_WAIT_CALL.search(stack[-1].source))
 
 
 def fetching_frames(stack: list[Frame]) -> list[Frame]:
@@ -88,5 +151,5 @@ def worker_stacks(rank_pid: int, base: Path, max_workers: int) -> list[list[Fram
     stacks = []
     for child in psutil.Process(rank_pid).children(recursive=True)[:max_workers]:
         with contextlib.suppress(StackUnavailable, PermissionError):
-            stacks.append(fetching_frames(main_thread_stack(child.pid, base)))
+            stacks.append(fetching_frames(take_snapshot(child.pid, base).stack))
     return list(filter(None, stacks))

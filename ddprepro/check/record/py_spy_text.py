@@ -8,16 +8,16 @@ from pathlib import Path
 
 from ddprepro.check.record.control_flow import read_control_flow
 from ddprepro.check.record.flight_recorder import rank_in_file_name
-from ddprepro.check.record.py_spy import fetching_frames, frame_with_source
+from ddprepro.check.record.py_spy import PythonThread, fetching_frames, frame_with_source, is_in_device_wait, rank_stack
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import IN_DATALOADER, rank_state_from_stack, without_parent_frames
+from ddprepro.probe.library_frames import is_unnamed_thread
 from ddprepro.probe.protocol import Frame, Progress
 
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*m")
 _PROCESS_LINE = re.compile(r"(Parent )?Process (\d{1,9}):")
 _THREAD_LINE = re.compile(r"Thread \w+ \((idle|active)")
 _FRAME_LINE = re.compile(r"(\S+) \((.{1,500}):(\d{1,7})\)")
-_GPU_SYNC_CALL = re.compile(r"\.(item|cpu|tolist|cuda|to|synchronize)\(")
 _NON_RANK_FILE = re.compile(r"torch/distributed/(run|launch)\.py|resource_tracker\.py|compile_worker")
 _SPAWNER_FILES = ("torch/multiprocessing/spawn.py", "multiprocessing/forkserver.py")
 
@@ -29,13 +29,11 @@ class _DumpedProcess:
     source: str  # the name of the file that the output is in
     pid: int = 0
     parent_pid: int = 0
-    threads: list[tuple[bool, list[Frame]]] = field(default_factory=list)  # (is the main thread, innermost frame first)
+    threads: list[PythonThread] = field(default_factory=list)
 
     @property
     def stack(self) -> list[Frame]:
-        """The stack of the main thread, outermost frame first. If no thread is named MainThread, it is a guess."""
-        threads = [(not is_main, "threading.py" in stack[-1].file, stack) for is_main, stack in self.threads if stack]
-        return min(threads, key=lambda thread: thread[:2])[2][::-1] if threads else []
+        return rank_stack(self.threads)
 
     @property
     def is_worker(self) -> bool:
@@ -66,13 +64,14 @@ def _parse_processes(source: str, text: str, base: Path) -> Iterator[_DumpedProc
             yield process
             process = _DumpedProcess(source, int(match[2]))
         elif _THREAD_LINE.match(line):
-            is_main = line.endswith('"MainThread"')
-            if is_main and any(main for main, _ in process.threads):  # The text was pasted without its Process lines.
+            name = line.partition('"')[2].removesuffix('"')
+            is_main = name == "MainThread"
+            if is_main and any(thread.is_main for thread in process.threads):  # The text has no Process lines.
                 yield process
                 process = _DumpedProcess(source)
-            process.threads.append((is_main, []))
+            process.threads.append(PythonThread([], is_main, is_unnamed_thread(name)))
         elif process.threads and (match := _FRAME_LINE.fullmatch(line)) and match[2].endswith((".py", ">")):
-            process.threads[-1][1].append(_parse_frame(match[1], match[2], match[3], base))
+            process.threads[-1].frames.insert(0, _parse_frame(match[1], match[2], match[3], base))
     yield process
 
 
@@ -103,8 +102,14 @@ def parse_py_spy_output(texts: dict[str, str], base: Path) -> tuple[list[RankSta
         if state.inside == IN_DATALOADER:
             stacks = [fetching_frames(worker.stack) for worker in workers if worker.parent_pid == process.pid]
             state.workers.extend(filter(None, stacks))
-        innermost = process.stack[-1]
-        waits_for_gpu = "torch/cuda/" in innermost.file or bool(_GPU_SYNC_CALL.search(innermost.source))
+        waits_for_gpu = is_in_device_wait(process.stack)
         progress = Progress(accelerated=waits_for_gpu)
-        states.append(replace(state, progress=progress, surroundings=read_control_flow(state.stack, base)))
+        states.append(
+            replace(
+                state,
+                progress=progress,
+                waits_for_device=waits_for_gpu,
+                surroundings=read_control_flow(state.stack, base),
+            )
+        )
     return sorted(states, key=lambda state: state.rank), known_ranks is not None

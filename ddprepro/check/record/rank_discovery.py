@@ -35,13 +35,18 @@ class LocalRanks:
     are_numbered: bool  # False if the real ranks are unknown, and the keys are only the order of starting
 
 
-def backend_threads(pid: int) -> dict[Path, str]:
-    """Return the /proc folder and the name of each gloo or NCCL thread. A process has some once it joins a group."""
+def thread_names(pid: int) -> dict[Path, str]:
+    """Return the /proc folder and the native name of each thread of a process."""
     names = {}
     for path in Path(f"/proc/{pid}/task").glob("*/comm"):
         with contextlib.suppress(OSError):
             names[path.parent] = path.read_text(errors="replace")
-    return {folder: name for folder, name in names.items() if _BACKEND_THREAD_NAME.search(name)}
+    return names
+
+
+def backend_threads(pid: int) -> dict[Path, str]:
+    """Return the /proc folder and the name of each gloo or NCCL thread. A process has some once it joins a group."""
+    return {folder: name for folder, name in thread_names(pid).items() if _BACKEND_THREAD_NAME.search(name)}
 
 
 def _rank_and_world_size(process: psutil.Process) -> tuple[int, int] | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import psutil
 
-from ddprepro.check.record.py_spy import StackUnavailable, main_thread_stack
+from ddprepro.check.record.py_spy import StackUnavailable, take_snapshot
 from ddprepro.check.record.rank_discovery import rank_pids_under
 from ddprepro.check.record.scratch_and_sources import JobFiles
 from ddprepro.errors import UsageError
@@ -53,7 +53,7 @@ class StallDetails:
         states = []
         for rank in sorted(pids.keys() - known_ranks)[:_MAX_PY_SPY_RANKS]:
             with contextlib.suppress(StackUnavailable, PermissionError, UsageError):
-                stack = main_thread_stack(pids[rank], self.files.base)
+                stack = take_snapshot(pids[rank], self.files.base).stack
                 state = rank_state_from_stack(stack, rank, world_size, pids[rank])
                 states.append(replace(state, progress=self.last_states.get(rank, state).progress))
         return states

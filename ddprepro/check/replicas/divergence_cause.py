@@ -27,6 +27,7 @@ class Divergence:
     pair: ReplicaPair
     last_equal_step: int  # the previous checked step, or 0 if there is none
     was_bitwise_equal: bool  # False if the replicas already differed by rounding errors at that step
+    outlying_ranks: list[int]  # the ranks whose weights are not those of most ranks, if there is such a majority
 
     @property
     def model(self) -> str:
@@ -146,9 +147,15 @@ class Divergence:
         return lines
 
     def as_result(
-        self, position: Frame | None, *reasons: str, case: str | None = None, fix: str | None = None
+        self,
+        position: Frame | None,
+        *reasons: str,
+        case: str | None = None,
+        fix: str | None = None,
+        suspect: int | None = None,
     ) -> RuleResult:
         """Return a rule's result that reports this divergence at a line of the user's code, with the given reasons."""
         first, second = self.pair.first, self.pair.second
         message = f"The parameters of ranks {first.ddp.rank} and {second.ddp.rank} differ after step {first.step}."
-        return RuleResult(message, location_of(position), [*self.describe(), *reasons], case, self.model, fix=fix)
+        evidence, ranks = [*self.describe(), *reasons], self.outlying_ranks or ([] if suspect is None else [suspect])
+        return RuleResult(message, location_of(position), evidence, case, self.model, fix=fix, suspect_ranks=ranks)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ddprepro.check.grouping import outside_majority
 from ddprepro.check.replicas.divergence_cause import Divergence, step_inputs
 from ddprepro.check.replicas.group_by_model import events_by_model_and_step, model_key
 from ddprepro.check.replicas.unwrapped_models import why_divergence_may_be_intended
@@ -41,7 +42,8 @@ def _first_divergence(steps: CheckedSteps, layouts: dict[int, ParameterLayout]) 
         if pair and not pair.is_finite:
             return None
         if pair:
-            divergence = Divergence(pair, previous_step, was_bitwise_equal=not first_bitwise)
+            outlying = outside_majority((weights.ddp.rank, weights.checksums) for weights in ranks)
+            divergence = Divergence(pair, previous_step, was_bitwise_equal=not first_bitwise, outlying_ranks=outlying)
             first_bitwise = first_bitwise or divergence
             was_overwritten = divergence.differing_before_step and divergence.has_different_writes
             if divergence.cause in ("outside_ddp", "unreduced") or (divergence.was_bitwise_equal and was_overwritten):

@@ -17,9 +17,9 @@ from ddprepro.check.hangs.collective_table import format_mismatch_table
 from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, RankSet, find_desync
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
+from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import is_in_training_step, is_point_to_point
 from ddprepro.evidence.recording import Recording
-from ddprepro.text import format_ranks
 
 
 def _explain_new_group(mismatch: Mismatch) -> tuple[str, str, str | None]:
@@ -32,6 +32,11 @@ def _explain_new_group(mismatch: Mismatch) -> tuple[str, str, str | None]:
     return side.collective.site.frame.location, reason, "new_group_members_only" if only_members_call else None
 
 
+def _blame_callers(desync: Desync, caller: RankState, reason: str, case: str | None = None) -> RuleResult:
+    """Return a result at the caller's line. If most ranks are callers, the suspects are the ranks that skip it."""
+    return desync.to_result(caller.frame.location, reason, case, desync.outlying_ranks or desync.ranks_in_state(caller))
+
+
 def _explain_evaluation(desync: Desync) -> RuleResult | None:
     """Explain a desync in which only some ranks run a DDP forward pass in eval mode."""
     evaluating = [state for state in desync.states if state.call == "DDP.forward" and state.progress.evaluating]
@@ -41,7 +46,7 @@ def _explain_evaluation(desync: Desync) -> RuleResult | None:
     # If every rank is validating, the cause may be data shards of different lengths, which is not this case.
     all_evaluate = all(state.progress.evaluating for state in desync.states)
     case = "rank0_validation" if desync.unshared_rank_conditions(evaluating[0]) or not all_evaluate else None
-    return desync.to_result(evaluating[0].frame.location, reason, case)
+    return _blame_callers(desync, evaluating[0], reason, case)
 
 
 def _explain_rank_condition(desync: Desync) -> RuleResult | None:
@@ -52,7 +57,7 @@ def _explain_rank_condition(desync: Desync) -> RuleResult | None:
         return None
     ((condition, state),) = guarded.items()
     reason = f"A rank-dependent condition at {condition} guards the call to {state.call}. Every rank must call it."
-    return desync.to_result(state.frame.location, reason, "rank0_only_collective")
+    return _blame_callers(desync, state, reason, "rank0_only_collective")
 
 
 def _is_extra_iteration(callers: RankSet, others: list[RankSet]) -> bool:
@@ -95,12 +100,9 @@ def _explain(desync: Desync) -> RuleResult | None:
         return None
     if result := _explain_evaluation(desync) or _explain_rank_condition(desync):
         return result
-    if desync.unlocated_ranks:
-        reason = f"This collective was skipped on {format_ranks(desync.unlocated_ranks)}, or not yet reached there."
-        return desync.to_result(desync.states[0].frame.location, reason)
     for callers in desync.rank_sets[:8]:
         if desync.mismatch and (skip_reason := _reason_others_skip(callers, desync, desync.mismatch)):
-            return desync.to_result(callers.state.frame.location, skip_reason)
+            return _blame_callers(desync, callers.state, skip_reason)
     return None
 
 

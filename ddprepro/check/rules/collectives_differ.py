@@ -10,9 +10,10 @@ a different shape of the same size, or a tensor that is sent as raw bytes.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ddprepro.check import required_evidence
+from ddprepro.check.grouping import outside_majority
 from ddprepro.check.hangs.collective_matching import Mismatch, MismatchSide, collective_matches
 from ddprepro.check.hangs.collective_table import describe_arguments, format_mismatch_table
 from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, find_desync
@@ -143,7 +144,9 @@ def _explain_silent_mismatch(mismatch: Mismatch, pair: _CollectivePair) -> RuleR
     reason, case = explanation
     message = f"Collective mismatch at {mismatch.name}. torch raised no error."
     location, evidence = pair.ours.site.frame.location, [reason, *format_mismatch_table(mismatch)]
-    return RuleResult(message, location, evidence, None if is_advice else case, subject=location, is_advice=is_advice)
+    calls = ((rank, side.collective.arguments) for side in mismatch.sides if side.collective for rank in side.ranks)
+    result = RuleResult(message, location, evidence, None if is_advice else case, subject=location, is_advice=is_advice)
+    return replace(result, suspect_ranks=outside_majority(calls))
 
 
 def _find_silent_mismatches(recording: Recording) -> Iterator[RuleResult]:

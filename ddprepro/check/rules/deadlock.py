@@ -4,12 +4,16 @@ Either ddprepro has proved that nothing can release them, or the job has stalled
 rank's call and line. This rule applies when the recorded collectives do not show the cause, as with `send` and `recv`,
 or under `attach`. Under `check`, `wait()` on the handle of an asynchronous call counts as a distributed call. `attach`
 cannot tell it from any other native `wait()`.
+
+In Flight Recorder dumps, this rule finds ranks whose unfinished calls wait for each other, as when they use two process
+groups in different orders.
 """
 
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
 from ddprepro.check.hangs.desync import Desync, find_desync
+from ddprepro.check.hangs.dump_blockers import report_cycle
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.model import RankState
@@ -36,6 +40,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
     if desync and not desync.mismatch:
         state, reason = _explain(desync)
         yield desync.to_result(state.frame.location, reason)
+    elif not desync:
+        yield from filter(None, [report_cycle(recording)])
 
 
 RULE = Rule(

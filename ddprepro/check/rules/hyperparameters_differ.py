@@ -11,6 +11,7 @@ computes the norm of only its own FSDP shards.
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
+from ddprepro.check.grouping import outside_majority
 from ddprepro.check.replicas.divergence_cause import Divergence, step_inputs
 from ddprepro.check.replicas.divergence_search import CheckedSteps, find_divergences, hyperparameter_comparisons
 from ddprepro.check.replicas.group_by_model import model_key
@@ -23,15 +24,22 @@ from ddprepro.text import join_with_limit
 _CLIPPING_FIX = "Clip the DTensor parameters themselves, or all-reduce the squared norm before you use it."
 
 
-def _first_difference(steps: CheckedSteps) -> tuple[WeightChecksums, WeightChecksums, list[str]] | None:
-    """Return two ranks' records of the first step where different hyperparameters had an effect, and their names."""
+def _first_difference(steps: CheckedSteps) -> tuple[WeightChecksums, WeightChecksums, list[str], list[int]] | None:
+    """Find the first step where different hyperparameters had an effect.
+
+    Return two ranks' records of that step, the names of the hyperparameters, and the ranks that differ from most ranks.
+    """
     for first, *others in steps:
         is_sharded = first.ddp.kind == "fsdp" or step_inputs(first).shares_weights
         for second in others:
             left, right = step_inputs(first).settings, step_inputs(second).settings
             names = [name for name in left if name in right and left[name].values != right[name].values]
             if names and (first.checksums != second.checksums or is_sharded):
-                return first, second, names
+                settings = {
+                    weights.ddp.rank: step_inputs(weights).settings.get(names[0]) for weights in (first, *others)
+                }
+                values = ((rank, tuple(setting.values)) for rank, setting in settings.items() if setting)
+                return first, second, names, outside_majority(values)
     return None
 
 
@@ -59,11 +67,11 @@ def _report_earlier_difference(divergence: Divergence) -> RuleResult:
 def find(recording: Recording) -> Iterator[RuleResult]:
     divergences = {divergence.model: divergence for divergence in find_divergences(recording)}
     differences = list(filter(None, map(_first_difference, hyperparameter_comparisons(recording))))
-    explained_models = {model_key(first) for first, _, _ in differences}
+    explained_models = {model_key(first) for first, *_ in differences}
     for model, divergence in divergences.items():
         if model not in explained_models and not divergence.cause and not divergence.has_equal_lr_history:
             yield _report_earlier_difference(divergence)
-    for first, second, names in differences:
+    for first, second, names, outlying in differences:
         model = model_key(first)
         evidence = [_describe_value(weights, name) for name in names[:3] for weights in (first, second)]
         if model in divergences and divergences[model].pair.first.step == first.step:
@@ -74,7 +82,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
         message = f"Ranks {first.ddp.rank} and {second.ddp.rank} took step {first.step} with different hyperparameters."
         case = "scheduler_per_rank" if is_caused_by_scheduler else None
         fix = _CLIPPING_FIX if names[0] == CLIPPING_FACTOR else None
-        yield RuleResult(message, location_of(later.set_at or first.position), evidence, case, subject=model, fix=fix)
+        location = location_of(later.set_at or first.position)
+        yield RuleResult(message, location, evidence, case, subject=model, fix=fix, suspect_ranks=outlying)
 
 
 RULE = Rule(

@@ -9,13 +9,14 @@ fork, the finding also gives the line that first used CUDA.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ddprepro.check import required_evidence
 from ddprepro.check.first_failure import first_failure, probe_error
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, SignatureInput, location_of
 from ddprepro.diagnose.model import ProcessExit
-from ddprepro.evidence.failure_order import Failure, describe_exit
+from ddprepro.evidence.failure_order import Failure, describe_exit, sorted_failures
 from ddprepro.evidence.model import describe_returncode
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.probe.protocol import CudaUsed
@@ -68,10 +69,26 @@ def _report_failure(recording: Recording, failure: Failure) -> RuleResult:
     return RuleResult(failure.describe(), failure.location, evidence, signature_input=texts)
 
 
+def _ranks_that_failed_alone(recording: Recording, first: Failure) -> list[int]:
+    """Return the ranks that had the first failure. An error that every rank had sets no rank apart."""
+    if first.is_secondary or first.process.rank is None:
+        return []
+    alike = [
+        failure.process.rank
+        for failure in sorted_failures(recording.processes)
+        if first.raised
+        and failure.raised
+        and (failure.raised.type, failure.location) == (first.raised.type, first.location)
+    ]
+    ranks = {first.process.rank, *(rank for rank in alike if rank is not None)}
+    world_size = max(process.world_size or 0 for process in recording.processes)
+    return sorted(ranks) if len(ranks) < world_size else []
+
+
 def find(recording: Recording) -> Iterator[RuleResult]:
     node = recording.deciding_node
     if failure := first_failure(recording):
-        yield _report_failure(recording, failure)
+        yield replace(_report_failure(recording, failure), suspect_ranks=_ranks_that_failed_alone(recording, failure))
     elif node.ending == "exit" and node.returncode and not probe_error(recording):
         killed = ProcessExit(describe_returncode(node.returncode), "the command", None, failed_first=False)
         stderr = _stderr_input(node, killed if node.returncode < 0 else None)

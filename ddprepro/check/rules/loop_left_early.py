@@ -5,6 +5,7 @@ exit the loop or skip the step. If several reasons are possible, the finding lis
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ddprepro.check import required_evidence
 from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, RankSet, find_desync
@@ -72,12 +73,12 @@ def find(recording: Recording) -> Iterator[RuleResult]:
         shorter, longer = desync.uneven_data
         count = shorter.state.progress.batches or 0
         reason = f"{shorter.name.capitalize()} ran out of data after {count} {'batch' if count == 1 else 'batches'}."
-        yield desync.to_result(longer.state.frame.location, reason, "uneven_inputs")
+        yield desync.to_result(longer.state.frame.location, reason, "uneven_inputs", shorter.ranks)
         return
     waiting = list(filter(is_in_training_step, desync.states))
     finished = [rank_set for rank_set in desync.rank_sets if not is_in_training_step(rank_set.state)]
     if waiting and finished and _has_left_loop(finished[0].state, waiting[0], recording):
-        yield _explain(finished[0], waiting[0], desync)
+        yield replace(_explain(finished[0], waiting[0], desync), suspect_ranks=finished[0].ranks)
 
 
 RULE = Rule(

@@ -26,7 +26,7 @@ def find(recording: Recording) -> Iterator[RuleResult]:
     finished = finished_ranks(recording)
     if finished and is_single_job and failure.secondary_error.id == "peer_gone":
         reason = f"{format_ranks(finished).capitalize()} exited with status 0 while this rank was still communicating."
-        yield RuleResult(failure.describe(), failure.location, [reason])
+        yield RuleResult(failure.describe(), failure.location, [reason], suspect_ranks=sorted(finished))
 
 
 RULE = Rule(

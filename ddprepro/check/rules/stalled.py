@@ -7,12 +7,16 @@ for. If a straggler is waiting for its DataLoader, the finding points to the lin
 If the job recovers from the stall, as after a slow checkpoint save, this rule only gives advice. A shorter stall, of at
 least 5 s, is a finding if a watchdog, a time limit or a signal stops the job while the ranks wait for a straggler. That
 straggler may only have been slow.
+
+In Flight Recorder dumps, this rule follows the waits across process groups, and names the ranks that wait for no other
+rank. It says whether such a rank has stopped issuing calls, or its device has stopped completing them.
 """
 
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
 from ddprepro.check.hangs.collective_matching import blocking_mismatches, collective_matches, compared_ranks
+from ddprepro.check.hangs.dump_blockers import report_stopped_ranks
 from ddprepro.check.hangs.final_stall import FinalStall, find_final_stall, independent_failure
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
@@ -72,9 +76,10 @@ def _explain_final_stall(recording: Recording, stall: FinalStall) -> tuple[str, 
     """Return the line to look at, and the evidence."""
     if not stall.stragglers:
         return stall.states[0].frame.location, [_explain_all_waiting(recording, stall)]
-    location, evidence = _explain_stragglers(stall.stragglers, bool(stall.waiting))
-    has_only_stacks = recording.is_attached and not compared_ranks(recording)
-    if has_only_stacks and any(state.progress.accelerated for state in stall.stragglers):
+    on_host = [state for state in stall.stragglers if not state.waits_for_device]
+    others_wait = bool(stall.waiting) or 0 < len(on_host) < len(stall.stragglers)
+    location, evidence = _explain_stragglers(on_host or stall.stragglers, others_wait)
+    if not (on_host or compared_ranks(recording)):
         evidence[0] = "On a GPU, a rank waits for a collective at a later line, so its stack does not show the call."
         evidence.append("To see the collective, use Flight Recorder dumps, or run the job under ddprepro check.")
     elif recording.is_attached and any(".wait(" in state.frame.source for state in stall.stragglers):
@@ -85,6 +90,14 @@ def _explain_final_stall(recording: Recording, stall: FinalStall) -> tuple[str, 
     return location, _describe_pending_collectives(recording, stall) + evidence
 
 
+def _suspects(stall: FinalStall) -> list[int]:
+    """Return the ranks that the others wait for. A rank on a GPU may be waiting although its stack does not show it."""
+    stragglers = [state for state in stall.stragglers if not state.waits_for_device]
+    if stragglers and len(stragglers) < len(stall.states):
+        return [state.rank for state in stragglers]
+    return [] if stall.stragglers else stall.unseen_ranks
+
+
 def _advise_on_past_stalls(recording: Recording) -> Iterator[RuleResult]:
     """Yield advice for each long stall from which the job recovered."""
     for stall in (stall for node in recording.nodes for stall in node.stalls):
@@ -93,12 +106,17 @@ def _advise_on_past_stalls(recording: Recording) -> Iterator[RuleResult]:
             evidence: list[str] = []
             if stragglers := [state for state in stall.waits if not is_waiting(state)]:
                 location, evidence = _explain_stragglers(stragglers, len(stragglers) < len(stall.waits))
+            suspects = [state.rank for state in stragglers] if len(stragglers) < len(stall.waits) else []
             message = f"No rank made progress for {stall.seconds:.0f} s. The job then continued."
-            yield RuleResult(message, location, describe_rank_states(stall.waits) + evidence, is_advice=True)
+            evidence = describe_rank_states(stall.waits) + evidence
+            yield RuleResult(message, location, evidence, is_advice=True, suspect_ranks=suspects)
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
     """Report a final stall that was long. A short one counts only if the job was stopped in it with a straggler."""
+    if stopped_ranks := report_stopped_ranks(recording):
+        yield stopped_ranks
+        return
     stall = find_final_stall(recording)
     failure = independent_failure(recording)
     was_stopped = not failure and recording.deciding_node.ending != "cut_off"
@@ -108,7 +126,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
         if stall.seconds:
             message = f"No rank made progress for {stall.seconds:.0f} s."
         subject = "stall" if failure else None  # so that the result does not supersede that failure
-        yield RuleResult(message, location, describe_rank_states(stall.states) + evidence, subject=subject)
+        evidence = describe_rank_states(stall.states) + evidence
+        yield RuleResult(message, location, evidence, subject=subject, suspect_ranks=_suspects(stall))
     yield from list({result.location: result for result in _advise_on_past_stalls(recording)}.values())[:3]
 
 

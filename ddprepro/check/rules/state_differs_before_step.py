@@ -27,7 +27,7 @@ def _report_skipped_step(divergence: Divergence) -> RuleResult:
         f"Rank {skipping.ddp.rank} skipped an earlier step. It took this one after {step_inputs(skipping).reductions} "
         f"gradient reductions, but rank {stepping.ddp.rank} took it after {step_inputs(stepping).reductions}."
     )
-    return divergence.as_result(stepping.position, reason, fix=_SKIPPED_STEP_FIX)
+    return divergence.as_result(stepping.position, reason, fix=_SKIPPED_STEP_FIX, suspect=skipping.ddp.rank)
 
 
 def _report_change_outside_step(divergence: Divergence) -> RuleResult:
@@ -45,7 +45,9 @@ def _report_change_outside_step(divergence: Divergence) -> RuleResult:
     if any(positions):
         loading = first if positions[0] else divergence.pair.second
         reason = f"Of these two ranks, only rank {loading.ddp.rank} called load_state_dict."
-        return divergence.as_result(positions[0] or positions[1], summary, reason, case="resume_on_one_rank")
+        return divergence.as_result(
+            positions[0] or positions[1], summary, reason, case="resume_on_one_rank", suspect=loading.ddp.rank
+        )
     if divergence.cause == "weights" and first.step == 1 and divergence.is_unwrapped:
         reason = "They are in no DDP or FSDP wrapper, so nothing made them equal at the start."
         fix = "Broadcast rank 0's weights before the first step, as DDP does when it is built."
@@ -70,7 +72,9 @@ def _find_ranks_that_never_step(recording: Recording) -> Iterator[RuleResult]:
     if idle := (ranks_with_ddp - stepping_ranks) & set(later.ddp.group or ranks_with_ddp):
         message = f"Rank {later.ddp.rank} trained a DDP model, but {format_ranks(idle)} took no optimizer step."
         reason = "DDP synchronizes gradients, not weights, so every rank must update its own replica."
-        yield RuleResult(message, location_of(later.position), [reason], fix=_SKIPPED_STEP_FIX)
+        yield RuleResult(
+            message, location_of(later.position), [reason], fix=_SKIPPED_STEP_FIX, suspect_ranks=sorted(idle)
+        )
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:

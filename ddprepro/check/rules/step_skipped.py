@@ -73,7 +73,8 @@ def _explain_from_counters(desync: Desync, skipping: RankSet, waiting: RankSet) 
     location, where = _locate_skip(backward, counter)
     when = _describe_skip_time(desync.mismatch.number, skipping.side, waiting.side, counter)
     reason = f"{skipping.name.capitalize()} {SKIP_COUNTERS[counter]} {when}{where}"
-    return desync.to_result(location, reason, "skipped_batch" if counter.startswith("dropped") else None)
+    case = "skipped_batch" if counter.startswith("dropped") else None
+    return desync.to_result(location, reason, case, skipping.ranks)
 
 
 def _explain_from_source(desync: Desync, skipping: RankSet, waiting: RankSet) -> RuleResult | None:
@@ -89,7 +90,8 @@ def _explain_from_source(desync: Desync, skipping: RankSet, waiting: RankSet) ->
     if not has_skipped:
         return None
     location, where = _locate_skip(waiting.state)
-    return desync.to_result(location, f"{skipping.name.capitalize()} skipped a backward pass.{where}", "skipped_batch")
+    reason = f"{skipping.name.capitalize()} skipped a backward pass.{where}"
+    return desync.to_result(location, reason, "skipped_batch", skipping.ranks)
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:

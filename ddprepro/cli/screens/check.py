@@ -43,10 +43,12 @@ def verdict(report: CheckReport) -> Styled:
     """
     is_clean = not (report.failed or report.returncode or report.recovered_from)
     is_clean = is_clean and not any(row.status in ("advice", "limitation") for row in report.table)
-    if report.is_stuck is not None:
+    if report.ending == "attached":
         scope = f"checked only {' and '.join(report.checked)}"
         if report.is_stuck:
             return f"stuck; {scope}", "bold red"
+        if report.is_stuck is None:
+            return f"cannot tell whether the job is stuck; {scope}", "bold yellow"
         return f"progressing; {scope}", "bold green" if is_clean else "bold yellow"
     ran = _checks_with(report, "failed", "advice", "passed")
     not_run = _checks_with(report, "not checked")
@@ -107,7 +109,7 @@ def show_report(printer: Printer, report: CheckReport, command: str = "check") -
         printer.print(("Left open: ", "bold yellow"), f"{path} was still open for writing when the job was stopped.")
     printer.print(("Checks:", "bold"))
     for row in sorted(report.table, key=lambda row: list(_STATUS_STYLES).index(row.status)):
-        _show_row(printer, row, with_checks=report.is_stuck is None or row.status != "not checked")
+        _show_row(printer, row, with_checks=report.ending != "attached" or row.status != "not checked")
     if report.strict and report.not_checked:
         rules = ", ".join(report.unchecked_rules)
         hint = f" To accept that these rules could not run, pass each to --ignore: {rules}" if rules else ""

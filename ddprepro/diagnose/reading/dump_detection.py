@@ -10,8 +10,12 @@ from ddprepro.errors import UsageError
 
 _PICKLE_HEADER = re.compile(rb"\x80[\x02-\x05]")
 _DUMP_KEY = re.compile(rb"entries|pg_config|pg_status")
+_JSON_DUMP = re.compile(rb'\W{0,8}\{\s*"(version|entries|pg_\w+|\w+_version|nccl_comm_state)"\s*:')
+_JSON_DUMP_KEY = re.compile(rb'"(collective_seq_id|pg_config|nccl_comm_state)"\s*:')
 _PY_SPY_THREAD = re.compile(r"(?:^|[\r\n])[ \t]*Thread (\d+|0x[\dA-Fa-f]+) \((idle|active)")
 _MAX_STACK_CHUNKS = 512
+# Every torch that has a Flight Recorder reads these two names. Older ones record nothing unless both are set.
+HOW_TO_TURN_ON_DUMPS = "Set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1 before the job starts."
 
 
 @dataclass
@@ -23,14 +27,17 @@ class DumpsAndStacks:
     other_pickles: list[str] = field(default_factory=list)
     has_logs: bool = False
 
-    def collect_pickle(self, name: str, stream: io.BufferedReader) -> bool:
-        """If the stream is a pickle, remember its name and return True. The pickle is not loaded."""
+    def collect_dump(self, name: str, stream: io.BufferedReader) -> bool:
+        """If the stream is a dump in JSON, or any pickle, remember its name and return True. Nothing is loaded."""
         head = stream.peek()
-        if not _PICKLE_HEADER.match(head):
+        text = head.replace(b"\0", b"")  # JSON may have been saved as UTF-16.
+        is_json_dump = bool(_JSON_DUMP.match(text) and _JSON_DUMP_KEY.search(text))
+        if not (is_json_dump or _PICKLE_HEADER.match(head)):
             return False
         if name == "-":
-            raise UsageError("standard input is a binary file, not a log; give Flight Recorder dumps as a folder")
-        (self.dumps if _DUMP_KEY.search(head) else self.other_pickles).append(name)
+            kind = "a Flight Recorder dump" if is_json_dump else "a binary file"
+            raise UsageError(f"standard input is {kind}, not a log; give Flight Recorder dumps as a folder")
+        (self.dumps if is_json_dump or _DUMP_KEY.search(head) else self.other_pickles).append(name)
         return True
 
     def collect_stacks(self, name: str, first_chunk: str, other_chunks: Iterator[str]) -> Iterator[str]:

@@ -64,7 +64,7 @@ def open_sources(
         with _catch_read_errors(source, problems), _open(name) as stream:
             if in_folder and is_json_report(Path(name)):
                 continue
-            if snapshots.collect_pickle(name, stream):
+            if snapshots.collect_dump(name, stream):
                 if not in_folder and name in snapshots.other_pickles:
                     raise _not_a_dump_error(name)
                 continue

@@ -14,7 +14,7 @@ from .collectives import (
 )
 from .data import dataloader_epochs, dataset_identity, loader_batches, model_inputs, rng_state, sampler_indices
 from .processes import dataloader_worker_stacks, pickling_errors, shared_tensors
-from .training import checked_steps, ddp_forward, object_origins, trained_models, unwrapped_parameters
+from .training import checked_steps, ddp_forward, deferred_reads, object_origins, trained_models, unwrapped_parameters
 from .weights import (
     buffer_broadcast,
     buffer_updates,
@@ -65,6 +65,7 @@ def install() -> None:
         (model_inputs, Topic.MODEL_INPUTS),
         (rng_state, Topic.RNG_STATE),
         (checked_steps, Topic.OPTIMIZER_STEPS),
+        (deferred_reads, Topic.OPTIMIZER_STEPS),
         (flush_files, Topic.STEP_LIMIT),
         (step_limit, Topic.STEP_LIMIT),  # It must be last, because its callback never returns from the last step.
     )

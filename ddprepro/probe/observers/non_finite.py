@@ -1,18 +1,25 @@
-"""Finds a NaN or an infinity in a rank's own inputs, loss or gradients, before all_reduce spreads it to every rank."""
+"""Finds a NaN or an infinity in a rank's own inputs, loss or gradients, before all_reduce spreads it to every rank.
+
+On the CPU, each loss is read at once, and one that is not finite makes that step a checked step. On an accelerator,
+that read would make the host wait. The sums are then kept on the device and read later, when the weights of that step
+no longer exist. So the sum of one small parameter is kept as well.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
+import struct
 import sys
 import time
 from typing import Any, NamedTuple
 
 from .. import device_reads, stack_frames, training_events
-from ..checksums import has_data, is_readable, local_shard
+from ..checksums import float_bits, has_data, is_readable, local_shard
 from ..event_log import log_measurement
 from ..probe_state import probe_state
-from ..protocol import Frame, NonFinite
+from ..protocol import Frame, NonFinite, NonFiniteParameter
+from ..safe_introspection import optimizer_parameters
 from . import step_counters
 from .data.sample_hashing import batch_parts
 from .training import checked_steps, ddp_forward, deferred_reads, trained_models
@@ -27,31 +34,43 @@ _SHORT_STEP_SECONDS = 0.002
 
 
 class _Sum(NamedTuple):
-    """The sum of a tensor, which stays on its device until the next checked step."""
+    """What one element of a device's buffer is the sum of."""
 
-    what: Any
-    steps_taken: int
+    device: Any
+    what: Any  # the kind of tensor, or the name of a parameter
+    step: int  # of the process, or of the parameter's model
     position: Frame | None
-    total: Any
+    model: TrainedModel | None = None  # set only for a parameter
 
 
 class _State:
     is_checking_gradients = False  # A checked step follows this backward pass.
     uses_accelerator = True  # as of the latest checked step
     backward_at: Frame | None = None
+    last_checked: TrainedModel | None = None
     events = 0
 
 
 state = probe_state.section(_State)
-_pending: list[_Sum] = probe_state.container(list)
+_buffers: dict[Any, Any] = probe_state.container(dict)  # by device; a sum in a backward pass then allocates nothing
+_pending: dict[_Sum, int] = probe_state.container(dict)  # the index of each sum in its device's buffer
+_finite_parameters: set[tuple[TrainedModel, str]] = probe_state.container(set)
+_smallest_parameter: ObjectMap[tuple[int, str]] = ObjectMap()  # the id and the name, by model
 _first_step_time: ObjectMap[float] = ObjectMap()  # by model
 
 
-def _add_sum(what: str, position: Frame | None, tensor: Any) -> None:
-    values = local_shard(tensor)
-    if is_readable(values) and values.is_floating_point() and len(_pending) < _MAX_PENDING_SUMS:
-        total = values.detach().sum(dtype=sys.modules["torch"].float32)
-        _pending.append(_Sum(what, training_events.state.steps, position, total))
+def _add_sum(what: str, position: Frame | None, tensor: Any, model: TrainedModel | None = None) -> None:
+    torch, values = sys.modules["torch"], local_shard(tensor)
+    if not (is_readable(values) and values.is_floating_point()) or len(_pending) >= _MAX_PENDING_SUMS:
+        return
+    if values.device not in _buffers:
+        if step_counters.is_in_backward():
+            return
+        _buffers[values.device] = torch.zeros(_MAX_PENDING_SUMS, dtype=torch.float32, device=values.device)
+    entry = _Sum(values.device, what, (model or training_events.state).steps + 1, position, model)
+    is_new = entry not in _pending
+    total = _buffers[values.device][_pending.setdefault(entry, len(_pending))]
+    (total.copy_ if is_new else total.add_)(values.detach().sum(dtype=torch.float32))
 
 
 def _on_inputs(model: TrainedModel, arguments: Any) -> None:
@@ -84,30 +103,67 @@ def _before_backward(tensors: Any) -> None:
             model.request_check("non-finite")
 
 
-def _report(model: TrainedModel, steps_taken: int, sums: list[_Sum], values: list[list[int]]) -> None:
-    first_events: dict[str, NonFinite] = {}
-    for entry, (is_finite,) in zip(sums, values):
-        if not is_finite:  # The process's count of steps is scaled to this model's, since there may be several.
-            step = model.steps - (steps_taken - entry.steps_taken - 1) * model.steps // steps_taken
-            first_events.setdefault(entry.what, NonFinite(model.model_id, step, entry.what, entry.position))
-    for event in list(first_events.values())[: _MAX_EVENTS - state.events]:
+def _choose_smallest_parameter(model: TrainedModel, optimizer: Any) -> None:
+    """Choose among the parameters that have a gradient, because a NaN in the loss reaches only those."""
+    trained = {id(parameter) for parameter in optimizer_parameters(optimizer) if parameter.grad is not None}
+    sizes = [(local_shard(p).numel(), name, id(p)) for name, p in model.parameters().items() if id(p) in trained]
+    if smallest := min((entry for entry in sizes if entry[0]), default=None):
+        _smallest_parameter.set(model, (smallest[2], smallest[1]))
+
+
+def _after_every_step(model: TrainedModel, optimizer: Any) -> None:
+    if device_reads.is_capturing():
+        return
+    if model.is_check_due:
+        _choose_smallest_parameter(model, optimizer)
+    key, name = _smallest_parameter.get(model) or (0, "")
+    for parameter in optimizer_parameters(optimizer):
+        if id(parameter) == key:
+            _add_sum(name, stack_frames.user_frame(), parameter, model)
+
+
+def _report(model: TrainedModel, steps_taken: int, sums: dict[_Sum, int], bits: dict[Any, list[int]]) -> None:
+    events: dict[str, NonFinite | NonFiniteParameter] = {}
+    for entry, index in sums.items():
+        is_finite = math.isfinite(struct.unpack("f", struct.pack("i", bits[entry.device][index]))[0])
+        if entry.model and is_finite:
+            _finite_parameters.add((entry.model, entry.what))
+        elif entry.model and (entry.model, entry.what) in _finite_parameters:  # A mask may be infinite from the start.
+            _finite_parameters.remove((entry.model, entry.what))
+            events[f".{entry.what}"] = NonFiniteParameter(entry.model.model_id, entry.step, entry.what, entry.position)
+        elif not (entry.model or is_finite):
+            # The process's count of steps is scaled to this model's, since there may be several.
+            step = model.steps - (steps_taken - entry.step) * model.steps // steps_taken
+            events.setdefault(entry.what, NonFinite(model.model_id, step, entry.what, entry.position))
+    for event in list(events.values())[: _MAX_EVENTS - state.events]:
         state.events += 1
         log_measurement(event)
+
+
+def _request_sums() -> None:
+    if not (_pending and state.last_checked):
+        return
+    devices = list({entry.device for entry in _pending})
+    report = functools.partial(_report, state.last_checked, training_events.state.steps, dict(_pending))
+    used = [float_bits(_buffers[device][: len(_pending)]) for device in devices]
+    deferred_reads.request(__name__, used, lambda values: report(dict(zip(devices, values))))
+    _pending.clear()
 
 
 def _after_checked_step(model: TrainedModel, _: Any) -> None:
     state.is_checking_gradients = False
     state.uses_accelerator = bool(device_reads.accelerators_in_use())
+    state.last_checked = model
     seconds = time.monotonic() - _first_step_time.setdefault(model, time.monotonic())
     if model.steps >= _STEPS_WITH_EVERY_LOSS and seconds < model.steps * _SHORT_STEP_SECONDS:
         step_counters.before_backward.remove(_before_backward)
-    if _pending:
-        report = functools.partial(_report, model, training_events.state.steps, list(_pending))
-        deferred_reads.request(__name__, [sys.modules["torch"].isfinite(entry.total) for entry in _pending], report)
-        _pending.clear()
+        checked_steps.after_every_step.remove(_after_every_step)
+    elif state.uses_accelerator:
+        checked_steps.after_every_step.add(_after_every_step)
 
 
 def install() -> None:
     ddp_forward.on_inputs.add(_on_inputs)
     step_counters.before_backward.add(_before_backward)
     checked_steps.after_checked_step.add(_after_checked_step)
+    deferred_reads.before_device_read.add(_request_sums)

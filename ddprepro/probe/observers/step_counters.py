@@ -44,6 +44,14 @@ before_backward: Callbacks[Callable[[Any], None]] = Callbacks()  # given the los
 after_backward: Callbacks[Callable[[], None]] = Callbacks()  # These callbacks must not use a tensor.
 
 
+def is_in_backward() -> bool:
+    """Return True during a backward pass. The probe must then allocate no tensor that it keeps.
+
+    The memory could come from the pool of a compiled CUDA graph, and torch.compile raises an error if it stays in use.
+    """
+    return state.backward_caller is not None
+
+
 def _drop_pending_forward() -> None:
     if state.has_pending_forward:
         state.counts[_DROPPED_FORWARDS] += 1
@@ -114,8 +122,8 @@ def _before_backward(tensors: Any = None, *_: Any, **__: Any) -> None:
         _set_training_epoch(state.pending_batch)
     state.pending_batch = None
     state.has_pending_forward = False
-    state.backward_caller = stack_frames.caller_frame()
     before_backward.notify(tensors)
+    state.backward_caller = stack_frames.caller_frame()
     state.collectives_before_backward = state.collectives
 
 

@@ -20,6 +20,7 @@ from ..event_log import count_markers, create_marker, emit, process_file
 from ..probe_state import probe_state
 from ..protocol import BLOCKED_MARK, IDLE_MARK, LIMIT_MARK, STEPS_VARIABLE, StepLimitReached
 from . import flush_files
+from .training import deferred_reads
 
 _SECONDS_FOR_OTHER_RANKS = 20.0
 _SECONDS_FOR_OTHER_NODES = 2.0
@@ -74,6 +75,7 @@ def _flush_then_kill_process() -> None:
 def _after_step(_: Any, steps: int) -> None:
     if steps < int(os.environ[STEPS_VARIABLE]):
         return
+    call_safely(deferred_reads.read_remaining)
     # A launcher that loses its peers sends SIGTERM, which must not end a thread that is saving.
     with contextlib.suppress(ValueError):  # Only the main thread may set a handler.
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

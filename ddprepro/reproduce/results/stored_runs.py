@@ -7,7 +7,7 @@ from pathlib import Path
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.selection import is_built_in
 from ddprepro.catalog.versions import release_of
-from ddprepro.reproduce.results.model import CaseResult, Environment, RunReport
+from ddprepro.reproduce.results.model import CaseResult, Environment, RunReport, Verdict
 from ddprepro.reproduce.results.report_reader import read_report
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -56,6 +56,7 @@ def describe_stored_runs(case: Case, setup: HardwareSetup, brief: bool = False) 
     versions: dict[str, dict[str, None]] = {}
     for torch, result in _stored_results(case, setup):
         status = "run" if result.scripts[0].start else "fix only"
+        status = "broken script only" if status == "run" and result.verdict is Verdict.SKIPPED else status
         versions.setdefault("failed" if result.verdict.fails else status, {})[torch] = None
     parts = [status if brief else f"{status}, on torch {', '.join(torches)}" for status, torches in versions.items()]
     return "; ".join(parts) or "never run"

@@ -164,11 +164,14 @@ def judge_case(plan: LaunchPlan, scripts: list[JudgedScript], strict: bool) -> C
     verdict, decisive = next((worst, script) for worst in by_severity for script in scripts if script.verdict is worst)
     results = [script.result for script in scripts]
     measured = _compare_measurements(results[0], results[1]) if verdict is Verdict.REPRODUCED else ""
+    reason = measured or decisive.reason
+    if verdict is Verdict.SKIPPED and scripts[0].verdict is Verdict.REPRODUCED:
+        reason = f"{scripts[0].reason}, but {decisive.result.name} was not run: it {reason}"
     return CaseResult(
         id=plan.case.id,
         title=plan.case.record.title,
         verdict=verdict,
-        reason=(measured or decisive.reason) + decisive.reason_suffix,
+        reason=reason + decisive.reason_suffix,
         fixed_upstream_in=decisive.fixed_upstream_in,
         seconds=round(sum(result.seconds for result in results), 3),
         torch=plan.interpreter.torch,

@@ -25,9 +25,9 @@ _previous: object_origins.ObjectMap[tuple[dict[tuple[str, int], int], int]] = ob
 def _state_checksums() -> dict[tuple[str, int], int]:
     """Return a checksum of each generator's state, by the generator's name and its device index."""
     generators = {("torch", 0): sys.modules["torch"].default_generator}
-    for module in device_reads.accelerators_in_use():
+    for name, module in device_reads.accelerators_in_use().items():
         for index, generator in enumerate(getattr(module, "default_generators", ())):
-            generators[module.__name__, index] = generator
+            generators[name, index] = generator
     states = {key: zlib.crc32(bytes(generator.get_state().tolist())) for key, generator in generators.items()}
     if "numpy.random" in sys.modules:
         state = sys.modules["numpy.random"].get_state(legacy=False)["state"]

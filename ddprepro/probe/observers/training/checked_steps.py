@@ -48,6 +48,7 @@ def _after_step(optimizer: Any, steps: int) -> None:
             has_checked = True
             after_checked_step.notify(model, optimizer)
     if has_checked:
+        deferred_reads.before_device_read.notify()
         deferred_reads.read_all()
 
 

@@ -8,7 +8,7 @@ import zlib
 from typing import Any
 
 from ... import patch_table, stack_frames
-from ...checksums import has_data, is_plain_tensor, local_shard, pack_base64, packed_checksums, sum_of_bits
+from ...checksums import float_bits, has_data, is_plain_tensor, local_shard, pack_base64, packed_checksums, sum_of_bits
 from ...error_topics import Topic
 from ...event_log import emit_once, log_measurement, publish, with_pid_and_time
 from ...probe_state import probe_state
@@ -90,9 +90,7 @@ def _sum_and_values(parameter: Any, count: int) -> Any:
     if count:
         indices = torch.arange(count, device=values.device) * (values.numel() // count)
         floats = torch.cat([floats, values.reshape(-1)[indices].float()])
-    if torch.__version__.startswith(("1.6.", "1.7.")):  # They cannot view a tensor as another dtype.
-        return torch.from_numpy(floats.cpu().numpy().view("int32"))
-    return floats.view(torch.int32)
+    return float_bits(floats)
 
 
 def _store(model: TrainedModel, event: WeightChecksums) -> None:

@@ -1,0 +1,82 @@
+"""Working out from one rank's Flight Recorder dump how far it got in each process group, and what had not completed.
+
+A dump may list only the calls that had not completed, as it does if TORCH_INCLUDE_ONLY_ACTIVE is set.
+"""
+
+import re
+from collections.abc import Iterator
+
+from ddprepro.check.grouping import group_by
+from ddprepro.check.record.flight_recorder_file import DEFAULT_GROUP, Dump, DumpEntry
+from ddprepro.probe.collective_names import canonical_collective_name
+
+_SEND_OR_RECV = re.compile(r"(send|recv)\w* \d{1,6}(?:->|<-)(\d{1,6})")
+_PARTS_OF_UNEVEN_COLLECTIVES = {"_broadcast_oop": "all_gather", "_reduce_oop": "reduce_scatter"}
+
+
+def _call_key(entry: DumpEntry) -> tuple[object, ...]:
+    """Return a value that is equal for the entries that NCCL has coalesced into one call."""
+    is_numbered = entry.profiling_name.startswith("nccl") and (entry.p2p_seq_id or not entry.is_p2p)
+    return (entry.pg_id, entry.collective_seq_id, entry.is_p2p and entry.p2p_seq_id) if is_numbered else (id(entry),)
+
+
+def _merge_parts(parts: list[DumpEntry]) -> Iterator[DumpEntry]:
+    """Yield the entries of one call: a single entry for a collective, and one for each send or receive.
+
+    NCCL records each part of a coalesced call as "scheduled" and never updates it. A last entry has the real state. If
+    that entry is missing, it had completed, and the dump lists only the calls that had not.
+    """
+    first, last = parts[0], parts[-1]
+    if len(parts) == 1 and first.operation not in _PARTS_OF_UNEVEN_COLLECTIVES:
+        yield first
+        return
+    update: dict[str, object] = {"state": last.state if last.operation.endswith("coalesced") else "completed"}
+    if first.is_p2p:
+        yield from (part.model_copy(update=update) for part in parts if not part.operation.endswith("coalesced"))
+    elif operation := _PARTS_OF_UNEVEN_COLLECTIVES.get(first.operation):  # The sizes differ between the ranks.
+        yield first.model_copy(
+            update=update | {"profiling_name": f"nccl:{operation}", "input_sizes": [], "output_sizes": []}
+        )
+    else:
+        yield first.model_copy(update=update)
+
+
+def merge_coalesced(entries: list[DumpEntry]) -> list[DumpEntry]:
+    """Return the entries with the true state of each coalesced call, such as an all_gather of uneven tensors."""
+    return [entry for parts in group_by(entries, _call_key) for entry in _merge_parts(parts)]
+
+
+def collective_name(entry: DumpEntry) -> str | None:
+    return None if entry.is_p2p else canonical_collective_name(entry.operation)
+
+
+def direction_and_peer(entry: DumpEntry, members: list[int]) -> tuple[str, int] | None:
+    """Return "send" or "recv" and the peer's global rank. An entry names the peer by its rank in the process group."""
+    match = _SEND_OR_RECV.match(entry.operation)
+    return (match[1], members[int(match[2])]) if match and int(match[2]) < len(members) else None
+
+
+def _group_ids(dump: Dump) -> dict[str, int]:
+    """Return the pg_id of each process group for which it is known, by the group's name.
+
+    Only entries give both. But torch gives out numeric names and ids in the same order, so they can also be paired.
+    """
+    known = {DEFAULT_GROUP: 0} | {entry.group_name: entry.pg_id for entry in dump.entries}
+    names = [name for name in dump.pg_config if re.fullmatch(r"[0-9]{1,9}", name)]
+    if not len(names) == len(dump.pg_config) == len(dump.pg_status):
+        return known
+    paired = dict(zip(sorted(names, key=int), sorted(dump.pg_status), strict=True))
+    return paired | known if all(paired.get(name, pg_id) == pg_id for name, pg_id in known.items()) else known
+
+
+def last_issued_by_status(dump: Dump) -> dict[str, int]:
+    """Return the number of the latest call in each process group whose status the dump has, by the group's name."""
+    statuses = {name: dump.pg_status.get(pg_id) for name, pg_id in _group_ids(dump).items()}
+    return {name: max(0, status.last_enqueued_collective) for name, status in statuses.items() if status}
+
+
+def omits_unfinished_calls(dump: Dump) -> bool:
+    """Return True if the status shows unfinished calls but there is no entry, as without includeCollectives."""
+    statuses = dump.pg_status.values()
+    is_busy = any(status.last_enqueued_collective > max(0, status.last_completed_collective) for status in statuses)
+    return is_busy and not dump.entries
