@@ -37,6 +37,12 @@ import torch.distributed as dist
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 """
+# After this, a job's new tensors are on the stand-in device, unless it names another.
+JOIN_ON_STAND_IN = JOIN.replace(
+    'dist.init_process_group("gloo")',
+    f'sys.path.append("{JOBS / "site-packages"}")\nimport stand_in_device\n'
+    "dist.init_process_group(stand_in_device.BACKEND)\ntorch.set_default_device(stand_in_device.DEVICE)",
+)
 TRAIN = """\
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 1))
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -116,6 +122,20 @@ def started(command, **options):
             process.kill()
 
 
+@contextlib.contextmanager
+def running(command, ranks=1, **options):
+    """Start a job, wait until each rank has printed "ready", and yield the launcher and its descendants."""
+    with started(command, **options) as launcher:
+        assert [launcher.stdout.readline() for _ in range(ranks)] == ["ready\n"] * ranks
+        parent = psutil.Process(launcher.pid)
+        try:
+            yield launcher, parent.children(recursive=True)
+        finally:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                for process in parent.children(recursive=True):
+                    process.kill()
+
+
 # Root may read any file, unless it gives up these capabilities.
 AS_A_USER = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
 
@@ -131,6 +151,12 @@ def run_as_a_user(*words, **options):
 def can_run(line):
     """Return True if a shell command succeeds. Use it to skip tests that need a privilege or a program."""
     return subprocess.run(line, shell=True, capture_output=True).returncode == 0
+
+
+PY_SPY = os.path.join(os.path.dirname(sys.executable), "py-spy")
+
+
+needs_ptrace = pytest.mark.usefixtures("ptrace")
 
 
 def location_of(script, comment):

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from builders import PY_SPY, can_run
 
 pytest.register_assert_rewrite("rule_tools")
 
@@ -37,6 +38,12 @@ def one_thread_for_each_rank():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
+
+
+@pytest.fixture(scope="session")
+def ptrace():
+    if not can_run(f"{sys.executable} -c 'import time; time.sleep(1.5)' & sleep 0.5; {PY_SPY} dump --pid $!"):
+        pytest.skip("needs ptrace permission")
 
 
 @pytest.fixture(scope="session")

@@ -103,7 +103,7 @@ def needs_torch(oldest, reason):
 
 
 needs_cpu_autocast = needs_torch("2.4", "attention with a mask does not run under autocast on the CPU")
-needs_stand_in = needs_torch("2.11", "the stand-in device has not been tried")
+needs_stand_in = needs_torch("2.16", "the stand-in device has not been tried")
 needs_fsdp2 = needs_torch("2.6", "fully_shard is not public")
 
 

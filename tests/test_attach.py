@@ -8,7 +8,21 @@ import sys
 
 import psutil
 import pytest
-from builders import CLI, FORKED, JOIN, TORCHRUN, assert_usage_error, can_run, is_alive, job, started, wait_until
+from builders import (
+    CLI,
+    FORKED,
+    JOIN,
+    PY_SPY,
+    TORCHRUN,
+    assert_usage_error,
+    can_run,
+    is_alive,
+    job,
+    needs_ptrace,
+    running,
+    started,
+    wait_until,
+)
 from rule_tools import ranks_in
 
 from ddprepro import api
@@ -20,25 +34,6 @@ if rank == 0:
     dist.all_reduce(torch.ones(1))
 dist.barrier()
 """
-PY_SPY = os.path.join(os.path.dirname(sys.executable), "py-spy")
-needs_ptrace = pytest.mark.skipif(
-    not can_run(f"{sys.executable} -c 'import time; time.sleep(1.5)' & sleep 0.5; {PY_SPY} dump --pid $!"),
-    reason="needs ptrace permission",
-)
-
-
-@contextlib.contextmanager
-def running(command, ranks=1, **options):
-    """Start a job, wait until each rank has printed "ready", and yield the launcher and its descendants."""
-    with started(command, **options) as launcher:
-        assert [launcher.stdout.readline() for _ in range(ranks)] == ["ready\n"] * ranks
-        parent = psutil.Process(launcher.pid)
-        try:
-            yield launcher, parent.children(recursive=True)
-        finally:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                for process in parent.children(recursive=True):
-                    process.kill()
 
 
 @needs_ptrace

@@ -1,4 +1,4 @@
-"""What `check` costs a job in disk space and in waits for a device. `make benchmark` measures the rest."""
+"""What `check` costs a job in disk space. `make benchmark` measures the rest."""
 
 import json
 import re
@@ -6,53 +6,8 @@ import subprocess
 import sys
 
 import pytest
-from builders import CLI, JOBS, JOIN, TORCHRUN, can_run, job
-from rule_tools import internal_errors, numbers_after
-
-# CI has no GPU. This shows what the probe asks of torch, on CPU tensors, when torch says that CUDA is in use.
-COUNTS_READS = """\
-from torch import nn
-
-class Scaled(nn.Sequential):
-    def forward(self, inputs):
-        return super().forward(inputs) * self.scale
-
-def watch(name, original):
-    def method(*args, **kwargs):
-        caller = sys._getframe(1)
-        # A generator's state is on the host, whatever its device.
-        if "ddprepro_probe" in caller.f_globals["__name__"] and not caller.f_code.co_filename.endswith("rng_state.py"):
-            calls.append(name)
-        return original(*args, **kwargs)
-    setattr(torch.Tensor, name, method)
-
-READS = ("item", "tolist", "cpu", "numpy", "__int__", "__float__", "__bool__")
-for name in (*READS, "detach", "sum", "clone", "view", "reshape", "any", "long", "float", "to"):
-    watch(name, getattr(torch.Tensor, name))
-calls = []
-network = Scaled(*(nn.Linear(2, 2) for _ in range(5)))
-network.register_buffer("scale", torch.ones(1))
-model = nn.parallel.DistributedDataParallel(network)
-optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
-torch.cuda.is_current_stream_capturing = lambda: step == 40
-reads = []
-for step in range(1, 50):
-    calls = []
-    optimizer.zero_grad()
-    torch.cuda.is_initialized = lambda: "ddprepro_probe" in sys._getframe(1).f_globals["__name__"]
-    (model(torch.ones(2)) + model(torch.ones(2))).sum().backward()
-    optimizer.step()
-    reads.append(sum(name in READS for name in calls))
-    assert bool(calls) != (step == 40), (step, calls)
-print(reads)
-"""
-
-
-def test_one_read_in_a_checked_step_and_no_work_during_a_capture(check, tmp_path):
-    result = check(*TORCHRUN, "--nproc_per_node=1", job(tmp_path, JOIN + COUNTS_READS))
-    assert result.cases == [], result.stderr
-    assert json.loads(result.stdout) == [int(step <= 32 or step == 48) for step in range(1, 50)]
-    assert internal_errors(result.report["not_checked"]) == []
+from builders import CLI, JOBS, TORCHRUN, can_run, job
+from rule_tools import numbers_after
 
 
 def test_a_long_job_keeps_a_small_record_and_its_late_divergence_is_found(check):

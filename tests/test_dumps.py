@@ -74,7 +74,7 @@ os._exit(0)
 @pytest.mark.parametrize(
     ("last", "rule", "pattern"),
     [
-        ([], "collective_skipped", "skipped.*rank 2.*not yet"),
+        ([], "stalled", "Rank 2 has no unfinished call.*ranks 0-1.*a.py:5"),
         ([entry(8, 5, state="started", input_sizes=[[6]])], "collectives_differ", r"\[6].*rank 2.*\[4].*ranks 0-1"),
         ([entry(8, 5, state="started", input_dtypes=["Int"])], "collectives_differ", "int32.*rank 2.*float32"),
         ([entry(8, 9, "all_reduce_barrier", "scheduled")], "collectives_differ", "barrier.*all_reduce.*skipped"),
@@ -83,7 +83,7 @@ os._exit(0)
 def test_one_rank_differs_in_nccl_dumps(tmp_path, last, rule, pattern):
     usual = [entry(7, 3), entry(8, 5, state="started")]
     (finding,) = api.diagnose(write_dumps(tmp_path, usual, usual, [entry(7, 3), *last])).findings
-    assert (finding.rule, numbers_after("collective", finding)) == (rule, {8})
+    assert (finding.rule, numbers_after("collective", finding), finding.suspect_ranks) == (rule, {8}, [2])
     assert any(re.search(pattern, line) for line in finding.evidence), finding.evidence
 
 
@@ -93,6 +93,48 @@ def test_dumps_of_a_correct_job_taken_at_different_times_give_no_finding(tmp_pat
     diagnosis = api.diagnose(write_dumps(tmp_path, [entry(7, 3), sends, entry(8, 3), entry(9, 3)], [entry(7, 3)]))
     assert (diagnosis.findings, diagnosis.matches) == ([], [])
     assert has_note(diagnosis, "snapshot", "no incompatible")
+
+
+def uneven_all_gather(number, rank, state):
+    """Return the entries that NCCL records for it: a broadcast from each rank, and then the state of them all."""
+    parts = [entry(number, 4, "_broadcast_oop", "scheduled", input_sizes=[[2 + root + rank]]) for root in (0, 1)]
+    return [*parts, entry(number, 4, "ALLGATHER_coalesced", state, input_sizes=[], output_sizes=[])]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("only_active", [False, True])
+def test_the_parts_of_an_uneven_all_gather_that_completed_are_not_blamed(tmp_path, only_active):
+    by_rank = [
+        [*uneven_all_gather(7, rank, "completed"), entry(8, 3), entry(9, 5, state="scheduled")] for rank in (0, 1)
+    ]
+    del by_rank[1][-1]
+    listed = [[item for item in entries if item["state"] != "completed" or not only_active] for entries in by_rank]
+    (finding,) = api.diagnose(write_dumps(tmp_path, *listed)).findings
+    assert (finding.location, numbers_after("collective", finding), finding.suspect_ranks) == ("a.py:5", {9}, [1])
+
+
+@pytest.mark.quick
+def test_an_uneven_all_gather_that_hangs_is_named_as_one(tmp_path):
+    (finding,) = api.diagnose(write_dumps(tmp_path, uneven_all_gather(8, 0, "scheduled"), [entry(7, 3)])).findings
+    assert "collective 8 (all_gather)" in finding.evidence[0] and finding.suspect_ranks == [1]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("other", [[], [entry(8, 9, "broadcast", "scheduled")]])
+def test_a_reduction_from_the_autograd_thread_is_in_a_backward_pass(ddprepro, tmp_path, other):
+    reduction = entry(8, 0, state="scheduled", frames=[], thread_name="pt_autograd_0")
+    shown = ddprepro("diagnose", write_dumps(tmp_path, [entry(7, 3), reduction], [entry(7, 3), *other])).stdout
+    assert "backward" in shown and "?:0" not in shown
+
+
+@pytest.mark.quick
+def test_a_rank_that_has_taken_a_branch_before_is_not_said_to_skip_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "a.py").write_text("dist.barrier()\nif rank < 2:\n    dist.all_reduce(loss)\n")
+    hanging = entry(8, 3, state="scheduled")
+    for earlier, rule in (entry(7, 1), "collective_skipped"), (entry(7, 3), "stalled"):
+        (finding,) = api.diagnose(write_dumps(tmp_path, [earlier, hanging], [earlier])).findings
+        assert finding.rule == rule
 
 
 @pytest.mark.quick
@@ -107,7 +149,7 @@ def test_missing_and_damaged_dumps_are_named(tmp_path):
 
 @pytest.mark.quick
 def test_empty_dumps_are_a_usage_error(tmp_path):
-    with pytest.raises(api.UsageError, match="TORCH_FR_BUFFER_SIZE"):
+    with pytest.raises(api.UsageError, match="TORCH_NCCL_TRACE_BUFFER_SIZE"):
         api.diagnose(write_dumps(tmp_path, [], []))
 
 

@@ -11,7 +11,7 @@ from ddprepro.reproduce.interpreters.inspection import Interpreter
 from ddprepro.reproduce.results import stored_runs
 from ddprepro.reproduce.results.model import CaseResult, Environment, RunReport, ScriptResult
 from ddprepro.reproduce.results.stored_runs import HardwareSetup
-from tools import gpu_report
+from tools import generate_docs, gpu_report
 from tools.generate_docs import generated_pages, store_measurements
 
 pytestmark = pytest.mark.quick
@@ -89,3 +89,30 @@ def test_a_failure_on_an_untested_hardware_setup_gets_a_warning(store, tmp_path)
 def test_gpu_report_runs_what_the_gpus_allow(gpus, exclusive, runs):
     interpreter = Interpreter("python", "3.12.1", "2.11.0", [], dict.fromkeys(gpus, "X"), "", [], False, [*exclusive])
     assert list(gpu_report.settings(interpreter).values()) == runs
+
+
+def test_gpu_report_runs_the_forum_cases_first_and_then_the_trials():
+    interpreter = Interpreter("python", "3.12.1", "2.11.0", [], {"0": "X"}, "", [], False, [])
+    cases = [find_case("ddp_attribute"), find_case("spectral_norm")]
+    first_words = [task.name.split()[0] for task in gpu_report.plan_tasks(interpreter, cases, [])]
+    assert list(dict.fromkeys(first_words)) == ["spectral_norm", "check", "attach", "compare", "ddp_attribute"]
+
+
+def test_gpu_report_stops_at_its_time_limit_and_then_continues(tmp_path):
+    ran = []
+    tasks = [
+        gpu_report.Task(name, lambda _, name=name: (ran.append(name) or name == "a b", "")) for name in ("a b", "c")
+    ]
+    assert gpu_report.run_tasks(tasks[:1], tmp_path, 1, 60) == [True]
+    assert gpu_report.run_tasks(tasks, tmp_path, 1, -1) == [True, None]
+    assert (gpu_report.run_tasks(tasks, tmp_path, 1, 60), ran) == ([True, False], ["a b", "c"])
+
+
+def test_a_trial_is_shown_as_passed_only_with_its_expected_answer(monkeypatch, tmp_path):
+    monkeypatch.setattr(generate_docs, "TRIALS_FILE", tmp_path / "trials.json")
+    generate_docs.store_trial("X", "check amp", "no findings")
+    generate_docs.store_trial("X", "check late_nan", "no findings")
+    page = next(text for path, text in generated_pages().items() if path.name == "where-run.md")
+    cells = {row.split(" | ")[0]: row.split(" | ")[-1] for row in page.splitlines()}
+    shown = [cells[f"| check {words}"] for words in ("amp", "late_nan", "fsdp")]
+    assert shown == ["as expected |", "failed: no findings |", "never run |"]

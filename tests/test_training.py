@@ -6,7 +6,8 @@ import sys
 import threading
 
 import pytest
-from builders import FINISH, JOIN, write_case
+from builders import FINISH, JOIN, JOIN_ON_STAND_IN, write_case
+from rule_tools import needs_stand_in
 
 from ddprepro.catalog.case import load_case
 from ddprepro.catalog.versions import in_range
@@ -197,6 +198,15 @@ def test_a_fix_that_only_looks_like_training_fails(judge, name):
 def test_valid_training_passes(judge, name):
     fixed = judge(name, VALID_TRAINING[name]).result
     assert fixed.outcome == "succeeded", fixed
+
+
+@needs_stand_in
+@pytest.mark.parametrize("name", [*INVALID_TRAINING, "local_sgd", "master_weights"])
+def test_the_verdict_is_the_same_on_the_stand_in_device(judge, name):
+    source, key_term = INVALID_TRAINING.get(name) or (VALID_TRAINING[name], "")
+    fixed = judge(f"{name}_on_a_device", source.replace(JOIN, JOIN_ON_STAND_IN))
+    assert (fixed.verdict, fixed.result.returncode) == ("fix_failed" if key_term else None, 0), fixed
+    assert key_term in fixed.result.seen
 
 
 def test_a_case_with_trains_false_need_not_train(judge):

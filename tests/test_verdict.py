@@ -158,6 +158,16 @@ def test_an_exclusive_gpu_is_never_shared(case_id, gpus, backend, skipped):
     assert not missing or "exclusive-process" in missing.reason
 
 
+def test_on_one_gpu_the_duplicate_gpu_error_is_shown_although_its_fix_cannot_run():
+    broken, fixed = plans_for("duplicate_gpu", gpus=1)
+    assert missing_requirement(broken.case, broken.script, broken.interpreter, broken.placement) is None
+    missing = missing_requirement(fixed.case, fixed.script, fixed.interpreter, fixed.placement)
+    scripts = [judge_script(broken, evidence_of_errors(DUPLICATE_GPU_ERROR)), skipped_result(fixed, missing)]
+    result = judge_case(broken, scripts, strict=False)
+    assert (result.verdict, result.scripts[0].outcome) == ("skipped", "failed_as_declared")
+    assert "failed as expected" in result.reason and "a GPU for each rank" in result.reason
+
+
 def test_a_fix_may_start_fewer_ranks():
     broken, _, fix = plans_for("invalid_device_ordinal", gpus=2)
     assert (broken.placement.gpus, broken.placement.world_size) == (["0"], 2)

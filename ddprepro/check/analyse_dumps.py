@@ -102,4 +102,5 @@ def add_dump_findings(diagnosis: Diagnosis, snapshots: DumpsAndStacks, catalog: 
         ]
     notes += [Note("advice", f"Advice: {advice.message} {advice.evidence[0]}") for advice in report.advice]
     notes += [Note("not_checked", f"Not checked: {text}") for text in report.not_checked[: _MAX_NOTES + 1]]
-    return replace(diagnosis, matches=matches + new_matches, notes=diagnosis.notes + notes, findings=report.findings)
+    log_notes = [note for note in diagnosis.notes if not (note.kind == "dumps" and recording.dumps)]
+    return replace(diagnosis, matches=matches + new_matches, notes=log_notes + notes, findings=report.findings)

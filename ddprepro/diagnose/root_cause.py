@@ -11,6 +11,7 @@ from ddprepro.catalog.signature_phrase_matching import letters_only
 from ddprepro.diagnose.fatal_signals import add_signal_matches, first_failed_rank
 from ddprepro.diagnose.matching.collected_errors import ErrorSeverity, MatchGroup, Observations
 from ddprepro.diagnose.model import Diagnosis, Note, Occurrence
+from ddprepro.diagnose.reading.dump_detection import WHERE_DUMPS_ARE
 
 _UNMATCHED_TEXT = {
     ErrorSeverity.WITH_TRACEBACK: "Start with this error. It is the first one that ddprepro does not recognise.",
@@ -53,6 +54,11 @@ class RootCauseAnalysis:
         self._watchdog_facts = observations.watchdogs.facts(has_every_line=not skipped_repeats)
         self._signal_facts = add_signal_matches(observations, catalog)
         self._add_nccl_facts(catalog)
+
+    @property
+    def _has_nccl_timeout(self) -> bool:
+        text = f"{self._timeout[1].quote.text} {self._timeout[1].error_text}" if self._timeout else ""
+        return bool(self._observed.watchdogs.rank_count) or "nccl" in text.lower()
 
     def _symptoms(self, *kinds: str) -> list[tuple[KnownError, Occurrence]]:
         """Return the observed known errors of the given kinds, with the highest precedence first."""
@@ -128,6 +134,8 @@ class RootCauseAnalysis:
         else:
             causes = list(self._observed.guesses.values())
             notes = self._notes_without_cause()
+        if self._has_nccl_timeout and (not is_confident or self._observed.watchdogs.has_mismatch):
+            notes.append(Note("dumps", WHERE_DUMPS_ARE))
         if self._skipped_repeats:
             notes.append(Note("skipped_repeats", _SKIPPED_TEXT))
         return Diagnosis([group.to_match() for group in causes], notes)

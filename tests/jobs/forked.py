@@ -1,4 +1,4 @@
-"""Runs a script on two ranks, forked after one import of torch, in a third of torchrun's time."""
+"""Runs a script on two ranks (or FORKED_RANKS), forked after one import of torch, in a third of torchrun's time."""
 
 import contextlib
 import os
@@ -20,6 +20,7 @@ def run(rank):
 
 
 del sys.argv[0]
+ranks = os.environ.get("FORKED_RANKS", "2")
 with socket.create_server(("127.0.0.1", 0)) as free:
-    os.environ.update(WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
-torch.multiprocessing.start_processes(run, nprocs=2, start_method="fork")
+    os.environ.update(WORLD_SIZE=ranks, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
+torch.multiprocessing.start_processes(run, nprocs=int(ranks), start_method="fork")

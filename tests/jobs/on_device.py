@@ -42,6 +42,7 @@ class Network(nn.Module):
 def setup():
     device, backend = torch.device(DEVICE_TYPE if DEVICE_TYPE != "standin" else "cpu"), "gloo"
     if DEVICE_TYPE == "standin":
+        sys.path.append(os.path.join(os.path.dirname(__file__), "site-packages"))
         import stand_in_device
 
         device, backend = stand_in_device.DEVICE, stand_in_device.BACKEND

@@ -96,7 +96,7 @@ class _DumpedWaits:
             for call in dump.unfinished:
                 if call.peer is None:
                     self._calls[call.group, call.number][dump.rank] = call
-        self._started = {key for key, calls in self._calls.items() if any(call.is_started for call in calls.values())}
+        self._started = {key: [rank for rank in calls if calls[rank].is_started] for key, calls in self._calls.items()}
 
     def _last_issued(self, rank: int, group_name: str) -> int:
         """Return the number of a rank's latest collective. One that no other rank has issued cannot have completed."""
@@ -123,13 +123,21 @@ class _DumpedWaits:
         """Return a blocker if the rank's device is behind in a collective that its peers have done their part of."""
         for call in dump.unfinished:
             is_first = call is dump.unfinished[0]
+            if is_first and not call.is_started and (started := self._ranks_that_started(call, dump.rank)):
+                return Blocker("not_started", [dump.rank], call, started)
             if call.peer is not None or not call.is_on_device:
                 continue
-            if is_first and not call.is_started and (call.group, call.number) in self._started:
-                return Blocker("not_started", [dump.rank], call, [r for r in self.callers(call) if r != dump.rank])
             if self._is_completed_by_a_peer(call) and (is_first or call.operation not in _ROOTED_OPERATIONS):
                 return Blocker("not_completed", [dump.rank], call, [])
         return None
+
+    def _ranks_that_started(self, call: UnfinishedCall, rank: int) -> list[int]:
+        """Return the ranks whose devices have started their part of this rank's call."""
+        if call.peer is None:
+            return self._started[call.group, call.number]
+        peer_calls = self.dumps[call.peer].unfinished if call.peer in self.dumps else []
+        matching = (other for other in peer_calls if (other.group, other.peer) == (call.group, rank))
+        return [call.peer] * any(other.is_started and other.operation != call.operation for other in matching)
 
     def _is_completed_by_a_peer(self, call: UnfinishedCall) -> bool:
         """Return True if a peer has completed the collective, and it waits for no rank that has not issued it."""

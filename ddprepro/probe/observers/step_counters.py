@@ -5,7 +5,7 @@ from __future__ import annotations
 from types import FrameType
 from typing import Any, Callable
 
-from .. import patch_table, stack_frames, stack_snapshots, training_events
+from .. import device_reads, patch_table, stack_frames, stack_snapshots, training_events
 from ..callbacks import Callbacks, uses_no_tensor
 from ..collective_ring_buffer import StepCounters
 from ..probe_state import probe_state
@@ -44,12 +44,12 @@ before_backward: Callbacks[Callable[[Any], None]] = Callbacks()  # given the los
 after_backward: Callbacks[Callable[[], None]] = Callbacks()  # These callbacks must not use a tensor.
 
 
-def is_in_backward() -> bool:
-    """Return True during a backward pass. The probe must then allocate no tensor that it keeps.
+def may_keep_new_tensors() -> bool:
+    """Return False during the capture of a CUDA graph, and during a backward pass if an accelerator is in use.
 
-    The memory could come from the pool of a compiled CUDA graph, and torch.compile raises an error if it stays in use.
+    The memory could then come from the pool of a compiled graph, and torch.compile raises an error if it stays in use.
     """
-    return state.backward_caller is not None
+    return not (device_reads.is_capturing() or (state.backward_caller and device_reads.accelerators_in_use()))
 
 
 def _drop_pending_forward() -> None:
