@@ -19,7 +19,7 @@ ROOT = Path(__file__).resolve().parent.parent
 JOB = ROOT / "tests" / "jobs" / "on_device.py"
 _CLI = [sys.executable, "-m", "ddprepro"]
 _TIMEOUT = "--timeout=150"
-_STALL_SECONDS = 8
+_STALL_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,9 @@ TRIALS = [
     Trial("attach", "stuck_rank", "stalled at its line, on rank 1"),
     Trial("compare", "", "same"),
     Trial("compare", "sum", "summed_loss_averaged at its line"),
-    Trial("compare", "amp", "same", needs_cuda=True),
+    Trial("compare", "checkpoint", "same"),
+    Trial("compare", "checkpoint reentrant", "same"),
+    Trial("compare", "amp", "same"),
     Trial("compare", "fsdp", "same", needs_cuda=True),
     Trial("compare", "reduce_overhead", "same", needs_cuda=True),
 ]

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 DEVICE_TYPE, ON = sys.argv[1], set(sys.argv[2:])
@@ -36,7 +37,12 @@ class Network(nn.Module):
             self.total += inputs.sum()  # running_total
         if "double_forward" in ON:
             self.scale = torch.ones_like(self.scale) + inputs.mean()
+        if "checkpoint" in ON:
+            return checkpoint(self.noisy_layers, self.first(inputs), use_reentrant="reentrant" in ON)
         return self.last(self.dropout(torch.tanh(self.first(inputs) * self.scale)))
+
+    def noisy_layers(self, hidden):
+        return self.last(torch.tanh(hidden * torch.rand_like(hidden)))
 
 
 def setup():
@@ -65,14 +71,14 @@ def make_batches(device):
     dataset = TensorDataset(inputs, inputs.sum(1, keepdim=True))
     batch_size = GLOBAL_BATCH // WORLD_SIZE
     seed = RANK if "sampler_seed" in ON else 0
-    sampler = None if "no_sampler" in ON else DistributedSampler(dataset, seed=seed)  # sampler_seed no_set_epoch
+    sampler = None if "no_sampler" in ON else DistributedSampler(dataset, seed=seed)  # sampler_seed
     loader = DataLoader(dataset, batch_size, sampler=sampler, pin_memory=inputs.is_cpu and DEVICE_TYPE == "cuda")
     for epoch in range(3):
         if "short_epoch" in ON and (RANK, epoch) == (1, 2):
             return
         if sampler and "no_set_epoch" not in ON:
             sampler.set_epoch(epoch)
-        for inputs, targets in loader:  # no_sampler
+        for inputs, targets in loader:  # no_sampler no_set_epoch
             yield inputs.to(device), targets.to(device)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from .. import device_reads
 from . import run_state
 from .run_state import torch
 
@@ -23,7 +24,8 @@ def note_dtype(dtype: Any) -> None:
 
 def note_autocast() -> None:
     if hasattr(torch(), "get_autocast_dtype"):  # Before torch 2.4, only the dtypes of the outputs show it.
-        for device in filter(torch().is_autocast_enabled, ("cpu", "cuda")):
+        accelerators = [name.partition(".")[2] for name in device_reads.accelerators_in_use()]
+        for device in filter(torch().is_autocast_enabled, ("cpu", *accelerators)):
             note_dtype(torch().get_autocast_dtype(device))
 
 

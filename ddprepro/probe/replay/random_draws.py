@@ -15,9 +15,9 @@ import zlib
 from collections import Counter
 from typing import Any, Iterator
 
-from .. import patch_table, stack_frames
+from .. import device_reads, patch_table, stack_frames
 from ..checksums import is_readable
-from ..library_frames import PROBE_FOLDER
+from ..library_frames import PROBE_FOLDER, is_unnamed_thread
 from ..probe_state import probe_state
 from . import nested, run_state, store
 from .formats import Draw
@@ -41,7 +41,8 @@ _thread_state = _ThreadState()
 
 
 def torch_generator_checksum() -> int:
-    states = [torch().get_rng_state(), *([torch().cuda.get_rng_state()] if torch().cuda.is_initialized() else [])]
+    modules = [torch(), *device_reads.accelerators_in_use().values()]
+    states = [module.get_rng_state() for module in modules if hasattr(module, "get_rng_state")]
     return zlib.crc32(b"".join(map(store.raw_bytes, states)))
 
 
@@ -154,6 +155,12 @@ def _range_of(name: str, args: tuple[Any, ...]) -> str:
     return str([value for value in args if isinstance(value, int)]) if name.startswith(("randint", "randperm")) else ""
 
 
+def _is_training_thread() -> bool:
+    """Return True in the main thread, and in the autograd thread of a device, where checkpointing repeats its draws."""
+    thread = threading.current_thread()
+    return thread is threading.main_thread() or is_unnamed_thread(thread.name)
+
+
 def _draw(original: Any, *args: Any, **kwargs: Any) -> Any:
     caller = next(
         frame
@@ -163,12 +170,7 @@ def _draw(original: Any, *args: Any, **kwargs: Any) -> Any:
     is_for_loader = _thread_state.is_loading_data or "torch/utils/data/" in caller.f_code.co_filename
     # After a resume, a generator of the job's own is state that it has to restore, as is the epoch of a sampler.
     is_skipped = kwargs.get("generator") is not None if plan.tests_resume else is_for_loader
-    if (
-        is_skipped
-        or run_state.is_compiling()
-        or not run_state.state.has_started
-        or threading.current_thread() is not threading.main_thread()
-    ):
+    if is_skipped or run_state.is_compiling() or not run_state.state.has_started or not _is_training_thread():
         return original(*args, **kwargs)
     with contextlib.nullcontext() if is_for_loader else expected_draws():
         result = original(*args, **kwargs)
