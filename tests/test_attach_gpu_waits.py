@@ -26,7 +26,7 @@ def result_after(rounds):
 busy, stuck = result_after(10**6), result_after(2**31 - 1)
 ready = functools.partial(os.write, 1, b"ready\\n")
 """
-COUNTED_LOOP = "for step in range(10**6):\n    LOSS.item()\n"
+COUNTED_LOOP = "for step in range(1, 10**6):\n    LOSS.item()\n"
 
 
 def in_a_function(source):
@@ -45,6 +45,8 @@ def short_watch(monkeypatch):
         (in_a_function(COUNTED_LOOP.replace("LOSS", "stuck")), True),
         (in_a_function("for batch in iter(object, None):\n    busy.item()\n"), False),
         (in_a_function("while True:\n    busy.item()\n"), None),
+        (in_a_function("for epoch in range(9):\n    for batch in [busy] * 999:\n        batch.item()\n"), None),
+        (in_a_function("while True:\n    for micro_step in range(1):\n        busy.item()\n"), None),
         (
             "for epoch in range(9):\n" + textwrap.indent(in_a_function(COUNTED_LOOP.replace("LOSS", "stuck")), "    "),
             True,
@@ -52,7 +54,17 @@ def short_watch(monkeypatch):
         ("stuck.item()\n", True),
         ("while True:\n    time.sleep(600)\n    step = 1\n", True),
     ],
-    ids=["a counter", "a counter that stays", "a batch", "no variable", "an inner counter", "no loop", "asleep"],
+    ids=[
+        "a counter",
+        "a counter that stays",
+        "a batch",
+        "no variable",
+        "the same batch",
+        "one inner step",
+        "an inner counter",
+        "no loop",
+        "asleep",
+    ],
 )
 def test_only_evidence_decides_whether_the_process_is_stuck(tmp_path, source, is_stuck):
     with running([sys.executable, job(tmp_path, f"{LOOKS_LIKE_CUDA}ready()\n{source}")], cwd=tmp_path) as (process, _):

@@ -112,6 +112,16 @@ def test_a_rank_that_skips_a_call_and_goes_on_has_not_stopped(tmp_path):
     assert finding.rule in ("collective_skipped", "collectives_differ") and "dmesg" not in finding.fix
 
 
+def test_of_two_ranks_that_wait_for_each_other_the_one_that_left_its_usual_order_has_skipped(tmp_path):
+    usual = [FIRST, SECOND] * 3
+    programs = [[*usual, FIRST], [*usual, SECOND]]
+    groups = TWO_GROUPS | {"0": ("default_pg", (0, 1))}
+    states = {rank: (calls, len(calls), len(usual)) for rank, calls in enumerate(programs)}
+    finding = only_finding(write_simulated_dumps(tmp_path, groups, states))
+    assert (finding.rule, finding.suspect_ranks) == ("collective_skipped", [1])
+    assert "FIRST" in finding.evidence[0]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_as_an_editor_saves_it_gives_the_same_finding_as_the_pickle(tmp_path, encoding):
     groups, step = parallel_job(2, 2, 1)

@@ -34,10 +34,10 @@ def entry(number, line, operation="all_reduce", state="completed", backend="nccl
     } | changes
 
 
-def write_dumps(folder, *by_rank, world_size=None):
+def write_dumps(folder, *by_rank, world_size=None, status=None):
     config = {"0": {"name": "0", "desc": "default_pg", "ranks": str(list(range(world_size or len(by_rank))))}}
     for rank, entries in enumerate(by_rank):
-        data = {"version": "2.10", "pg_config": config, "entries": entries}
+        data = {"version": "2.10", "pg_config": config, "entries": entries, "pg_status": {"0": status or {}}}
         (folder / f"nccl_trace_rank_{rank}").write_bytes(pickle.dumps(data, 2))
     return folder
 
@@ -68,6 +68,28 @@ os._exit(0)
     assert (result.returncode, report["matches"][0]["case"]) == (0, "rank0_only_collective")
     heading, message = result.stdout.splitlines()[:2]
     assert (heading, numbers_after("collective", message)) == ("collective_skipped at job.py:10", {2})
+
+
+@pytest.mark.parametrize("dump", ["_dump_fr_trace()", "_dump_fr_trace_json()", "_dump_fr_trace(True, True, True)"])
+def test_real_dumps_lead_through_a_recv_to_the_rank_that_sleeps(tmp_path, dump):
+    source = f"""\
+import threading
+def write_dump():
+    with open(f"dumps/rank_{{rank}}", "wb") as file:
+        file.write(torch._C._distributed_c10d.{dump})
+    while len(os.listdir("dumps")) < 3:
+        time.sleep(0.1)
+    time.sleep(1)
+    os._exit(0)
+dist.barrier()
+threading.Timer(3, write_dump).start()
+time.sleep(600) if rank == 2 else dist.recv(torch.ones(1), 2) if rank == 1 else dist.barrier()
+"""
+    (tmp_path / "dumps").mkdir()
+    command = [*FORKED, job(tmp_path, JOIN + source)]
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"FORKED_RANKS": "3"}, check=True)
+    (finding,) = api.diagnose(tmp_path / "dumps").findings
+    assert (finding.rule, finding.suspect_ranks) == ("stalled", [2])
 
 
 @pytest.mark.quick
@@ -111,6 +133,15 @@ def test_the_parts_of_an_uneven_all_gather_that_completed_are_not_blamed(tmp_pat
     listed = [[item for item in entries if item["state"] != "completed" or not only_active] for entries in by_rank]
     (finding,) = api.diagnose(write_dumps(tmp_path, *listed)).findings
     assert (finding.location, numbers_after("collective", finding), finding.suspect_ranks) == ("a.py:5", {9}, [1])
+
+
+@pytest.mark.quick
+def test_batches_of_one_send_that_completed_are_not_unfinished(tmp_path):
+    """The dumps list only what is not marked as completed, and NCCL never marks the parts of a batch."""
+    names = "send 0->1", "recv 1<-0", "recv 2<-0"
+    by_rank = [[entry(0, 4, name, "scheduled", is_p2p=True, p2p_seq_id=number) for number in (1, 2)] for name in names]
+    status = {"last_enqueued_collective": 2, "last_completed_collective": 2}
+    assert api.diagnose(write_dumps(tmp_path, *by_rank, status=status)).findings == []
 
 
 @pytest.mark.quick

@@ -44,3 +44,21 @@ dist.all_reduce(torch.ones(1), group=first)
 """
     _, finding = until_it_stalls(tmp_path, JOIN + source)
     assert (finding.rule, finding.location, finding.suspect_ranks) == ("stalled", "train.py:8", [2])
+
+
+@pytest.mark.parametrize(
+    ("loop_body", "suspects"),
+    [
+        ("(rank, step) == (2, 2) or dist.all_reduce(torch.ones(2))", [2]),
+        ("if rank == 0 or step != 2:\n        dist.all_reduce(torch.ones(2))", []),
+        (
+            "rank and dist.recv(torch.ones(1), rank - 1)\n    rank == 2 or (rank, step) == (1, "
+            "2) or dist.send(torch.ones(1), rank + 1)",
+            [],
+        ),
+    ],
+    ids=["one rank skips a call", "most ranks skip it", "a send is skipped"],
+)
+def test_the_rank_that_waits_for_a_skipped_call_is_not_named(tmp_path, loop_body, suspects):
+    source = f"{JOIN}for step in range(4):\n    {loop_body}\n    dist.barrier()\n"
+    assert run_and_get_finding(tmp_path, source).suspect_ranks == suspects

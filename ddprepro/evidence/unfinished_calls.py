@@ -27,6 +27,7 @@ class DumpedGroup:
     members: list[int]
     last_issued: int  # the number of the rank's latest collective, or 0 if the dump shows none
     is_exact: bool  # False if that number is from the group's status, and so may be the number of a send or a receive
+    is_overdue: bool = False  # The rank has gone on to other groups at a point where it always called this one before.
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,13 @@ class Desync:
 
     @cached_property
     def outlying_ranks(self) -> list[int]:
-        """The ranks that call something else than most ranks do. The list is empty if there is no such majority."""
+        """The ranks that call something else than most ranks do. The list is empty if there is no such majority.
+
+        It is also empty for sends, receives and several process groups, where correct ranks call different things.
+        """
+        groups = {(each.side.history.log.name, *each.side.history.log.members) for each in self.rank_sets if each.side}
+        if len(groups) > 1 or any(map(is_point_to_point, self.states)):
+            return []
         return outside_majority((rank, each.what_it_calls) for each in self.rank_sets for rank in each.ranks)
 
     def to_result(

@@ -9,10 +9,8 @@ from ddprepro.evidence.unfinished_calls import DumpedRank, UnfinishedCall
 from ddprepro.text import format_ranks
 
 _MAX_LINES = 8
-_STOPPED_OR_SKIPPED = (
-    "A rank with no unfinished call has stopped outside the collectives. If it skipped the call, "
-    "it has made no other since."
-)
+_STOPPED_OR_SKIPPED = "Such a rank is busy or has stopped outside the collectives. It may also have skipped that call."
+_SAME_ORDER_FIX = "Every rank must make the calls of its process groups, and in the same order as the other ranks."
 _LOOK_AT_THE_GPU = (
     "Look for a CUDA error in the log of {ranks}, and for Xid errors in the host's `dmesg`. "
     "If the same GPU fails again "
@@ -63,7 +61,7 @@ def _describe_alike(alike: list[Blocker], dumps: dict[int, DumpedRank]) -> str:
 
 def report_stopped_ranks(recording: Recording) -> RuleResult | None:
     """Return a result for the ranks that have stopped, or whose devices have, if the dumps show any."""
-    blockers = [blocker for blocker in find_blockers(recording).all if blocker.kind != "cycle"]
+    blockers = [blocker for blocker in find_blockers(recording).all if blocker.kind in _FIXES]
     if not blockers:
         return None
     dumps = {dump.rank: dump for dump in recording.dumps}
@@ -90,6 +88,22 @@ def report_stopped_ranks(recording: Recording) -> RuleResult | None:
     return RuleResult(message, location, evidence, fix=" ".join(fixes), suspect_ranks=sorted(suspects))
 
 
+def report_skip(recording: Recording) -> RuleResult | None:
+    """Return a result for ranks that have skipped a call, and now wait in another process group."""
+    skip = next(iter(find_blockers(recording).of_kind("skipped")), None)
+    if not skip:
+        return None
+    dumps, names = {dump.rank: dump for dump in recording.dumps}, format_ranks(skip.ranks)
+    skipping = dumps[skip.ranks[0]]
+    evidence = [
+        f"{format_ranks(skip.callers)} in {_describe_call(skip.call, dumps[skip.callers[0]])}",
+        f"rank {skipping.rank} in {_describe_call(skipping.unfinished[0], skipping)}",
+        f"At this point, {names} always used the first of these process groups before.",
+    ]
+    message = f"The dumps show that {names} skipped a call, and went on to another process group."
+    return RuleResult(message, location_of(skip.call.frame), evidence, fix=_SAME_ORDER_FIX, suspect_ranks=skip.ranks)
+
+
 def report_cycle(recording: Recording) -> RuleResult | None:
     """Return a result for ranks that are in different calls and wait for each other, if the dumps show any."""
     cycle = next(iter(find_blockers(recording).of_kind("cycle")), None)
@@ -106,4 +120,4 @@ def report_cycle(recording: Recording) -> RuleResult | None:
     )
     message = f"The dumps show that {format_ranks(cycle.ranks)} are waiting for each other."
     suspects = cycle.ranks if len(cycle.ranks) < len(recording.dumps) else []
-    return RuleResult(message, location_of(cycle.call.frame), evidence, suspect_ranks=suspects)
+    return RuleResult(message, location_of(cycle.call.frame), evidence, fix=_SAME_ORDER_FIX, suspect_ranks=suspects)

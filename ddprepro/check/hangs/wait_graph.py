@@ -32,11 +32,12 @@ class Blocker:
             - "not_started": The rank has issued `call`, but only its peers' devices have started it.
             - "no_dump": Every other rank that takes part in `call` is in it, and these ranks have no dump.
             - "same_call": All the ranks that take part in `call` are in it, but it does not complete.
+            - "skipped": The rank has gone on to other process groups where it always issued `call` before.
             - "cycle": The ranks are in different calls, and wait for each other.
         callers: The ranks that have issued `call`, and are waiting for it.
     """
 
-    kind: Literal["not_issued", "not_completed", "not_started", "no_dump", "same_call", "cycle"]
+    kind: Literal["not_issued", "not_completed", "not_started", "no_dump", "same_call", "skipped", "cycle"]
     ranks: list[int]
     call: UnfinishedCall
     callers: list[int]
@@ -184,7 +185,7 @@ class _DumpedWaits:
         """Say why ranks that wait for no other rank are blocked. Return None if the dumps show nothing wrong."""
         first_calls = {rank: self._first_calls(self.dumps[rank]) for rank in ranks}
         calls = [call for rank in ranks for call in first_calls[rank]]
-        if len(ranks) == 1 and not any(call.is_on_device for call in calls):
+        if len(ranks) == 1 and not any(call.is_on_device or call.peer is not None for call in calls):
             waiting = self._calls_that_wait_for.get(ranks[0])
             return Blocker("not_issued", ranks, *waiting) if waiting else None
         for call in {(call.group, call.number, call.peer): call for call in calls}.values():
@@ -196,7 +197,20 @@ class _DumpedWaits:
         is_one_transfer = len(calls) == 2 and {call.operation for call in calls} == {"send", "recv"}
         if is_one_collective or (is_one_transfer and calls[0].group == calls[1].group):
             return Blocker("same_call", ranks, calls[0], ranks) if holds_others_up else None
-        return Blocker("cycle", ranks, calls[0], ranks)
+        return self._skip_among(first_calls) or Blocker("cycle", ranks, calls[0], ranks)
+
+    def _skip_among(self, first_calls: dict[int, list[UnfinishedCall]]) -> Blocker | None:
+        """Return the ranks of a cycle that have left their usual order of calls, if only one call shows any."""
+        by_key = {
+            (call.group, call.number, call.peer): (call, rank) for rank in first_calls for call in first_calls[rank]
+        }
+        skips = []
+        for call, caller in by_key.values():
+            absent = self.absent_ranks(call) if call.peer is None else [call.peer]
+            groups = {rank: self.dumps[rank].groups.get(call.group) for rank in absent if rank in first_calls}
+            if skipping := [rank for rank, group in groups.items() if group and group.is_overdue]:
+                skips.append(Blocker("skipped", skipping, call, self.callers(call) if call.peer is None else [caller]))
+        return skips[0] if len({tuple(skip.ranks) for skip in skips}) == 1 else None
 
 
 @cached_per_recording

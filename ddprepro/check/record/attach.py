@@ -161,7 +161,8 @@ def _judge(
         node.undecided_ranks.extend(unknown)
         node.remarks.append(
             f"For {seconds:.0f} s, {format_ranks(unknown)} stayed in one line of a loop, and may have waited for a GPU "
-            "there once or in every iteration. py-spy can read a loop's counter only inside a function. To find out, "
+            "there once or in every iteration. The loop has no counter that is a local variable of a function. "
+            "To find out, "
             "see whether the job's log still grows, or run the job under ddprepro check."
         )
     else:

@@ -35,17 +35,19 @@ def have_variables_changed(snapshots: list[Snapshot]) -> bool:
 def would_show_an_iteration(snapshot: Snapshot, base: Path, counts_backward_passes: bool) -> bool:
     """Return True if ddprepro would have noticed it if the rank had left its line and come back to it.
 
-    That is so if the innermost loop has a counter that py-spy can read, or if it runs a backward pass. A loop that has
-    only other variables may be entered again with the same values, so the loop around it must be looked at as well.
+    That is so if the innermost loop runs a backward pass, or has a counter that py-spy can read. A counter at 0 may
+    belong to a loop that is entered again and again, and so may a library's loop over a model's parameters. The loop
+    around it then decides.
     """
     for frame, variables in reversed(list(zip(snapshot.stack, snapshot.variables, strict=True))):
-        loops = enclosing_loops(frame, base)
-        if loops is None and not is_library_file(frame.file):
+        loops, is_library = enclosing_loops(frame, base), is_library_file(frame.file)
+        if loops is None and not is_library:
             return False
         for loop in reversed(loops or []):
             values = [variables[name] for name in _assigned_names(loop) if name in variables]
-            if any(isinstance(value, int) for value in values) or (counts_backward_passes and _calls_backward(loop)):
+            counters = [value for value in values if isinstance(value, int)]
+            if any(counters) or (counts_backward_passes and _calls_backward(loop)):
                 return True
-            if not values:
+            if not (counters or (values and is_library)):
                 return False
     return True

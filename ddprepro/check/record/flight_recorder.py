@@ -18,6 +18,7 @@ from ddprepro.check.record.flight_recorder_progress import (
     last_issued_by_status,
     merge_coalesced,
     omits_unfinished_calls,
+    overdue_groups,
 )
 from ddprepro.check.record.py_spy import frame_with_source
 from ddprepro.evidence import collectives
@@ -157,7 +158,7 @@ class DumpReader:
         """Add one log for each process group in a rank's dump, and the calls that had not completed."""
         if omits_unfinished_calls(dump):
             raise BadDump("it lists none of the rank's unfinished collectives; dump with includeCollectives")
-        entries = merge_coalesced(dump.entries)
+        entries = merge_coalesced(dump)
         entries_by_group: dict[str, list[DumpEntry]] = defaultdict(list, {DEFAULT_GROUP: []})
         for entry in entries:
             entries_by_group[entry.group_name].append(entry)
@@ -181,9 +182,14 @@ class DumpReader:
             if in_group:  # Under NCCL, a send or a receive has the number of the collective before it.
                 last_issued[name] = max(by_number, default=0) if is_old_gloo else in_group[-1].collective_seq_id
         calls = [self._unfinished_call(dump, entry, unfinished_numbers.get(id(entry))) for entry in entries]
+        overdue = overdue_groups(entries)
         groups = {
             name: DumpedGroup(
-                _description(dump, name), dump.members(name), last_issued.get(name, 0), bool(entries_by_group.get(name))
+                _description(dump, name),
+                dump.members(name),
+                last_issued.get(name, 0),
+                bool(entries_by_group.get(name)),
+                name in overdue,
             )
             for name in {*dump.pg_config, *entries_by_group}
         }
@@ -192,10 +198,12 @@ class DumpReader:
 
     def _unfinished_call(self, dump: Dump, entry: DumpEntry, number: int | None) -> UnfinishedCall | None:
         """Describe an entry that had not completed. `number` is given if it is such a collective."""
-        transfer = direction_and_peer(entry, dump.members(entry.group_name))
+        if entry.state == "completed":
+            return None
+        transfer = direction_and_peer(entry, dump.members(entry.group_name)) if entry.is_p2p else None
         is_on_device = "gloo" not in entry.profiling_name
-        if entry.state == "completed" or not (number or (transfer and is_on_device)):
-            return None  # gloo does not update the state of a send or a receive.
+        if not (number or (transfer and (is_on_device or not entry.retired))):
+            return None
         operation, peer = transfer or (collective_name(entry) or "", None)
         site = self._table.sites[self._site_index(entry)]
         frame = site.frame if site.stack else None

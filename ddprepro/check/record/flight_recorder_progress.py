@@ -5,11 +5,13 @@ A dump may list only the calls that had not completed, as it does if TORCH_INCLU
 
 import re
 from collections.abc import Iterator
+from itertools import pairwise
 
 from ddprepro.check.grouping import group_by
 from ddprepro.check.record.flight_recorder_file import DEFAULT_GROUP, Dump, DumpEntry
 from ddprepro.probe.collective_names import canonical_collective_name
 
+_MIN_EARLIER_USES = 2
 _SEND_OR_RECV = re.compile(r"(send|recv)\w* \d{1,6}(?:->|<-)(\d{1,6})")
 _PARTS_OF_UNEVEN_COLLECTIVES = {"_broadcast_oop": "all_gather", "_reduce_oop": "reduce_scatter"}
 
@@ -41,9 +43,38 @@ def _merge_parts(parts: list[DumpEntry]) -> Iterator[DumpEntry]:
         yield first.model_copy(update=update)
 
 
-def merge_coalesced(entries: list[DumpEntry]) -> list[DumpEntry]:
-    """Return the entries with the true state of each coalesced call, such as an all_gather of uneven tensors."""
-    return [entry for parts in group_by(entries, _call_key) for entry in _merge_parts(parts)]
+def merge_coalesced(dump: Dump) -> list[DumpEntry]:
+    """Return the entries with the true state of each coalesced call, such as an all_gather of uneven tensors.
+
+    Without its last entry, a batch of one send looks like a plain send. The group's status tells them apart: if it says
+    that a send has completed which is still listed, then the entries up to that one are only parts.
+    """
+    entries = [entry for parts in group_by(dump.entries, _call_key) for entry in _merge_parts(parts)]
+    completed = {pg_id: status.last_completed_collective for pg_id, status in dump.pg_status.items()}
+    transfers = [entry for entry in dump.entries if entry.is_p2p and entry.state == "scheduled" and entry.p2p_seq_id]
+    batched = {entry.pg_id for entry in transfers if entry.p2p_seq_id == completed.get(entry.pg_id)}
+    return [
+        entry.model_copy(update={"state": "completed"})
+        if entry.is_p2p and entry.pg_id in batched and entry.p2p_seq_id <= completed[entry.pg_id]
+        else entry
+        for entry in entries
+    ]
+
+
+def overdue_groups(entries: list[DumpEntry]) -> set[str]:
+    """Return the groups for which the calls since the rank last used them are unlike those between any earlier uses."""
+    calls = [(entry.group_name, entry.operation) for entry in entries]
+    overdue = set()
+    for indices in group_by(range(len(calls)), lambda index: calls[index][0]):
+        since_last = calls[indices[-1] + 1 :]
+        gaps = [(start + 1, end) for start, end in pairwise(indices)]
+        is_usual = any(
+            end - start >= len(since_last) and calls[start : start + len(since_last)] == since_last
+            for start, end in gaps
+        )
+        if len(gaps) >= _MIN_EARLIER_USES and not is_usual:
+            overdue.add(calls[indices[0]][0])
+    return overdue
 
 
 def collective_name(entry: DumpEntry) -> str | None:

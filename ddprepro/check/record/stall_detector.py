@@ -65,6 +65,10 @@ class StallDetector:
         before = {state.pid: state.progress.moves for stall in self.stalls[-1:] for state in stall.waits}
         return any(count > before.get(pid, 0) + _MAX_OPERATIONS_WHILE_FAILING for pid, count in counts.items())
 
+    def _has_moved(self, states: list[RankState]) -> bool:
+        before = {(state.pid, state.progress.moves) for state in self.stalls[-1].waits}
+        return any((state.pid, state.progress.moves) not in before for state in states)
+
     def _end_last_stall(self) -> None:
         """Mark the last stall as over if it was long, and forget it if it was short."""
         if self.stalls and not self.stalls[-1].is_over:
@@ -80,7 +84,9 @@ class StallDetector:
         """
         if seconds < min(self._long_seconds, _MIN_STALL_SECONDS):
             return False
-        if not self._is_stalled:
+        if not self._is_stalled and self.stalls and not self.stalls[-1].is_over and not self._has_moved(states):
+            self.stalls.pop()  # Only a pause of ddprepro, or traffic on a connection, lies between the two.
+        elif not self._is_stalled:
             self._end_last_stall()
         was_long = self._is_stalled and self.stalls.pop().is_long
         is_idle = any(map(is_waiting, states)) or all(state.here_for >= self._long_seconds / 4 for state in states)

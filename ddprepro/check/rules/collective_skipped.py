@@ -2,7 +2,8 @@
 
 The call is inside an `if` or an `except` block that the others did not enter, or in a loop that they have left, or
 their later collectives show that they never call it. The collective may be hidden: a DDP forward pass broadcasts the
-buffers, even in eval mode.
+buffers, even in eval mode. In Flight Recorder dumps, a skip also shows if a rank has gone on to other process groups
+at a point where it has always called this one.
 
 `new_group` counts as a collective. Every rank must call it, even a rank that is not a member of the new process group.
 If the ranks' `new_group` calls differ but the job finishes, this rule only gives advice.
@@ -10,16 +11,19 @@ If the ranks' `new_group` calls differ but the job finishes, this rule only give
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from ddprepro.check import required_evidence
 from ddprepro.check.hangs.collective_matching import Mismatch, blocking_mismatches
 from ddprepro.check.hangs.collective_table import format_mismatch_table
 from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, RankSet, find_desync
+from ddprepro.check.hangs.dump_blockers import report_skip
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import is_in_training_step, is_point_to_point
 from ddprepro.evidence.recording import Recording
+from ddprepro.text import format_ranks
 
 
 def _explain_new_group(mismatch: Mismatch) -> tuple[str, str, str | None]:
@@ -32,9 +36,31 @@ def _explain_new_group(mismatch: Mismatch) -> tuple[str, str, str | None]:
     return side.collective.site.frame.location, reason, "new_group_members_only" if only_members_call else None
 
 
-def _blame_callers(desync: Desync, caller: RankState, reason: str, case: str | None = None) -> RuleResult:
-    """Return a result at the caller's line. If most ranks are callers, the suspects are the ranks that skip it."""
-    return desync.to_result(caller.frame.location, reason, case, desync.outlying_ranks or desync.ranks_in_state(caller))
+def _ranks_that_used_to_call(desync: Desync, caller: RankState) -> list[int]:
+    """Return the ranks that do not make the caller's call now, although they have made it before."""
+    collective = next((each.side.collective for each in desync.rank_sets if each.side and each.state is caller), None)
+    if not (collective and collective.site.stack and desync.mismatch):
+        return []
+    others = [
+        side for side in desync.mismatch.sides if not side.collective or side.collective.identity != collective.identity
+    ]
+    earlier = ((side, side.history.between(1, desync.mismatch.number - 1)) for side in others)
+    return [
+        rank
+        for side, calls in earlier
+        if collective.identity in {call.identity for call in calls}
+        for rank in side.ranks
+    ]
+
+
+def _blame(desync: Desync, caller: RankState, reason: str, case: str | None = None) -> RuleResult:
+    """Return a result at the caller's line. It names no rank if the majority and the earlier calls disagree."""
+    skipping, outlying = _ranks_that_used_to_call(desync, caller), desync.outlying_ranks
+    suspects = outlying or desync.ranks_in_state(caller)
+    if skipping:
+        reason += f" {format_ranks(skipping).capitalize()} made this call earlier, but not this time."
+        suspects = skipping if set(outlying) <= set(skipping) else []
+    return replace(desync.to_result(caller.frame.location, reason, case), suspect_ranks=suspects)
 
 
 def _explain_evaluation(desync: Desync) -> RuleResult | None:
@@ -46,7 +72,7 @@ def _explain_evaluation(desync: Desync) -> RuleResult | None:
     # If every rank is validating, the cause may be data shards of different lengths, which is not this case.
     all_evaluate = all(state.progress.evaluating for state in desync.states)
     case = "rank0_validation" if desync.unshared_rank_conditions(evaluating[0]) or not all_evaluate else None
-    return _blame_callers(desync, evaluating[0], reason, case)
+    return _blame(desync, evaluating[0], reason, case)
 
 
 def _explain_rank_condition(desync: Desync) -> RuleResult | None:
@@ -57,7 +83,7 @@ def _explain_rank_condition(desync: Desync) -> RuleResult | None:
         return None
     ((condition, state),) = guarded.items()
     reason = f"A rank-dependent condition at {condition} guards the call to {state.call}. Every rank must call it."
-    return _blame_callers(desync, state, reason, "rank0_only_collective")
+    return _blame(desync, state, reason, "rank0_only_collective")
 
 
 def _is_extra_iteration(callers: RankSet, others: list[RankSet]) -> bool:
@@ -74,6 +100,8 @@ def _reason_others_skip(callers: RankSet, desync: Desync, mismatch: Mismatch) ->
     """Say why the other ranks do not call this collective. One of DDP's own counts only if it is an extra one."""
     state, side = callers.state, callers.side
     others = [other for other in desync.rank_sets if other.state.stack != state.stack]
+    if members := side.history.log.members if side else []:  # A rank outside the process group skips nothing.
+        others = [other for other in others if not set(members).isdisjoint(other.ranks)]
     if not (side and side.collective and others) or (is_in_training_step(state) and side is not mismatch.extra_side):
         return None
     if any(other.side and other.side.calls_later(side.collective) for other in others):
@@ -84,6 +112,8 @@ def _reason_others_skip(callers: RankSet, desync: Desync, mismatch: Mismatch) ->
         if exception := side.collective.arguments.handling:
             return f"Only {callers.name} called {state.call}, while handling {exception}."
         return f"Only {callers.name} took the branch at {conditions[-1]} that calls {state.call}."
+    if side is mismatch.extra_side and _ranks_that_used_to_call(desync, state):
+        return f"Only {callers.name} called {state.call} here, so the later collectives are offset."
     if side is mismatch.extra_side:
         return f"{callers.name.capitalize()} made an extra call to {state.call}, so the later collectives are offset."
     if _is_extra_iteration(callers, others):
@@ -102,13 +132,15 @@ def _explain(desync: Desync) -> RuleResult | None:
         return result
     for callers in desync.rank_sets[:8]:
         if desync.mismatch and (skip_reason := _reason_others_skip(callers, desync, desync.mismatch)):
-            return _blame_callers(desync, callers.state, skip_reason)
+            return _blame(desync, callers.state, skip_reason)
     return None
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:
     """Yield the cause of a desync, or advice if the job succeeded although its calls to `new_group` differ."""
-    if desync := find_desync(recording):
+    if skip := report_skip(recording):
+        yield skip
+    elif desync := find_desync(recording):
         yield from filter(None, [_explain(desync)])
     elif all(node.ending == "exit" and node.returncode == 0 for node in recording.nodes):
         for mismatch in blocking_mismatches(recording):

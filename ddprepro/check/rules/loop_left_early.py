@@ -73,12 +73,16 @@ def find(recording: Recording) -> Iterator[RuleResult]:
         shorter, longer = desync.uneven_data
         count = shorter.state.progress.batches or 0
         reason = f"{shorter.name.capitalize()} ran out of data after {count} {'batch' if count == 1 else 'batches'}."
-        yield desync.to_result(longer.state.frame.location, reason, "uneven_inputs", shorter.ranks)
+        yield desync.to_result(
+            longer.state.frame.location, reason, "uneven_inputs", desync.outlying_ranks or shorter.ranks
+        )
         return
     waiting = list(filter(is_in_training_step, desync.states))
     finished = [rank_set for rank_set in desync.rank_sets if not is_in_training_step(rank_set.state)]
     if waiting and finished and _has_left_loop(finished[0].state, waiting[0], recording):
-        yield replace(_explain(finished[0], waiting[0], desync), suspect_ranks=finished[0].ranks)
+        yield replace(
+            _explain(finished[0], waiting[0], desync), suspect_ranks=desync.outlying_ranks or finished[0].ranks
+        )
 
 
 RULE = Rule(

@@ -26,6 +26,7 @@ class _State:
         self.collectives = self.collectives_before_backward = 0
         self.backward_depth = 0  # Reentrant checkpointing nests backward passes.
         self.backward_caller: FrameType | None = None  # On a GPU, backward runs in a thread without the user's frames.
+        self.is_in_autograd = False  # It is set only after the callbacks that come before a backward pass.
         self.pending_batch: LoaderEpoch | None = None  # the source of a batch that no backward pass has followed yet
         self.training_epoch: LoaderEpoch | None = None
         self.has_pending_forward = self.in_forward = False
@@ -49,7 +50,7 @@ def may_keep_new_tensors() -> bool:
 
     The memory could then come from the pool of a compiled graph, and torch.compile raises an error if it stays in use.
     """
-    return not (device_reads.is_capturing() or (state.backward_caller and device_reads.accelerators_in_use()))
+    return not (device_reads.is_capturing() or (state.is_in_autograd and device_reads.accelerators_in_use()))
 
 
 def _drop_pending_forward() -> None:
@@ -122,8 +123,9 @@ def _before_backward(tensors: Any = None, *_: Any, **__: Any) -> None:
         _set_training_epoch(state.pending_batch)
     state.pending_batch = None
     state.has_pending_forward = False
-    before_backward.notify(tensors)
     state.backward_caller = stack_frames.caller_frame()
+    before_backward.notify(tensors)
+    state.is_in_autograd = True
     state.collectives_before_backward = state.collectives
 
 
@@ -131,7 +133,7 @@ def _end_backward(counter_if_unreduced: int) -> None:
     state.backward_depth -= 1
     if state.backward_depth:
         return
-    caller, state.backward_caller = state.backward_caller, None
+    caller, state.backward_caller, state.is_in_autograd = state.backward_caller, None, False
     if after_backward.functions:
         after_backward.notify()
     if state.collectives != state.collectives_before_backward:
