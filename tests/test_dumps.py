@@ -117,6 +117,22 @@ def test_dumps_of_a_correct_job_taken_at_different_times_give_no_finding(tmp_pat
     assert has_note(diagnosis, "snapshot", "no incompatible")
 
 
+@pytest.mark.quick
+def test_a_rank_that_waits_in_a_group_whose_members_are_not_listed_is_not_named(tmp_path):
+    """An older gloo lists no members, and marks a finished call only as retired."""
+
+    def old(record, number, group=("0", "default_pg"), retired=False):
+        fields = {"record_id": record, "process_group": group, "pg_id": int(group[0]), "retired": retired}
+        return entry(number, 3, state="scheduled", backend="gloo", **fields)
+
+    subgroup = "1", "undefined"
+    start = [old(0, 1, retired=True), old(1, 1, subgroup, retired=True)]
+    (finding,) = api.diagnose(
+        write_dumps(tmp_path, [start[0], old(1, 2)], [*start, old(2, 2, subgroup)], start)
+    ).findings
+    assert finding.suspect_ranks == [2]
+
+
 def uneven_all_gather(number, rank, state):
     """Return the entries that NCCL records for it: a broadcast from each rank, and then the state of them all."""
     parts = [entry(number, 4, "_broadcast_oop", "scheduled", input_sizes=[[2 + root + rank]]) for root in (0, 1)]

@@ -148,10 +148,18 @@ class DumpReader:
         return CollectiveTable(self._table.sites, list(self._argument_indices), logs)
 
     def dumped_ranks(self) -> list[DumpedRank]:
-        """Return the state of each rank. A dump need not list the members of the default process group."""
+        """Return the state of each rank.
+
+        An older gloo does not list the members of a process group. They are then the ranks that have used it.
+        """
+        users = defaultdict(list)
+        for dumped in sorted(self._dumped_ranks, key=lambda dumped: dumped.rank):
+            for name in dumped.groups:
+                users[name].append(dumped.rank)
+        users[DEFAULT_GROUP] = list(range(self._world_size))
         for dumped in self._dumped_ranks:
-            everyone = list(range(self._world_size))
-            dumped.groups[DEFAULT_GROUP] = replace(dumped.groups[DEFAULT_GROUP], members=everyone)
+            unlisted = [name for name, group in dumped.groups.items() if not group.members]
+            dumped.groups.update({name: replace(dumped.groups[name], members=users[name]) for name in unlisted})
         return sorted(self._dumped_ranks, key=lambda dumped: dumped.rank)
 
     def _read_rank(self, rank: int, dump: Dump) -> None:
@@ -181,7 +189,9 @@ class DumpReader:
             unfinished_numbers |= {id(entry): number for number, entry in by_number.items() if 0 < first <= number}
             if in_group:  # Under NCCL, a send or a receive has the number of the collective before it.
                 last_issued[name] = max(by_number, default=0) if is_old_gloo else in_group[-1].collective_seq_id
-        calls = [self._unfinished_call(dump, entry, unfinished_numbers.get(id(entry))) for entry in entries]
+        # An older gloo also retires a call that has timed out, but then the rank makes no later one.
+        candidates = [entry for entry in entries if not (is_old_gloo and entry.retired and entry is not entries[-1])]
+        calls = [self._unfinished_call(dump, entry, unfinished_numbers.get(id(entry))) for entry in candidates]
         overdue = overdue_groups(entries)
         groups = {
             name: DumpedGroup(
