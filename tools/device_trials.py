@@ -10,6 +10,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from typing import Any, Literal
 ROOT = Path(__file__).resolve().parent.parent
 JOB = ROOT / "tests" / "jobs" / "on_device.py"
 _CLI = [sys.executable, "-m", "ddprepro"]
-_TIMEOUT = "--timeout=150"
+_MAX_SECONDS = 180.0  # for each process that a trial starts
 _STALL_SECONDS = 5
 
 
@@ -60,6 +61,7 @@ TRIALS = [
     Trial("check", "extra_collective", "collective_skipped at its line, on rank 0", hangs=True),
     Trial("check", "skipped_batch", "step_skipped at its line, on rank 1", hangs=True),
     Trial("check", "short_epoch", "loop_left_early at its line, on rank 1", hangs=True),
+    Trial("check", "both_receive", "deadlock at its line", hangs=True),
     Trial("check", "reduce_op", "collectives_differ at its line"),
     Trial("check", "reduced_mean", "collective_drops_gradient at its line"),
     Trial("check", "bypass", "gradients_not_averaged at its line"),
@@ -110,19 +112,26 @@ def describe_report(report: dict[str, Any], trial: Trial) -> str:
     return NO_FINDINGS if report["returncode"] == 0 else f"the job ended by {report['ending']}"
 
 
+def _terminate(process: subprocess.Popen[str]) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGTERM)
+
+
 @contextlib.contextmanager
 def _running(command: list[str], log: Path) -> Iterator[subprocess.Popen[str]]:
-    """Start a command, and stop it at the end of the block. Each line that is read from it is not in the log."""
+    """Start a command. At the end of the block, stop it, and copy the output that has not been read to the log."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))}
     streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(
         command, cwd=log.parent, env=environment, text=True, start_new_session=True, **streams
     ) as process:
+        timer = threading.Timer(_MAX_SECONDS, _terminate, [process])
+        timer.start()
         try:
             yield process
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGTERM)
+            timer.cancel()
+            _terminate(process)
             with log.open("a") as file:
                 file.writelines(process.stdout or ())
 
@@ -140,6 +149,7 @@ def run_trial(trial: Trial, device: str, launcher: Sequence[str | Path], folder:
     """Run a trial on two ranks, and return its JSON report. That report and the output stay in the folder."""
     folder.mkdir(parents=True, exist_ok=True)
     report, log = folder / "report.json", folder / "output.log"
+    report.unlink(missing_ok=True)
     job = [*map(str, launcher), str(JOB), device, *trial.words.split()]
     command = [*_CLI, trial.command, f"--json={report}"]
     if trial.command == "attach":
@@ -149,7 +159,7 @@ def run_trial(trial: Trial, device: str, launcher: Sequence[str | Path], folder:
                 _read_until(process, log)
     else:
         stall = [f"--stall={_STALL_SECONDS}"] if trial.hangs else []
-        with _running([*command, _TIMEOUT, *stall, "--", *job], log) as process:
+        with _running([*command, *stall, "--", *job], log) as process:
             _read_until(process, log, *(["ddprepro: The ranks have made no progress"] if trial.hangs else []))
     data: dict[str, Any] = json.loads(report.read_text())
     return data

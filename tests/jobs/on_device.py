@@ -8,7 +8,6 @@ import contextlib
 import os
 import sys
 import time
-from datetime import timedelta
 
 import torch
 import torch.distributed as dist
@@ -26,20 +25,17 @@ class Network(nn.Module):
     def __init__(self):
         super().__init__()
         self.first = nn.Linear(8, 16)
-        self.dropout = nn.Dropout(0.1)
+        self.dropout = nn.Dropout(0 if "reduce_overhead" in ON else 0.1)  # Compiled draws cannot be replayed.
         self.last = nn.Linear(16, 1)
         self.spare = nn.Linear(1, 1) if "unused" in ON else None
-        self.register_buffer("scale", torch.ones(16))
         self.register_buffer("total", torch.zeros(()))
 
     def forward(self, inputs):
         if "running_total" in ON:
             self.total += inputs.sum()  # running_total
-        if "double_forward" in ON:
-            self.scale = torch.ones_like(self.scale) + inputs.mean()
         if "checkpoint" in ON:
             return checkpoint(self.noisy_layers, self.first(inputs), use_reentrant="reentrant" in ON)
-        return self.last(self.dropout(torch.tanh(self.first(inputs) * self.scale)))
+        return self.last(self.dropout(torch.tanh(self.first(inputs))))
 
     def noisy_layers(self, hidden):
         return self.last(torch.tanh(hidden * torch.rand_like(hidden)))
@@ -60,7 +56,7 @@ def setup():
             os.environ.update(NCCL_HOSTID=f"host{RANK}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
         if "cuda_graph" in ON:
             os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # torch's notes on CUDA graphs require this.
-    dist.init_process_group(backend, timeout=timedelta(seconds=20) if "short_timeout" in ON else None)
+    dist.init_process_group(backend)
     return device
 
 
@@ -122,15 +118,11 @@ def compute_loss(model, inputs, targets, step):
     if happens("nan_input") or happens("late_nan", 34) or happens("last_nan", 39):
         inputs = inputs * float("nan")
     outputs = (model.module if "bypass" in ON else model)(inputs)  # nan_input unused short_epoch
-    if "double_forward" in ON:
-        outputs = outputs + model(inputs * 2)  # double_forward
     if happens("stuck_hook"):
         outputs.register_hook(log_gradient)
     if happens("stuck_function"):
         outputs = Logged.apply(outputs)
     loss = nn.functional.mse_loss(outputs.float(), targets, reduction="sum" if "sum" in ON else "mean")  # sum
-    if happens("nan_gradient"):
-        loss = loss + (outputs * 0).sum().sqrt()
     if "reduced_mean" in ON:
         mean = outputs.mean()
         dist.all_reduce(mean)  # reduced_mean
@@ -147,13 +139,15 @@ def after_step(network, optimizer, loss, step):
         dist.all_reduce(loss.detach(), dist.ReduceOp.MAX if RANK else dist.ReduceOp.SUM)  # reduce_op
     if "extra_collective" in ON and RANK == 0 and step == 3:
         dist.all_reduce(torch.ones(3, device=loss.device))  # extra_collective
+    if "both_receive" in ON and step == 3:
+        dist.recv(loss.detach(), 1 - RANK)  # both_receive
     if "stuck_rank" in ON and (RANK, step) == (1, 3):
         os.write(1, b"stuck\n")
         time.sleep(600)  # stuck_rank
     if "slow_kernel" in ON:
         os.write(1, b"busy\n")
         torch.cuda._sleep(10**9)  # This takes about half a second.
-    if ON & {"slow_kernel", "stuck_rank", "extra_collective"}:
+    if ON & {"slow_kernel", "stuck_rank", "extra_collective", "both_receive"}:
         loss.item()
 
 
@@ -174,7 +168,7 @@ def train(network, device):
             optimizer.zero_grad()
             with torch.autocast(device.type, torch.float16) if "amp" in ON else contextlib.nullcontext():
                 loss = compute_loss(model, inputs, head(targets) if "unwrapped_head" in ON else targets, step)
-            scaler.scale(loss).backward()  # late_nan last_nan nan_gradient bypass
+            scaler.scale(loss).backward()  # late_nan last_nan bypass
             scaler.step(optimizer)  # edit_on_one_rank noisy_optimizer
             scaler.update()
             after_step(network, optimizer, loss, step)
@@ -214,8 +208,6 @@ def main():
     network = Network().to(device)
     torch.manual_seed(0 if "same_seed" in ON else 1 + RANK)  # same_seed
     (train_with_a_cuda_graph if "cuda_graph" in ON else train)(network, device)
-    if "fsdp" not in ON:
-        print(f"rank {RANK} weights {[parameter.sum().item() for parameter in network.parameters()]}\n", end="")
 
 
 main()
