@@ -133,6 +133,16 @@ def test_a_rank_that_waits_in_a_group_whose_members_are_not_listed_is_not_named(
     assert finding.suspect_ranks == [2]
 
 
+@pytest.mark.quick
+def test_a_gloo_rank_that_waits_for_a_rank_without_a_dump_is_not_named(tmp_path):
+    config = {"0": {"ranks": "[0, 1, 2]"}, "1": {"ranks": "[1, 2]"}}
+    in_subgroup = entry(1, 4, state="scheduled", backend="gloo", process_group=("1", "undefined"), pg_id=1)
+    for rank, last in enumerate([entry(8, 5, state="scheduled", backend="gloo"), in_subgroup]):
+        dump = {"pg_config": config, "entries": [entry(7, 3, backend="gloo"), last]}
+        (tmp_path / f"rank_{rank}").write_bytes(pickle.dumps(dump))
+    assert [finding.suspect_ranks for finding in api.diagnose(tmp_path).findings] == [[2]]
+
+
 def uneven_all_gather(number, rank, state):
     """Return the entries that NCCL records for it: a broadcast from each rank, and then the state of them all."""
     parts = [entry(number, 4, "_broadcast_oop", "scheduled", input_sizes=[[2 + root + rank]]) for root in (0, 1)]

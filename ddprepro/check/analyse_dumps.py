@@ -34,8 +34,7 @@ def _read_as_recording(snapshots: DumpsAndStacks, base: Path) -> Recording:
     table, remarks = reader.table(), list(dict.fromkeys(reader.remarks))
     states, has_rank_numbers = parse_py_spy_output(snapshots.stacks, base)
     dumps = reader.dumped_ranks()
-    has_calls = table.sites or any(group.last_issued for dump in dumps for group in dump.groups.values())
-    if dumps and not (has_calls or states or snapshots.has_logs):
+    if dumps and not (reader.has_calls or states or snapshots.has_logs):
         raise UsageError(f"the dumps contain no collective. {HOW_TO_TURN_ON_DUMPS}")
     if any(dump.unfinished for dump in dumps):
         remarks.append("Dumps cannot show that the job is stuck, because a rank that is behind may only be slow.")

@@ -185,14 +185,14 @@ class _DumpedWaits:
         """Say why ranks that wait for no other rank are blocked. Return None if the dumps show nothing wrong."""
         first_calls = {rank: self._first_calls(self.dumps[rank]) for rank in ranks}
         calls = [call for rank in ranks for call in first_calls[rank]]
-        if len(ranks) == 1 and not any(call.is_on_device or call.peer is not None for call in calls):
-            waiting = self._calls_that_wait_for.get(ranks[0])
-            return Blocker("not_issued", ranks, *waiting) if waiting else None
         for call in {(call.group, call.number, call.peer): call for call in calls}.values():
             needed = self.members[call.group] if call.peer is None else [call.peer]
             if missing := [rank for rank in needed if rank not in self.dumps]:
-                is_exception = 2 * len(self.dumps) > len({rank for group in self.members.values() for rank in group})
-                return Blocker("no_dump", missing, call, ranks) if is_exception else None
+                has_most_dumps = 2 * len(self.dumps) > max(map(len, self.members.values()))
+                return Blocker("no_dump", missing, call, ranks) if has_most_dumps else None
+        if len(ranks) == 1 and not any(call.is_on_device or call.peer is not None for call in calls):
+            waiting = self._calls_that_wait_for.get(ranks[0])
+            return Blocker("not_issued", ranks, *waiting) if waiting else None
         is_one_collective = len({(call.group, call.number, call.peer) for call in calls}) == 1
         is_one_transfer = len(calls) == 2 and {call.operation for call in calls} == {"send", "recv"}
         if is_one_collective or (is_one_transfer and calls[0].group == calls[1].group):

@@ -12,16 +12,17 @@ import psutil
 
 from ddprepro.check.record import attach_progress, py_spy
 from ddprepro.check.record.attach_progress import Activity, KernelCounters, classify_activity, read_counters
+from ddprepro.check.record.attach_verdict import judge_job
 from ddprepro.check.record.control_flow import read_control_flow
 from ddprepro.check.record.rank_discovery import LocalRanks, find_ranks
 from ddprepro.check.record.tcp_connections import TcpConnection, read_connections
 from ddprepro.errors import UsageError
 from ddprepro.evidence.model import RankState, Stall
-from ddprepro.evidence.rank_states import IN_DATALOADER, is_waiting, rank_state_from_stack
+from ddprepro.evidence.rank_states import IN_DATALOADER, rank_state_from_stack
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.masking import Masker
 from ddprepro.probe.protocol import Progress
-from ddprepro.text import format_ranks, one_line
+from ddprepro.text import one_line
 
 _WATCH_SECONDS = 5.0
 _MAX_WATCH_SECONDS_ON_GPU = 20.0  # The work of a GPU cannot be seen, so the watch must be longer than a step.
@@ -125,7 +126,7 @@ def _with_worker_stacks(states: list[RankState], watched_ranks: list[_WatchedRan
     return [replace(state, workers=stacks.get(state.rank, [])) for state in states]
 
 
-def _judge(
+def _fill_in_node(
     node: Node, ranks: LocalRanks, watched_ranks: list[_WatchedRank], seconds: float, is_transferring: bool
 ) -> None:
     """Add the ranks' states to the node, with a stall if no rank made progress."""
@@ -145,32 +146,12 @@ def _judge(
             "The real rank numbers are unknown, and ranks on other nodes were not checked. "
             f"The ranks shown are numbered in the order in which they started (processes {pids})."
         )
-    waiting = [state.rank for state in node.waits if is_waiting(state) or state.waits_for_device]
-    blocked = [rank for rank in waiting if activities[rank] is Activity.IDLE]
-    counts_as_progress = {Activity.WORKING} if blocked else {Activity.WORKING, Activity.WAKING}
-    active = [rank for rank, activity in activities.items() if activity in counts_as_progress]
-    unknown = [rank for rank, activity in activities.items() if activity is Activity.UNKNOWN]
-    if is_transferring or (active and not blocked) or not node.waits:
-        return
-    if active:
-        node.remarks.append(
-            f"While {format_ranks(active)} kept working, {format_ranks(blocked)} waited the whole time. "
-            "ddprepro cannot tell whether that work will finish."
-        )
-    elif unknown:
-        node.undecided_ranks.extend(unknown)
-        node.remarks.append(
-            f"For {seconds:.0f} s, {format_ranks(unknown)} stayed in one line of a loop, and may have waited for a GPU "
-            "there once or in every iteration. The loop has no counter that is a local variable of a function. "
-            "To find out, "
-            "see whether the job's log still grows, or run the job under ddprepro check."
-        )
-    else:
-        node.stalls.append(Stall(_with_worker_stacks(node.waits, watched_ranks), seconds, is_long=True))
-        node.remarks.append(
-            f"The job was watched for only {seconds:.0f} s, so a slow operation, such as saving a checkpoint, "
-            "also looks like a hang. Run attach again to see whether the job has continued."
-        )
+    if node.waits and not is_transferring:
+        verdict = judge_job(node.waits, activities, seconds)
+        node.remarks.extend(filter(None, [verdict.remark]))
+        node.undecided_ranks.extend(verdict.undecided_ranks)
+        if verdict.has_stalled:
+            node.stalls.append(Stall(_with_worker_stacks(node.waits, watched_ranks), seconds, is_long=True))
 
 
 def _observe_job(process: psutil.Process, masker: Masker) -> Node:
@@ -187,7 +168,7 @@ def _observe_job(process: psutil.Process, masker: Masker) -> Node:
     while True:
         is_transferring = _take_snapshots(ranks, watched_ranks)
         node, seconds = Node("attached", socket.gethostname(), command), time.monotonic() - started_at
-        _judge(node, ranks, watched_ranks, seconds, is_transferring)
+        _fill_in_node(node, ranks, watched_ranks, seconds, is_transferring)
         if not node.waits:
             reason = node.remarks[0] if node.remarks else "The job has exited."
             raise UsageError(f"no rank of process {process.pid} could be read. {reason}")

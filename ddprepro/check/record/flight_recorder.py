@@ -14,18 +14,17 @@ from ddprepro.check.record.control_flow import read_control_flow
 from ddprepro.check.record.flight_recorder_file import DEFAULT_GROUP, BadDump, Dump, DumpEntry, read_dump
 from ddprepro.check.record.flight_recorder_progress import (
     collective_name,
+    describe_groups,
     direction_and_peer,
-    last_issued_by_status,
     merge_coalesced,
     omits_unfinished_calls,
-    overdue_groups,
 )
 from ddprepro.check.record.py_spy import frame_with_source
 from ddprepro.evidence import collectives
 from ddprepro.evidence.collectives import CollectiveArguments, CollectiveLog, CollectiveRow, CollectiveTable
 from ddprepro.evidence.events import validate_as
 from ddprepro.evidence.rank_states import user_frames
-from ddprepro.evidence.unfinished_calls import DumpedGroup, DumpedRank, UnfinishedCall
+from ddprepro.evidence.unfinished_calls import DumpedRank, UnfinishedCall
 from ddprepro.probe.collective_names import SIZED_BY_OUTPUTS
 from ddprepro.probe.library_frames import enclosing_torch_call
 from ddprepro.text import one_line
@@ -71,11 +70,6 @@ def _collective_arguments(entry: DumpEntry) -> CollectiveArguments:
     return CollectiveArguments(operation, dtype, str(shapes[0][:8]), item_bytes * numel)
 
 
-def _description(dump: Dump, group_name: str) -> str:
-    description = dump.pg_config[group_name].desc if group_name in dump.pg_config else ""
-    return "" if description in ("undefined", "default_pg") else one_line(description, 64)
-
-
 def _first_unfinished(entries: dict[int, DumpEntry], is_old_gloo: bool) -> int:
     """Return the number of the first collective that may not have completed, or 0 if all have.
 
@@ -109,6 +103,7 @@ class DumpReader:
 
     def __init__(self, base: Path) -> None:
         self.remarks: list[str] = []  # sentences about what could not be checked
+        self.has_calls = False  # True if any dump shows that its rank has made a call
         self._base = base
         self._table = CollectiveTable()
         self._site_indices: dict[tuple[Any, ...], int] = {}
@@ -134,7 +129,9 @@ class DumpReader:
             self.remarks.append(f"ddprepro could not use the dump {one_line(path)}: {error}.")
             return
         self._paths_by_rank[rank] = one_line(path)
-        if not (dump.entries or dump.pg_status):
+        if dump.entries or any(status.last_enqueued_collective > 0 for status in dump.pg_status.values()):
+            self.has_calls = True
+        else:
             self.remarks.append(_EMPTY_DUMP)
         highest_rank = max([rank, *(member for group in dump.pg_config for member in dump.members(group))])
         self._world_size = max(self._world_size, highest_rank + 1)
@@ -174,40 +171,36 @@ class DumpReader:
             self.remarks.append(_UNNAMED_GROUPS)
         is_old_gloo = all("gloo" in entry.profiling_name and entry.state != "completed" for entry in entries)
         has_first_entry = bool(entries) and entries[0].record_id == 0
-        logs, last_issued = [], last_issued_by_status(dump)
-        unfinished_numbers: dict[int, int] = {}  # by the id of the entry
-        for name, in_group in entries_by_group.items():
-            by_number = _collectives_by_number(in_group, has_first_entry, is_old_gloo)
-            rows = collectives.pack_rows(self._row(number, entry) for number, entry in by_number.items())
-            group = (
-                (_DEFAULT_GROUP_NAME, [])
-                if name == DEFAULT_GROUP
-                else (f"torch's {one_line(name, 64)}", dump.members(name))
-            )
-            first = _first_unfinished(by_number, is_old_gloo)
-            logs.append(CollectiveLog(0, "", rank, 0, *group, rows, first))
-            unfinished_numbers |= {id(entry): number for number, entry in by_number.items() if 0 < first <= number}
-            if in_group:  # Under NCCL, a send or a receive has the number of the collective before it.
-                last_issued[name] = max(by_number, default=0) if is_old_gloo else in_group[-1].collective_seq_id
+        numbered = {
+            name: _collectives_by_number(in_group, has_first_entry, is_old_gloo)
+            for name, in_group in entries_by_group.items()
+        }
+        logs = [self._log(rank, dump, name, by_number, is_old_gloo) for name, by_number in numbered.items()]
+        numbers = {id(entry): number for by_number in numbered.values() for number, entry in by_number.items()}
         # An older gloo also retires a call that has timed out, but then the rank makes no later one.
         candidates = [entry for entry in entries if not (is_old_gloo and entry.retired and entry is not entries[-1])]
-        calls = [self._unfinished_call(dump, entry, unfinished_numbers.get(id(entry))) for entry in candidates]
-        overdue = overdue_groups(entries)
-        groups = {
-            name: DumpedGroup(
-                _description(dump, name),
-                dump.members(name),
-                last_issued.get(name, 0),
-                bool(entries_by_group.get(name)),
-                name in overdue,
-            )
-            for name in {*dump.pg_config, *entries_by_group}
+        calls = [self._unfinished_call(dump, entry, numbers.get(id(entry))) for entry in candidates]
+        # Under NCCL, a send or a receive has the number of the collective before it.
+        last_listed = {
+            name: max(numbered[name], default=0) if is_old_gloo else in_group[-1].collective_seq_id
+            for name, in_group in entries_by_group.items()
+            if in_group
         }
         self._table.logs.extend(logs)
-        self._dumped_ranks.append(DumpedRank(rank, list(filter(None, calls)), groups))
+        self._dumped_ranks.append(
+            DumpedRank(rank, list(filter(None, calls)), describe_groups(dump, entries, last_listed))
+        )
+
+    def _log(
+        self, rank: int, dump: Dump, name: str, by_number: dict[int, DumpEntry], is_old_gloo: bool
+    ) -> CollectiveLog:
+        rows = collectives.pack_rows(self._row(number, entry) for number, entry in by_number.items())
+        is_default = name == DEFAULT_GROUP
+        group = (_DEFAULT_GROUP_NAME, []) if is_default else (f"torch's {one_line(name, 64)}", dump.members(name))
+        return CollectiveLog(0, "", rank, 0, *group, rows, _first_unfinished(by_number, is_old_gloo))
 
     def _unfinished_call(self, dump: Dump, entry: DumpEntry, number: int | None) -> UnfinishedCall | None:
-        """Describe an entry that had not completed. `number` is given if it is such a collective."""
+        """Describe an entry, or return None if it had completed. `number` is given if it is a collective."""
         if entry.state == "completed":
             return None
         transfer = direction_and_peer(entry, dump.members(entry.group_name)) if entry.is_p2p else None

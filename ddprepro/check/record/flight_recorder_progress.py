@@ -9,7 +9,9 @@ from itertools import pairwise
 
 from ddprepro.check.grouping import group_by
 from ddprepro.check.record.flight_recorder_file import DEFAULT_GROUP, Dump, DumpEntry
+from ddprepro.evidence.unfinished_calls import DumpedGroup
 from ddprepro.probe.collective_names import canonical_collective_name
+from ddprepro.text import one_line
 
 _MIN_EARLIER_USES = 2
 _SEND_OR_RECV = re.compile(r"(send|recv)\w* \d{1,6}(?:->|<-)(\d{1,6})")
@@ -61,7 +63,7 @@ def merge_coalesced(dump: Dump) -> list[DumpEntry]:
     ]
 
 
-def overdue_groups(entries: list[DumpEntry]) -> set[str]:
+def _overdue_groups(entries: list[DumpEntry]) -> set[str]:
     """Return the groups for which the calls since the rank last used them are unlike those between any earlier uses."""
     calls = [(entry.group_name, entry.operation) for entry in entries]
     overdue = set()
@@ -100,10 +102,16 @@ def _group_ids(dump: Dump) -> dict[str, int]:
     return paired | known if all(paired.get(name, pg_id) == pg_id for name, pg_id in known.items()) else known
 
 
-def last_issued_by_status(dump: Dump) -> dict[str, int]:
-    """Return the number of the latest call in each process group whose status the dump has, by the group's name."""
-    statuses = {name: dump.pg_status.get(pg_id) for name, pg_id in _group_ids(dump).items()}
-    return {name: max(0, status.last_enqueued_collective) for name, status in statuses.items() if status}
+def describe_groups(dump: Dump, entries: list[DumpEntry], last_listed: dict[str, int]) -> dict[str, DumpedGroup]:
+    """Return the rank's process groups by name. `last_listed` has the latest collective of those that have entries."""
+    ids, overdue, groups = _group_ids(dump), _overdue_groups(entries), {}
+    for name in {DEFAULT_GROUP, *dump.pg_config, *last_listed}:
+        status = dump.pg_status.get(ids.get(name, -1))
+        last_issued = last_listed.get(name, max(0, status.last_enqueued_collective) if status else 0)
+        description = one_line(dump.pg_config[name].desc, 64) if name in dump.pg_config else ""
+        description = "" if description in ("undefined", "default_pg") else description
+        groups[name] = DumpedGroup(description, dump.members(name), last_issued, name in last_listed, name in overdue)
+    return groups
 
 
 def omits_unfinished_calls(dump: Dump) -> bool:
