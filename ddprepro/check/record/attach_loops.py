@@ -13,7 +13,10 @@ from ddprepro.probe.library_frames import is_library_file, is_standard_library_f
 
 
 def _assigned_names(loop: ast.AST) -> set[str]:
-    return {node.id for node in ast.walk(loop) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    """Return the names that a loop assigns, apart from those that only a loop inside it does."""
+    inner_loops = [node for node in ast.walk(loop) if isinstance(node, ast.For | ast.While) and node is not loop]
+    own_nodes = set(ast.walk(loop)).difference(*map(ast.walk, inner_loops))
+    return {node.id for node in own_nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
 
 
 def _calls_backward(loop: ast.AST) -> bool:

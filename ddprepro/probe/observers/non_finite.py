@@ -18,7 +18,7 @@ from .. import device_reads, stack_frames, training_events
 from ..checksums import float_bits, has_data, is_readable, local_shard
 from ..event_log import log_measurement
 from ..probe_state import probe_state
-from ..protocol import Frame, NonFinite, NonFiniteParameter
+from ..protocol import Frame, ModelId, NonFinite, NonFiniteParameter
 from ..safe_introspection import optimizer_parameters
 from . import step_counters
 from .data.sample_hashing import batch_parts
@@ -43,18 +43,30 @@ class _Sum(NamedTuple):
     model: TrainedModel | None = None  # set only for a parameter
 
 
+class _CheckedStep(NamedTuple):
+    """The latest checked step. It is kept without its model, which the job may free before the sums are read."""
+
+    model_id: ModelId
+    model_steps: int
+    process_steps: int
+
+    def to_model_step(self, process_step: int) -> int:
+        """Scale the process's count of steps to this model's, since there may be several models."""
+        return self.model_steps - (self.process_steps - process_step) * self.model_steps // self.process_steps
+
+
 class _State:
     is_checking_gradients = False  # A checked step follows this backward pass.
     uses_accelerator = True  # as of the latest checked step
     backward_at: Frame | None = None
-    last_checked: TrainedModel | None = None
+    last_checked: _CheckedStep | None = None
     events = 0
 
 
 state = probe_state.section(_State)
 _buffers: dict[Any, Any] = probe_state.container(dict)  # by device; a sum in a backward pass then allocates nothing
 _pending: dict[_Sum, int] = probe_state.container(dict)  # the index of each sum in its device's buffer
-_finite_parameters: set[tuple[TrainedModel, str]] = probe_state.container(set)
+_finite_parameter: ObjectMap[str] = ObjectMap()  # by model, the name of the parameter whose latest sum was finite
 _smallest_parameter: ObjectMap[tuple[int, str]] = ObjectMap()  # the id and the name, by model
 _first_step_time: ObjectMap[float] = ObjectMap()  # by model
 
@@ -122,19 +134,19 @@ def _after_every_step(model: TrainedModel, optimizer: Any) -> None:
             _add_sum(name, stack_frames.user_frame(), parameter, model)
 
 
-def _report(model: TrainedModel, steps_taken: int, sums: dict[_Sum, int], bits: dict[Any, list[int]]) -> None:
+def _report(checked: _CheckedStep, sums: dict[_Sum, int], bits: dict[Any, list[int]]) -> None:
     events: dict[str, NonFinite | NonFiniteParameter] = {}
     for entry, index in sums.items():
         is_finite = math.isfinite(struct.unpack("f", struct.pack("i", bits[entry.device][index]))[0])
-        if entry.model and is_finite:
-            _finite_parameters.add((entry.model, entry.what))
-        elif entry.model and (entry.model, entry.what) in _finite_parameters:  # A mask may be infinite from the start.
-            _finite_parameters.remove((entry.model, entry.what))
-            events[f".{entry.what}"] = NonFiniteParameter(entry.model.model_id, entry.step, entry.what, entry.position)
-        elif not (entry.model or is_finite):
-            # The process's count of steps is scaled to this model's, since there may be several.
-            step = model.steps - (steps_taken - entry.step) * model.steps // steps_taken
-            events.setdefault(entry.what, NonFinite(model.model_id, step, entry.what, entry.position))
+        if entry.model:  # A mask may be infinite from the start, so only a change counts.
+            was_finite = _finite_parameter.replace(entry.model, entry.what if is_finite else "") == entry.what
+            if was_finite and not is_finite:
+                events[f".{entry.what}"] = NonFiniteParameter(
+                    entry.model.model_id, entry.step, entry.what, entry.position
+                )
+        elif not is_finite:
+            step = checked.to_model_step(entry.step)
+            events.setdefault(entry.what, NonFinite(checked.model_id, step, entry.what, entry.position))
     for event in list(events.values())[: _MAX_EVENTS - state.events]:
         state.events += 1
         log_measurement(event)
@@ -144,7 +156,7 @@ def _request_sums() -> None:
     if not (_pending and state.last_checked):
         return
     devices = list({entry.device for entry in _pending})
-    report = functools.partial(_report, state.last_checked, training_events.state.steps, dict(_pending))
+    report = functools.partial(_report, state.last_checked, dict(_pending))
     used = [float_bits(_buffers[device][: len(_pending)]) for device in devices]
     deferred_reads.request(__name__, used, lambda values: report(dict(zip(devices, values))))
     _pending.clear()
@@ -153,7 +165,7 @@ def _request_sums() -> None:
 def _after_checked_step(model: TrainedModel, _: Any) -> None:
     state.is_checking_gradients = False
     state.uses_accelerator = bool(device_reads.accelerators_in_use())
-    state.last_checked = model
+    state.last_checked = _CheckedStep(model.model_id, model.steps, training_events.state.steps)
     seconds = time.monotonic() - _first_step_time.setdefault(model, time.monotonic())
     if model.steps >= _STEPS_WITH_EVERY_LOSS and seconds < model.steps * _SHORT_STEP_SECONDS:
         step_counters.before_backward.remove(_before_backward)
