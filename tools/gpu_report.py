@@ -111,9 +111,9 @@ def run_tasks(tasks: list[Task], folder: Path, jobs: int, seconds: float) -> lis
             except (UsageError, OSError) as error:
                 print(f"error   {task.name}: {error}; see {own_folder}", flush=True)
                 return False
-            result.write_text(f"{'passed' if has_passed else 'failed'}  {task.name}: {answer}\n")
+            result.write_text(f"{'done  ' if has_passed else 'failed'}  {task.name}: {answer}\n")
             print(result.read_text(), end="", flush=True)
-        return result.read_text().startswith("passed")
+        return not result.read_text().startswith("failed")
 
     with ThreadPoolExecutor(jobs) as pool:
         return list(pool.map(run, tasks))
@@ -136,7 +136,10 @@ def main() -> int:
     tasks = [task for task in plan_tasks(interpreter, cases, options) if re.search(arguments.only, task.name)]
     jobs = 1 if interpreter.exclusive_gpus else max(1, arguments.jobs)
     results = run_tasks(tasks, folder, jobs, 60 * arguments.minutes)
-    print(f"{results.count(True)} passed, {results.count(False)} failed, and {results.count(None)} are left to run.")
+    print(
+        f"{results.count(True)} ended without a failure, {results.count(False)} failed, "
+        f"and {results.count(None)} are left to run."
+    )
     print(f"The results are in docs/, and the logs are in {folder}.")
     print("Run this again to continue." if None in results else "To measure again, delete that folder.")
     return int(False in results)
