@@ -96,3 +96,16 @@ for step in range(10**6):
     with running([*FORKED, job(tmp_path, source)], 2, cwd=tmp_path) as (launcher, _):
         report = api.attach(launcher.pid)
     assert (report.is_stuck, [finding.suspect_ranks for finding in report.findings]) == (bool(suspects), suspects)
+
+
+@needs_stand_in
+def test_a_loop_that_is_always_inside_backward_is_not_stuck(tmp_path):
+    loop = """\
+weight = torch.ones(1, requires_grad=True)
+weight.register_hook(lambda _: busy.item() and None)
+ready()
+for step in range(10**6):
+    weight.sum().backward()
+"""
+    with running([*FORKED, job(tmp_path, JOIN_ON_STAND_IN + LOOKS_LIKE_CUDA + loop)], 2, cwd=tmp_path) as (launcher, _):
+        assert api.attach(launcher.pid).is_stuck is False

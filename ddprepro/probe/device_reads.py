@@ -8,9 +8,17 @@ from itertools import chain, islice
 from typing import Any
 
 from . import patch_table
+from .probe_state import probe_state
 
 _BUILT_IN_ACCELERATORS = ("torch.cuda", "torch.xpu", "torch.mtia")
 _POLL_SECONDS = 0.01
+
+
+class _State:
+    is_in_backward = False  # It is set only after the callbacks that come before a backward pass.
+
+
+state = probe_state.section(_State)
 
 
 def accelerators_in_use() -> dict[str, Any]:
@@ -23,6 +31,14 @@ def accelerators_in_use() -> dict[str, Any]:
 def is_capturing() -> bool:
     """Return True during the capture of a CUDA graph. A read would break it, and other work would become part of it."""
     return any(getattr(module, "is_current_stream_capturing", bool)() for module in accelerators_in_use().values())
+
+
+def may_keep_new_tensors() -> bool:
+    """Return False during the capture of a CUDA graph, and during a backward pass if an accelerator is in use.
+
+    The memory could then come from the pool of a compiled graph, and torch.compile raises an error if it stays in use.
+    """
+    return not (is_capturing() or (state.is_in_backward and accelerators_in_use()))
 
 
 def wait_until_idle(devices: set[Any], seconds: float) -> bool:

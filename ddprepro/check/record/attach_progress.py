@@ -15,7 +15,7 @@ from ddprepro.check.record.py_spy import Snapshot, is_in_device_wait
 from ddprepro.check.record.rank_discovery import backend_threads, thread_names
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import IN_DATALOADER, is_waiting, user_frames
-from ddprepro.probe.library_frames import AUTOGRAD_FILES, AUTOGRAD_THREAD_NAME, is_library_file
+from ddprepro.probe.library_frames import AUTOGRAD_THREAD_NAME, is_library_file
 from ddprepro.probe.protocol import Frame
 
 _MIN_MAIN_CPU_FRACTION = 0.03  # A thread that only polls uses less of a core, and a rank on a busy node gets more.
@@ -100,12 +100,12 @@ def _classify_in_one_line(
     """Classify a rank that uses a GPU, and that was in the same line of the user's code in every snapshot."""
     if state.inside or not (increase.main_cpu_seconds or increase.main_wakeups):
         return Activity.IDLE
-    stack = most_common_stack([snapshot.stack for snapshot in snapshots])
-    usual = next(snapshot for snapshot in snapshots if snapshot.stack == stack)
-    if increase.autograd_wakeups and not any(frame.file.endswith(AUTOGRAD_FILES) for frame in stack):
+    if increase.autograd_wakeups:  # The main thread has run too, so this is not a hook that polls in one backward pass.
         return Activity.WORKING
     if have_variables_changed(snapshots):
         return Activity.WORKING if state.waits_for_device or state.call else Activity.WAKING
+    stack = most_common_stack([snapshot.stack for snapshot in snapshots])
+    usual = next(snapshot for snapshot in snapshots if snapshot.stack == stack)
     counts_backward_passes = bool(_autograd_threads(state.pid))
     return Activity.IDLE if would_show_an_iteration(usual, base, counts_backward_passes) else Activity.UNKNOWN
 

@@ -76,7 +76,7 @@ def _add_sum(what: str, position: Frame | None, tensor: Any, model: TrainedModel
     if not (is_readable(values) and values.is_floating_point()) or len(_pending) >= _MAX_PENDING_SUMS:
         return
     if values.device not in _buffers:
-        if values.device.type != "cpu" and not step_counters.may_keep_new_tensors():
+        if values.device.type != "cpu" and not device_reads.may_keep_new_tensors():
             return
         _buffers[values.device] = torch.zeros(_MAX_PENDING_SUMS, dtype=torch.float32, device=values.device)
     entry = _Sum(values.device, what, (model or training_events.state).steps + 1, position, model)

@@ -26,7 +26,6 @@ class _State:
         self.collectives = self.collectives_before_backward = 0
         self.backward_depth = 0  # Reentrant checkpointing nests backward passes.
         self.backward_caller: FrameType | None = None  # On a GPU, backward runs in a thread without the user's frames.
-        self.is_in_autograd = False  # It is set only after the callbacks that come before a backward pass.
         self.pending_batch: LoaderEpoch | None = None  # the source of a batch that no backward pass has followed yet
         self.training_epoch: LoaderEpoch | None = None
         self.has_pending_forward = self.in_forward = False
@@ -43,14 +42,6 @@ state = probe_state.section(_State)
 on_change: Callbacks[Callable[[], None]] = Callbacks()
 before_backward: Callbacks[Callable[[Any], None]] = Callbacks()  # given the loss, or a sequence of tensors
 after_backward: Callbacks[Callable[[], None]] = Callbacks()  # These callbacks must not use a tensor.
-
-
-def may_keep_new_tensors() -> bool:
-    """Return False during the capture of a CUDA graph, and during a backward pass if an accelerator is in use.
-
-    The memory could then come from the pool of a compiled graph, and torch.compile raises an error if it stays in use.
-    """
-    return not (device_reads.is_capturing() or (state.is_in_autograd and device_reads.accelerators_in_use()))
 
 
 def _drop_pending_forward() -> None:
@@ -125,7 +116,7 @@ def _before_backward(tensors: Any = None, *_: Any, **__: Any) -> None:
     state.has_pending_forward = False
     state.backward_caller = stack_frames.caller_frame()
     before_backward.notify(tensors)
-    state.is_in_autograd = True
+    device_reads.state.is_in_backward = True
     state.collectives_before_backward = state.collectives
 
 
@@ -133,7 +124,8 @@ def _end_backward(counter_if_unreduced: int) -> None:
     state.backward_depth -= 1
     if state.backward_depth:
         return
-    caller, state.backward_caller, state.is_in_autograd = state.backward_caller, None, False
+    caller, state.backward_caller = state.backward_caller, None
+    device_reads.state.is_in_backward = False
     if after_backward.functions:
         after_backward.notify()
     if state.collectives != state.collectives_before_backward:

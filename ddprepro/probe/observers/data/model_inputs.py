@@ -6,11 +6,10 @@ import functools
 from collections import Counter, defaultdict
 from typing import Any
 
-from ... import stack_frames
+from ... import device_reads, stack_frames
 from ...event_log import log_measurement
 from ...probe_state import probe_state
 from ...protocol import ModelInputs
-from .. import step_counters
 from ..training import checked_steps, ddp_forward, deferred_reads
 from ..training.trained_models import TrainedModel
 from . import dataloader_epochs
@@ -40,7 +39,7 @@ def _on_inputs(model: TrainedModel, arguments: Any) -> None:
     inputs = _inputs.get(model) or _inputs.setdefault(model, _Inputs())
     if model.steps < checked_steps.EARLY_STEPS:
         inputs.numel += largest_numel(arguments)
-    if inputs.rows_left > 0 and step_counters.may_keep_new_tensors():  # Checkpointing repeats a forward pass.
+    if inputs.rows_left > 0 and device_reads.may_keep_new_tensors():  # Checkpointing repeats a forward pass.
         excerpt = BatchExcerpt(arguments)
         inputs.by_step[model.steps].append(excerpt)
         inputs.rows_left -= max(1, excerpt.count)

@@ -14,7 +14,6 @@ from ...patching import is_torch_at_least
 from ...probe_state import probe_state
 from ...protocol import BufferOverwritten, Frame
 from ...safe_introspection import direct_buffers, is_instance, named_modules, wrapped_module
-from .. import step_counters
 from ..training import ddp_forward, deferred_reads
 
 # gloo's thread holds a view of a single buffer for a moment after its broadcast. That looks like a graph's reference.
@@ -52,7 +51,7 @@ def _before_broadcast(ddp: Any) -> None:
     _buffers.clear()
     is_repeat = id(ddp) in _ddps_with_forward
     _ddps_with_forward.add(id(ddp))
-    if not step_counters.may_keep_new_tensors():
+    if not device_reads.may_keep_new_tensors():
         return
     norm_class = patch_table.NORM_BASE.get()
     for prefix, module in named_modules(wrapped_module(ddp)):
