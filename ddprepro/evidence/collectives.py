@@ -178,6 +178,10 @@ class CollectiveHistory:
         numbers = self.numbers[bisect_left(self.numbers, first) : bisect_left(self.numbers, last + 1)]
         return list(filter(None, map(self.get, numbers)))
 
+    def has_called_from(self, site: CollectiveSite) -> bool:
+        """Return True if the log holds a collective from this place in the code."""
+        return any(self.table.sites[index].key == site.key for index in set(self.sites))
+
     @property
     def last_counters(self) -> StepCounters:
         """Return the rank's latest step counters, which may have changed after its last collective."""

@@ -140,7 +140,7 @@ def _is_extra(side: MismatchSide, peer: MismatchSide, number: int, stop: int) ->
         return False
     if not side.calls_later(theirs) or peer.calls_later(ours):
         return False
-    if ours.site.key not in {peer.history.table.sites[site].key for site in set(peer.history.sites)}:
+    if not peer.history.has_called_from(ours.site):
         return True
     pairs = zip(side.history.between(number, stop - 1), peer.history.between(number, stop - 1), strict=False)
     return all(left.identity != right.identity for left, right in pairs)

@@ -202,9 +202,8 @@ def _dumps_show_a_skip(recording: Recording, mismatch: Mismatch, behind: Mismatc
     idle = {rank for blocker in find_blockers(recording).of_kind("not_issued") for rank in blocker.ranks}
     if not (idle.issuperset(behind.ranks) and behind.history.numbers):
         return False
-    own_sites = {behind.history.table.sites[site].key for site in set(behind.history.sites)}
     sites = [side.collective.site for side in mismatch.sides if side.collective]
-    return any(site.surroundings.rank_tests and site.key not in own_sites for site in sites)
+    return any(site.surroundings.rank_tests and not behind.history.has_called_from(site) for site in sites)
 
 
 def _from_missing_collective(recording: Recording, mismatch: Mismatch, other_groups: list[Mismatch]) -> Desync | None:

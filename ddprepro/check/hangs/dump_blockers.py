@@ -13,14 +13,12 @@ _STOPPED_OR_SKIPPED = "Such a rank is busy or has stopped outside the collective
 _SAME_ORDER_FIX = "Every rank must make the calls of its process groups, and in the same order as the other ranks."
 _LOOK_AT_THE_GPU = (
     "Look for a CUDA error in the log of {ranks}, and for Xid errors in the host's `dmesg`. "
-    "If the same GPU fails again "
-    "with another rank on it, take it out of use."
+    "If the same GPU fails again with another rank on it, take it out of use."
 )
 _FIXES = {
     "not_issued": (
         "Read the end of the log of {ranks}, and check the host for lack of memory or a slow file system. "
-        "If the job is "
-        "still running, `ddprepro attach PID` on that host shows the line."
+        "If the job is still running, `ddprepro attach PID` on that host shows the line."
     ),
     "not_completed": _LOOK_AT_THE_GPU,
     "not_started": _LOOK_AT_THE_GPU,

@@ -14,7 +14,7 @@ _JSON_DUMP = re.compile(rb'\W{0,8}\{\s*"(version|entries|pg_\w+|\w+_version|nccl
 _JSON_DUMP_KEY = re.compile(rb'"(collective_seq_id|pg_config|nccl_comm_state)"\s*:')
 _PY_SPY_THREAD = re.compile(r"(?:^|[\r\n])[ \t]*Thread (\d+|0x[\dA-Fa-f]+) \((idle|active)")
 _MAX_STACK_CHUNKS = 512
-# Every torch that has a Flight Recorder reads these two names. Older ones record nothing unless both are set.
+# Both old and recent releases of torch read these two names. Older ones record nothing unless both are set.
 HOW_TO_TURN_ON_DUMPS = "Set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1 before the job starts."
 WHERE_DUMPS_ARE = (
     "At a timeout, torch writes a Flight Recorder dump of each rank, "
