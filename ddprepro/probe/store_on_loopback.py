@@ -18,6 +18,7 @@ from typing import Any, Iterator
 
 from .callbacks import call_safely
 from .hide_from_compile import traceable
+from .patching import is_torch_at_least
 from .protocol import LOOPBACK_VARIABLE
 
 _FIRST_PARAMETERS = ("host_name", "port", "world_size", "is_master")
@@ -71,6 +72,11 @@ def _filtering() -> Iterator[None]:
         call_safely(_filter_listening_sockets)
 
 
+def _refuses_sockets() -> bool:
+    """Return True if the constructor has a parameter for a socket, but its default backend, libuv, cannot use one."""
+    return is_torch_at_least("2.4") and not is_torch_at_least("2.8")
+
+
 def restrict(store_class: Any) -> None:
     """Replace the constructor of TCPStore with one that listens on loopback only."""
     original = store_class.__init__
@@ -83,7 +89,8 @@ def restrict(store_class: Any) -> None:
         guard: Any = contextlib.nullcontext()
         if os.environ.get(LOOPBACK_VARIABLE) and given.get("is_master"):
             has_own_socket = len(args) > 7 or given.get("master_listen_fd") is not None
-            can_replace = takes_a_socket and not has_own_socket and type(given.get("port")) is int
+            can_use_socket = takes_a_socket and not _refuses_sockets()
+            can_replace = can_use_socket and not has_own_socket and type(given.get("port")) is int
             listener = _listen_on_loopback(str(given.get("host_name")), given["port"]) if can_replace else None
             if listener:
                 port = listener.getsockname()[1]  # torch refuses port 0 together with a socket
