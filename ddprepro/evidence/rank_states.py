@@ -19,6 +19,7 @@ _MAX_SECONDS_LATE = 0.8
 _MAX_POSITIONS_SHOWN = 16
 # A wait in these is no deadlock: they return by themselves, or wait for processes that may not have started yet.
 _NOT_A_DEADLOCK = {"init_process_group", "monitored_barrier", "destroy_process_group"}
+_FUNCTIONAL_FILE = "torch/distributed/_functional_collectives.py"  # DTensor communicates through this module
 IN_DATALOADER = "DataLoader"  # the value of RankState.inside while the rank waits for a DataLoader worker
 
 
@@ -33,9 +34,12 @@ def _blocking_call(frames: list[Frame]) -> str | None:
         return None
     if innermost.endswith(AUTOGRAD_FILES):
         return "backward"
+    in_torch = list(takewhile(lambda frame: "/torch/" in f"/{frame.file}", reversed(frames)))
+    if any(frame.file.endswith(_FUNCTIONAL_FILE) and frame.function == "wait_tensor" for frame in in_torch):
+        return "wait"
     call = None
     if innermost.endswith((C10D_FILE, DDP_FILE, "torch/distributed/utils.py")):
-        for frame in takewhile(lambda frame: "/torch/" in f"/{frame.file}", reversed(frames)):
+        for frame in in_torch:
             call = distributed_call_of(frame.file, frame.function) or call
     return call
 
