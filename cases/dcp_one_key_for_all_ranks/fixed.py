@@ -27,12 +27,6 @@ def setup():
     return device
 
 
-def make_checkpoint(model, generator):
-    # FIX: give each rank's state its own key
-    key = f"generator_{dist.get_rank()}"
-    return {"model": get_model_state_dict(model), key: generator.get_state()}, key
-
-
 def train(device):
     torch.manual_seed(0)
     model = nn.Linear(4, 4).to(device)
@@ -44,12 +38,12 @@ def train(device):
         optimizer.zero_grad()
         nn.functional.mse_loss(model(inputs), targets).backward()
         optimizer.step()
-    checkpoint, _ = make_checkpoint(model, generator)
-    dcp.save(checkpoint, checkpoint_id=CHECKPOINT)
+    key = f"generator_{dist.get_rank()}"  # FIX: give each rank's state its own key
+    dcp.save({"model": get_model_state_dict(model), key: generator.get_state()}, checkpoint_id=CHECKPOINT)
     expected = torch.randn(2, 8, 4, generator=generator)  # the next batch if the job is not interrupted
 
     generator = torch.Generator()  # the job starts again
-    checkpoint, key = make_checkpoint(model, generator)
+    checkpoint = {"model": get_model_state_dict(model), key: generator.get_state()}
     dcp.load(checkpoint, checkpoint_id=CHECKPOINT)
     set_model_state_dict(model, checkpoint["model"])
     generator.set_state(checkpoint[key])

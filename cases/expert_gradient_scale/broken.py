@@ -10,7 +10,6 @@ import time
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.nn.functional import all_to_all_single
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -24,9 +23,18 @@ def setup():
     return device
 
 
-def exchange(tokens):
-    """Send tokens[i] to rank i, and return what each rank has sent to this one. The gradients are sent back."""
-    return all_to_all_single(torch.empty_like(tokens), tokens)
+class AllToAll(torch.autograd.Function):
+    """Sends tokens[i] to rank i, and returns what each rank has sent to this one. The gradients are sent back."""
+
+    @staticmethod
+    def forward(ctx, tokens):
+        received = tokens.new_empty(tokens.shape)
+        dist.all_to_all_single(received, tokens.contiguous())
+        return received
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return AllToAll.apply(gradient)
 
 
 def one_process_gradient(shared, experts, inputs, targets):
@@ -47,7 +55,7 @@ def train(device):
         # The routing is fixed: inputs[r, e] holds the 8 tokens that rank r sends to expert e.
         inputs, targets = torch.randn(2, world_size, world_size, 8, 4).to(device)
         optimizer.zero_grad()
-        outputs = exchange(expert(exchange(shared(inputs[rank]))))
+        outputs = AllToAll.apply(expert(AllToAll.apply(shared(inputs[rank]))))
         loss = nn.functional.mse_loss(outputs, targets[rank])
         loss.backward()  # FAULT: DDP averages the shared gradients over the ranks, but an expert's gradient is a sum
         if step == 0 and rank == 0:

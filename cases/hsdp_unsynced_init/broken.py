@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import fully_shard
 
 
 def setup():
@@ -29,8 +29,7 @@ def train(device):
     mesh = init_device_mesh(device.type, (replicas, world_size // replicas), mesh_dim_names=("replicate", "shard"))
     torch.manual_seed(rank)  # FAULT: each rank builds different weights, and fully_shard does not broadcast them
     model = nn.Linear(4, 4).to(device)
-    precision = MixedPrecisionPolicy(reduce_dtype=torch.float64)  # torch 2.7 cannot average float32 replicas with gloo
-    fully_shard(model, mesh=mesh, mp_policy=precision)
+    fully_shard(model, mesh=mesh)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(3):
         inputs, targets = torch.randn(2, 8, 4, device=device)
