@@ -26,9 +26,10 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" if number == 1 else f"{number} {noun}s"
 
 
-def join_with_limit(names: list[str], most: int = 6) -> str:
-    """Join the first names with commas, and count the rest, as in "a, b and 3 more"."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+def join_with_limit(names: list[str], most: int = 6, total: int = 0) -> str:
+    """Join the first names with commas, and count the rest, as in "a, b and 3 more". `total` counts a longer list."""
+    rest = (total or len(names)) - len(names[:most])
+    return ", ".join(names[:most]) + (f" and {rest} more" if rest else "")
 
 
 def format_ranks(ranks: Iterable[int]) -> str:

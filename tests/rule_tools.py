@@ -89,6 +89,7 @@ for inputs in data[rank::2].split(8):
 SHARDED = PRELUDE.replace(
     "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(4, 1))", "fully_shard(torch.nn.Linear(4, 2))"
 ).replace("dist.init", "from torch.distributed.fsdp import fully_shard\ndist.init")
+SHARDED_JOB = (JOBS / "sharded.py").read_text()
 
 
 @functools.cache
@@ -105,6 +106,7 @@ def needs_torch(oldest, reason):
 needs_cpu_autocast = needs_torch("2.4", "attention with a mask does not run under autocast on the CPU")
 needs_stand_in = needs_torch("2.16", "the stand-in device has not been tried")
 needs_fsdp2 = needs_torch("2.6", "fully_shard is not public")
+needs_meshes = needs_torch("2.11", "jobs/sharded.py has not been tried")
 
 
 def at(line, file="train.py"):
@@ -252,10 +254,10 @@ def broken(case):
     return (ROOT / "cases" / case / "broken.py").read_text()
 
 
-def report_on(folder, source, ranks=True, **options):
+def report_on(folder, source, ranks=True, arguments=(), **options):
     """Run a real job under `check`, and return its report. Assert that its recording gives the same report."""
     (folder / "train.py").write_text(source)
-    command = [JOB_PYTHON, *([JOBS / "forked.py"] if ranks else []), "train.py"]
+    command = [JOB_PYTHON, *([JOBS / "forked.py"] if ranks else []), "train.py", *arguments]
     report = api.check(command, cwd=folder, record=folder / "recording", **{"timeout": 300} | options)
     assert internal_errors(report.not_checked) == []
     (folder / "train.py").unlink()
@@ -275,6 +277,19 @@ def run_and_get_advice(folder, source):
     report = report_on(folder, source)
     assert (report.findings, len(report.advice)) == ([], 1), (report.advice, report.stderr)
     return report.advice[0]
+
+
+def sharded_report(folder, ranks, *variants):
+    """Run jobs/sharded.py under `check`, as train.py."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FORKED_RANKS", str(ranks))
+        return report_on(folder, SHARDED_JOB, arguments=variants)
+
+
+def sharded_finding(folder, ranks, variant):
+    report = sharded_report(folder, ranks, variant)
+    assert (len(report.findings), report.advice) == (1, []), (report.findings, report.stderr)
+    return report.findings[0]
 
 
 def line_of(text, source):

@@ -65,7 +65,9 @@ def test_an_error_from_the_probe_is_not_the_user_s_finding(ddprepro, tmp_path, s
 def test_parameters_that_fsdp_has_freed_are_not_read(tmp_path):
     source = SHARDED.replace("optimizer = ", "model(data)\noptimizer = ") + "for _ in range(3): step(data[rank::2])"
     report = report_on(tmp_path, source)
-    assert (report.findings, report.returncode) == ([], 0), report.stderr
+    assert ([finding.case for finding in report.findings], report.returncode) == (["fsdp_stale_optimizer"], 0), (
+        report.stderr
+    )
     assert any("storage is freed" in line for line in report.not_checked)
 
 

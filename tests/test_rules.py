@@ -124,7 +124,9 @@ def test_strict_fails_until_each_rule_that_could_not_run_is_ignored(ddprepro):
     unchecked = json.loads(strict.stdout)["unchecked_rules"]
     assert (strict.returncode, ", ".join(unchecked) in strict.stderr) == (1, True)
     assert unchecked == [
-        rule.id for rule in all_rules() if required_evidence.PROCESS_GROUP in rule.needs.with_prerequisites()
+        rule.id
+        for rule in all_rules()
+        if required_evidence.PROCESS_GROUP in rule.needs.with_prerequisites() and rule.needs.applies(recording())
     ]
     assert ddprepro("check", "--strict", *(f"--ignore={name}" for name in unchecked), *command).returncode == 0
 

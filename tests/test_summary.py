@@ -21,12 +21,20 @@ from ddprepro.cli.screens.check import show_report, verdict
 from ddprepro.evidence.model import Stall
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.probe.error_topics import Topic
-from ddprepro.probe.protocol import NotChecked, ProbeError, ProcessGroupInitialized, RngStates
+from ddprepro.probe.protocol import (
+    DistributedLoad,
+    NotChecked,
+    OptimizerStepped,
+    PipelineStageCreated,
+    ProbeError,
+    ProcessGroupInitialized,
+    RngStates,
+)
 
 pytestmark = pytest.mark.quick
 
 RECORDINGS = ROOT / "tests" / "stored" / "1" / "recordings"
-LABELS = {rule.checks for rule in all_rules()} - {""}
+LABELS = {rule.checks for rule in all_rules() if rule.needs.applies(recording())} - {""}
 MISSING = required_evidence.RequiredEvidence("nothing", missing_reason=lambda _: "The data is missing.")
 PROBLEM = RuleResult("Something is wrong.", "train.py:1")
 
@@ -129,7 +137,14 @@ def test_an_ignored_rule_is_shown_and_its_finding_keeps_its_check_from_passing(r
 @pytest.mark.parametrize("topic", sorted({topic for rule in all_rules() for topic in rule.needs.topics}))
 def test_no_check_passes_if_the_probe_cannot_record_a_topic_that_it_needs(topic):
     error = ProbeError(topic.value, "torch 2.17.0 has no torch.x.y")
-    report = analyse(recording(*weights({"w": [1.0]}, {"w": [1.0]}), (0, error)), catalog())
+    features = (
+        OptimizerStepped(observes_modules=True),
+        PipelineStageCreated(0, 2, [0, 1]),
+        DistributedLoad([], {}, None),
+    )
+    report = analyse(
+        recording(*weights({"w": [1.0]}, {"w": [1.0]}), *((0, each) for each in (*features, error))), catalog()
+    )
     for real_rule in all_rules():
         if real_rule.checks and any(topic in evidence.topics for evidence in real_rule.needs.with_prerequisites()):
             assert statuses(report, real_rule.checks) == {"not checked"}

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from ddprepro.catalog.selection import CatalogItem, command_line_name
+from ddprepro.check.compare_command import compare_command
 from ddprepro.check.first_failure import probe_error, recovered_from
 from ddprepro.check.hangs.final_stall import find_final_stall
 from ddprepro.check.report import CheckReport, CheckStatus, Finding, TableRow
@@ -132,7 +133,7 @@ def analyse(
 ) -> CheckReport:
     """Apply the rules (by default, all of them) to a recording. `ignored` has the ids of the rules to silence."""
     rules = all_rules() if rules is None else rules
-    runs = [_run_rule(rule, recording, catalog, rules) for rule in rules]
+    runs = [_run_rule(rule, recording, catalog, rules) for rule in rules if rule.needs.applies(recording)]
     enabled = [run for run in runs if run.rule.id not in ignored]
     findings, advice = (_findings(enabled, runs, status) for status in ("failed", "advice"))
     named_cases = {finding.case for finding in findings + advice}
@@ -140,7 +141,7 @@ def analyse(
     is_unfinished = node.ending in ("interrupted", "cut_off", "attached") and not recording.deadlock
     has_hang = any(run.rule.kind == "hang" and not result.is_advice for run in enabled for result, _ in run.results)
     checked, reasons = coverage_without_probe(recording)
-    reasons = list(dict.fromkeys(reasons + _reasons_not_checked(enabled, recording, rules)))
+    reasons = list(dict.fromkeys(reasons + _reasons_not_checked(enabled, recording, [run.rule for run in runs])))
     ran = _checks_that_ran(enabled)
     return CheckReport(
         findings=findings,
@@ -161,5 +162,6 @@ def analyse(
         references={item.id: command_line_name(item) for item in catalog if item.id in named_cases},
         is_stuck=_is_stuck(recording) if recording.is_attached else None,
         hang_rules=tuple(rule.id for rule in rules if rule.kind == "hang"),
+        compare_command=compare_command(recording),
         stderr="".join(node.stderr for node in recording.nodes),
     )

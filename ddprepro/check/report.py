@@ -9,7 +9,7 @@ from ddprepro.evidence.recording import JobEnding, LeftoverProcess
 CheckStatus = Literal["failed", "advice", "passed", "ignored", "not checked", "limitation"]
 _JSON_KEYS = (
     *("findings", "advice", "checked", "not_checked", "unchecked_rules", "ignored"),
-    *("ending", "returncode", "recovered_from", "left_running", "left_open"),
+    *("ending", "returncode", "recovered_from", "left_running", "left_open", "compare_command"),
 )
 
 
@@ -52,6 +52,7 @@ class CheckReport:
     probe_error: str | None  # an error in the probe that made a process of the job exit
     is_stuck: bool | None  # None unless ddprepro attached to the job, and could tell
     hang_rules: tuple[str, ...]
+    compare_command: str | None = None  # It judges the loss and the scale of the gradients, which `check` cannot.
     strict: bool = False
     job_status: int | None = None
     died_of_ctrl_c: bool = False

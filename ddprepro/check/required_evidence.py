@@ -11,7 +11,9 @@ from dataclasses import dataclass
 from ddprepro.check.data.rank_samples import shard_comparisons
 from ddprepro.check.hangs.collective_matching import compared_ranks
 from ddprepro.check.replicas import divergence_search
-from ddprepro.check.replicas.group_by_model import events_by_model_and_step
+from ddprepro.check.replicas.group_by_model import events_by_model_and_step, has_wrapper
+from ddprepro.check.replicas.not_compared import why_parameters_not_compared
+from ddprepro.check.replicas.parallelism import describe_parallelism
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe import protocol
 from ddprepro.probe.error_topics import Topic, topic_label
@@ -35,6 +37,9 @@ class RequiredEvidence:
     limitations: Callable[[Recording], Iterable[str]] = lambda _: ()  # what is left out of evidence that is there
     topics: tuple[Topic, ...] = ()  # the topics of the observers that record it
     coverage: Callable[[Recording], str] = lambda _: ""  # how much was checked; shown after the check's label
+    applies: Callable[[Recording], bool] = lambda _: (
+        True
+    )  # If False, the job lacks the feature, and no check is listed.
 
     def with_prerequisites(self) -> list["RequiredEvidence"]:
         """Return all the evidence that this one requires, the most basic first, and then this one."""
@@ -92,6 +97,31 @@ def _unless(has_evidence: Callable[[Recording], object], reason: str, compares_r
     return missing_reason
 
 
+def _with_parallelism(recording: Recording, reason: str) -> str:
+    parallelism = describe_parallelism(recording)
+    return f"{reason} The job uses {parallelism}." if parallelism else reason
+
+
+def _unless_data_parallel(has_evidence: Callable[[Recording], object], reason: str) -> _MissingReason:
+    """Do what `_unless` does, for a check that compares the data-parallel ranks of a model."""
+
+    def missing_reason(recording: Recording) -> str | None:
+        usual = _unless(has_evidence, reason, compares_ranks=True)(recording)
+        models = recording.events_of(protocol.ModelEvent)
+        if usual != reason or any(
+            each.ddp.size != 1 and divergence_search.is_data_parallel(recording, each) for each in models
+        ):
+            return usual
+        return _with_parallelism(recording, "No two ranks were seen to be data-parallel.")
+
+    return missing_reason
+
+
+def _why_no_ddp(recording: Recording) -> str | None:
+    has_ddp = any(process.built_ddp for process in recording.processes)
+    return None if has_ddp else _with_parallelism(recording, "No model was wrapped in DDP.")
+
+
 def _why_no_probe_data(recording: Recording) -> str | None:
     """If some events were lost, a missing event proves nothing, so no check can pass."""
     if recording.is_attached:
@@ -143,8 +173,7 @@ def _why_no_replicas(recording: Recording) -> str | None:
     if divergence_search.count_compared_steps(recording):
         return None
     usual = "No two ranks whose parameters must be equal were recorded at the same step."
-    reasons = divergence_search.why_parameters_not_compared(recording)
-    return next(reasons, _ONE_RANK if len(_ranks(recording)) == 1 else usual)
+    return _ONE_RANK if len(_ranks(recording)) == 1 else next(why_parameters_not_compared(recording), usual)
 
 
 def _last_checked_step(recording: Recording) -> int:
@@ -154,8 +183,8 @@ def _last_checked_step(recording: Recording) -> int:
 def _why_no_samples(recording: Recording) -> str | None:
     if any(comparison.is_ambiguous for comparison in shard_comparisons(recording)):
         return "The ranks got different samples at the same indices. They may have different data, or augment it."
-    usual = "Too few distinct samples were recorded on the ranks of a model that is known to be data-parallel."
-    return _unless(shard_comparisons, usual, compares_ranks=True)(recording)
+    usual = "Too few distinct samples were recorded on the data-parallel ranks."
+    return _unless_data_parallel(shard_comparisons, usual)(recording)
 
 
 def comparable_rng_states(recording: Recording) -> list[list[list[RngStates]]]:
@@ -235,14 +264,13 @@ OPTIMIZER_STEP = RequiredEvidence(
     topics=(
         *(Topic.OPTIMIZER_STEPS, Topic.OBJECT_CREATION),
         *(Topic.DDP_CONSTRUCTION, Topic.TRAINED_MODELS, Topic.UNWRAPPED_PARAMETERS),
+        *(Topic.SHARDING_WRAPPERS, Topic.PIPELINE_STAGES),
     ),
 )
 DDP = RequiredEvidence(
     "a DDP model, and an optimizer step",
     OPTIMIZER_STEP,
-    _unless(
-        lambda recording: any(process.built_ddp for process in recording.processes), "No model was wrapped in DDP."
-    ),
+    _why_no_ddp,
 )
 PARAMETER_MEMORY = RequiredEvidence(
     "the memory of each parameter at the first step", DDP, topics=(Topic.SHARED_TENSORS,)
@@ -255,17 +283,16 @@ BUFFER_BROADCASTS = RequiredEvidence(
 BUFFER_UPDATES = RequiredEvidence(
     f"the buffers of two ranks after {_MIN_BUFFER_STEPS} of the first 32 steps",
     OPTIMIZER_STEP,
-    _unless(
+    _unless_data_parallel(
         _has_buffer_steps,
-        f"No model that is known to be data-parallel across ranks was recorded for {_MIN_BUFFER_STEPS} steps.",
-        compares_ranks=True,
+        f"The data-parallel ranks were recorded for fewer than {_MIN_BUFFER_STEPS} steps.",
     ),
     topics=(Topic.BUFFER_UPDATES,),
 )
 CHECKED_STEP = RequiredEvidence(
     "the parameters after a checked step",
     OPTIMIZER_STEP,
-    _unless(_last_checked_step, "The probe could read no trained parameters, as happens with FSDP1 and DeepSpeed."),
+    _unless(_last_checked_step, "The optimizer holds no parameters that the probe could read and assign to a model."),
     topics=(
         *(Topic.PARAMETERS, Topic.OPTIMIZER_INPUTS, Topic.HYPERPARAMETERS, Topic.CHECKPOINT_LOADS),
         *(Topic.GRADIENT_SYNC, Topic.GRADIENT_CLIPPING, Topic.FORWARD_PASSES, Topic.USER_COLLECTIVES),
@@ -280,43 +307,45 @@ LOSSES_AND_PARAMETERS = RequiredEvidence(
 HYPERPARAMETERS = RequiredEvidence(
     "the optimizers of two ranks at the same checked step",
     CHECKED_STEP,
-    _unless(
+    _unless_data_parallel(
         divergence_search.hyperparameter_comparisons,
         "No two ranks whose hyperparameters must be equal were recorded at the same step.",
-        compares_ranks=True,
     ),
 )
 REPLICAS = RequiredEvidence(
     "two replicas of the parameters after the same checked step, without `join()` or local SGD",
     CHECKED_STEP,
     _why_no_replicas,
-    divergence_search.why_parameters_not_compared,
+    why_parameters_not_compared,
     coverage=lambda recording: f"at {counted(divergence_search.count_compared_steps(recording), 'step')}",
 )
 AUTOGRAD_GRAPHS = RequiredEvidence(
-    "a DDP or FSDP2 model, and the autograd graphs of the first backward passes after each collective in your code",
+    "a model in DDP, FSDP or DeepSpeed, "
+    "and the autograd graphs of the first backward passes after each collective in your code",
     CHECKED_STEP,
     _unless(
-        lambda recording: any(event.ddp.kind != "loose" for event in recording.events_of(WeightChecksums)),
-        "No optimizer step of a DDP or FSDP2 model was recorded.",
+        lambda recording: any(map(has_wrapper, recording.events_of(WeightChecksums))),
+        "No optimizer step was recorded for the parameters of a model in DDP, FSDP or DeepSpeed.",
     ),
     topics=(Topic.AUTOGRAD_GRAPH, Topic.COLLECTIVES),
 )
 RNG_STATES = RequiredEvidence(
     f"the RNG states of two ranks after {_MIN_RNG_STEPS} of steps 2-12, not counting steps that start an epoch",
     OPTIMIZER_STEP,
-    _unless(
+    _unless_data_parallel(
         comparable_rng_states,
         f"The RNG states of data-parallel ranks were recorded at fewer than {_MIN_RNG_STEPS} steps. "
-        "Only steps 2-12 count, and only if no DataLoader starts an epoch in them.",
-        compares_ranks=True,
+        "They are recorded in steps 2-12, apart from steps that start an epoch.",
     ),
     topics=(Topic.RNG_STATE,),
 )
 DATALOADER = RequiredEvidence(
     "a DataLoader whose batches are followed by optimizer steps",
     OPTIMIZER_STEP,
-    _unless(lambda recording: recording.events_of(TrainingEpoch), "No DataLoader was seen to feed the training."),
+    _unless(
+        lambda recording: recording.events_of(TrainingEpoch),
+        "No step of a model's optimizer was seen to follow a batch from a DataLoader.",
+    ),
     topics=(Topic.DATALOADER_EPOCHS,),
 )
 SAMPLER = RequiredEvidence(
@@ -326,7 +355,7 @@ SAMPLER = RequiredEvidence(
 )
 TWO_EPOCHS = RequiredEvidence("two training epochs with a sampler that has `set_epoch`", DATALOADER, _why_no_two_epochs)
 SAMPLES = RequiredEvidence(
-    "the first 4,096 samples of two ranks, from a DataLoader or else from the inputs of a DDP or FSDP2 model",
+    "the first 4,096 samples of two ranks, from a DataLoader or else from the inputs of a wrapped model",
     OPTIMIZER_STEP,
     _why_no_samples,
     topics=(Topic.DATALOADER_EPOCHS, Topic.BATCHES, Topic.SAMPLER_INDICES, Topic.MODEL_INPUTS, Topic.FORWARD_PASSES),

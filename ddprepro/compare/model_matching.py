@@ -117,6 +117,11 @@ def require_same_model(first: RunLog, second: RunLog, options: CompareOptions) -
         shared = [name for name in second.first_weights if name in first.first_weights]
         other_shape = [name for name in shared if _shapes(first, name) != _shapes(second, name)]
     if name := next(iter(other_shape), None):
+        if _shapes(first, name) == _shapes(second, name):
+            raise NotComparable(
+                f"The ranks have different parameters with the name {second.display_name(name)}. "
+                "In a pipeline, keep each layer's name from the whole model."
+            )
         shapes = f"{_shapes(first, name)} in {options.first_name}, and {_shapes(second, name)} in {options.second_name}"
         raise NotComparable(f"The runs have different models. The shape of {second.display_name(name)} is {shapes}.")
     for run, other, run_name in ((first, second, options.first_name), (second, first, options.second_name)):

@@ -17,7 +17,8 @@ from .safe_introspection import attribute, named_parameters, optimizer_parameter
 class DdpInfo:
     """The facts about one DDP wrapper at the time when it was created."""
 
-    def __init__(self, ddp: Any, number: int) -> None:
+    def __init__(self, ddp: Any, number: int, broadcasts: bool) -> None:
+        self.broadcasts = broadcasts
         self.reference = weakref.ref(ddp)
         self.created_at = stack_frames.user_frame()
         parameters = named_parameters(wrapped_module(ddp))
@@ -58,10 +59,10 @@ def trained_by(optimizer: Any) -> list[tuple[DdpInfo, Any]]:
     return [(info, ddp) for info, ddp in live_wrappers() if info.parameter_ids & parameter_ids]
 
 
-def _after_ddp_init(_: None, ddp: Any, *__: Any, **___: Any) -> None:
+def _after_ddp_init(_: None, ddp: Any, *__: Any, init_sync: bool = True, **___: Any) -> None:
     if not _state.created:
         emit(DdpCreated())
-    _state.wrappers = [*(info for info, _ in live_wrappers()), DdpInfo(ddp, _state.created)]
+    _state.wrappers = [*(info for info, _ in live_wrappers()), DdpInfo(ddp, _state.created, init_sync is True)]
     _state.created += 1
     on_ddp_created.notify(_state.wrappers[-1])
 

@@ -18,6 +18,8 @@ _OPTIMIZER = "torch.optim.optimizer"
 _LOADER = "torch.utils.data.dataloader"
 _NN_FUNCTIONAL = "torch.nn.functional"
 _CHECKPOINT = "torch.distributed.checkpoint"
+_PIPELINING = "torch.distributed.pipelining"
+_DEEPSPEED = "deepspeed.runtime.engine"
 
 
 def _has_cuda() -> bool:
@@ -55,7 +57,7 @@ WORK_GET_FUTURE = Patch(_NATIVE_C10D, "Work.get_future", "1.8")
 FUTURE_WAIT = Patch("torch._C", "Future.wait")
 TCP_STORE = Symbol(DISTRIBUTED, "TCPStore")  # `run` replaces its constructor, in store_on_loopback.py
 
-# DDP and FSDP2
+# DDP, FSDP and DeepSpeed
 DDP_INIT = Patch(_DDP, "DistributedDataParallel.__init__")
 _DDP_FORWARD = Symbol(_DDP, "DistributedDataParallel.forward")
 # torch.compile may trace `forward` itself, but the traced code then returns before it reaches this method.
@@ -74,11 +76,38 @@ FSDP_ROOT_PRE_FORWARD = Patch(
     fallback=Symbol("torch.distributed._composable.fsdp._fsdp_state", "FSDPState._root_pre_forward", "2.3"),
     package="torch.distributed.fsdp",
 )
+FSDP1_ROOT_PRE_FORWARD = Patch(
+    "torch.distributed.fsdp._runtime_utils", "_root_pre_forward", "2.1", package="torch.distributed.fsdp"
+)
+DEEPSPEED_FORWARD = Patch(_DEEPSPEED, "DeepSpeedEngine.forward")
+DEEPSPEED_EVAL = Patch(_DEEPSPEED, "DeepSpeedEngine.eval")
+DEEPSPEED_STEP = Patch(_DEEPSPEED, "DeepSpeedEngine._take_model_step")
 MODEL_AVERAGER_INIT = Patch("torch.distributed.algorithms.model_averaging.averagers", "ModelAverager.__init__", "1.10")
+
+# Tensor parallelism, pipeline parallelism and distributed checkpoints
+# torch.compile knows DTensor.from_local by its identity, so the function that it calls is wrapped in its place.
+DTENSOR_FROM_LOCAL = Patch(
+    "torch.distributed.tensor._api",
+    "_FromTorchTensor.forward",
+    "2.5",
+    fallback=Symbol("torch.distributed._tensor.api", "_FromTorchTensor.forward", "2.3"),
+    package="torch.distributed.tensor",
+)
+PIPELINE_STAGE_INIT = Patch(f"{_PIPELINING}.stage", "_PipelineStageBase.__init__", "2.5", package=_PIPELINING)
+PIPELINE_STEP = Patch(f"{_PIPELINING}.schedules", "PipelineSchedule(Single|Multi).step", "2.5", package=_PIPELINING)
+DISTRIBUTED_SAVE = Patch(
+    f"{_CHECKPOINT}.state_dict_saver", "save|async_save|save_state_dict", "2.0", package=_CHECKPOINT
+)
+DISTRIBUTED_WRITE = Patch(f"{_CHECKPOINT}.state_dict_saver", "_save_state_dict", "2.2", package=_CHECKPOINT)
+SAVE_PLAN = Patch(f"{_CHECKPOINT}.default_planner", "create_default_local_save_plan", "2.0", package=_CHECKPOINT)
+LOAD_PLAN = Patch(f"{_CHECKPOINT}.default_planner", "DefaultLoadPlanner.create_local_plan", "2.0", package=_CHECKPOINT)
+INIT_OPTIMIZER_STATE = Patch(f"{_CHECKPOINT}.state_dict", "_init_optim_state", "2.2", package=_CHECKPOINT)
 
 # Modules, autograd and optimizers
 PARAMETER_NEW = Patch("torch.nn.parameter", "Parameter.__new__")  # torch.compile would trace register_parameter
 MODULE_LOAD_STATE_DICT = Patch("torch.nn.modules.module", "Module.load_state_dict")
+MODULE_EVAL = Patch("torch.nn.modules.module", "Module.eval", skip_if=is_tracing)
+DROPOUT_BASE = Symbol("torch.nn.modules.dropout", "_DropoutNd")
 NORM_BASE = Symbol("torch.nn.modules.batchnorm", "_NormBase")
 BACKWARD = Patch("torch.autograd", "backward")
 GRAD = Patch("torch.autograd", "grad")
@@ -181,9 +210,6 @@ RANDOM_FUNCTIONS = Patch(
 RANDOM_METHODS = Patch(
     "torch._C",
     r"_?TensorBase.(bernoulli|normal|uniform|random|exponential|log_normal|cauchy|geometric)_|bernoulli|multinomial",
-)
-DISTRIBUTED_SAVE = Patch(
-    f"{_CHECKPOINT}.state_dict_saver", "save|async_save|save_state_dict", "2.0", package=_CHECKPOINT
 )
 LOADS = [
     Patch("torch.serialization", "load"),

@@ -113,6 +113,8 @@ class DdpCreated(Event):
 class OptimizerStepped(Event):
     """This process has taken its first optimizer step."""
 
+    observes_modules: bool = False  # The probe looks for untrained parameters and for modules in eval mode.
+
 
 @dataclass
 class StepLimitReached(Event):
@@ -186,15 +188,19 @@ class BufferOverwritten(Event):
     position: Frame | None
 
 
+# "fsdp" is FSDP2. The last two are one optimizer's unwrapped parameters: of a model with DTensors, and of any other.
+ModelKind = Literal["ddp", "fsdp", "fsdp1", "deepspeed", "dtensor", "loose"]
+
+
 @dataclass
 class ModelId:
-    """Identifies one rank's replica of a model."""
+    """Identifies one rank's part of a model."""
 
-    number: int  # DDPs are numbered in the order of their creation, which is the same on every rank.
+    number: int  # Wrappers are numbered in the order of their creation, which is the same on every rank.
     rank: int
-    group: list[int]  # the ranks that have a replica. It is empty for all ranks, which saves space
-    size: int = 0  # of the group
-    kind: Literal["ddp", "fsdp", "loose"] = "ddp"  # "loose" means one optimizer's unwrapped parameters.
+    group: list[int]  # the wrapper's data-parallel ranks, or else the device mesh. It is empty for all ranks
+    size: int = 0  # of the group. For an unwrapped pipeline stage, it is the number of ranks that hold that stage
+    kind: ModelKind = "ddp"
 
 
 @dataclass
@@ -214,17 +220,62 @@ class SharedStorage(ModelEvent):
 
 @dataclass
 class ParameterLayout(Event):
-    """The names and sizes of the parameters in a WeightChecksums event. Names are joined by newlines."""
+    """The parameters in a WeightChecksums event, which all have the same replicas. Names are joined by newlines."""
 
     number: int
     names: str
     late: str  # the parameters that are trained now, but were frozen or absent when DDP was created
     sizes: list[int]
     epsilon: float = 2.0**-23  # of the least precise dtype
-    may_differ: bool = False  # They are FSDP shards, or the job uses join() or local SGD.
+    may_differ: bool = False  # The job uses join() or local SGD. In old recordings, it also marks FSDP shards.
     matrices: list[int] = field(default_factory=list)  # indices of unwrapped parameters with 2 or more dimensions
     made_at: list[Frame | None] = field(default_factory=list)  # for each of the first unwrapped parameters
     is_copy: bool = False  # The unwrapped parameters were created by copy.deepcopy.
+    replicas: list[int] = field(default_factory=list)  # the ranks with equal values; empty for the model's group
+    is_broadcast: bool = True  # A wrapper made the replicas equal when it was built.
+    is_undeclared: bool = False  # The replicas are tensor-parallel peers, which are not in these parameters' mesh.
+
+
+@dataclass
+class ModuleOrigin:
+    """The line that created some modules, and the seed of torch's generator at that time."""
+
+    names: list[str]
+    created_at: Frame | None
+    seed: int
+    seeded_at: Frame | None
+    loaded_at: Frame | None = None  # the latest call of load_state_dict
+
+
+@dataclass
+class ModuleOrigins(ModelEvent):
+    """Where the modules come from, for a model whose replicas no wrapper makes equal."""
+
+    origins: list[ModuleOrigin]
+
+
+@dataclass
+class UntrainedParameters(ModelEvent):
+    """What an optimizer has missed in each of its checked steps so far. The lists are empty once that has ended."""
+
+    step: int
+    idle: int  # the number of the optimizer's parameters that have no gradient and are not the model's
+    trainable: int  # the number of all its parameters that require a gradient
+    names: list[str]  # the first of the model's parameters that have a gradient, no optimizer, and never change
+    count: int  # of all those parameters
+    shapes_match: bool  # Each idle parameter has the shape of one of them.
+    owner: ModelKind  # the kind of model that they belong to
+    optimizer_at: Frame | None
+
+
+@dataclass
+class TrainedInEvalMode(ModelEvent):
+    """After an evaluation, a step has trained a module whose dropout or BatchNorm layers were still in eval mode."""
+
+    step: int
+    layers: list[str]  # the first of those layers
+    count: int  # of all of them
+    position: Frame | None  # the call of `eval()`, or else the step
 
 
 UnreducedReason = Literal[
@@ -440,6 +491,72 @@ class ModelInputs(ModelEvent):
     share: float | None  # the size of the inputs so far, divided by the size of the DataLoaders' batches
 
 
+@dataclass
+class TensorParallelInputs(Event):
+    """The first inputs of a step, on a rank whose model converts its activations to DTensors."""
+
+    step: int
+    peers: list[int]
+    samples: int | None  # a fingerprint of the arguments of the outermost module
+    replicated: list[int]  # fingerprints of the first tensors that were declared to be equal on all the peers
+    position: Frame | None
+
+
+@dataclass
+class PipelineStageCreated(Event):
+    """This process has created a stage of torch.distributed.pipelining."""
+
+    index: int
+    stages: int
+    group: list[int]  # the ranks of this pipeline
+
+
+@dataclass
+class PipelineBatch(Event):
+    """The batch from which a pipeline's first stage took its inputs, or its last stage its target."""
+
+    call: int  # among the calls of a schedule's `step` on this rank
+    group: list[int]
+    is_last_stage: bool
+    columns: list[int]  # a fingerprint of each tensor in the batch
+    shapes: list[str]  # the dtype and the shape of each
+    passed: list[int]  # fingerprints of the inputs or the target, as they were given to `step`
+    dataset: int  # DatasetInfo.contents, or 0 if that is unknown
+    loader_at: Frame | None
+    position: Frame | None
+
+
+@dataclass
+class SavedValue:
+    """A summary of the value that a rank has for one key of a distributed checkpoint."""
+
+    checksum: int
+    kind: Literal["exact", "floats", "scalar"]  # "floats" is an array, and "scalar" is one float or a string
+    shard: str = ""  # the rank's coordinates along the sharded dimensions of a DTensor
+    text: str = ""  # the value, if it is a number
+    total: float = 0.0  # This and the next are for "floats": the sum, and the most that rounding could change it.
+    tolerance: float = 0.0
+
+
+@dataclass
+class DistributedSave(Event):
+    """This rank takes part in a save of torch.distributed.checkpoint."""
+
+    number: int  # among the rank's saves in this group
+    group: list[int]
+    values: dict[str, SavedValue]  # by key. It is empty if the values are saved by another process
+    position: Frame | None
+
+
+@dataclass
+class DistributedLoad(Event):
+    """This rank has planned a load of torch.distributed.checkpoint. Optimizers are named by their keys."""
+
+    read: list[str]  # the optimizers of which it reads some state
+    unread: dict[str, list[str]]  # the names of the saved state, for each optimizer whose given state was empty
+    position: Frame | None
+
+
 EVENT_CLASSES: dict[str, type[Event]] = {
     "started": ProcessStarted,
     "became_child": ChildStarted,
@@ -471,6 +588,14 @@ EVENT_CLASSES: dict[str, type[Event]] = {
     "buffers": BufferChecksums,
     "gradient_dropped": GradientDropped,
     "saved": FileSaved,
+    "module_origins": ModuleOrigins,
+    "untrained_parameters": UntrainedParameters,
+    "trained_in_eval_mode": TrainedInEvalMode,
+    "tensor_parallel_inputs": TensorParallelInputs,
+    "pipeline_stage": PipelineStageCreated,
+    "pipeline_batch": PipelineBatch,
+    "distributed_save": DistributedSave,
+    "distributed_load": DistributedLoad,
 }
 _NAMES = {kind: name for name, kind in EVENT_CLASSES.items()}
 

@@ -19,6 +19,7 @@ from .wrapping import CallCallbacks, when_imported, wrap
 
 class _State:
     steps = 0
+    ignores_steps = False  # The optimizer's steps are not training steps, or are only parts of one.
     needs_before_step = True  # It is a flag, because to add and remove the hook would make torch.compile recompile.
 
 
@@ -58,19 +59,37 @@ def _is_inside_another_step() -> bool:
 
 
 def _before_step(optimizer: Any, *_: Any, **__: Any) -> None:
-    if state.needs_before_step and not (_may_be_nested.get(id(optimizer), True) and _is_inside_another_step()):
+    if (
+        state.needs_before_step
+        and not state.ignores_steps
+        and not (_may_be_nested.get(id(optimizer), True) and _is_inside_another_step())
+    ):
         before_step.notify_safely((optimizer,), {})
 
 
+def count_step(optimizer: Any) -> None:
+    state.steps += 1
+    after_step.notify(optimizer, state.steps)
+
+
+def ignore_steps(*_: Any, **__: Any) -> None:
+    state.ignores_steps = True
+
+
+def observe_steps(*_: Any, **__: Any) -> None:
+    state.ignores_steps = False
+
+
 def _after_step(optimizer: Any) -> None:
+    if state.ignores_steps:
+        return
     # Walking the stack would be most of the cost of a step, so an optimizer whose first step is not nested is trusted.
     key = id(optimizer)
     if key not in _may_be_nested:
         _may_be_nested[key] = _is_inside_another_step()
         weakref.finalize(optimizer, _may_be_nested.pop, key).atexit = False
     if not (_may_be_nested[key] and _is_inside_another_step()):
-        state.steps += 1
-        after_step.notify(optimizer, state.steps)
+        count_step(optimizer)
 
 
 def _wrap_step_method(_: None, optimizer: Any, *__: Any, **___: Any) -> None:
@@ -93,6 +112,8 @@ def _register_step_hooks(_: Any) -> None:
 
 def install() -> None:
     patch_table.INIT_PROCESS_GROUP.observe(after=_after_init_process_group)
+    # torch's get_state_dict creates an optimizer's state by taking a step with zero gradients.
+    patch_table.INIT_OPTIMIZER_STATE.observe(ignore_steps, observe_steps, failed=observe_steps)
     for symbol in (patch_table.STEP_PRE_HOOK, patch_table.STEP_POST_HOOK, patch_table.STEP_WRAPPER):
         symbol.require(__name__)
     when_imported(patch_table.STEP_POST_HOOK.module, _register_step_hooks)

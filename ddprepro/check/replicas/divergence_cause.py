@@ -11,7 +11,9 @@ from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.probe.protocol import Frame, StepInputs, WeightChecksums
 from ddprepro.text import join_with_limit
 
-DivergenceCause = Literal["outside_ddp", "unreduced", "changed_after_reduction", "fewer_steps", "weights", "state"]
+DivergenceCause = Literal[
+    "start", "outside_ddp", "unreduced", "changed_after_reduction", "fewer_steps", "weights", "state"
+]
 _MAX_MOMENTUM_STEPS = 128  # After more steps than this, the momentum may no longer show an earlier gradient.
 
 
@@ -116,6 +118,7 @@ class Divergence:
     def cause(self) -> DivergenceCause | None:
         """The cause that the step's inputs show, or None if they show none.
 
+        - "start": the replicas differed before the first step, and no wrapper had made them equal.
         - "fewer_steps": one rank skipped an optimizer step.
         - "outside_ddp": no wrapper averages the gradients of these parameters.
         - "unreduced": DDP did not reduce the gradients in this step.
@@ -123,6 +126,9 @@ class Divergence:
         - "changed_after_reduction": the gradients were changed after DDP had averaged them.
         """
         first, second = self.inputs
+        is_unsynchronized = not (self.pair.layout.is_broadcast or self.is_unwrapped)
+        if is_unsynchronized and self.pair.first.step == 1 and self.differing_before_step:
+            return "start"
         if first.reductions != second.reductions and self.pair.first.ddp.kind == "ddp":
             return "fewer_steps"  # The other inputs belong to different iterations, so they cannot be compared.
         if self._is_outside_ddp:

@@ -1,18 +1,31 @@
 """This module searches the checked steps of each model for the first one at which its replicas diverge."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ddprepro.check.grouping import outside_majority
 from ddprepro.check.replicas.divergence_cause import Divergence, step_inputs
-from ddprepro.check.replicas.group_by_model import events_by_model_and_step, model_key
+from ddprepro.check.replicas.group_by_model import (
+    events_by_model_and_step,
+    has_wrapper,
+    model_key,
+    weights_by_replicas_and_step,
+)
+from ddprepro.check.replicas.tensor_parallel_peers import first_with_different_activations, first_with_different_samples
 from ddprepro.check.replicas.unwrapped_models import why_divergence_may_be_intended
 from ddprepro.check.replicas.weight_diff import ReplicaPair, layouts_by_number, parameter_names
 from ddprepro.evidence.recording import Recording, cached_per_recording
-from ddprepro.probe.protocol import ModelEvent, ParameterLayout, ParametersRecreated, WeightChecksums
+from ddprepro.probe.protocol import (
+    ModelEvent,
+    ParameterLayout,
+    ParametersRecreated,
+    UntrainedParameters,
+    WeightChecksums,
+)
 from ddprepro.text import join_with_limit
 
-CheckedSteps = list[list[WeightChecksums]]  # One model's weights: a list for each checked step, with an item per rank.
+CheckedSteps = list[
+    list[WeightChecksums]
+]  # Weights that have the same replicas: a list for each checked step, with an item per rank.
 _MAX_GRADUAL_GROWTH = 16  # A difference that grows by a larger factor between two checked steps has a new cause.
 _MAX_RANKS_COMPARED = 8
 _SHARDING_COLLECTIVES = {"all_gather", "broadcast", "reduce_scatter"}
@@ -46,7 +59,9 @@ def _first_divergence(steps: CheckedSteps, layouts: dict[int, ParameterLayout]) 
             divergence = Divergence(pair, previous_step, was_bitwise_equal=not first_bitwise, outlying_ranks=outlying)
             first_bitwise = first_bitwise or divergence
             was_overwritten = divergence.differing_before_step and divergence.has_different_writes
-            if divergence.cause in ("outside_ddp", "unreduced") or (divergence.was_bitwise_equal and was_overwritten):
+            if divergence.cause in ("start", "outside_ddp", "unreduced") or (
+                divergence.was_bitwise_equal and was_overwritten
+            ):
                 return divergence
             if pair.relative_difference > 1:
                 is_sudden = pair.relative_difference > _MAX_GRADUAL_GROWTH * previous_difference
@@ -105,37 +120,53 @@ def _compare_replicas(recording: Recording, steps: CheckedSteps) -> ReplicaHisto
         return ReplicaHistory(steps, divergence)
     if _may_be_model_parallel(steps, divergence):
         names = join_with_limit(divergence.pair.differing_names, 3)
-        reason = f"the unwrapped parameters that differ ({names}) may be tensor-parallel shards or pipeline stages"
+        reason = (
+            f"the unwrapped parameters that differ ({names}) may be parts of a model that the program splits by hand"
+        )
         return ReplicaHistory(steps, skip_reason=reason)
     return ReplicaHistory(steps, divergence, advice_reason=why_divergence_may_be_intended(recording, divergence, steps))
 
 
-@cached_per_recording
-def _checked_steps_by_model(recording: Recording) -> list[CheckedSteps]:
-    """Return each model's checked steps that can be decoded. Models whose parameters were recreated are left out."""
-    layouts = layouts_by_number(recording)
-    recreated = set(map(model_key, recording.events_of(ParametersRecreated)))
-    return [
-        [ranks for ranks in steps if all(weights.layout in layouts for weights in ranks)]
-        for steps in events_by_model_and_step(recording, WeightChecksums)
-        if model_key(steps[0][0]) not in recreated
-    ]
+def _judge_undeclared_replicas(recording: Recording, histories: list[ReplicaHistory]) -> list[ReplicaHistory]:
+    """Turn a divergence of undeclared replicas into advice, unless it reaches a tensor that is declared replicated.
+
+    Parameters that the program splits among the tensor-parallel peers by hand differ too, but they never do that.
+    """
+    divergences = [history.divergence for history in histories if history.divergence and not history.advice_reason]
+    declared = [each for each in divergences if not (each.pair.layout.is_undeclared or each.is_unwrapped)]
+    samples_differ = first_with_different_samples(recording) is not None
+    has_spread = bool(first_with_different_activations(recording)) or any(each.cause != "start" for each in declared)
+
+    def judge(history: ReplicaHistory) -> ReplicaHistory:
+        if not (history.divergence and history.divergence.pair.layout.is_undeclared):
+            return history
+        # Different samples make all replicas diverge, so they say nothing about the replicas' first values.
+        is_proved = history.divergence.cause != "start" if samples_differ else has_spread
+        return history if is_proved else replace(history, advice_reason="they may be shards that are split by hand")
+
+    return list(map(judge, histories))
 
 
 @cached_per_recording
 def replica_histories(recording: Recording) -> list[ReplicaHistory]:
-    """Compare the replicas of each model, leaving out the steps at which the probe knew that they may differ."""
+    """Compare each set of replicas, apart from recreated or unused parameters, and steps at which they may differ."""
     layouts = layouts_by_number(recording)
+    recreated = set(map(model_key, recording.events_of(ParametersRecreated)))
+    untrained = recording.events_of(UntrainedParameters)
+    unused = {
+        model_key(each) for each in untrained if each.count and each.idle == each.trainable and not has_wrapper(each)
+    }
     histories = []
-    for steps in _checked_steps_by_model(recording):
-        if comparable := [ranks for ranks in steps if not layouts[ranks[0].layout].may_differ]:
+    for steps in weights_by_replicas_and_step(recording):
+        comparable = [ranks for ranks in steps if not layouts[ranks[0].layout].may_differ]
+        if comparable and model_key(steps[0][0]) not in recreated | unused:
             histories.append(_compare_replicas(recording, comparable))
-    return histories
+    return _judge_undeclared_replicas(recording, histories)
 
 
 @cached_per_recording
 def find_divergences(recording: Recording) -> list[Divergence]:
-    """Return the divergences to report as findings, at most one for each model."""
+    """Return the divergences to report as findings, at most one for each set of replicas."""
     histories = replica_histories(recording)
     divergences = [history.divergence for history in histories if history.divergence and not history.advice_reason]
     if any(divergence.cause in ("outside_ddp", "unreduced") for divergence in divergences):
@@ -147,27 +178,19 @@ def find_divergences(recording: Recording) -> list[Divergence]:
 def hyperparameter_comparisons(recording: Recording) -> list[CheckedSteps]:
     """Return the checked steps of each model whose ranks should use the same hyperparameters.
 
-    These are the FSDP models, and the replicated models that have no reason to differ.
+    These are the sharded models, and the replicated models that have no reason to differ.
     """
-    sharded = [steps for steps in _checked_steps_by_model(recording) if steps and steps[0][0].ddp.kind == "fsdp"]
+    models = events_by_model_and_step(recording, WeightChecksums)
+    sharded = [steps for steps in models if steps[0][0].ddp.kind not in ("ddp", "loose")]
     histories = replica_histories(recording)
     replicated = [history.steps for history in histories if not (history.skip_reason or history.advice_reason)]
-    return [steps for steps in replicated + sharded if steps[0][0].inputs]
+    return [steps for steps in sharded + replicated if steps[0][0].inputs]
 
 
 def count_compared_steps(recording: Recording) -> int:
     """Return the number of steps at which the replicas of at least one model were compared."""
     histories = replica_histories(recording)
     return len({ranks[0].step for history in histories if not history.skip_reason for ranks in history.steps})
-
-
-def why_parameters_not_compared(recording: Recording) -> Iterator[str]:
-    """Yield a sentence for each reason why a model's parameters were not compared between the ranks."""
-    reasons = [history.skip_reason for history in replica_histories(recording) if history.skip_reason]
-    if any(weights.ddp.kind == "fsdp" for weights in recording.events_of(WeightChecksums)):
-        reasons.append("each rank holds only its own FSDP shard of them")
-    subject = "Some parameters" if count_compared_steps(recording) else "Parameters"
-    return (f"{subject} were not compared, because {reason}." for reason in reasons)
 
 
 @cached_per_recording
@@ -178,6 +201,7 @@ def _manually_averaged_models(recording: Recording) -> set[str]:
         all_inputs = [step_inputs(ranks[0]) for ranks in history.steps]
         is_equal = not (history.skip_reason or history.divergence)
         is_model_parallel = any(inputs.crosses or inputs.transfers for inputs in all_inputs)
+        is_model_parallel |= history.steps[0][0].ddp.kind == "dtensor"
         if is_equal and not is_model_parallel and any("all_reduce" in inputs.exchanges for inputs in all_inputs):
             models.add(model_key(history.steps[0][0]))
     return models
@@ -188,4 +212,4 @@ def is_data_parallel(recording: Recording, event: ModelEvent) -> bool:
 
     For an unwrapped model, only equal weights and an all_reduce show that the ranks do not hold parts of one model.
     """
-    return event.ddp.kind != "loose" or model_key(event) in _manually_averaged_models(recording)
+    return has_wrapper(event) or model_key(event) in _manually_averaged_models(recording)

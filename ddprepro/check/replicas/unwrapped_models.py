@@ -4,7 +4,7 @@ An ensemble, a hyperparameter search and the inner loop of meta-learning all tra
 """
 
 from ddprepro.check.replicas.divergence_cause import Divergence, step_inputs
-from ddprepro.check.replicas.group_by_model import first_job_events, model_key
+from ddprepro.check.replicas.group_by_model import first_job_events, has_wrapper, model_key
 from ddprepro.check.replicas.weight_diff import layouts_by_number
 from ddprepro.evidence.recording import Recording, cached_per_recording
 from ddprepro.probe.protocol import DdpCreated, FileSaved, ParameterLayout, TrainingEpoch, WeightChecksums
@@ -12,9 +12,8 @@ from ddprepro.probe.protocol import DdpCreated, FileSaved, ParameterLayout, Trai
 
 @cached_per_recording
 def has_wrapped_model(recording: Recording) -> bool:
-    """Return True if the job built a DDP model or trained an FSDP model."""
-    has_fsdp = any(weights.ddp.kind == "fsdp" for weights in recording.events_of(WeightChecksums))
-    return has_fsdp or bool(recording.events_of(DdpCreated))
+    """Return True if the job built a DDP model or trained a model in another wrapper."""
+    return any(map(has_wrapper, recording.events_of(WeightChecksums))) or bool(recording.events_of(DdpCreated))
 
 
 def _checkpoints_by_rank(recording: Recording, layout: ParameterLayout) -> dict[int, set[str]]:
@@ -39,7 +38,7 @@ def _is_saved_as_ensemble(recording: Recording, layout: ParameterLayout) -> bool
     A job that also saves a wrapped model on each rank does so even when the replicas are equal.
     """
     layouts = layouts_by_number(recording)
-    wrapped = {weights.layout for weights in recording.events_of(WeightChecksums) if weights.ddp.kind != "loose"}
+    wrapped = {weights.layout for weights in recording.events_of(WeightChecksums) if has_wrapper(weights)}
     saves_everything = any(_is_saved_per_rank(recording, layouts[number]) for number in wrapped & layouts.keys())
     return _is_saved_per_rank(recording, layout) and not saves_everything
 

@@ -2,8 +2,9 @@
 
 The call is inside an `if` or an `except` block that the others did not enter, or in a loop that they have left, or
 their later collectives show that they never call it. The collective may be hidden: a DDP forward pass broadcasts the
-buffers, even in eval mode. In Flight Recorder dumps, a skip also shows if a rank has gone on to other process groups
-at a point where it has always called this one.
+buffers, even in eval mode, and FSDP gathers the parameters for each sharded module and for a full state dict. In Flight
+Recorder dumps, a skip also shows if a rank has gone on to other process groups at a point where it has always called
+this one.
 
 `new_group` counts as a collective. Every rank must call it, even a rank that is not a member of the new process group.
 If the ranks' `new_group` calls differ but the job finishes, this rule only gives advice.
@@ -18,12 +19,18 @@ from ddprepro.check.hangs.collective_matching import Mismatch, blocking_mismatch
 from ddprepro.check.hangs.collective_table import format_mismatch_table
 from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, RankSet, find_desync
 from ddprepro.check.hangs.dump_blockers import report_skip
+from ddprepro.check.replicas.parallelism import model_kinds
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import is_in_training_step, is_point_to_point
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import format_ranks
+
+_DDP_FIX = (
+    "Every rank must call each collective the same number of times. To evaluate on only some ranks, call "
+    "`model.module`, which bypasses DDP's collectives."
+)
 
 
 def _explain_new_group(mismatch: Mismatch) -> tuple[str, str, str | None]:
@@ -60,7 +67,8 @@ def _blame(desync: Desync, caller: RankState, reason: str, case: str | None = No
     if skipping:
         reason += f" {format_ranks(skipping).capitalize()} made this call earlier, but not this time."
         suspects = skipping if set(outlying) <= set(skipping) else []
-    return replace(desync.to_result(caller.frame.location, reason, case), suspect_ranks=suspects)
+    fix = _DDP_FIX if caller.call == "DDP.forward" else None
+    return replace(desync.to_result(caller.frame.location, reason, case), suspect_ranks=suspects, fix=fix)
 
 
 def _explain_evaluation(desync: Desync) -> RuleResult | None:
@@ -75,7 +83,7 @@ def _explain_evaluation(desync: Desync) -> RuleResult | None:
     return _blame(desync, evaluating[0], reason, case)
 
 
-def _explain_rank_condition(desync: Desync) -> RuleResult | None:
+def _explain_rank_condition(desync: Desync, uses_fsdp2: bool) -> RuleResult | None:
     """Explain a desync in which one call is guarded by a rank-dependent condition. Two such calls may be a pair."""
     callers = [state for state in desync.states if state.call]
     guarded = {conditions[0]: state for state in callers if (conditions := desync.unshared_rank_conditions(state))}
@@ -83,7 +91,30 @@ def _explain_rank_condition(desync: Desync) -> RuleResult | None:
         return None
     ((condition, state),) = guarded.items()
     reason = f"A rank-dependent condition at {condition} guards the call to {state.call}. Every rank must call it."
-    return _blame(desync, state, reason, "rank0_only_collective")
+    gathers_shards = uses_fsdp2 and (state.call or "").startswith("all_gather") and "state_dict(" in state.frame.source
+    return _blame(desync, state, reason, "fsdp_state_dict_on_rank0" if gathers_shards else "rank0_only_collective")
+
+
+def _explain_branch_in_model(desync: Desync, mismatch: Mismatch) -> RuleResult | None:
+    """Explain a desync in which the ranks run the same step, but only some call a module that FSDP has sharded."""
+    previous = [side.history.get(mismatch.number - 1) for side in mismatch.sides]
+    if len({collective and collective.identity for collective in previous}) > 1:
+        return None  # The ranks were already at different places.
+    in_model = [
+        each
+        for each in desync.rank_sets
+        if each.state.call == "FSDP.forward" and each.state.frame.function == "forward"
+    ]
+    in_branch = [each for each in in_model if desync.unshared_conditions(each.state)]
+    if not (in_branch and all(is_in_training_step(state) for state in desync.states)):
+        return None
+    callers = in_branch[0]
+    branch = desync.unshared_conditions(callers.state)[-1]
+    reason = (
+        f"Only {callers.name} took the branch at {branch}. "
+        "It calls a module whose parameters FSDP gathers from all ranks."
+    )
+    return _blame(desync, callers.state, reason, "fsdp_branch_per_rank")
 
 
 def _is_extra_iteration(callers: RankSet, others: list[RankSet]) -> bool:
@@ -123,12 +154,13 @@ def _reason_others_skip(callers: RankSet, desync: Desync, mismatch: Mismatch) ->
     return None
 
 
-def _explain(desync: Desync) -> RuleResult | None:
+def _explain(desync: Desync, uses_fsdp2: bool) -> RuleResult | None:
     if desync.mismatch and desync.mismatch.is_in_new_group_calls:
         return desync.to_result(*_explain_new_group(desync.mismatch))
     if any(map(is_point_to_point, desync.states)) or desync.uneven_data:
         return None
-    if result := _explain_evaluation(desync) or _explain_rank_condition(desync):
+    in_model = _explain_branch_in_model(desync, desync.mismatch) if uses_fsdp2 and desync.mismatch else None
+    if result := in_model or _explain_evaluation(desync) or _explain_rank_condition(desync, uses_fsdp2):
         return result
     for callers in desync.rank_sets[:8]:
         if desync.mismatch and (skip_reason := _reason_others_skip(callers, desync, desync.mismatch)):
@@ -141,7 +173,7 @@ def find(recording: Recording) -> Iterator[RuleResult]:
     if skip := report_skip(recording):
         yield skip
     elif desync := find_desync(recording):
-        yield from filter(None, [_explain(desync)])
+        yield from filter(None, [_explain(desync, "fsdp" in model_kinds(recording))])
     elif all(node.ending == "exit" and node.returncode == 0 for node in recording.nodes):
         for mismatch in blocking_mismatches(recording):
             if mismatch.is_in_new_group_calls:
@@ -153,13 +185,17 @@ def find(recording: Recording) -> Iterator[RuleResult]:
 RULE = Rule(
     kind="hang",
     title="Some ranks call a collective that the other ranks skip",
-    fix="""\
-Every rank must call each collective the same number of times. To evaluate on only some ranks, call `model.module`,
-which bypasses DDP's collectives.""",
+    fix="Every rank must call each collective the same number of times.",
     checks="collective mismatches",
     needs=required_evidence.COLLECTIVES,
     supersedes=(*GENERIC_HANG_RULES, "collectives_differ", "loop_left_early"),
-    cases=("rank0_only_collective", "rank0_validation", "new_group_members_only"),
+    cases=(
+        "rank0_only_collective",
+        "rank0_validation",
+        "new_group_members_only",
+        "fsdp_state_dict_on_rank0",
+        "fsdp_branch_per_rank",
+    ),
     example="""\
 collective_skipped at train.py:16
   Collective mismatch at collective 5. ddprepro killed the job.

@@ -30,7 +30,7 @@ def _first_difference(steps: CheckedSteps) -> tuple[WeightChecksums, WeightCheck
     Return two ranks' records of that step, the names of the hyperparameters, and the ranks that differ from most ranks.
     """
     for first, *others in steps:
-        is_sharded = first.ddp.kind == "fsdp" or step_inputs(first).shares_weights
+        is_sharded = first.ddp.kind not in ("ddp", "loose") or step_inputs(first).shares_weights
         for second in others:
             left, right = step_inputs(first).settings, step_inputs(second).settings
             names = [name for name in left if name in right and left[name].values != right[name].values]

@@ -20,7 +20,14 @@ from ddprepro.check.replicas.weight_diff import layouts_by_number, parameter_nam
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, location_of
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import Frame, ModelId, NonFinite, NonFiniteParameter, WeightChecksums
+from ddprepro.probe.protocol import (
+    Frame,
+    ModelId,
+    NonFinite,
+    NonFiniteParameter,
+    ProcessGroupInitialized,
+    WeightChecksums,
+)
 from ddprepro.text import format_ranks, join_with_limit
 
 _TENSOR_DESCRIPTIONS = {  # in the order in which a step computes them
@@ -52,7 +59,8 @@ def _first_at_a_checked_step(recording: Recording) -> _NonFiniteWeights | None:
         model = model_key(weights)
         sums = dict(zip(parameter_names(layouts[weights.layout]), unpack("f", weights.sums), strict=True))
         # An infinity that is there from the first step, and does not change, is a mask.
-        initial = initial_sums.setdefault((model, weights.ddp.rank), sums if weights.step == 1 else {})
+        initial = initial_sums.setdefault((model, weights.ddp.rank), {})
+        initial.update(sums if weights.step == 1 else {})
         if names := [name for name, total in sums.items() if not math.isfinite(total) and total != initial.get(name)]:
             earlier = [other.step for other in all_weights if model_key(other) == model and other.step < weights.step]
             return _NonFiniteWeights(weights.ddp, weights.step, weights.position, names, max(earlier, default=0))
@@ -96,13 +104,15 @@ def find(recording: Recording) -> Iterator[RuleResult]:
         evidence[0] += ". The other parameters were not read at this step."
     position, last_finite, suspects = weights.position, weights.last_finite_step, []
     sources = _first_non_finite_tensors(recording, last_finite, weights.step)
-    if sources and len(sources) == weights.model.size and sources[0].step > last_finite + 1:
+    world_size = max(event.world_size for event in recording.events_of(ProcessGroupInitialized))
+    is_everywhere = set(weights.model.group or range(world_size)) <= {source.ddp.rank for source in sources}
+    if sources and is_everywhere and sources[0].step > last_finite + 1:
         # A non-finite gradient in an unchecked step could have reached the weights first, and so every rank's loss.
         everywhere = f"By step {sources[0].step}, NaN or infinity had reached every rank."
         evidence.append(f"They were finite after step {last_finite}. {everywhere}")
     elif sources:
         ranks = format_ranks(source.ddp.rank for source in sources)
-        suspects = [source.ddp.rank for source in sources] if len(sources) < weights.model.size else []
+        suspects = [source.ddp.rank for source in sources] if not is_everywhere else []
         tensor = _TENSOR_DESCRIPTIONS[sources[0].what]
         evidence.append(f"NaN or infinity first appeared on {ranks} in step {sources[0].step}, in {tensor}.")
         position = sources[0].position or position

@@ -8,11 +8,14 @@ code that runs in only some steps.
 from collections.abc import Iterator
 
 from ddprepro.check import required_evidence
+from ddprepro.check.grouping import group_by
 from ddprepro.check.replicas.divergence_cause import Divergence
 from ddprepro.check.replicas.divergence_search import find_divergences
+from ddprepro.check.replicas.tensor_parallel_peers import peer_inputs
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.recording import Recording
+from ddprepro.probe.protocol import RngStates
 from ddprepro.text import join_with_limit
 
 
@@ -25,9 +28,20 @@ def _describe_step_inputs(divergence: Divergence) -> Iterator[str]:
         yield "The parameters were equal before this step, and the gradients were equal too."
 
 
+def _describe_peers(recording: Recording, divergence: Divergence) -> Iterator[str]:
+    """Say if the ranks are tensor-parallel peers. Unlike data-parallel ranks, they need the same random numbers."""
+    ranks = {divergence.pair.first.ddp.rank, divergence.pair.second.ddp.rank}
+    if any(ranks <= set(pair.first.peers) for pair in peer_inputs(recording)):
+        yield "The ranks are tensor-parallel peers. Nothing averages these gradients, so both must compute equal ones."
+        draws = [event for event in recording.events_of(RngStates) if event.ddp.rank in ranks and event.states]
+        if any(len({str(event.states) for event in step}) > 1 for step in group_by(draws, lambda event: event.step)):
+            yield "Their steps draw different random numbers, which would give them different dropout masks."
+
+
 def find(recording: Recording) -> Iterator[RuleResult]:
     for divergence in find_divergences(recording):
-        yield divergence.as_result(divergence.pair.first.position, *_describe_step_inputs(divergence))
+        evidence = *_describe_step_inputs(divergence), *_describe_peers(recording, divergence)
+        yield divergence.as_result(divergence.pair.first.position, *evidence)
 
 
 RULE = Rule(

@@ -13,7 +13,8 @@ when there is evidence that the ranks should train one model:
 
 It is only advice if each rank saves its own checkpoint, if the ranks use different hyperparameters, if only some of the
 parameters are averaged, or if the model is a short-lived copy. In a job that also has a wrapped model, it is advice if
-the unwrapped model is trained at another time and is never saved. To silence the advice, pass
+the unwrapped model is trained at another time and is never saved. It is also advice for a plain parameter that differs
+between tensor-parallel peers, which the program may have split by hand. To silence the advice, pass
 `--ignore parameters_outside_ddp`.
 """
 
@@ -33,6 +34,10 @@ from ddprepro.text import join_with_limit
 _ADVICE_FIX = (
     "If each rank is meant to train its own model, pass `--ignore parameters_outside_ddp`. "
     "If not, wrap the model in `DistributedDataParallel`."
+)
+_TENSOR_PARALLEL_FIX = (
+    "If the peers should share these parameters, add their layer to the tensor-parallel plan, for example with "
+    "`SequenceParallel()`, or all-reduce their gradients between the peers."
 )
 
 
@@ -67,6 +72,15 @@ def _report_without_wrapper(divergence: Divergence, *others: Divergence) -> Rule
     return replace(divergence.as_result(built_at, *reasons), subject=None)
 
 
+def _advise_on_tensor_parallel_peers(divergence: Divergence, doubt: str) -> RuleResult:
+    reason = (
+        "The two ranks are tensor-parallel peers. These parameters are not DTensors on that mesh, so nothing reduces "
+        f"their gradients between the peers. This may be intended, because {doubt}."
+    )
+    result = divergence.as_result(divergence.pair.first.position, reason, fix=_TENSOR_PARALLEL_FIX)
+    return replace(result, subject=None, is_advice=True)
+
+
 def find(recording: Recording) -> Iterator[RuleResult]:
     divergences = [divergence for divergence in find_divergences(recording) if divergence.cause == "outside_ddp"]
     if has_wrapped_model(recording):
@@ -74,7 +88,10 @@ def find(recording: Recording) -> Iterator[RuleResult]:
     elif divergences:
         yield _report_without_wrapper(*divergences)
     for history in replica_histories(recording):
-        if history.divergence and history.advice_reason:
+        if history.divergence and history.advice_reason and history.divergence.cause != "start":
+            if history.divergence.pair.layout.is_undeclared:
+                yield _advise_on_tensor_parallel_peers(history.divergence, history.advice_reason)
+                return
             reason = f"They are in no DDP or FSDP wrapper. This may be intended, because {history.advice_reason}."
             result = history.divergence.as_result(history.divergence.pair.first.built_at, reason, fix=_ADVICE_FIX)
             yield replace(result, subject=None, is_advice=True)

@@ -11,6 +11,7 @@ from ddprepro.evidence.failure_order import describe_exit
 from ddprepro.text import counted, one_line
 
 _MAX_LINE_CHARACTERS = 600
+_MAX_COMMAND_CHARACTERS = 4000
 _MAX_TABLE_COLUMNS = 80
 _STATUS_COLUMNS = 15
 _MIN_SHARE_PASSED = 0.75  # of the checks, for a green verdict
@@ -110,6 +111,9 @@ def show_report(printer: Printer, report: CheckReport, command: str = "check") -
     printer.print(("Checks:", "bold"))
     for row in sorted(report.table, key=lambda row: list(_STATUS_STYLES).index(row.status)):
         _show_row(printer, row, with_checks=report.ending != "attached" or row.status != "not checked")
+    if report.compare_command and not report.findings:
+        printer.print("check cannot judge the loss or the scale of the gradients. This command can:")
+        printer.print("  ", one_line(report.compare_command, _MAX_COMMAND_CHARACTERS))
     if report.strict and report.not_checked:
         rules = ", ".join(report.unchecked_rules)
         hint = f" To accept that these rules could not run, pass each to --ignore: {rules}" if rules else ""

@@ -12,19 +12,41 @@ from .collectives import (
     timeouts_and_backends,
     user_collectives,
 )
-from .data import dataloader_epochs, dataset_identity, loader_batches, model_inputs, rng_state, sampler_indices
+from .data import (
+    dataloader_epochs,
+    dataset_identity,
+    loader_batches,
+    model_inputs,
+    pipeline_batches,
+    rng_state,
+    sampler_indices,
+    tensor_parallel_inputs,
+)
 from .processes import dataloader_worker_stacks, pickling_errors, shared_tensors
-from .training import checked_steps, ddp_forward, deferred_reads, object_origins, trained_models, unwrapped_parameters
+from .training import (
+    checked_steps,
+    ddp_forward,
+    deferred_reads,
+    module_origins,
+    object_origins,
+    pipeline_stages,
+    sharding_wrappers,
+    trained_models,
+    unwrapped_parameters,
+)
 from .weights import (
     buffer_broadcast,
     buffer_updates,
     checkpoint_writes,
+    distributed_checkpoints,
+    eval_mode,
     fsdp_grad_clipping,
     gradient_sync,
     hyperparameters,
     load_state_dict,
     optimizer_inputs,
     parameter_checksums,
+    untrained_parameters,
     unused_parameters,
 )
 
@@ -40,12 +62,16 @@ def install() -> None:
         (flight_recorder_status, Topic.COLLECTIVE_STATUS),
         (dataloader_worker_stacks, Topic.DATALOADER_WORKERS),
         (object_origins, Topic.OBJECT_CREATION),
+        (module_origins, Topic.OBJECT_CREATION),
         (pickling_errors, Topic.PICKLING),
         (shared_tensors, Topic.SHARED_TENSORS),
         (unused_parameters, Topic.UNUSED_PARAMETERS),
         (checkpoint_writes, Topic.CHECKPOINT_WRITES),
+        (distributed_checkpoints, Topic.DISTRIBUTED_CHECKPOINTS),
+        (pipeline_stages, Topic.PIPELINE_STAGES),
         (unwrapped_parameters, Topic.UNWRAPPED_PARAMETERS),
         (trained_models, Topic.TRAINED_MODELS),
+        (sharding_wrappers, Topic.SHARDING_WRAPPERS),
         (fsdp_grad_clipping, Topic.GRADIENT_CLIPPING),
         (ddp_forward, Topic.FORWARD_PASSES),
         (gradient_sync, Topic.GRADIENT_SYNC),
@@ -53,6 +79,8 @@ def install() -> None:
         (load_state_dict, Topic.CHECKPOINT_LOADS),
         (optimizer_inputs, Topic.OPTIMIZER_INPUTS),
         (parameter_checksums, Topic.PARAMETERS),
+        (untrained_parameters, Topic.UNTRAINED_PARAMETERS),
+        (eval_mode, Topic.EVAL_MODE),
         (non_finite, Topic.NON_FINITE_VALUES),
         (ddp_before_2_14, Topic.DDP_COLLECTIVES),
         (autograd_graph, Topic.AUTOGRAD_GRAPH),
@@ -63,6 +91,8 @@ def install() -> None:
         (sampler_indices, Topic.SAMPLER_INDICES),
         (loader_batches, Topic.BATCHES),
         (model_inputs, Topic.MODEL_INPUTS),
+        (tensor_parallel_inputs, Topic.TENSOR_PARALLEL_INPUTS),
+        (pipeline_batches, Topic.PIPELINE_BATCHES),
         (rng_state, Topic.RNG_STATE),
         (checked_steps, Topic.OPTIMIZER_STEPS),
         (deferred_reads, Topic.OPTIMIZER_STEPS),

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import dataclasses
-import sys
 import time
 from typing import Any
 
@@ -99,15 +98,7 @@ def _after_add_param_group(_: None, optimizer: Any, *__: Any, **___: Any) -> Non
         _register(optimizer)
 
 
-def _only_creates_state() -> bool:
-    """Return True for the step with zero gradients that torch's `get_state_dict` takes on a new optimizer."""
-    files = (frame.f_code.co_filename for frame in stack_frames.walk_stack(sys._getframe()))
-    return any("torch/distributed/checkpoint/" in file for file in files)
-
-
 def _before_step(optimizer: Any) -> None:
-    if _only_creates_state():
-        return
     with own_code():
         step = run_state.state.step
         _register(optimizer)
@@ -133,8 +124,6 @@ def _drop_details(step: Step) -> None:
 
 def _after_step(optimizer: Any, _: int) -> None:
     training_events.state.needs_before_step = True
-    if _only_creates_state():
-        return
     with own_code():
         step = run_state.state.step
         steps = step.number - plan.first_step + 1

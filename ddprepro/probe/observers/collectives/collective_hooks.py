@@ -17,7 +17,8 @@ from ...collective_names import SIZED_BY_OUTPUTS, canonical_collective_name
 from ...library_frames import DDP_AND_FSDP_CALLS
 from ...wrapping import when_imported
 from .. import non_finite, step_counters
-from ..training import trained_models
+from ..data import pipeline_batches
+from ..training import pipeline_stages, trained_models
 from . import process_groups, user_collectives
 from .collective_log import GroupLog
 
@@ -101,7 +102,9 @@ def _before_method(operation: str, group: Any, /, *args: Any, **kwargs: Any) -> 
 
 def _before_send_or_recv(*_: Any, **__: Any) -> None:
     step_counters.state.progress_events += 1
-    user_collectives.state.has_point_to_point = True
+    if not pipeline_stages.state.is_in_schedule:
+        user_collectives.state.has_point_to_point = True
+        pipeline_batches.on_transfer()
 
 
 def _observe_collectives(_: Any) -> None:

@@ -7,6 +7,7 @@ from types import CodeType
 from typing import Any
 
 from ...probe_state import probe_state
+from ..data import pipeline_batches
 from ..training import object_origins, trained_models
 from . import autograd_graph
 from .call_sites import KnownSite
@@ -43,6 +44,8 @@ def _kind_of_caller(site: KnownSite) -> str:
 
 def on_collective(log: GroupLog, site: KnownSite, operation: str, tensor: Any, reduce: str) -> None:
     numel = tensor.numel()
+    if operation not in ("all_reduce", "reduce", "reduce_scatter") and numel > 1:
+        pipeline_batches.on_transfer()
     if operation == "all_gather" and str(tensor.dtype) == "torch.uint8":
         operation = "all_gather_object"
     elif not tensor.is_floating_point():

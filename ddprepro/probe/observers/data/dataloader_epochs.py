@@ -167,8 +167,14 @@ def _main_epoch(epochs: list[LoaderEpoch]) -> LoaderEpoch | None:
 
 
 def _find_training_epoch(model: trained_models.TrainedModel, _: Any) -> None:
-    if not state.used_in_step or (model.unwrapped and trained_models.wrapped_models):
+    if not state.used_in_step:
         return
+    if model.unwrapped and trained_models.wrapped_models:
+        # The samples go through the wrapper even if no optimizer trains its parameters, as in prompt tuning.
+        wrapped = list(trained_models.wrapped_models.values())
+        if any(each.steps for each in wrapped) or wrapped[0].steps_at_last_forward < 0:
+            return
+        model = wrapped[0]
     if all(epoch.number is not None for epoch in state.used_in_step):  # Nothing is left to do until a new epoch starts.
         checked_steps.after_every_step.remove(_find_training_epoch)
     running = [epoch for epoch in state.used_in_step if not epoch.exhausted]

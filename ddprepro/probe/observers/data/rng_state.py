@@ -7,17 +7,15 @@ import sys
 import zlib
 from typing import Any
 
-from ... import device_reads, patch_table, process_failures, stack_frames
+from ... import device_reads, process_failures, stack_frames
 from ...event_log import count_markers, create_marker, log_measurement
-from ...library_frames import is_library_file
-from ...protocol import Frame, RngStates, WorkerUsedRng
-from ..training import checked_steps, object_origins
+from ...protocol import RngStates, WorkerUsedRng
+from ..training import checked_steps, module_origins, object_origins
 from ..training.trained_models import TrainedModel
 from . import dataloader_epochs
 
 _MAX_STEPS = 12
 _MAX_WORKERS = 64
-_seeded_at: Frame | None = None  # A forked child inherits the generator, and so this line too.
 # For each model, the states at its previous step and the number of epochs that had started by then.
 _previous: object_origins.ObjectMap[tuple[dict[tuple[str, int], int], int]] = object_origins.ObjectMap()
 
@@ -45,18 +43,9 @@ def _after_checked_step(model: TrainedModel, _: Any) -> None:
     previous_states, previous_epochs = _previous.replace(model, (states, epochs)) or ({}, -1)
     if epochs == previous_epochs:  # A new epoch draws a seed for the DataLoader, whatever the training does.
         changed = {key[0]: state for key, state in states.items() if previous_states.get(key, state) != state}
-        log_measurement(RngStates(model.model_id, model.steps, changed, _seeded_at, stack_frames.user_frame()))
-
-
-def _after_manual_seed(*_: Any, **__: Any) -> None:
-    global _seeded_at
-    _seeded_at = stack_frames.user_frame()
-
-
-def _after_set_rng_state(*_: Any, **__: Any) -> None:
-    # Activation checkpointing restores the state in every step, which is not the user's seeding.
-    if not is_library_file(stack_frames.caller_frame().f_code.co_filename):
-        _after_manual_seed()
+        log_measurement(
+            RngStates(model.model_id, model.steps, changed, module_origins.seeded_at, stack_frames.user_frame())
+        )
 
 
 def _on_loader_worker_end() -> None:
@@ -71,7 +60,5 @@ def _on_loader_worker_end() -> None:
 
 
 def install() -> None:
-    patch_table.MANUAL_SEED.observe(after=_after_manual_seed)
-    patch_table.SET_RNG_STATE.observe(after=_after_set_rng_state)
     process_failures.on_loader_worker_end.add(_on_loader_worker_end)
     checked_steps.after_checked_step.add(_after_checked_step)

@@ -6,17 +6,18 @@ import itertools
 import sys
 import zlib
 from collections.abc import Mapping
-from typing import Any, Iterable, Iterator
+from typing import Any, Callable, Hashable, Iterable, Iterator
 
 from ...checksums import is_readable
 from ...safe_introspection import attributes, is_instance
+from ..training import deferred_reads
 
 _VALUES_PER_ROW = 128
 _MAX_PARTS = 16
 _MAX_ROWS = 4096
 
 
-def _members(batch: Any) -> Iterable[Any]:
+def members(batch: Any) -> Iterable[Any]:
     """Return a container's members through the built-in type's own methods. A subclass's may load or augment data."""
     if is_instance(batch, dict):
         return dict.values(batch)
@@ -34,7 +35,7 @@ def batch_parts(batch: Any, depth: int = 0) -> Iterator[Any]:
     elif type(batch) in (list, tuple) and batch and all(is_instance(item, str) for item in batch):
         yield batch
     elif depth < 4:
-        for part in itertools.islice(_members(batch), _MAX_PARTS):
+        for part in itertools.islice(members(batch), _MAX_PARTS):
             yield from batch_parts(part, depth + 1)
 
 
@@ -69,3 +70,13 @@ class BatchExcerpt:
             hash(tuple(tuple(values[row * width : (row + 1) * width]) for values, width in columns)) % 2**48
             for row in range(self.count)
         ]
+
+
+def request_fingerprints(key: Hashable, batches: list[BatchExcerpt], receiver: Callable[[list[int]], None]) -> None:
+    """Ask for one fingerprint of each whole batch, which depends on the order of its samples."""
+
+    def receive(values: list[list[int]]) -> None:
+        remaining = iter(values)
+        receiver([hash(tuple(batch.fingerprints(remaining))) % 2**48 for batch in batches])
+
+    deferred_reads.request(key, [column for batch in batches for column in batch.columns], receive)

@@ -23,6 +23,10 @@ def interval_at(step: int) -> int:
     return 1 if step < EARLY_STEPS else 1 << (step.bit_length() - 3)
 
 
+def is_scheduled(step: int) -> bool:
+    return step % interval_at(step) == 0
+
+
 def _before_step(optimizer: Any) -> None:
     for model in trained_models.trained_by(optimizer):
         if model.is_check_due and not device_reads.is_capturing():
@@ -31,7 +35,7 @@ def _before_step(optimizer: Any) -> None:
 
 def _after_step(optimizer: Any, steps: int) -> None:
     if steps == 1:
-        emit(OptimizerStepped())
+        emit(OptimizerStepped(observes_modules=True))
     has_checked = False
     for model in trained_models.trained_by(optimizer):
         after_every_step.notify(model, optimizer)

@@ -1,4 +1,4 @@
-"""Tells the other observers of each forward pass through a DDP or FSDP2 model."""
+"""Tells the other observers of each forward pass through DDP, FSDP or DeepSpeed."""
 
 from __future__ import annotations
 
@@ -17,11 +17,21 @@ on_repeated_forward: Callbacks[Callable[[Any], None]] = Callbacks()
 on_training_forward: Callbacks[Callable[[Any, Any], None]] = Callbacks()
 # This is given the arguments of a forward pass with gradients, in the first steps and before each checked step.
 on_inputs: Callbacks[Callable[[TrainedModel, Any], None]] = Callbacks()
+on_evaluation: Callbacks[Callable[[], None]] = Callbacks()  # for a forward pass without gradients
 
 
 def _report_inputs(model: TrainedModel, arguments: Any) -> None:
     if (model.steps < STEPS_WITH_INPUTS or model.is_check_due) and not device_reads.is_capturing():
         on_inputs.notify_safely((model, arguments), {})
+
+
+def report_forward(model: TrainedModel, arguments: Any) -> None:
+    """Report a forward pass through a wrapper other than DDP."""
+    if sys.modules["torch"].is_grad_enabled():
+        model.steps_at_last_forward = model.steps
+        _report_inputs(model, arguments)
+    else:
+        on_evaluation.notify()
 
 
 @uses_no_tensor
@@ -30,6 +40,7 @@ def _before_forward(ddp: Any, *args: Any, **kwargs: Any) -> None:
     if model and model.steps_at_last_forward == model.steps:
         on_repeated_forward.notify_safely((ddp,), {})
     if not sys.modules["torch"].is_grad_enabled():
+        on_evaluation.notify()
         return
     on_training_forward.notify(ddp, model)
     if not model:  # The DDP was unpickled or copied.
@@ -44,4 +55,3 @@ def _before_forward(ddp: Any, *args: Any, **kwargs: Any) -> None:
 
 def install() -> None:
     patch_table.DDP_FORWARD_START.observe(before=_before_forward)
-    trained_models.on_fsdp_forward.add(_report_inputs)

@@ -1,23 +1,21 @@
-"""Finds the models that each optimizer trains: a DDP's module, an FSDP2 module, or unwrapped parameters."""
+"""Finds the models that each optimizer trains: the module in a data-parallel wrapper, or unwrapped parameters."""
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
 import weakref
 import zlib
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from ... import ddp_registry, patch_table, stack_frames, training_events
-from ...callbacks import Callbacks
 from ...checksums import local_shard
 from ...error_topics import Topic
 from ...event_log import emit_once, log_measurement
 from ...probe_state import probe_state
-from ...protocol import Frame, ModelId, NotChecked, ParametersRecreated, UnreducedReason
+from ...protocol import Frame, ModelId, ModelKind, NotChecked, ParametersRecreated, UnreducedReason
 from ...safe_introspection import named_parameters, optimizer_parameters, wrapped_module
-from . import object_origins
+from . import meshes, object_origins, pipeline_stages
 from .unwrapped_parameters import UnwrappedParameters, possible_replicas
 
 _MAX_UNWRAPPED_MODELS = 8
@@ -34,10 +32,20 @@ class GradientSync:
     unreduced_reason: UnreducedReason | None = None  # at the latest step
 
 
-class TrainedModel:
-    """A model on this rank. Its owner is the DDP, FSDP2's root module, or the optimizer of unwrapped parameters."""
+class Wrapper(NamedTuple):
+    """How DDP, FSDP or DeepSpeed distributes a model."""
 
-    def __init__(self, model_id: ModelId, created_at: Frame | None, owner: Any) -> None:
+    ranks: meshes.Ranks  # Their gradients are averaged, so they should see different data.
+    replicas: meshes.Ranks  # They hold the same values of every parameter, whatever its placements.
+    parameters: Callable[[Any], dict[str, Any]]  # It is given the model's owner.
+
+
+class TrainedModel:
+    """A model on this rank. Its owner is the wrapper, FSDP2's root module, or the optimizer of unwrapped parameters."""
+
+    def __init__(self, model_id: ModelId, created_at: Frame | None, owner: Any, wrapper: Wrapper | None = None) -> None:
+        self.wrapper = wrapper
+        self.ranks = tuple(model_id.group or range(sys.modules[patch_table.C10D].get_world_size()))
         self.model_id, self.created_at, self.owner = model_id, created_at, weakref.ref(owner)
         self.steps = 0
         self.next_checked_step = 1
@@ -60,7 +68,22 @@ class TrainedModel:
         if self.unwrapped:
             trained = {id(parameter): parameter for parameter in optimizer_parameters(owner)}
             return {name: trained[key] for key, name in self.unwrapped.names.items() if key in trained}
-        return named_parameters(self.root_modules()[""])
+        return self.wrapper.parameters(owner) if self.wrapper else {}
+
+    def parameters_by_replicas(self, parameters: dict[str, Any]) -> dict[meshes.Replicas, list[str]]:
+        """Return the names of the parameters for each set of ranks that should hold equal values of them."""
+        replicas = self.ranks
+        peers: meshes.Ranks = ()
+        if self.wrapper:
+            candidates = [mesh.model_parallel_ranks(self.ranks) for mesh in meshes.meshes_of(parameters.values())]
+            replicas, peers = self.wrapper.replicas, max(candidates, key=len, default=())
+        elif self.model_id.kind == "dtensor":
+            replicas, peers = (), self.ranks
+        names: dict[meshes.Replicas, list[str]] = {}
+        for name, parameter in parameters.items():
+            for each in meshes.replicas_of(parameter, replicas, peers) or [meshes.Replicas((self.model_id.rank,), "")]:
+                names.setdefault(each, []).append(name)
+        return names
 
     def root_modules(self) -> dict[str, Any]:
         """Return the outermost modules, by the prefix of their parameters' names."""
@@ -69,7 +92,7 @@ class TrainedModel:
         owner = self.owner()
         if owner is None:
             return {}
-        return {"": wrapped_module(owner) if self.ddp_info else owner}
+        return {"": wrapped_module(owner) if self.model_id.kind in ("ddp", "deepspeed") else owner}
 
     def request_check(self, reason: str) -> None:
         """Make the next step a checked step, because something unusual has happened."""
@@ -79,14 +102,18 @@ class TrainedModel:
             self.is_check_due = training_events.state.needs_before_step = True
 
 
-_fsdp_numbers = itertools.count(1)
 wrapped_models: dict[int, TrainedModel] = probe_state.container(dict)  # by the id of the owner, while it lives
 # By its number, each unwrapped model and the steps that the other models had taken at its first step.
 _unwrapped_models: dict[int, tuple[TrainedModel, dict[TrainedModel, int]]] = probe_state.container(dict)
 _recreated_numbers: set[int] = probe_state.container(set)
 _models_by_optimizer: dict[int, list[TrainedModel]] = probe_state.container(dict)
 _optimizers_without_steps: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-on_fsdp_forward: Callbacks[Callable[[TrainedModel, Any], None]] = Callbacks()
+live_optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def new_model_id(kind: ModelKind, number: int, ranks: meshes.Ranks) -> ModelId:
+    has_every_rank = len(ranks) == sys.modules[patch_table.C10D].get_world_size()
+    return ModelId(number, meshes.own_rank(), [] if has_every_rank else list(ranks), len(ranks), kind)
 
 
 def live_models() -> list[TrainedModel]:
@@ -103,7 +130,7 @@ def _forget_wrapped_model(key: int) -> None:
     _models_by_optimizer.clear()
 
 
-def _add_wrapped_model(model: TrainedModel) -> TrainedModel:
+def add_wrapped_model(model: TrainedModel) -> TrainedModel:
     key = id(model.owner())
     wrapped_models[key] = model
     weakref.finalize(model.owner(), _forget_wrapped_model, key).atexit = False
@@ -113,31 +140,8 @@ def _add_wrapped_model(model: TrainedModel) -> TrainedModel:
 
 
 def _on_ddp_created(info: ddp_registry.DdpInfo) -> None:
-    _add_wrapped_model(TrainedModel(info.model_id, info.created_at, info.reference())).ddp_info = info
-
-
-def _add_fsdp_model(fsdp_state: Any, module: Any) -> TrainedModel | None:
-    c10d = sys.modules[patch_table.C10D]
-    groups = [
-        group
-        for state in fsdp_state._state_ctx.all_states
-        for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
-    ]
-    meshes = [group.mesh_info for group in groups if hasattr(group.mesh_info, "shard_process_group")]
-    if not meshes:
-        return None
-    ranks = sorted(c10d.get_process_group_ranks(meshes[0].shard_process_group))
-    size = len(ranks) * getattr(meshes[0], "replicate_mesh_size", 1)
-    group = [] if size == c10d.get_world_size() else ranks
-    model_id = ModelId(-next(_fsdp_numbers), c10d.get_rank(), group, size, "fsdp")
-    return _add_wrapped_model(TrainedModel(model_id, stack_frames.user_frame(), module))
-
-
-def _after_fsdp_pre_forward(_: Any, fsdp_state: Any, module: Any, args: Any, kwargs: Any) -> None:
-    if fsdp_state._is_root and sys.modules["torch"].is_grad_enabled():
-        model = wrapped_models.get(id(module)) or _add_fsdp_model(fsdp_state, module)
-        if model:
-            on_fsdp_forward.notify(model, (args, kwargs))
+    wrapper = Wrapper(tuple(info.ranks), tuple(info.ranks), lambda ddp: named_parameters(wrapped_module(ddp)))
+    add_wrapped_model(TrainedModel(info.model_id, info.created_at, info.reference(), wrapper)).ddp_info = info
 
 
 def _has_another_model_stepped(earlier: TrainedModel, steps_then: dict[TrainedModel, int]) -> bool:
@@ -149,16 +153,32 @@ def _has_another_model_stepped(earlier: TrainedModel, steps_then: dict[TrainedMo
     return any(model.unwrapped and model.steps > steps_then.get(model, 0) for model in live_models())
 
 
+def _unwrapped_model_id(number: int, parameters: list[Any], modules: list[Any], pipeline_size: int) -> ModelId:
+    """Return the id of a model that is distributed over the largest mesh of its DTensors, or else over every rank."""
+    world_size = sys.modules[patch_table.C10D].get_world_size()
+    tensors = [*parameters, *(tensor for module in modules for tensor in named_parameters(module).values())]
+    ranks = max((mesh.ranks for mesh in meshes.meshes_of(tensors)), key=len, default=())
+    if not ranks:
+        return ModelId(number, meshes.own_rank(), [], world_size // pipeline_size, "loose")
+    if len(ranks) * pipeline_size < world_size:
+        reason = "Unwrapped DTensors were compared only within their device mesh, which does not have every rank."
+        emit_once(NotChecked(Topic.PARAMETERS, reason))
+    return new_model_id("dtensor", number, ranks)
+
+
 def _unwrapped_model(optimizer: Any, parameters: list[Any]) -> TrainedModel | None:
     """Return the model for an optimizer's unwrapped parameters.
 
-    Ranks may have different optimizers, so the model's number comes from the line and the shapes, and not from a count.
+    Ranks may have different optimizers, so the model's number is not a count. It comes from the line, the shapes and
+    the pipeline stages.
     """
     c10d, created_at = sys.modules.get(patch_table.C10D), object_origins.created_at.get(optimizer)
     if not (parameters and c10d and c10d.is_initialized()):
         return None
     line = created_at and (os.path.basename(created_at.file), created_at.line)
-    number = zlib.crc32(repr((line, [list(parameter.shape) for parameter in parameters])).encode())
+    stages = pipeline_stages.stages_with(parameters)
+    shapes = [list(parameter.shape) for parameter in parameters]
+    number = zlib.crc32(repr((line, shapes, sorted(stage.stage_index for stage in stages))).encode())
     while number in _unwrapped_models:
         earlier, steps_then = _unwrapped_models[number]
         if earlier.owner() is optimizer:
@@ -173,8 +193,11 @@ def _unwrapped_model(optimizer: Any, parameters: list[Any]) -> TrainedModel | No
         reason = f"Unwrapped parameters were compared for the first {_MAX_UNWRAPPED_MODELS} optimizers only."
         emit_once(NotChecked(Topic.PARAMETERS, reason))
         return None
-    model = TrainedModel(ModelId(number, c10d.get_rank(), [], c10d.get_world_size(), "loose"), created_at, optimizer)
-    model.unwrapped = UnwrappedParameters(parameters)
+    unwrapped = UnwrappedParameters(parameters)
+    modules = [] if wrapped_models else [module() for module in unwrapped.modules.values()]
+    model_id = _unwrapped_model_id(number, parameters, modules, stages[0].group_size if stages else 1)
+    model = TrainedModel(model_id, created_at, optimizer)
+    model.unwrapped = unwrapped
     _unwrapped_models[number] = model, {other: other.steps for other in live_models()}
     return model
 
@@ -182,7 +205,16 @@ def _unwrapped_model(optimizer: Any, parameters: list[Any]) -> TrainedModel | No
 def _are_shard_copies(tensors: list[Any], model: TrainedModel) -> bool:
     """Return True if the tensors look like higher-precision copies of the model's FSDP shards."""
     shapes = {local_shard(parameter).shape for parameter in model.parameters().values()}
-    return model.model_id.kind == "fsdp" and len(tensors) > 1 and all(tensor.shape in shapes for tensor in tensors)
+    return (
+        model.model_id.kind == "fsdp"
+        and len(tensors) > 1
+        and all(local_shard(each).shape in shapes for each in tensors)
+    )
+
+
+def set_trained_by(optimizer: Any, model: TrainedModel) -> None:
+    _optimizers_without_steps.pop(id(optimizer), None)
+    _models_by_optimizer[id(optimizer)] = [model]
 
 
 def trained_by(optimizer: Any) -> list[TrainedModel]:
@@ -208,7 +240,7 @@ def trained_by(optimizer: Any) -> list[TrainedModel]:
 
 def _before_optimizer_change(optimizer: Any, *_: Any, **__: Any) -> None:
     _models_by_optimizer.pop(id(optimizer), None)  # The id may have been another optimizer's.
-    _optimizers_without_steps[id(optimizer)] = optimizer
+    _optimizers_without_steps[id(optimizer)] = live_optimizers[id(optimizer)] = optimizer
     training_events.state.needs_before_step = True
     object_origins.created_at.setdefault(optimizer, stack_frames.user_frame())
 
@@ -217,4 +249,3 @@ def install() -> None:
     ddp_registry.on_ddp_created.add(_on_ddp_created)
     patch_table.OPTIMIZER_ADD_PARAM_GROUP.observe(before=_before_optimizer_change)
     patch_table.OPTIMIZER_SETSTATE.observe(before=_before_optimizer_change)
-    patch_table.FSDP_ROOT_PRE_FORWARD.observe(after=_after_fsdp_pre_forward)

@@ -11,6 +11,7 @@ from ... import patch_table, stack_frames
 from ...library_frames import is_library_file
 from ...protocol import Frame
 from ...safe_introspection import attributes, is_instance, named_parameters
+from . import meshes, module_origins
 
 _MAX_VARIABLES = 2000  # of one frame or object
 # In a job without a wrapper, a larger tensor that is not a Parameter is taken to be a sharded optimizer's partition.
@@ -23,11 +24,11 @@ _deep_copies: set[int] = set()
 
 
 def possible_replicas(tensors: list[Any], has_a_wrapper: bool) -> list[Any]:
-    """Return the tensors that may be meant to be equal on every rank, which excludes shards."""
+    """Return the DTensors, and the tensors that may be meant to be equal on every rank, which excludes other shards."""
     torch = sys.modules["torch"]
     has_large = any(type(tensor) is torch.Tensor and tensor.numel() > _MAX_NUMEL_OF_BARE_TENSOR for tensor in tensors)
     classes = (torch.nn.Parameter,) if has_large and not has_a_wrapper else (torch.nn.Parameter, torch.Tensor)
-    candidates = [tensor for tensor in tensors if type(tensor) in classes]
+    candidates = [tensor for tensor in tensors if type(tensor) in classes or meshes.is_dtensor(tensor)]
     return [tensor for tensor in candidates if all(getattr(tensor, name, False) is False for name in _SHARD_ATTRIBUTES)]
 
 
@@ -38,6 +39,15 @@ def _user_variables() -> Iterator[tuple[str, Any]]:
             variables = stack_frames.local_variables(frame)
             for scope in (variables, attributes(variables.get("self")), frame.f_globals):
                 yield from list(islice(scope.items(), _MAX_VARIABLES))
+
+
+def _is_module(value: Any) -> bool:
+    return is_instance(value, sys.modules["torch"].nn.Module) and "_modules" in attributes(value)
+
+
+def user_modules() -> dict[str, Any]:
+    """Return the modules in the user's variables, by the variable's name."""
+    return {variable: value for variable, value in reversed(list(_user_variables())) if _is_module(value)}
 
 
 class UnwrappedParameters:
@@ -59,7 +69,7 @@ class UnwrappedParameters:
     def _find_names(self, parameter_ids: set[int]) -> dict[int, str]:
         names: dict[int, str] = {}
         for variable, value in _user_variables():
-            if is_instance(value, sys.modules["torch"].nn.Module) and "_modules" in attributes(value):
+            if _is_module(value):
                 members = named_parameters(value).items()
                 held = {id(member): f"{variable}.{name}" for name, member in members if id(member) in parameter_ids}
                 if held.keys() - names.keys():
@@ -85,8 +95,11 @@ def _after_parameter_new(parameter: Any, *_: Any, **__: Any) -> None:
         _deep_copies.clear()
     _created_at[id(parameter)] = _line_that_creates_the_module()
     _deep_copies.discard(id(parameter))
-    if stack_frames.caller_frame().f_code.co_name == "__deepcopy__":
+    caller = stack_frames.caller_frame()
+    if caller.f_code.co_name == "__deepcopy__":
         _deep_copies.add(id(parameter))
+    elif "self" in caller.f_code.co_varnames and _is_module(module := stack_frames.local_variables(caller).get("self")):
+        module_origins.record(module, _created_at[id(parameter)])
 
 
 def install() -> None:

@@ -8,7 +8,7 @@ from ... import patch_table, stack_frames, training_events
 from ...checksums import is_readable
 from ...probe_state import probe_state
 from ...protocol import CLIPPING_FACTOR, Frame, Hyperparameter, StepInputs
-from ..training import deferred_reads, trained_models
+from ..training import ddp_forward, deferred_reads, trained_models
 
 _SCALE = 10_000  # The factor is read from the device as an integer, in units of 1 / _SCALE.
 _latest_call: list[tuple[float, Any, Frame | None]] = probe_state.container(list)  # max_norm, total_norm and the line
@@ -32,11 +32,12 @@ def request_factor(model: trained_models.TrainedModel, inputs: StepInputs) -> No
     deferred_reads.request(__name__, [((max_norm / total_norm).clamp(max=1).nan_to_num() * _SCALE).long()], receive)
 
 
-def _on_fsdp_forward(*_: Any) -> None:
+def _on_inputs(model: trained_models.TrainedModel, _: Any) -> None:
     """Add the patch only now, so that only a job with FSDP2 pays for it."""
-    trained_models.on_fsdp_forward.remove(_on_fsdp_forward)
-    patch_table.CLIP_GRADS.observe(before=_before_clipping)
+    if model.model_id.kind == "fsdp":
+        ddp_forward.on_inputs.remove(_on_inputs)
+        patch_table.CLIP_GRADS.observe(before=_before_clipping)
 
 
 def install() -> None:
-    trained_models.on_fsdp_forward.add(_on_fsdp_forward)
+    ddp_forward.on_inputs.add(_on_inputs)

@@ -7,13 +7,14 @@ from typing import Any
 from ... import patch_table, stack_frames
 from ...protocol import Frame
 from ...safe_introspection import named_parameters
-from ..training import trained_models
+from ..training import module_origins, trained_models
 from ..training.object_origins import ObjectMap
 
 loaded_at: ObjectMap[Frame | None] = ObjectMap()  # by TrainedModel or optimizer, since the last checked step
 
 
 def _after_module_load(_: Any, module: Any, *__: Any, **___: Any) -> None:
+    module_origins.record_load(module)
     models = trained_models.live_models()
     loaded = set(map(id, named_parameters(module).values())) if models else set()
     for model in models:

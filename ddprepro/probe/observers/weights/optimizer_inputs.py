@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import dataclasses
 import sys
 import zlib
 from typing import Any, NamedTuple
 
-from ...checksums import is_readable, packed_checksums, sum_of_bits
+from ...checksums import is_readable, local_shard, packed_checksums, sum_of_bits
 from ...protocol import StepInputs
 from ...safe_introspection import attribute, optimizer_parameters
 from .. import step_counters
 from ..collectives import user_collectives
-from ..training import deferred_reads
+from ..training import deferred_reads, meshes
 from ..training.object_origins import ObjectMap
 from ..training.trained_models import TrainedModel
 from . import fsdp_grad_clipping, gradient_sync, hyperparameters, load_state_dict
@@ -26,11 +27,24 @@ class _BeforeStep(NamedTuple):
     state_tensors: list[tuple[str, Any]]
 
 
-_before_step: ObjectMap[_BeforeStep | None] = ObjectMap()  # by model
+_before_step: ObjectMap[dict[meshes.Replicas, _BeforeStep]] = ObjectMap()  # by model
 _version_sums: ObjectMap[int] = ObjectMap()  # by model
 
 
-def checksum_before_step(model: TrainedModel, optimizer: Any, parameters: list[Any]) -> None:
+def _checksum_if_comparable(tensor: Any, parameter: Any) -> Any | None:
+    """Return the checksum of a parameter's gradient or state, unless its replicas rightly hold different values.
+
+    That is so for a DTensor with other placements than the parameter's, such as a gradient that is still `Partial()`.
+    """
+    if meshes.placements_of(tensor) not in ((), meshes.placements_of(parameter)):
+        return None
+    values = local_shard(tensor)
+    if type(values) is sys.modules["torch"].Tensor and values.is_sparse:
+        values = values._values()
+    return sum_of_bits(values) if is_readable(values) else None
+
+
+def checksum_before_step(model: TrainedModel, replicas: meshes.Replicas, optimizer: Any, parameters: list[Any]) -> None:
     numbers: dict[str, int] = {}
     tensors = []
     for parameter in parameters:
@@ -38,23 +52,17 @@ def checksum_before_step(model: TrainedModel, optimizer: Any, parameters: list[A
         for key, value in state.items() if type(state) is dict else ():
             if type(value) in (int, float, bool):
                 numbers[str(key)] = numbers.get(str(key), 0) + zlib.crc32(repr(value).encode())
-            elif is_readable(value):
-                tensors.append((str(key), sum_of_bits(value)))
-    _before_step.set(model, _BeforeStep(model.steps + 1, list(map(sum_of_bits, parameters)), numbers, tensors))
+            elif (checksum := _checksum_if_comparable(value, parameter)) is not None:
+                tensors.append((str(key), checksum))
+    weights = [sum_of_bits(local_shard(parameter)) for parameter in parameters]
+    _before_step.setdefault(model, {})[replicas] = _BeforeStep(model.steps + 1, weights, numbers, tensors)
 
 
-def _gradient_checksum(parameter: Any) -> Any | None:
-    gradient = parameter.grad
-    if type(gradient) is sys.modules["torch"].Tensor and gradient.is_sparse:
-        gradient = gradient._values()
-    return sum_of_bits(gradient) if is_readable(gradient) else None
-
-
-def _describe_step(model: TrainedModel, optimizer: Any, parameters: list[Any]) -> StepInputs:
-    """Return the facts about the step that need no read of the device."""
+def describe_step(model: TrainedModel, optimizer: Any, parameters: list[Any]) -> StepInputs:
+    """Return the facts about the step that has just run, apart from the checksums."""
     version_sum = sum(parameter._version for parameter in parameters)
     previous_sum = _version_sums.replace(model, version_sum)
-    return StepInputs(
+    inputs = StepInputs(
         "",
         hyperparameters.current_values(optimizer),
         rates=model.learning_rate_sum,
@@ -64,25 +72,30 @@ def _describe_step(model: TrainedModel, optimizer: Any, parameters: list[Any]) -
         crosses=user_collectives.may_see_other_ranks(parameters),
         transfers=user_collectives.state.has_point_to_point,
         writes=0 if previous_sum is None else version_sum - previous_sum,
-        exchanges=user_collectives.take_weight_collectives(model, parameters),
+        exchanges=user_collectives.take_weight_collectives(model, list(map(local_shard, parameters))),
         loaded_weights=load_state_dict.loaded_at.replace(model, None),
         loaded_state=load_state_dict.loaded_at.replace(optimizer, None),
     )
+    fsdp_grad_clipping.request_factor(model, inputs)
+    return inputs
 
 
-def request_inputs(model: TrainedModel, optimizer: Any, parameters: list[Any]) -> StepInputs:
-    """Return the inputs of the step that has just run. Their checksums are filled in when the device is read.
+def request_checksums(
+    model: TrainedModel, replicas: meshes.Replicas, optimizer: Any, parameters: list[Any], step: StepInputs
+) -> StepInputs:
+    """Return a copy of the step's inputs, which gets these parameters' checksums when the device is read.
 
     The gradients are read after the step, because a closure may compute them inside it.
     """
-    inputs = _describe_step(model, optimizer, parameters)
-    fsdp_grad_clipping.request_factor(model, inputs)
-    before = _before_step.replace(model, None)
+    inputs = dataclasses.replace(step)
+    before = _before_step.setdefault(model, {}).pop(replicas, None)
+    if len(replicas.ranks) == 1:
+        return inputs
     if not before or before.step != model.steps or len(before.weights) != len(parameters):
         before = _BeforeStep(model.steps, [], {}, [])
     _, weights, state, state_tensors = before
     trained = set(map(id, optimizer_parameters(optimizer)))
-    checksums = [_gradient_checksum(parameter) if id(parameter) in trained else None for parameter in parameters]
+    checksums = [_checksum_if_comparable(each.grad, each) if id(each) in trained else None for each in parameters]
     gradients = [checksum for checksum in checksums if checksum is not None]
 
     def receive(values: list[list[int]]) -> None:
@@ -94,5 +107,6 @@ def request_inputs(model: TrainedModel, optimizer: Any, parameters: list[Any]) -
             state[key] = state.get(key, 0) + checksum
         inputs.state = {key: checksum % 2**32 for key, checksum in state.items()}
 
-    deferred_reads.request((__name__, model), [*weights, *gradients, *(entry for _, entry in state_tensors)], receive)
+    tensors = [*weights, *gradients, *(entry for _, entry in state_tensors)]
+    deferred_reads.request((__name__, model, replicas), tensors, receive)
     return inputs

@@ -12,9 +12,17 @@ from ...checksums import float_bits, has_data, is_plain_tensor, local_shard, pac
 from ...error_topics import Topic
 from ...event_log import emit_once, log_measurement, publish, with_pid_and_time
 from ...probe_state import probe_state
-from ...protocol import NotChecked, ParameterLayout, UnreducedStep, WeightChecksums, values_kept
+from ...protocol import (
+    ModuleOrigins,
+    NotChecked,
+    ParameterLayout,
+    StepInputs,
+    UnreducedStep,
+    WeightChecksums,
+    values_kept,
+)
 from ...safe_introspection import attribute, function_name
-from ..training import checked_steps, deferred_reads
+from ..training import checked_steps, deferred_reads, meshes, module_origins
 from ..training.trained_models import TrainedModel
 from . import gradient_sync, optimizer_inputs
 
@@ -25,8 +33,8 @@ class _State:
     def __init__(self) -> None:
         self.has_model_averager = False
         self.logged_layouts: set[int] = set()
-        # Two are kept for each model, because a rank may be one checked step ahead of the others when the job ends.
-        self.latest: weakref.WeakKeyDictionary[TrainedModel, list[object]] = weakref.WeakKeyDictionary()
+        # Two are kept for each layout, because a rank may be one checked step ahead of the others when the job ends.
+        self.latest: weakref.WeakKeyDictionary[TrainedModel, dict[int, list[object]]] = weakref.WeakKeyDictionary()
 
 
 _state = probe_state.section(_State)
@@ -45,7 +53,7 @@ def _why_replicas_may_differ(model: TrainedModel) -> str | None:
 def _readable_parameters(model: TrainedModel) -> dict[str, Any]:
     ignored, readable = attribute(model.ddp(), "parameters_to_ignore", ()), {}
     for name, parameter in model.parameters().items():
-        values = local_shard(parameter) if model.model_id.kind == "fsdp" else parameter
+        values = local_shard(parameter)
         if name in ignored or not is_plain_tensor(values):
             continue
         if has_data(values):
@@ -55,7 +63,7 @@ def _readable_parameters(model: TrainedModel) -> dict[str, Any]:
     return readable
 
 
-def _log_layout(model: TrainedModel, parameters: dict[str, Any]) -> ParameterLayout | None:
+def _log_layout(model: TrainedModel, parameters: dict[str, Any], replicas: meshes.Replicas) -> ParameterLayout | None:
     """Return the names and sizes of the parameters, and log them once. Return None if the log is full."""
     torch, reason = sys.modules["torch"], _why_replicas_may_differ(model)
     if reason:
@@ -69,7 +77,10 @@ def _log_layout(model: TrainedModel, parameters: dict[str, Any]) -> ParameterLay
     layout = ParameterLayout(0, "\n".join(parameters), "\n".join(late), sizes)
     dtypes = {parameters[name].dtype for name in trained if parameters[name].is_floating_point()}
     layout.epsilon = max([layout.epsilon, *(torch.finfo(dtype).eps for dtype in dtypes)])
-    layout.may_differ = bool(reason) or model.model_id.kind == "fsdp"
+    layout.may_differ = bool(reason)
+    layout.replicas = [] if replicas.ranks == model.ranks else list(replicas.ranks)
+    layout.is_broadcast = bool(model.ddp_info and model.ddp_info.broadcasts and replicas.source == "wrapper")
+    layout.is_undeclared = replicas.source == "undeclared"
     if model.unwrapped:
         layout.matrices = [index for index, parameter in enumerate(parameters.values()) if parameter.dim() > 1]
         layout.is_copy = model.unwrapped.is_deep_copy
@@ -96,28 +107,24 @@ def _sum_and_values(parameter: Any, count: int) -> Any:
 def _store(model: TrainedModel, event: WeightChecksums) -> None:
     """Log the steps of the exponential schedule and the requested ones. Of the others, keep only the last two."""
     is_periodic = event.step % checked_steps.MAX_INTERVAL == 0
-    is_exponential = event.step % checked_steps.interval_at(event.step) == 0
-    if (is_periodic and not is_exponential) or not log_measurement(event):
-        _state.latest[model] = [*_state.latest.get(model, [])[-1:], with_pid_and_time(event)]
-        publish("latest", [line for lines in _state.latest.values() for line in lines])
+    if (is_periodic and not checked_steps.is_scheduled(event.step)) or not log_measurement(event):
+        by_layout = _state.latest.setdefault(model, {})
+        by_layout[event.layout] = [*by_layout.get(event.layout, [])[-1:], with_pid_and_time(event)]
+        publish("latest", [line for each in _state.latest.values() for lines in each.values() for line in lines])
 
 
 def _before_checked_step(model: TrainedModel, optimizer: Any) -> None:
-    if model.model_id.kind != "fsdp":
-        optimizer_inputs.checksum_before_step(model, optimizer, list(_readable_parameters(model).values()))
+    parameters = _readable_parameters(model)
+    for replicas, names in model.parameters_by_replicas(parameters).items():
+        if len(replicas.ranks) > 1:
+            optimizer_inputs.checksum_before_step(model, replicas, optimizer, [parameters[name] for name in names])
 
 
-def _after_checked_step(model: TrainedModel, optimizer: Any) -> None:
-    by_name = _readable_parameters(model)
-    layout = _log_layout(model, by_name) if by_name else None
-    if not layout:
-        return
-    gradient_sync.check_for_unused_parameters(model, optimizer)
-    parameters, position = list(by_name.values()), stack_frames.user_frame()
+def _request_checksums(model: TrainedModel, layout: ParameterLayout, parameters: list[Any], inputs: StepInputs) -> None:
+    position = stack_frames.user_frame()
     event = WeightChecksums(model.model_id, model.steps, layout.number, "", "", "", position, model.created_at)
+    event.inputs = inputs
     reason, reason_at = model.sync.unreduced_reason, gradient_sync.line_of_cause(model.sync)
-    # Receivers are called in the order of the requests, so `inputs` is complete by the time that `receive` runs.
-    event.inputs = inputs = optimizer_inputs.request_inputs(model, optimizer, parameters)
 
     def receive(values: list[list[int]]) -> None:
         checksums, floats = values[: len(parameters)], values[len(parameters) :]
@@ -130,7 +137,25 @@ def _after_checked_step(model: TrainedModel, optimizer: Any) -> None:
 
     shards = list(map(local_shard, parameters))
     floats = map(_sum_and_values, shards, values_kept(layout.sizes))
-    deferred_reads.request(model, [*map(sum_of_bits, shards), *floats], receive)
+    deferred_reads.request((model, layout.number), [*map(sum_of_bits, shards), *floats], receive)
+
+
+def _after_checked_step(model: TrainedModel, optimizer: Any) -> None:
+    by_name = _readable_parameters(model)
+    if not by_name:
+        return
+    gradient_sync.check_for_unused_parameters(model, optimizer)
+    shared_inputs = optimizer_inputs.describe_step(model, optimizer, list(by_name.values()))
+    has_unsynchronized_replicas = False
+    for replicas, names in model.parameters_by_replicas(by_name).items():
+        if layout := _log_layout(model, {name: by_name[name] for name in names}, replicas):
+            parameters = [by_name[name] for name in names]
+            # Receivers are called in the order of the requests, so `inputs` is complete before the event is stored.
+            inputs = optimizer_inputs.request_checksums(model, replicas, optimizer, parameters, shared_inputs)
+            _request_checksums(model, layout, parameters, inputs)
+            has_unsynchronized_replicas |= len(replicas.ranks) > 1 and not layout.is_broadcast
+    if model.steps == 1 and has_unsynchronized_replicas:
+        log_measurement(ModuleOrigins(model.model_id, module_origins.origins_of(model.root_modules())))
 
 
 def _after_model_averager_init(*_: Any, **__: Any) -> None:
