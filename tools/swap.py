@@ -2,6 +2,8 @@
 
 The fixed script is judged as if it were the broken one, and the broken script as if it were the fixed one. A case
 passes only if all its scripts pass, so each swap needs to run only the replaced script.
+
+Usage: `python -m tools.swap [CASE...]`. With no arguments, it tests every case.
 """
 
 import contextlib
@@ -12,7 +14,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ddprepro.catalog.selection import all_cases
+from ddprepro.catalog.selection import all_cases, named_cases
 from ddprepro.process.machine import default_parallel_jobs
 from ddprepro.reproduce.execution import PeerNodes, ScriptLimits, execute_script
 from ddprepro.reproduce.interpreters.inspection import inspect_interpreter
@@ -30,7 +32,7 @@ def with_script_name(plan: LaunchPlan, name: str) -> LaunchPlan:
 
 
 def main() -> int:
-    cases = all_cases()
+    cases = named_cases(sys.argv[1:]) or all_cases()
     interpreter = inspect_interpreter(sys.executable, cases)
     plans = []
     for case in cases:
