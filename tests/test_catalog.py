@@ -89,6 +89,7 @@ def test_cases_about_models_gradients_and_checkpoints_use_gpus():
     assert on_cpu == {
         "async_save_race",
         "debug_detail_crash",
+        "fsdp_state_dict_on_rank0",
         "rank0_validation",
         "shared_model_args",
         "sync_batchnorm_cpu",

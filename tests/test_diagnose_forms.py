@@ -76,7 +76,8 @@ def test_padding_between_two_prefixes_is_not_a_line_from_another_writer():
 @given(st.sampled_from(EXAMPLE_LOGS), st.integers(-400, 100), st.sampled_from(FILLERS))
 def test_a_failure_on_the_edge_of_a_block_keeps_its_answer(log, shift, filler):
     before = (filler * BLOCK_CHARS)[: 2 * BLOCK_CHARS + shift]
-    assert answer_to(f"{before}\n{log}\n{before}") == answer_to(log)
+    # A few lines follow in both logs, because training steps after a message can lower its confidence.
+    assert answer_to(f"{before}\n{log}\n{before}") == answer_to(f"{log}\n{filler * 8}")
 
 
 @pytest.mark.parametrize("encode", mangle.ENCODINGS.values(), ids=list(mangle.ENCODINGS))

@@ -10,17 +10,22 @@ PhraseFinder = Callable[[list[str]], int | None]  # returns the position of any 
 
 
 def evaluate_rule(
-    signature: Signature, rule: SignatureRule, in_traceback: PhraseFinder, in_frame: PhraseFinder, is_complete: bool
+    signature: Signature,
+    rule: SignatureRule,
+    in_log: PhraseFinder,
+    in_traceback: PhraseFinder,
+    in_frame: PhraseFinder,
+    is_complete: bool,
 ) -> tuple[Confidence | None, int | None]:
     """Evaluate a rule for one occurrence of its message.
 
-    `in_traceback` searches the message's traceback, and `in_frame` searches the last frame before the message.
-    `is_complete` is False if much of the message was cut off. Return the confidence, which is None if the rule does
-    not match, and the position of the phrase that supports the match.
+    `in_log` searches the part of the log around the message, `in_traceback` the message's traceback, and `in_frame`
+    the last frame before the message. `is_complete` is False if much of the message was cut off. Return the
+    confidence, which is None if the rule does not match, and the position of the phrase that supports the match.
     """
     if in_traceback(signature.ruled_out_by + rule.ruled_out_by) is not None:
         return None, None
-    searches = [(in_traceback, rule.supported_by), (in_frame, rule.raised_in)]
+    searches = [(in_log, rule.nearby), (in_traceback, rule.supported_by), (in_frame, rule.raised_in)]
     supports = [find(phrases) for find, phrases in searches if phrases]
     if None in supports:
         return (rule.unsupported if is_complete else None), None
@@ -33,5 +38,6 @@ def match_exception(signature: Signature, frames: list[str], error: str) -> Conf
     in_frame = partial(find_any, normalized=normalize("".join(frames[-1:])))
     message = normalize(error)
     rules = [rule for rule in signature.rules if find_any(rule.message, message) is not None]
-    confidences = [evaluate_rule(signature, rule, in_traceback, in_frame, is_complete=True)[0] for rule in rules]
+    finders = in_traceback, in_traceback, in_frame  # There is no log around the traceback.
+    confidences = [evaluate_rule(signature, rule, *finders, is_complete=True)[0] for rule in rules]
     return min(filter(None, confidences), key=uncertainty, default=None)

@@ -71,14 +71,15 @@ class SignatureRule(TomlTable):
     confidence: Confidence
     supported_by: Phrases = []
     raised_in: Phrases = []
+    nearby: Phrases = []
     unsupported: Confidence | None = None
     ruled_out_by: Phrases = []
     may_follow: bool = False
 
     @model_validator(mode="after")
     def _require_support_phrases(self) -> "SignatureRule":
-        if self.unsupported and not (self.supported_by or self.raised_in):
-            raise ValueError("'unsupported' needs 'supported_by' or 'raised_in'")
+        if self.unsupported and not (self.supported_by or self.raised_in or self.nearby):
+            raise ValueError("'unsupported' needs 'supported_by' or 'raised_in' or 'nearby'")
         return self
 
 
@@ -92,7 +93,8 @@ class Signature(TomlTable):
     signals: dict[Annotated[str, AfterValidator(_validate_signal)], Confidence] = {}
     ruled_out_by: Phrases = []
     last_frame: Phrases = []
+    replaces: Annotated[list[str], STRING_OR_LIST] = []
     tell_apart: str = ""
-    details: Literal["devices", "gpu_memory", "collectives"] | None = None
+    details: Literal["devices", "gpu_memory", "collectives", "shape"] | None = None
     must_match: ExampleLogs
     must_not_match: ExampleLogs

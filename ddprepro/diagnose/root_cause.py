@@ -36,6 +36,13 @@ def _precedence(item: CatalogItem) -> int:
     return item.record.precedence if isinstance(item, KnownError) else 0
 
 
+def _replaces(specific: MatchGroup, general: MatchGroup) -> bool:
+    """Return True if both match one error, and the first one's signature says that it is the more specific answer."""
+    signature = specific.item.record.signature
+    is_same_error = specific is not general and specific.best.error_id == general.best.error_id
+    return bool(signature and is_same_error and general.item.id in signature.replaces)
+
+
 class RootCauseAnalysis:
     """Turns the observations from a whole log into a diagnosis.
 
@@ -83,7 +90,7 @@ class RootCauseAnalysis:
         """Return the matches that may be the root cause, best first, and the secondary matches.
 
         A confident match that no other failure can cause always wins. If two of them match the same error, only the
-        one with the higher confidence is kept.
+        one with the higher confidence is kept. At the same confidence, both are kept unless one replaces the other.
 
         Among the other confident matches, precedence counts before the order in the log. When a process is killed,
         its peers print their errors before the launcher reports the signal.
@@ -96,6 +103,7 @@ class RootCauseAnalysis:
         if primary := [group for group in confident if not group.may_follow]:
             highest = {group.best.error_id: group.confidence for group in reversed(primary)}
             causes = [group for group in primary if group.confidence == highest[group.best.error_id]]
+            causes = [group for group in causes if not any(_replaces(other, group) for other in causes)]
             return causes, [group for group in confident if group.may_follow]
         failures = [self._unmatched_error, self._timeout[1] if self._timeout else None]
         failures += [group.best for group in groups if group.best.location and not group.may_follow]

@@ -16,6 +16,7 @@ from ddprepro.diagnose.matching.collected_errors import MatchGroup, Observations
 from ddprepro.diagnose.matching.fuzzy_matching import resembles
 from ddprepro.diagnose.matching.unmatched_errors import add_unmatched_errors
 from ddprepro.diagnose.model import Occurrence, ProcessExit, Quote
+from ddprepro.diagnose.parsers.error_details import details_rule_out
 from ddprepro.diagnose.parsers.exceptions import LoggedError, error_starts, find_errors
 from ddprepro.diagnose.parsers.job_continued import was_handled
 from ddprepro.diagnose.parsers.nccl_warnings import find_warnings
@@ -100,6 +101,8 @@ class Matcher:
         ignored = [error.headline for error in errors if error.is_ignored]
         for item, signature in self._causes:
             for rule, position, confidence, support in _apply_signature(signature, window):
+                if details_rule_out(signature, partial(_occurrence, window, errors, position)):
+                    continue
                 positions.append(position)
                 may_follow = rule.may_follow or any(position in headline for headline in ignored)
                 if was_handled(window, position):
@@ -165,7 +168,7 @@ def _apply_signature(
         for position, is_complete in window.find_messages(rule.message):
             in_frame = partial(window.find_in_last_frame, position)
             in_traceback = window.traceback_at(position).find
-            confidence, support = evaluate_rule(signature, rule, in_traceback, in_frame, is_complete)
+            confidence, support = evaluate_rule(signature, rule, window.find, in_traceback, in_frame, is_complete)
             if confidence:
                 yield rule, position, confidence, support
 

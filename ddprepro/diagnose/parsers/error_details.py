@@ -1,9 +1,11 @@
-"""Extracting devices, memory sizes and collectives from an error message, and stating them in plain sentences."""
+"""Extracting devices, memory sizes, shapes and collectives from an error message, and stating them in sentences."""
 
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ddprepro.catalog.selection import CatalogItem
+from ddprepro.catalog.signature import Signature
 from ddprepro.diagnose.model import Occurrence
 
 _DEVICE = r"\bcuda:\d{1,3}|\bcpu\b|torch\.(?:cuda\.)?\w+Tensor|\d{1,3}(?= does not equal)|(?<=does not equal )\d{1,3}"
@@ -83,8 +85,38 @@ def _collective_details(error: Occurrence) -> Iterator[str]:
             yield f"Rank {rank} called {collective}" + (f" as its collective {number}." if number else ".")
 
 
+def _shape_ratio(error: Occurrence) -> float | None:
+    """Return the number of elements in the shape that a view asks for, divided by the number in its input."""
+    message = "".join(error.error_text.split())
+    match = re.search(r"\[((?:-?\d{1,12},){0,15}-?\d{1,12})\]\W{0,2}isinvalidforinputofsize", message)
+    size = re.search(r"input\s+of\s+size\s+(\d{1,18})", error.error_text)
+    if not (match and size):
+        return None
+    return math.prod(map(int, match[1].split(","))) / int(size[1]) if int(size[1]) else math.inf
+
+
+def _is_whole_multiple(ratio: float) -> bool:
+    return ratio >= 2 and ratio.is_integer()
+
+
+def _shape_details(error: Occurrence) -> Iterator[str]:
+    if (ratio := _shape_ratio(error)) and _is_whole_multiple(ratio):
+        yield f"The requested shape has {ratio:.0f} times as many elements as the tensor."
+
+
+def details_rule_out(signature: Signature, describe_error: Callable[[], Occurrence]) -> bool:
+    """Return True if the signature is about a tensor that is one equal part of a shape, and this tensor is not."""
+    ratio = _shape_ratio(describe_error()) if signature.details == "shape" else None
+    return ratio is not None and not _is_whole_multiple(ratio)
+
+
 def error_details(item: CatalogItem, error: Occurrence) -> list[str]:
     """Return sentences about the values in an error, if the `details` key of the item's signature asks for them."""
-    parsers = {"devices": _device_details, "gpu_memory": _oom_details, "collectives": _collective_details}
+    parsers = {
+        "devices": _device_details,
+        "gpu_memory": _oom_details,
+        "collectives": _collective_details,
+        "shape": _shape_details,
+    }
     signature = item.record.signature
     return list(parsers[signature.details](error)) if signature and signature.details else []

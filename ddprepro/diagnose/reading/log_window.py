@@ -134,6 +134,14 @@ class LogWindow:
         start = self._frames[index].start() if index >= 0 else position
         return range(start if start >= earliest else position, position)
 
+    def find(self, phrases: list[str]) -> int | None:
+        """Return the position of any of the phrases in the whole window."""
+        return self._whole_text.find(phrases)
+
+    @cached_property
+    def _whole_text(self) -> TracebackText:
+        return TracebackText(0, self.normalized, None)
+
     def find_in_last_frame(self, position: int, phrases: list[str]) -> int | None:
         frame = self.last_frame(position)
         return find_any(phrases, self.normalized[frame.start : frame.stop], frame.start)
