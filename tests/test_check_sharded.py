@@ -13,6 +13,7 @@ from rule_tools import (
     internal_errors,
     line_of,
     needs_meshes,
+    needs_torch,
     ranks_in,
     run_and_get_finding,
     sharded_report,
@@ -98,7 +99,13 @@ def test_the_older_rules_apply(tmp_path, ranks, variant, rule, line, named_ranks
     assert "model.module" not in findings[0].fix
 
 
-@pytest.mark.parametrize("case", ["fsdp_state_dict_on_rank0", "fsdp_branch_per_rank"])
-def test_a_hang_under_fsdp2_gets_its_case(tmp_path, case):
-    finding = run_and_get_finding(tmp_path, broken(case))
-    assert (finding.rule, finding.case) == ("collective_skipped", case)
+@pytest.mark.parametrize(
+    "case",
+    [
+        "fsdp_state_dict_on_rank0",
+        "fsdp_branch_per_rank",
+        pytest.param("fsdp_output_edited_in_place", marks=needs_torch("2.13", "torch gives no warning")),
+    ],
+)
+def test_a_failure_under_fsdp2_gets_its_case(tmp_path, case):
+    assert run_and_get_finding(tmp_path, broken(case)).case == case

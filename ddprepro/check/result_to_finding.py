@@ -30,13 +30,20 @@ def _is_conclusive(match: Match, rules: Sequence[Rule]) -> bool:
 def _find_matches(inputs: SignatureInput, catalog: Sequence[CatalogItem]) -> list[Match]:
     """Return the matches of the first text that has any.
 
-    For an NCCL error the remaining texts are read as well, because NCCL's warning in them may give the reason.
+    For an NCCL error the remaining texts are read as well, because NCCL's warning in them may give the reason. They are
+    also read if a more specific case could replace the match, because that case may need a warning.
     """
     for index, text in enumerate(inputs.texts):
         if matches := diagnose_text(text, catalog, inputs.recorded_exit).matches:
             if "nccl" in matches[0].case.record.tags:
                 return diagnose_text("\n".join(inputs.texts[index:]), catalog, inputs.recorded_exit).matches or matches
-            return matches
+            specific = {
+                item.id
+                for item in catalog
+                if item.record.signature and matches[0].case.id in item.record.signature.replaces
+            }
+            later = diagnose_text("\n".join(inputs.texts[index + 1 :]), catalog).matches if specific else []
+            return later if later and later[0].case.id in specific else matches
     return []
 
 
