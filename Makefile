@@ -5,7 +5,7 @@ READY := $(VENV)/.installed
 MATRIX := 1.10.2 1.13.1 2.0.1 2.4.1 2.8.0 2.11.0 2.12.0 2.14.1 latest
 # The other releases on either side of where an upstream case begins or ends.
 BOUNDARIES := 1.7.1 1.8.1 1.9.0 1.11.0 2.1.0 2.2.0 2.3.1 2.4.0 2.6.0 2.7.0 2.9.0 2.13.0 2.14.0
-WORKERS ?= 3
+WORKERS ?= 4
 JOB_PYTHON ?= $(abspath $(BIN))/python
 
 # The tests start thousands of processes, which would each compile ddprepro again.
@@ -26,7 +26,7 @@ test-quick: $(READY)
 # The real-job tests of check and compare. JOB_PYTHON is the interpreter of the jobs, whose torch may be another version.
 test-check: $(READY)
 	JOB_PYTHON=$(JOB_PYTHON) $(BIN)/pytest --numprocesses=$(WORKERS) -m "not quick" \
-		tests/rules tests/test_patch_table.py tests/test_check_harmless.py \
+		tests/rules tests/test_patch_table.py tests/test_check_harmless.py tests/test_check_sharded.py \
 		tests/test_compare_same.py tests/test_compare_different.py tests/test_compare_resumed.py
 
 lint: $(READY)

@@ -105,11 +105,11 @@ def run(
 
 def _analyser(ignore: StrOrPaths, strict: bool, cases_dir: StrOrPath | None) -> Callable[[Recording], CheckReport]:
     """Return a function that analyses a recording. The arguments are validated now, and not after a long job."""
-    from ddprepro.catalog.selection import all_catalog_items
+    from ddprepro.catalog.selection import BuiltInCatalog, all_catalog_items
     from ddprepro.check.analysis import analyse
     from ddprepro.check.rules import all_rules, find_rule
 
-    rules, catalog = all_rules(), all_catalog_items(_path(cases_dir))
+    rules, catalog = all_rules(), all_catalog_items(_path(cases_dir)) if cases_dir else BuiltInCatalog()
     ignored = [find_rule(name).id for name in _strings(ignore)]
     return lambda recording: replace(analyse(recording, catalog, ignored, rules), strict=strict)
 

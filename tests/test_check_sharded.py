@@ -4,9 +4,10 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 
 import pytest
-from builders import FORKED, JOBS
+from builders import FORKED, JOB_PYTHON, JOBS
 from rule_tools import (
     SHARDED_JOB,
     broken,
@@ -44,6 +45,11 @@ CORRECT = {
 }
 
 
+def can_run_here(variant):
+    """Under `make test-check`, the jobs' interpreter may lack DeepSpeed."""
+    return not variant.startswith("zero") or sys.executable == JOB_PYTHON
+
+
 def final_weights(output):
     return sorted(re.findall(r"(\S+) on rank (\d): weights (\d+)", output))
 
@@ -52,7 +58,11 @@ def final_weights(output):
 def weights_without_check(tmp_path_factory):
     results = {}
     for ranks in (2, 4):
-        command = [*FORKED, JOBS / "sharded.py", *(variant for count, variant in CORRECT if count == ranks)]
+        command = [
+            *FORKED,
+            JOBS / "sharded.py",
+            *(variant for count, variant in CORRECT if count == ranks and can_run_here(variant)),
+        ]
         variables = os.environ | {"FORKED_RANKS": str(ranks)}
         results[ranks] = final_weights(
             subprocess.check_output(command, cwd=tmp_path_factory.mktemp("plain"), env=variables, text=True)
@@ -60,7 +70,7 @@ def weights_without_check(tmp_path_factory):
     return results
 
 
-@pytest.mark.parametrize(("ranks", "variant"), CORRECT)
+@pytest.mark.parametrize(("ranks", "variant"), [key for key in CORRECT if can_run_here(key[1])])
 def test_a_correct_job_has_no_finding_true_reasons_and_the_same_weights(check, weights_without_check, ranks, variant):
     command = [*FORKED, JOBS / "sharded.py", variant]
     result = check(*command, env={"FORKED_RANKS": str(ranks)})
@@ -93,6 +103,8 @@ def test_a_correct_job_has_no_finding_true_reasons_and_the_same_weights(check, w
     ],
 )
 def test_the_older_rules_apply(tmp_path, ranks, variant, rule, line, named_ranks):
+    if not can_run_here(variant):
+        pytest.skip("needs DeepSpeed")
     findings = sharded_report(tmp_path, ranks, variant).findings
     assert [finding.rule for finding in findings] == rule.split()
     assert (findings[0].location, ranks_in(findings[0])) == (line_of(line, SHARDED_JOB), named_ranks)

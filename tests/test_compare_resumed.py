@@ -86,4 +86,6 @@ def test_a_distributed_checkpoint_that_keeps_only_one_rank_s_position(compare, t
     """To load the optimizer's state, torch takes a step of its own, which is not the job's first step."""
     command = [*FORKED, job(tmp_path, DISTRIBUTED_CHECKPOINT)]
     result = compare(*command, flags=["--resumed", shell_command(*command, "resume")])
-    assert (result.difference["step"], result.rules) == (4, ["data_position_not_restored"]), result.stderr
+    assert (result.difference["step"], result.rules) == (4, ["data_position_not_restored", "checkpoint_drops_state"]), (
+        result.stderr
+    )

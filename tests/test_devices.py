@@ -9,6 +9,8 @@ from rule_tools import needs_stand_in
 from tools.device_trials import TRIALS, describe_report, run_trial
 
 pytestmark = needs_stand_in
+# The probe finds these in another way on a device. For the other trials, the rules' own tests cover the CPU.
+ALSO_ON_THE_CPU = {"check nan_input", "check late_nan", "check last_nan", "check stuck_hook", "check stuck_function"}
 
 
 def comparable(finding):
@@ -18,9 +20,12 @@ def comparable(finding):
 
 
 @pytest.mark.parametrize("trial", [trial for trial in TRIALS if not trial.needs_cuda], ids=lambda trial: trial.name)
-def test_the_answer_is_the_same_as_on_the_cpu(trial, tmp_path, request):
+def test_the_answer_on_the_device(trial, tmp_path, request):
     if trial.command == "attach":
         request.getfixturevalue("ptrace")
-    on_cpu, on_device = (run_trial(trial, device, FORKED, tmp_path / device) for device in ("cpu", "standin"))
-    assert [describe_report(report, trial) for report in (on_cpu, on_device)] == [trial.answer] * 2
-    assert list(map(comparable, on_device["findings"])) == list(map(comparable, on_cpu["findings"]))
+    on_device = run_trial(trial, "standin", FORKED, tmp_path / "standin")
+    assert describe_report(on_device, trial) == trial.answer
+    if trial.name in ALSO_ON_THE_CPU:
+        on_cpu = run_trial(trial, "cpu", FORKED, tmp_path / "cpu")
+        assert describe_report(on_cpu, trial) == trial.answer
+        assert list(map(comparable, on_device["findings"])) == list(map(comparable, on_cpu["findings"]))

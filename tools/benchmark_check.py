@@ -13,6 +13,8 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -27,16 +29,16 @@ JOBS = ROOT / "tests" / "jobs"
 CHECK = [*CLI, "check", "--"]
 
 
-def torchrun(script: str, ranks: int, *arguments: int) -> list[str]:
+def torchrun(script: str, ranks: int, *arguments: object) -> list[str]:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
     return [*launcher, str(JOBS / script), *map(str, arguments)]
 
 
 def _weights_and_seconds(run: CommandResult) -> tuple[str, float]:
     """Return the checksum of the final weights and the seconds in the training loop, from the job's output."""
-    match = re.search(r"weights (\w+) after ([\d.]+) s", run.output)
-    assert match, run.output
-    return match[1], float(match[2])
+    matches = sorted(re.findall(r"weights (\w+) after ([\d.]+) s", run.output))
+    assert matches, run.output
+    return " ".join(checksum for checksum, _ in matches), float(matches[0][1])
 
 
 def _describe_findings(report: Path) -> str:
@@ -44,11 +46,11 @@ def _describe_findings(report: Path) -> str:
     return "; ".join(f"{finding['rule']}: {finding['message']}" for finding in findings) or "THE BUG WAS NOT FOUND"
 
 
-def _measure_overhead(script: str, ranks: int, steps: int, times: int) -> None:
+def _measure_overhead(name: str, command_for: Callable[[int], list[str]], steps: int, times: int) -> None:
     """Run a job with and without `check`, `times` times each, and print how much CPU time `check` adds."""
-    (short_run,) = run_in_turns([torchrun(script, ranks, steps // 5)])
+    (short_run,) = run_in_turns([command_for(steps // 5)])
     step_seconds = _weights_and_seconds(short_run)[1] / (steps // 5)
-    command = torchrun(script, ranks, steps)
+    command = command_for(steps)
     # Each of the two commands starts first in half of the pairs.
     pairs = [
         run_in_turns([command, CHECK + command]) if index % 2 else run_in_turns([CHECK + command, command])[::-1]
@@ -58,7 +60,7 @@ def _measure_overhead(script: str, ranks: int, steps: int, times: int) -> None:
     baseline = [plain.cpu_seconds for plain, _ in pairs]
     added = [checked.cpu_seconds / plain.cpu_seconds - 1 for plain, checked in pairs]
     standard_error = statistics.stdev(added) / times**0.5
-    print(f"{script}: {steps} steps of {step_seconds * 1000:.2f} ms on {ranks} ranks; same weights: {same_weights}")
+    print(f"{name}: {steps} steps of {step_seconds * 1000:.2f} ms; same weights: {same_weights}")
     print(
         f"  {min(baseline):.1f} to {max(baseline):.1f} CPU seconds without check; "
         f"check adds {statistics.mean(added):+.2%}, standard error {standard_error:.2%} "
@@ -68,11 +70,11 @@ def _measure_overhead(script: str, ranks: int, steps: int, times: int) -> None:
 
 
 def training() -> None:
-    _measure_overhead("resnet.py", ranks=2, steps=600, times=6)
+    _measure_overhead("ResNet-18 on two ranks", partial(torchrun, "resnet.py", 2), steps=600, times=6)
 
 
 def short_training() -> None:
-    _measure_overhead("convnet.py", ranks=2, steps=3_000, times=12)
+    _measure_overhead("a small network on two ranks", partial(torchrun, "convnet.py", 2), steps=3_000, times=12)
 
 
 def quick_steps() -> None:
@@ -80,7 +82,17 @@ def quick_steps() -> None:
 
     Two ranks would spend most of each step waiting for each other, which would hide the cost of the probe.
     """
-    _measure_overhead("quick_steps.py", ranks=1, steps=35_000, times=8)
+    _measure_overhead("one layer on one rank", partial(torchrun, "quick_steps.py", 1), steps=35_000, times=8)
+
+
+def _sharded_job(layout: str, steps: int) -> list[str]:
+    return ["env", f"STEPS={steps}", *torchrun("sharded.py", 2, layout)]
+
+
+def sharded_steps() -> None:
+    """Measure a sharded model of four small layers, on two ranks."""
+    for layout in ("fsdp", "hsdp", "tp", "pipeline"):
+        _measure_overhead(f"{layout} on two ranks", partial(_sharded_job, layout), steps=3_000, times=2)
 
 
 def peak_megabytes(pid: int) -> float:
@@ -153,7 +165,7 @@ def many_ranks() -> None:
 def main() -> None:
     # Compile first, as pip does. With PYTHONDONTWRITEBYTECODE, every process would otherwise compile the sources.
     compileall.compile_dir(ROOT / "ddprepro", quiet=1)
-    functions = (training, short_training, quick_steps, long_job, one_call, many_ranks)
+    functions = (training, short_training, quick_steps, sharded_steps, long_job, one_call, many_ranks)
     benchmarks = {function.__name__: function for function in functions}
     for name in sys.argv[1:] or benchmarks:
         benchmarks[name]()

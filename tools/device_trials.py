@@ -1,6 +1,6 @@
 """The trials of `check`, `attach` and `compare` on a device, with the answer that each must give.
 
-Every trial runs tests/jobs/on_device.py. The tests run the trials on the CPU and on the stand-in device, and
+Every trial runs tests/jobs/on_device.py. The tests run the trials on the stand-in device, and
 `make gpu-report` runs them on CUDA.
 """
 

@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import shlex
+from collections import UserList
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -112,6 +113,17 @@ def all_catalog_items(cases_dir: Path | None = None) -> list[CatalogItem]:
         item.page()  # reports a page that is not UTF-8 now, and not after the user's job has run
     built_in: list[CatalogItem] = [*all_cases(), *built_in_known_errors()]
     return user_items + [item for item in built_in if item.id not in user_ids]
+
+
+class BuiltInCatalog(UserList[CatalogItem]):
+    """The built-in cases and known errors, which are read on first use. A job without findings never needs them."""
+
+    def __init__(self) -> None:
+        pass
+
+    @functools.cached_property
+    def data(self) -> list[CatalogItem]:  # type: ignore[override]
+        return all_catalog_items()
 
 
 def find_catalog_item(name: str, cases_dir: Path | None = None, other_ids: Sequence[str] = ()) -> CatalogItem:

@@ -159,7 +159,9 @@ def analyse(
         probe_error=probe_error(recording),
         is_complete=not any(node.evidence_lost or node.ending == "cut_off" for node in recording.nodes),
         last_places=describe_rank_states(recording.rank_states) if is_unfinished and not has_hang else [],
-        references={item.id: command_line_name(item) for item in catalog if item.id in named_cases},
+        references={
+            item.id: command_line_name(item) for item in (catalog if named_cases else ()) if item.id in named_cases
+        },
         is_stuck=_is_stuck(recording) if recording.is_attached else None,
         hang_rules=tuple(rule.id for rule in rules if rule.kind == "hang"),
         compare_command=compare_command(recording),

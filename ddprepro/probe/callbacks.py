@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from traceback import walk_tb
 from types import ModuleType
-from typing import Any, Callable, Generic, TypeVar
+from typing import Any, Callable, Generic, Iterable, TypeVar
 
 from . import hide_from_modes
 from .error_topics import Topic
@@ -47,7 +48,7 @@ def is_from_a_signal_handler(error: BaseException) -> bool:
     return False
 
 
-def _report_error(callback: Callable[..., None], error: Exception) -> None:
+def report_error(callback: Callable[..., None], error: Exception) -> None:
     if is_from_a_signal_handler(error):
         raise error
     report_probe_error(position_and_topic(module_of(callback))[1], f"{type(error).__name__}: {error}")
@@ -59,7 +60,7 @@ def call_safely(callback: Callable[..., None], /, *args: Any, **kwargs: Any) -> 
         with hide_from_modes.disabled():
             callback(*args, **kwargs)
     except Exception as error:
-        _report_error(callback, error)
+        report_error(callback, error)
 
 
 def uses_no_tensor(callback: F) -> F:
@@ -73,14 +74,20 @@ class Callbacks(Generic[F]):
 
     def __init__(self) -> None:
         self.functions: tuple[F, ...] = ()
+        self.for_job: tuple[Callable[..., None], ...] = ()  # the same, in a form that the job's code can call
+
+    def _set(self, functions: Iterable[F]) -> None:
+        self.functions = tuple(sorted(functions, key=lambda function: position_and_topic(module_of(function))))
+        self.for_job = tuple(
+            each if each in _without_tensors else functools.partial(call_safely, each) for each in self.functions
+        )
 
     def add(self, callback: F | None) -> None:
         if callback and callback not in self.functions:
-            functions = (*self.functions, callback)
-            self.functions = tuple(sorted(functions, key=lambda function: position_and_topic(module_of(function))))
+            self._set((*self.functions, callback))
 
     def remove(self, callback: F) -> None:
-        self.functions = tuple(function for function in self.functions if function != callback)
+        self._set(function for function in self.functions if function != callback)
 
     def notify(self, *args: Any) -> None:
         """Call each callback. The job's modes must be off already, unless the callbacks use no tensor."""
@@ -88,16 +95,12 @@ class Callbacks(Generic[F]):
             try:
                 callback(*args)
             except Exception as error:
-                _report_error(callback, error)
+                report_error(callback, error)
 
-    def notify_safely(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        """Call each callback as `call_safely` does. The code is repeated here, since this runs in every step."""
-        for callback in self.functions:
+    def notify_safely(self, /, *args: Any, **kwargs: Any) -> None:
+        """Call each callback from the job's code, as `call_safely` does."""
+        for callback in self.for_job:
             try:
-                if callback in _without_tensors:
-                    callback(*args, **kwargs)
-                    continue
-                with hide_from_modes.disabled():
-                    callback(*args, **kwargs)
+                callback(*args, **kwargs)
             except Exception as error:
-                _report_error(callback, error)
+                report_error(callback, error)

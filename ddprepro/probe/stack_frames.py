@@ -43,7 +43,7 @@ def walk_stack(frame: FrameType | None) -> Iterator[FrameType]:
 def caller_frame() -> FrameType:
     """Return the innermost frame outside the probe. In a callback, that is the caller of the wrapped function."""
     frame = sys._getframe(3)  # The callback and the function that calls it are always the probe's own.
-    while frame.f_back and frame.f_code.co_filename.startswith(PROBE_FOLDER):
+    while frame.f_code.co_filename.startswith(PROBE_FOLDER) and frame.f_back:
         frame = frame.f_back
     return frame
 

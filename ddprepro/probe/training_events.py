@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import sys
 import weakref
 from typing import Any, Callable
 
 from . import hide_from_compile, patch_table, stack_frames, stack_snapshots
-from .callbacks import Callbacks, call_safely
+from .callbacks import Callbacks, report_error
 from .event_log import emit
 from .probe_state import probe_state
 from .protocol import RECORDING_VARIABLE, ProcessGroupInitialized
@@ -64,12 +63,7 @@ def _before_step(optimizer: Any, *_: Any, **__: Any) -> None:
         and not state.ignores_steps
         and not (_may_be_nested.get(id(optimizer), True) and _is_inside_another_step())
     ):
-        before_step.notify_safely((optimizer,), {})
-
-
-def count_step(optimizer: Any) -> None:
-    state.steps += 1
-    after_step.notify(optimizer, state.steps)
+        before_step.notify_safely(optimizer)
 
 
 def ignore_steps(*_: Any, **__: Any) -> None:
@@ -80,23 +74,31 @@ def observe_steps(*_: Any, **__: Any) -> None:
     state.ignores_steps = False
 
 
-def _after_step(optimizer: Any) -> None:
-    if state.ignores_steps:
-        return
+def _is_nested(optimizer: Any) -> bool:
     # Walking the stack would be most of the cost of a step, so an optimizer whose first step is not nested is trusted.
-    key = id(optimizer)
+    key, is_nested = id(optimizer), _is_inside_another_step()
     if key not in _may_be_nested:
-        _may_be_nested[key] = _is_inside_another_step()
+        _may_be_nested[key] = is_nested
         weakref.finalize(optimizer, _may_be_nested.pop, key).atexit = False
-    if not (_may_be_nested[key] and _is_inside_another_step()):
-        count_step(optimizer)
+    return is_nested
+
+
+def count_step(optimizer: Any) -> None:
+    """Tell the observers of a step that has ended. The job's code calls this, so no error may leave it."""
+    try:
+        if state.ignores_steps or (_may_be_nested.get(id(optimizer), True) and _is_nested(optimizer)):
+            return
+        state.steps += 1
+        after_step.notify_safely(optimizer, state.steps)
+    except Exception as error:
+        report_error(count_step, error)
 
 
 def _wrap_step_method(_: None, optimizer: Any, *__: Any, **___: Any) -> None:
     """Wrap `step` of an optimizer's class when its first instance is created. Before 2.0, torch has no step hooks."""
     optimizer_class = type(optimizer)
     if not getattr(optimizer_class.step, "ddprepro_wrapped", False):
-        callbacks = CallCallbacks(_before_step, lambda _, optimizer, *__, **___: _after_step(optimizer))
+        callbacks = CallCallbacks(_before_step, lambda _, optimizer, *__, **___: count_step(optimizer))
         optimizer_class.step = wrap(optimizer_class.step, callbacks)
         optimizer_class.step.ddprepro_wrapped = True
 
@@ -105,7 +107,7 @@ def _register_step_hooks(_: Any) -> None:
     register_pre_hook, register_post_hook = patch_table.STEP_PRE_HOOK.get(), patch_table.STEP_POST_HOOK.get()
     if register_post_hook:
         register_pre_hook(hide_from_compile.step_hook(_before_step, is_after_step=False))
-        register_post_hook(hide_from_compile.step_hook(functools.partial(call_safely, _after_step), is_after_step=True))
+        register_post_hook(hide_from_compile.step_hook(count_step, is_after_step=True))
     else:
         patch_table.OPTIMIZER_INIT.observe(after=_wrap_step_method)
 

@@ -9,7 +9,7 @@ import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any, Callable, Optional
 
-from .callbacks import Callbacks, call_safely
+from .callbacks import Callbacks, call_safely, report_error
 from .hide_from_compile import is_tracing_full_graph, traceable
 
 Callback = Optional[Callable[..., None]]
@@ -38,17 +38,23 @@ def wrap(original: Any, callbacks: CallCallbacks, skip_if: Callable[[], bool] = 
     def observed(*args: Any, **kwargs: Any) -> Any:
         if skip_if():
             return original(*args, **kwargs)
-        if before.functions:
-            before.notify_safely(args, kwargs)
+        for callback in before.for_job:  # The loops are written out, because a call costs time in every step.
+            try:
+                callback(*args, **kwargs)
+            except Exception as error:
+                report_error(callback, error)
         try:
             result = original(*args, **kwargs)
         except BaseException as error:
-            failed.notify_safely((error, *args), kwargs)
+            failed.notify_safely(error, *args, **kwargs)
             if error.__traceback__:  # This keeps the wrapper out of the user's traceback.
                 error.__traceback__ = error.__traceback__.tb_next
             raise
-        if after.functions:
-            after.notify_safely((result, *args), kwargs)
+        for callback in after.for_job:
+            try:
+                callback(result, *args, **kwargs)
+            except Exception as error:
+                report_error(callback, error)
         return result
 
     functools.update_wrapper(traceable(observed), original)

@@ -24,3 +24,4 @@ ranks = os.environ.get("FORKED_RANKS", "2")
 with socket.create_server(("127.0.0.1", 0)) as free:
     os.environ.update(WORLD_SIZE=ranks, MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free.getsockname()[1]))
 torch.multiprocessing.start_processes(run, nprocs=int(ranks), start_method="fork")
+os._exit(0)  # Unloading torch would take a tenth of a short job's time.

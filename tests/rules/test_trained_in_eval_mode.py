@@ -60,6 +60,20 @@ for number in range(1, 45):
         assert_matches_example(given)
 
 
+def test_real_linear_probe_whose_frozen_layers_stay_in_eval_mode(tmp_path):
+    source = """\
+backbone = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout()).requires_grad_(False)
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(backbone, torch.nn.Linear(4, 1))).eval()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for inputs in data[rank::2].split(8):
+    with torch.no_grad():
+        model(data)
+    step(inputs)
+"""
+    report = report_on(tmp_path, PRELUDE + source)
+    assert (report.findings, report.advice, report.returncode) == ([], [], 0)
+
+
 def test_real_eval_mode_that_is_intended(tmp_path):
     """BatchNorm is frozen after two steps, and one evaluation comes between the backward pass and the step."""
     source = """\

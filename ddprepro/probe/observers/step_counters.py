@@ -104,6 +104,7 @@ def _on_forward_end(*_: Any, **__: Any) -> None:
     state.in_forward = False
 
 
+@uses_no_tensor
 def _before_backward(tensors: Any = None, *_: Any, **__: Any) -> None:
     state.backward_depth += 1
     if state.backward_depth > 1:
@@ -115,12 +116,14 @@ def _before_backward(tensors: Any = None, *_: Any, **__: Any) -> None:
     state.pending_batch = None
     state.has_pending_forward = False
     state.backward_caller = stack_frames.caller_frame()
-    before_backward.notify(tensors)
+    if before_backward.functions:
+        before_backward.notify_safely(tensors)
     device_reads.state.is_in_backward = True
     state.collectives_before_backward = state.collectives
 
 
-def _end_backward(counter_if_unreduced: int) -> None:
+@uses_no_tensor
+def _end_backward(*_: Any, has_raised: bool = False, **__: Any) -> None:
     state.backward_depth -= 1
     if state.backward_depth:
         return
@@ -132,17 +135,13 @@ def _end_backward(counter_if_unreduced: int) -> None:
         state.reductions += 1
         state.last_reduction = state.counts[BACKWARDS]
         return
-    state.counts[counter_if_unreduced] += 1
+    state.counts[_RAISED if has_raised else _WITHOUT_ALLREDUCE if state.is_sync_enabled else _UNDER_NO_SYNC] += 1
     if state.collectives:  # Otherwise there is no other rank to compare with.
         state.unreduced_at = stack_frames.user_position(caller)
         on_change.notify()
 
 
 @uses_no_tensor
-def _after_backward(*_: Any, **__: Any) -> None:
-    _end_backward(_WITHOUT_ALLREDUCE if state.is_sync_enabled else _UNDER_NO_SYNC)
-
-
 def _after_step(_: Any, steps: int) -> None:
     state.progress_events += 1
     state.counts[_STEPS] = steps
@@ -158,7 +157,9 @@ def _report_progress(progress: Progress) -> None:
 
 
 def install() -> None:
-    patch_table.BACKWARD.observe(_before_backward, _after_backward, failed=lambda *_, **__: _end_backward(_RAISED))
+    patch_table.BACKWARD.observe(
+        _before_backward, _end_backward, failed=lambda *_, **__: _end_backward(has_raised=True)
+    )
     patch_table.DDP_FORWARD_END.observe(before=_on_forward_end)
     ddp_forward.on_training_forward.add(_on_training_forward)
     dataloader_epochs.on_batch.add(_on_batch)

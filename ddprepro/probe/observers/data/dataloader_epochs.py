@@ -144,7 +144,7 @@ def _after_next(batch: Any, iterator: Any) -> None:
         epoch.batches += 1
         if epoch.batches == 1:
             call_safely(epoch.describe_dataset, iterator._dataset)
-        on_batch.notify_safely((epoch, batch), {})
+        on_batch.notify_safely(epoch, batch)
 
 
 def _on_next_failed(_: BaseException, iterator: Any) -> None:

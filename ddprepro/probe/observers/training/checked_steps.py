@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Callable
 
 from ... import device_reads, training_events
-from ...callbacks import Callbacks
+from ...callbacks import Callbacks, call_safely, uses_no_tensor
 from ...event_log import emit
 from ...protocol import OptimizerStepped
 from . import deferred_reads, trained_models
@@ -33,27 +33,34 @@ def _before_step(optimizer: Any) -> None:
             before_checked_step.notify(model, optimizer)
 
 
+def _check(models: list[trained_models.TrainedModel], optimizer: Any) -> None:
+    if not device_reads.is_capturing():
+        for model in models:
+            after_checked_step.notify(model, optimizer)
+        deferred_reads.before_device_read.notify()
+        deferred_reads.read_all()
+
+
+@uses_no_tensor
 def _after_step(optimizer: Any, steps: int) -> None:
     if steps == 1:
         emit(OptimizerStepped(observes_modules=True))
-    has_checked = False
+    due = []
     for model in trained_models.trained_by(optimizer):
-        after_every_step.notify(model, optimizer)
-        was_due = model.is_check_due
+        if after_every_step.functions:
+            after_every_step.notify_safely(model, optimizer)
         model.steps += 1
         rate: Any = object.__getattribute__(optimizer, "param_groups")[0].get("lr")  # trained_by has read it safely.
-        model.learning_rate_sum += float.__float__(rate) if issubclass(type(rate), float) else 0.0
-        if model.steps >= model.next_checked_step:
-            model.next_checked_step += min(MAX_INTERVAL, interval_at(model.steps))
-        model.is_check_due = model.steps + 1 >= model.next_checked_step
-        if model.is_check_due or was_due:
+        if issubclass(type(rate), float):
+            model.learning_rate_sum += float.__float__(rate)
+        if model.is_check_due or model.steps + 1 >= model.next_checked_step:
+            due += [model] * model.is_check_due
+            if model.steps >= model.next_checked_step:
+                model.next_checked_step += min(MAX_INTERVAL, interval_at(model.steps))
+            model.is_check_due = model.steps + 1 >= model.next_checked_step
             training_events.state.needs_before_step = model.is_check_due or trained_models.may_a_check_be_due()
-        if was_due and not device_reads.is_capturing():
-            has_checked = True
-            after_checked_step.notify(model, optimizer)
-    if has_checked:
-        deferred_reads.before_device_read.notify()
-        deferred_reads.read_all()
+    if due:
+        call_safely(_check, due, optimizer)
 
 
 def install() -> None:

@@ -22,7 +22,7 @@ on_evaluation: Callbacks[Callable[[], None]] = Callbacks()  # for a forward pass
 
 def _report_inputs(model: TrainedModel, arguments: Any) -> None:
     if (model.steps < STEPS_WITH_INPUTS or model.is_check_due) and not device_reads.is_capturing():
-        on_inputs.notify_safely((model, arguments), {})
+        on_inputs.notify_safely(model, arguments)
 
 
 def report_forward(model: TrainedModel, arguments: Any) -> None:
@@ -38,7 +38,7 @@ def report_forward(model: TrainedModel, arguments: Any) -> None:
 def _before_forward(ddp: Any, *args: Any, **kwargs: Any) -> None:
     model = trained_models.wrapped_models.get(id(ddp))
     if model and model.steps_at_last_forward == model.steps:
-        on_repeated_forward.notify_safely((ddp,), {})
+        on_repeated_forward.notify_safely(ddp)
     if not sys.modules["torch"].is_grad_enabled():
         on_evaluation.notify()
         return

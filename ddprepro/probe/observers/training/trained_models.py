@@ -8,7 +8,7 @@ import weakref
 import zlib
 from typing import Any, Callable, NamedTuple
 
-from ... import ddp_registry, patch_table, stack_frames, training_events
+from ... import ddp_registry, hide_from_modes, patch_table, stack_frames, training_events
 from ...checksums import local_shard
 from ...error_topics import Topic
 from ...event_log import emit_once, log_measurement
@@ -221,6 +221,11 @@ def trained_by(optimizer: Any) -> list[TrainedModel]:
     models = _models_by_optimizer.get(id(optimizer))
     if models is not None:
         return models
+    with hide_from_modes.disabled():
+        return _find_models(optimizer)
+
+
+def _find_models(optimizer: Any) -> list[TrainedModel]:
     _optimizers_without_steps.pop(id(optimizer), None)
     trained = {id(parameter): parameter for parameter in optimizer_parameters(optimizer)}
     if not trained:

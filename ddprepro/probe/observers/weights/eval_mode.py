@@ -54,15 +54,17 @@ def _trained_parameter_ids(model: TrainedModel, optimizer: Any) -> set[int]:
 
 
 def _layers_in_eval_mode(root: Any, trained_ids: set[int]) -> Iterator[str]:
-    """Yield the layers that are inside a trained module in eval mode. A single layer may be frozen on purpose."""
-    visited: set[int] = set()
-    for prefix, module in named_modules(root):
-        if id(module) in visited or _is_training(module) or _depends_on_mode(module):
+    """Yield the layers that are in eval mode together with their parent, apart from those in a frozen part."""
+    modules = dict(named_modules(root))
+    for name, layer in modules.items():
+        parent = modules[name.rpartition(".")[0]]
+        if not _depends_on_mode(layer) or _is_training(layer) or _is_training(parent):
             continue
-        members = list(named_modules(module, prefix, visited))
-        if not trained_ids.isdisjoint(map(id, named_parameters(module).values())):
-            layers = ((name, layer) for name, layer in members if _depends_on_mode(layer) and not _is_training(layer))
-            yield from (f"{name} ({type(layer).__name__})" for name, layer in layers)
+        owner = name  # Dropout has no parameters, so the nearest module around it decides.
+        while owner and not named_parameters(modules[owner]):
+            owner = owner.rpartition(".")[0]
+        if not trained_ids.isdisjoint(map(id, named_parameters(modules[owner]).values())):
+            yield f"{name} ({type(layer).__name__})"
 
 
 def _find_unseen_calls(model: TrainedModel) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ... import ddp_registry, patch_table, stack_frames
+from ...callbacks import uses_no_tensor
 from ...protocol import Frame, UnreducedReason
 from ...safe_introspection import optimizer_parameters
 from .. import step_counters
@@ -81,6 +82,7 @@ def _on_training_forward(ddp: Any, model: TrainedModel | None) -> None:
             sync.no_sync_at = _no_sync_at or stack_frames.user_frame()
 
 
+@uses_no_tensor
 def _after_step(model: TrainedModel, _: Any) -> None:
     if not model.ddp_info or model.model_id.size == 1:
         return
