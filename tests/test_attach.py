@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -98,6 +99,10 @@ def test_job_that_is_almost_always_on_one_line_is_not_stuck(ddprepro, tmp_path):
 def test_waiting_process_is_stuck_and_working_process_is_not(tmp_path, source, is_stuck):
     script = job(tmp_path, f"import os, subprocess, time\nprint('ready', flush=True)\n{source}\n")
     with running([sys.executable, script], cwd=tmp_path) as (process, _):
+        # Until a child has started its program, it is a copy of Python, which attach would take for a rank.
+        children = psutil.Process(process.pid).children
+        while source.startswith("subprocess") and not any(f"'{child.name()}'" in source for child in children()):
+            time.sleep(0.05)
         assert api.attach(process.pid).is_stuck is is_stuck
 
 
