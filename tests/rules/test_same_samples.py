@@ -83,6 +83,13 @@ def test_real_batches_drawn_without_a_dataloader_from_one_seed(tmp_path):
     source = PRELUDE + "for _ in range(8):\n    step(data[torch.randint(64, (8,))])"
     finding = run_and_get_finding(tmp_path, source)
     assert (finding.rule, finding.case, finding.location) == ("same_samples", None, line_of("model(inputs)", source))
+    assert not any(line.startswith("Batch") for line in finding.evidence)
+
+
+def test_real_batches_whose_seed_is_the_step_plus_the_rank(tmp_path):
+    source = PRELUDE + "for index in range(20):\n    torch.manual_seed(index + rank)\n    step(torch.randn(8, 4))"
+    finding = run_and_get_finding(tmp_path, source)
+    assert finding.rule == "same_samples" and "Batch 2 of rank 0 is batch 1 of rank 1." in finding.evidence
 
 
 @needs_fsdp2

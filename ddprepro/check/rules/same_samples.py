@@ -18,7 +18,10 @@ from ddprepro.text import join_with_limit
 
 # This is lower than NEARLY_ALL, because a shuffle buffer makes the ends of two recorded parts of a stream differ.
 _MIN_SHARED_FRACTION_OF_STREAM = 0.75
-_SEED_FIX = "Add the rank to the seed of the RNG that draws the batches, or give each rank its own data shard."
+_SEED_FIX = (
+    "Seed the RNG that draws the batches once, with a different seed for each data-parallel rank. "
+    "Or give each of these ranks its own data shard."
+)
 
 
 def _min_shared_fraction(comparison: ShardComparison, count: int) -> float:
@@ -49,12 +52,22 @@ def _check_pairs(comparison: ShardComparison) -> RuleResult | None:
     return None
 
 
+def _repeated_batch(first: DataShard, second: DataShard) -> list[str]:
+    """Describe a batch that the ranks use at different times, as they do if the seed is the step plus the rank."""
+    for number, (batch, other) in enumerate(zip(first.batches, second.batches, strict=False), 1):
+        if batch != other and batch in second.batches:
+            other_number = second.batches.index(batch) + 1
+            return [f"Batch {number} of rank {first.rank} is batch {other_number} of rank {second.rank}."]
+    return []
+
+
 def _report(comparison: ShardComparison, first: DataShard, second: DataShard, shared: int, count: int) -> RuleResult:
     epoch = comparison.epoch
     location = location_of(first.position)
     message = f"Ranks {first.rank} and {second.rank} train on the same samples."
     evidence = [f"Of the first {count} distinct samples, {shared} are identical on both ranks."]
     if not epoch:
+        evidence += _repeated_batch(first, second)
         repeats_one_batch = len(set(map(tuple, first.batches))) == 1
         if repeats_one_batch:
             evidence.append("Every recorded step uses the same batch, as in a benchmark.")
