@@ -20,6 +20,7 @@ HIDDEN_FILE = f"{PROBE_FOLDER} (hidden, like importlib._bootstrap)"
 _traceable_code: dict[CodeType, CodeType] = {}
 _compiler_state: Any = None  # the compiler's thread-local variables, once it is imported
 _skip_code: Callable[[CodeType], None] | None = None
+may_be_tracing = False  # It is False until the job compiles something, which saves a call of `is_tracing` in each hook.
 
 
 def traceable(function: F) -> F:
@@ -98,7 +99,7 @@ def step_hook(callback: Callable[[Any], None], is_after_step: bool) -> Callable[
     global _step_callback
 
     def hook(optimizer: Any, *_: Any) -> None:
-        if not is_tracing() or _may_break_graph(type(optimizer)):
+        if not (may_be_tracing and is_tracing()) or _may_break_graph(type(optimizer)):
             callback(optimizer)
         elif is_after_step:
             setattr(_slots, _next_slot(), optimizer)
@@ -106,6 +107,11 @@ def step_hook(callback: Callable[[Any], None], is_after_step: bool) -> Callable[
     if is_after_step:
         _step_callback = callback
     return traceable(hook)
+
+
+def expect_tracing(*_: Any, **__: Any) -> None:
+    global may_be_tracing
+    may_be_tracing = True
 
 
 def connect(compiler_state: Any, skip_code: Callable[[CodeType], None]) -> None:

@@ -33,12 +33,19 @@ def _keep_store_on_loopback(_: Any) -> None:
     store_on_loopback.restrict(patch_table.TCP_STORE.get())
 
 
+def _connect_to_compiler(_: Any) -> None:
+    hide_from_compile.connect(patch_table.TRACER_STATE.get(), patch_table.SKIP_CODE.get())
+    if not patch_table.TRACER_INIT.wrapped:
+        hide_from_compile.expect_tracing()
+
+
 def _hide_from_torch_compile() -> None:
-    state, skip_code, skip_package = patch_table.TRACER_STATE, patch_table.SKIP_CODE, patch_table.SKIP_PACKAGE
-    for symbol in (state, skip_code, skip_package):
+    skip_package = patch_table.SKIP_PACKAGE
+    for symbol in (patch_table.TRACER_STATE, patch_table.SKIP_CODE, skip_package):
         symbol.require(hide_from_compile.__name__)
     when_imported(skip_package.module, lambda _: skip_package.get() and skip_package.get()(__package__))
-    when_imported("torch._dynamo", lambda _: hide_from_compile.connect(state.get(), skip_code.get()))
+    patch_table.TRACER_INIT.observe(before=hide_from_compile.expect_tracing)
+    when_imported("torch._dynamo", _connect_to_compiler)
 
 
 def _hide_from_dispatch_modes() -> None:

@@ -147,6 +147,7 @@ EXTENSION_DEVICE_NAME = Symbol("torch._C", "_get_privateuse1_backend_name", "2.1
 
 # torch.compile and dispatch modes
 TRACER_STATE = Symbol("torch._dynamo.symbolic_convert", "tls", "2.2")
+TRACER_INIT = Patch("torch._dynamo.symbolic_convert", "InstructionTranslator.__init__", "2.2")
 SKIP_CODE = Symbol("torch._dynamo.eval_frame", "skip_code", "2.0")
 SKIP_PACKAGE = Symbol("torch._dynamo.trace_rules", "add", "2.3")
 DISABLE_TORCH_FUNCTION = Symbol("torch._C", "DisableTorchFunction", "1.7")

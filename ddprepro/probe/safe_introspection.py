@@ -9,9 +9,12 @@ import contextlib
 import numbers
 import os
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType
-from typing import Any, Iterable, Iterator
+from typing import Any, Callable, Iterable, Iterator
 
 from .library_frames import is_library_file
+
+# Like `id`, this is unique among live objects. It is for code that runs in every step: `id` calls the audit hook.
+identity: Callable[[Any], int] = object.__hash__
 
 
 def is_instance(value: Any, classes: Any) -> bool:

@@ -13,6 +13,7 @@ from .callbacks import Callbacks, report_error
 from .event_log import emit
 from .probe_state import probe_state
 from .protocol import RECORDING_VARIABLE, ProcessGroupInitialized
+from .safe_introspection import identity
 from .wrapping import CallCallbacks, when_imported, wrap
 
 
@@ -25,7 +26,7 @@ class _State:
 state = probe_state.section(_State)
 before_step: Callbacks[Callable[[Any], None]] = Callbacks()  # given the optimizer
 after_step: Callbacks[Callable[[Any, int], None]] = Callbacks()  # given the optimizer and the number of steps
-_may_be_nested: dict[int, bool] = {}  # by the optimizer's id
+_may_be_nested: dict[int, bool] = {}  # by the optimizer's identity
 
 
 def _agree_on_job_name(c10d: Any) -> str | None:
@@ -61,7 +62,7 @@ def _before_step(optimizer: Any, *_: Any, **__: Any) -> None:
     if (
         state.needs_before_step
         and not state.ignores_steps
-        and not (_may_be_nested.get(id(optimizer), True) and _is_inside_another_step())
+        and not (_may_be_nested.get(identity(optimizer), True) and _is_inside_another_step())
     ):
         before_step.notify_safely(optimizer)
 
@@ -76,7 +77,7 @@ def observe_steps(*_: Any, **__: Any) -> None:
 
 def _is_nested(optimizer: Any) -> bool:
     # Walking the stack would be most of the cost of a step, so an optimizer whose first step is not nested is trusted.
-    key, is_nested = id(optimizer), _is_inside_another_step()
+    key, is_nested = identity(optimizer), _is_inside_another_step()
     if key not in _may_be_nested:
         _may_be_nested[key] = is_nested
         weakref.finalize(optimizer, _may_be_nested.pop, key).atexit = False
@@ -86,7 +87,7 @@ def _is_nested(optimizer: Any) -> bool:
 def count_step(optimizer: Any) -> None:
     """Tell the observers of a step that has ended. The job's code calls this, so no error may leave it."""
     try:
-        if state.ignores_steps or (_may_be_nested.get(id(optimizer), True) and _is_nested(optimizer)):
+        if state.ignores_steps or (_may_be_nested.get(identity(optimizer), True) and _is_nested(optimizer)):
             return
         state.steps += 1
         after_step.notify_safely(optimizer, state.steps)

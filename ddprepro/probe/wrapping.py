@@ -9,6 +9,7 @@ import sys
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import Any, Callable, Optional
 
+from . import hide_from_compile
 from .callbacks import Callbacks, call_safely, report_error
 from .hide_from_compile import is_tracing_full_graph, traceable
 
@@ -32,11 +33,14 @@ class CallCallbacks:
 
 
 def wrap(original: Any, callbacks: CallCallbacks, skip_if: Callable[[], bool] = is_tracing_full_graph) -> Any:
-    """Return a function that calls `original` between the callbacks. It calls no callback while `skip_if()` is true."""
+    """Return a function that calls `original` between the callbacks.
+
+    While torch.compile traces the function, `skip_if()` decides whether the callbacks are left out.
+    """
     before, after, failed = callbacks.before, callbacks.after, callbacks.failed
 
     def observed(*args: Any, **kwargs: Any) -> Any:
-        if skip_if():
+        if hide_from_compile.may_be_tracing and skip_if():
             return original(*args, **kwargs)
         for callback in before.for_job:  # The loops are written out, because a call costs time in every step.
             try:

@@ -12,6 +12,7 @@ from typing import Callable, NamedTuple
 from ... import ddp_registry, stack_frames
 from ...library_frames import DDP_AND_FSDP_CALLS, enclosing_torch_call, is_library_file
 from ...protocol import CallSite
+from ...safe_introspection import identity
 from .. import step_counters
 
 _MAX_SITES = 1000
@@ -76,7 +77,7 @@ class CallSiteTable:
         key: list[int] = []
         frame = innermost
         while frame:
-            key.append(id(frame.f_code) << 24 | frame.f_lasti)
+            key.append(identity(frame.f_code) << 24 | frame.f_lasti)
             frame = frame.f_back
         site = self._sites.get(tuple(key)) or self._add(tuple(key), list(stack_frames.walk_stack(innermost)))
         if not site.loop_variable:

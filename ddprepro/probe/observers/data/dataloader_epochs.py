@@ -11,7 +11,7 @@ from ... import patch_table, stack_frames
 from ...callbacks import Callbacks, call_safely, uses_no_tensor
 from ...event_log import log_measurement
 from ...protocol import DatasetInfo, Frame, SamplerInfo, TrainingEpoch
-from ...safe_introspection import attribute, attributes, is_instance, is_integer
+from ...safe_introspection import attribute, attributes, identity, is_instance, is_integer
 from ..training import checked_steps, object_origins, trained_models
 from . import dataset_identity
 
@@ -127,15 +127,15 @@ class LoaderEpoch:
 def _after_loader_iter(iterator: Any, loader: Any) -> None:
     state.epochs_started += 1
     if is_instance(iterator, sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter):
-        if id(iterator) not in state.epochs:  # With persistent workers, the iterator is used again.
-            weakref.finalize(iterator, state.epochs.pop, id(iterator), None).atexit = False
-        state.epochs[id(iterator)] = LoaderEpoch(loader, iterator)
-        on_epoch_start.notify(state.epochs[id(iterator)], iterator)
+        if identity(iterator) not in state.epochs:  # With persistent workers, the iterator is used again.
+            weakref.finalize(iterator, state.epochs.pop, identity(iterator), None).atexit = False
+        state.epochs[identity(iterator)] = LoaderEpoch(loader, iterator)
+        on_epoch_start.notify(state.epochs[identity(iterator)], iterator)
 
 
 @uses_no_tensor
 def _after_next(batch: Any, iterator: Any) -> None:
-    epoch = state.epochs.get(id(iterator))
+    epoch = state.epochs.get(identity(iterator))
     if epoch:
         if epoch not in state.used_in_step:
             state.used_in_step.append(epoch)
@@ -148,7 +148,7 @@ def _after_next(batch: Any, iterator: Any) -> None:
 
 
 def _on_next_failed(_: BaseException, iterator: Any) -> None:
-    if epoch := state.epochs.get(id(iterator)):
+    if epoch := state.epochs.get(identity(iterator)):
         epoch.exhausted = True
         on_epoch_end.notify(epoch)
 

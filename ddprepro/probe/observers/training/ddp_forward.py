@@ -7,6 +7,7 @@ from typing import Any, Callable
 
 from ... import device_reads, patch_table, stack_frames
 from ...callbacks import Callbacks, uses_no_tensor
+from ...safe_introspection import identity
 from . import trained_models
 from .trained_models import TrainedModel
 
@@ -36,7 +37,7 @@ def report_forward(model: TrainedModel, arguments: Any) -> None:
 
 @uses_no_tensor
 def _before_forward(ddp: Any, *args: Any, **kwargs: Any) -> None:
-    model = trained_models.wrapped_models.get(id(ddp))
+    model = trained_models.wrapped_models.get(identity(ddp))
     if model and model.steps_at_last_forward == model.steps:
         on_repeated_forward.notify_safely(ddp)
     if not sys.modules["torch"].is_grad_enabled():

@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 from ... import patch_table, stack_frames, training_events
 from ...protocol import PLAN_VARIABLE, ModelKind
-from ...safe_introspection import attribute, named_parameters, wrapped_module
+from ...safe_introspection import attribute, identity, named_parameters, wrapped_module
 from . import ddp_forward, meshes, trained_models
 from .trained_models import TrainedModel, Wrapper
 
@@ -23,7 +23,7 @@ def _add_model(kind: ModelKind, owner: Any, wrapper: Wrapper) -> TrainedModel:
 
 
 def _on_forward(owner: Any, add_model: Callable[[], TrainedModel | None], arguments: Any) -> None:
-    model = trained_models.wrapped_models.get(id(owner)) or add_model()
+    model = trained_models.wrapped_models.get(identity(owner)) or add_model()
     if model:
         ddp_forward.report_forward(model, arguments)
 
@@ -99,7 +99,7 @@ def _after_deepspeed_step(_: Any, engine: Any, *__: Any, **___: Any) -> None:
     """Count one step. DeepSpeed has called the optimizer once for each group, on flat copies of the parameters."""
     training_events.observe_steps()
     if (optimizer := attribute(engine, "basic_optimizer")) is not None:
-        model = trained_models.wrapped_models.get(id(engine)) or _add_deepspeed_model(engine)
+        model = trained_models.wrapped_models.get(identity(engine)) or _add_deepspeed_model(engine)
         trained_models.set_trained_by(optimizer, model)
         training_events.count_step(optimizer)
 

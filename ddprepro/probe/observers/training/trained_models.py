@@ -14,7 +14,7 @@ from ...error_topics import Topic
 from ...event_log import emit_once, log_measurement
 from ...probe_state import probe_state
 from ...protocol import Frame, ModelId, ModelKind, NotChecked, ParametersRecreated, UnreducedReason
-from ...safe_introspection import named_parameters, optimizer_parameters, wrapped_module
+from ...safe_introspection import identity, named_parameters, optimizer_parameters, wrapped_module
 from . import meshes, object_origins, pipeline_stages
 from .unwrapped_parameters import UnwrappedParameters, possible_replicas
 
@@ -102,7 +102,7 @@ class TrainedModel:
             self.is_check_due = training_events.state.needs_before_step = True
 
 
-wrapped_models: dict[int, TrainedModel] = probe_state.container(dict)  # by the id of the owner, while it lives
+wrapped_models: dict[int, TrainedModel] = probe_state.container(dict)  # by the owner's identity, while it lives
 # By its number, each unwrapped model and the steps that the other models had taken at its first step.
 _unwrapped_models: dict[int, tuple[TrainedModel, dict[TrainedModel, int]]] = probe_state.container(dict)
 _recreated_numbers: set[int] = probe_state.container(set)
@@ -131,7 +131,7 @@ def _forget_wrapped_model(key: int) -> None:
 
 
 def add_wrapped_model(model: TrainedModel) -> TrainedModel:
-    key = id(model.owner())
+    key = identity(model.owner())
     wrapped_models[key] = model
     weakref.finalize(model.owner(), _forget_wrapped_model, key).atexit = False
     _models_by_optimizer.clear()
@@ -213,12 +213,12 @@ def _are_shard_copies(tensors: list[Any], model: TrainedModel) -> bool:
 
 
 def set_trained_by(optimizer: Any, model: TrainedModel) -> None:
-    _optimizers_without_steps.pop(id(optimizer), None)
-    _models_by_optimizer[id(optimizer)] = [model]
+    _optimizers_without_steps.pop(identity(optimizer), None)
+    _models_by_optimizer[identity(optimizer)] = [model]
 
 
 def trained_by(optimizer: Any) -> list[TrainedModel]:
-    models = _models_by_optimizer.get(id(optimizer))
+    models = _models_by_optimizer.get(identity(optimizer))
     if models is not None:
         return models
     with hide_from_modes.disabled():
@@ -226,7 +226,7 @@ def trained_by(optimizer: Any) -> list[TrainedModel]:
 
 
 def _find_models(optimizer: Any) -> list[TrainedModel]:
-    _optimizers_without_steps.pop(id(optimizer), None)
+    _optimizers_without_steps.pop(identity(optimizer), None)
     trained = {id(parameter): parameter for parameter in optimizer_parameters(optimizer)}
     if not trained:
         reason = "An optimizer was skipped, because its param_groups cannot be read without running its code."
@@ -239,13 +239,13 @@ def _find_models(optimizer: Any) -> list[TrainedModel]:
         model.has_shard_copies = True
     unwrapped = None if copied else _unwrapped_model(optimizer, possible_replicas(outside, bool(parameter_ids)))
     models += [unwrapped] if unwrapped else copied
-    _models_by_optimizer[id(optimizer)] = models
+    _models_by_optimizer[identity(optimizer)] = models
     return models
 
 
 def _before_optimizer_change(optimizer: Any, *_: Any, **__: Any) -> None:
-    _models_by_optimizer.pop(id(optimizer), None)  # The id may have been another optimizer's.
-    _optimizers_without_steps[id(optimizer)] = live_optimizers[id(optimizer)] = optimizer
+    _models_by_optimizer.pop(identity(optimizer), None)  # The key may have been another optimizer's.
+    _optimizers_without_steps[identity(optimizer)] = live_optimizers[identity(optimizer)] = optimizer
     training_events.state.needs_before_step = True
     object_origins.created_at.setdefault(optimizer, stack_frames.user_frame())
 
