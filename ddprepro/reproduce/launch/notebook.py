@@ -6,6 +6,7 @@ a checkout that is not installed.
 
 import json
 import os
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -68,6 +69,19 @@ class _ForkedKernelProvisioner(LocalProvisioner):
         return self.connection_info
 
 
+class _TerminatingManager(AsyncKernelManager):
+    """A kernel manager that sends SIGTERM to the kernel as soon as the cells have run.
+
+    After a shutdown request, ipykernel waits for its children to exit. multiprocessing's resource tracker and the spawn
+    fork server outlast that wait, so Jupyter would send the same signal 2.5 seconds later. SIGKILL would also kill the
+    resource tracker, before it has removed the script's semaphores.
+    """
+
+    async def shutdown_kernel(self, now: bool = False, restart: bool = False) -> None:  # type: ignore[override]
+        await self.signal_kernel(signal.SIGTERM)
+        await super().shutdown_kernel(now, restart)
+
+
 def _private_kernel(python: str, home: Path) -> AsyncKernelManager:
     """Return a manager for a kernel on the given interpreter, ignoring the kernels that the user has registered.
 
@@ -78,7 +92,7 @@ def _private_kernel(python: str, home: Path) -> AsyncKernelManager:
     spec = {"argv": [python, "-m", "ipykernel_launcher", *arguments], "display_name": "ddprepro", "language": "python"}
     (home / "ddprepro").mkdir()
     (home / "ddprepro" / "kernel.json").write_text(json.dumps(spec))
-    manager = AsyncKernelManager(
+    manager = _TerminatingManager(
         kernel_name="ddprepro",
         kernel_spec_manager=KernelSpecManager(kernel_dirs=[str(home)]),
         transport="ipc",
