@@ -27,7 +27,7 @@ class _State:
         self.epochs_started = self.training_epochs = self.datasets_seen = 0
         # The key is an id, because a dataset may be a tensor, whose == gives no truth value.
         self.dataset_numbers: dict[int, tuple[weakref.ref[Any], int]] = {}
-        self.epochs: dict[int, LoaderEpoch] = {}  # by the id of a live iterator
+        self.epochs: dict[int, LoaderEpoch] = {}  # by the identity of a live iterator
         self.used_in_step: deque[LoaderEpoch] = deque(maxlen=4)  # the epochs that gave a batch since the last step
         self.used_in_previous_step: list[LoaderEpoch] = []
         self.logged_epochs: Counter[tuple[int, Frame | None]] = Counter()  # by model and loop
