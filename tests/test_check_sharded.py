@@ -121,3 +121,20 @@ def test_the_older_rules_apply(tmp_path, ranks, variant, rule, line, named_ranks
 )
 def test_a_failure_under_fsdp2_gets_its_case(tmp_path, case):
     assert run_and_get_finding(tmp_path, broken(case)).case == case
+
+
+@pytest.mark.parametrize(
+    ("edit", "case"),
+    [
+        ({}, "tp_head_count"),
+        # The same error comes from a wrong size, in a job that imports tensor parallelism but does not use it.
+        ({"    parallelize_module(": "    # (", "8, num_heads * head_dim)": "8, num_heads * head_dim // 2)"}, None),
+    ],
+)
+def test_a_wrong_number_of_heads_is_blamed_on_tensor_parallelism_only_if_the_job_uses_it(tmp_path, edit, case):
+    source = broken("tp_head_count")
+    for old, new in edit.items():
+        source = source.replace(old, new)
+    finding = run_and_get_finding(tmp_path, source)
+    assert "is invalid for input of size" in finding.message
+    assert finding.case == case

@@ -492,6 +492,11 @@ class ModelInputs(ModelEvent):
 
 
 @dataclass
+class TensorParallelismUsed(Event):
+    """A forward pass has converted an activation to a DTensor on several ranks. No step needs to follow."""
+
+
+@dataclass
 class TensorParallelInputs(Event):
     """The first inputs of a step, on a rank whose model converts its activations to DTensors."""
 
@@ -591,6 +596,7 @@ EVENT_CLASSES: dict[str, type[Event]] = {
     "module_origins": ModuleOrigins,
     "untrained_parameters": UntrainedParameters,
     "trained_in_eval_mode": TrainedInEvalMode,
+    "tensor_parallelism": TensorParallelismUsed,
     "tensor_parallel_inputs": TensorParallelInputs,
     "pipeline_stage": PipelineStageCreated,
     "pipeline_batch": PipelineBatch,

@@ -20,11 +20,13 @@ from ddprepro.probe.protocol import (
     PipelineBatch,
     PipelineStageCreated,
     TensorParallelInputs,
+    TensorParallelismUsed,
 )
 
 
 def peers(samples, replicated):
-    return [(rank, TensorParallelInputs(1, [0, 1], samples[rank], replicated[rank], at(9))) for rank in (0, 1)]
+    inputs = [(rank, TensorParallelInputs(1, [0, 1], samples[rank], replicated[rank], at(9))) for rank in (0, 1)]
+    return [(0, TensorParallelismUsed()), *inputs]
 
 
 def stages(first, last, datasets=(0, 0)):

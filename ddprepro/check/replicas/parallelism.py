@@ -2,7 +2,7 @@
 
 from ddprepro.check.replicas.weight_diff import layouts_by_number
 from ddprepro.evidence.recording import Recording, cached_per_recording
-from ddprepro.probe.protocol import ModelEvent, PipelineStageCreated, TensorParallelInputs
+from ddprepro.probe.protocol import ModelEvent, PipelineStageCreated, TensorParallelismUsed
 
 _WRAPPER_NAMES = {"ddp": "DDP", "fsdp": "FSDP2", "fsdp1": "FSDP1", "deepspeed": "DeepSpeed"}
 
@@ -15,7 +15,7 @@ def model_kinds(recording: Recording) -> set[str]:
 def uses_tensor_parallelism(recording: Recording) -> bool:
     has_peers = any(layout.is_undeclared for layout in layouts_by_number(recording).values())
     has_only_dtensors = model_kinds(recording) & {"dtensor", "fsdp"} == {"dtensor"}  # FSDP2 makes DTensors too.
-    return has_only_dtensors or has_peers or bool(recording.events_of(TensorParallelInputs))
+    return has_only_dtensors or has_peers or bool(recording.events_of(TensorParallelismUsed))
 
 
 def uses_pipeline(recording: Recording) -> bool:

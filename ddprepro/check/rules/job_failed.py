@@ -3,9 +3,10 @@
 The finding shows the first real error, and skips secondary errors such as the launcher's summary and the other ranks'
 lost connections.
 
-The case and its fix come from the signatures that `diagnose` uses, including yours under `--cases-dir`. The finding
-shows the same details as `diagnose`. A case that is only `possible` is listed as a candidate. If CUDA fails after a
-fork, the finding also gives the line that first used CUDA.
+The case and its fix come from the signatures that `diagnose` uses, including yours under `--cases-dir`. They are also
+told which kinds of parallelism the job uses, which a log may not show. The finding shows the same details as
+`diagnose`. A case that is only `possible` is listed as a candidate. If CUDA fails after a fork, the finding also gives
+the line that first used CUDA.
 """
 
 from collections.abc import Iterator
@@ -13,6 +14,7 @@ from dataclasses import replace
 
 from ddprepro.check import required_evidence
 from ddprepro.check.first_failure import first_failure, probe_error
+from ddprepro.check.replicas.parallelism import describe_parallelism
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, SignatureInput, location_of
 from ddprepro.diagnose.model import ProcessExit
@@ -65,6 +67,8 @@ def _report_failure(recording: Recording, failure: Failure) -> RuleResult:
         ["Traceback (most recent call last):\n", *raised.formatted_frames(), f"{raised.type}: {raised.message}\n"]
     )
     evidence = _first_cuda_use(recording, process.node, raised.message)
+    if parallelism := describe_parallelism(recording):  # A signature's `nearby` phrases may ask for it.
+        traceback = f"The job uses {parallelism}.\n{traceback}"
     texts = SignatureInput([traceback, node.stderr], fallback_evidence=[])
     return RuleResult(failure.describe(), failure.location, evidence, signature_input=texts)
 

@@ -13,10 +13,10 @@ from typing import Any
 
 from ... import device_reads, patch_table, stack_frames, training_events
 from ...checksums import is_readable, local_shard
-from ...event_log import log_measurement
+from ...event_log import emit_once, log_measurement
 from ...hide_from_compile import is_tracing
 from ...probe_state import probe_state
-from ...protocol import Frame, TensorParallelInputs
+from ...protocol import Frame, TensorParallelInputs, TensorParallelismUsed
 from ..training import checked_steps, meshes
 from .sample_hashing import BatchExcerpt, members, request_fingerprints
 
@@ -39,6 +39,7 @@ class _Step:
         peers = replicas if len(replicas) > 1 else mesh.ranks
         if len(peers) == 1 or self.samples is None:
             return
+        emit_once(TensorParallelismUsed())
         excerpts = self.replicated.setdefault(peers, [])
         if peers == replicas and is_readable(tensor):
             excerpts.append(BatchExcerpt(tensor))
