@@ -90,8 +90,11 @@ def _explain_rank_condition(desync: Desync, uses_fsdp2: bool) -> RuleResult | No
     if len(guarded) != 1:
         return None
     ((condition, state),) = guarded.items()
-    reason = f"A rank-dependent condition at {condition} guards the call to {state.call}. Every rank must call it."
-    gathers_shards = uses_fsdp2 and (state.call or "").startswith("all_gather") and "state_dict(" in state.frame.source
+    # On some versions of torch, only the wait of a DTensor's collective can be seen, and not which collective it is.
+    call = "a collective" if state.call == "wait" else state.call
+    reason = f"A rank-dependent condition at {condition} guards the call to {call}. Every rank must call it."
+    may_gather = (state.call or "").startswith(("all_gather", "wait"))
+    gathers_shards = uses_fsdp2 and may_gather and "state_dict(" in state.frame.source
     return _blame(desync, state, reason, "fsdp_state_dict_on_rank0" if gathers_shards else "rank0_only_collective")
 
 
