@@ -129,9 +129,11 @@ def test_a_failure_under_fsdp2_gets_its_case(tmp_path, case):
         ({}, "tp_head_count"),
         # The same error comes from a wrong size, in a job that imports tensor parallelism but does not use it.
         ({"    parallelize_module(": "    # (", "8, num_heads * head_dim)": "8, num_heads * head_dim // 2)"}, None),
+        # The job uses tensor parallelism on 2 ranks, but the shape is 3 times too large.
+        ({"length, self.num_heads,": "length, self.num_heads + 2,"}, None),
     ],
 )
-def test_a_wrong_number_of_heads_is_blamed_on_tensor_parallelism_only_if_the_job_uses_it(tmp_path, edit, case):
+def test_a_wrong_view_is_blamed_on_tensor_parallelism_only_if_it_explains_the_shape(tmp_path, edit, case):
     source = broken("tp_head_count")
     for old, new in edit.items():
         source = source.replace(old, new)

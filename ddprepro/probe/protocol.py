@@ -495,6 +495,8 @@ class ModelInputs(ModelEvent):
 class TensorParallelismUsed(Event):
     """A forward pass has converted an activation to a DTensor on several ranks. No step needs to follow."""
 
+    ranks: int  # the number of tensor-parallel ranks
+
 
 @dataclass
 class TensorParallelInputs(Event):

@@ -26,7 +26,7 @@ from ddprepro.probe.protocol import (
 
 def peers(samples, replicated):
     inputs = [(rank, TensorParallelInputs(1, [0, 1], samples[rank], replicated[rank], at(9))) for rank in (0, 1)]
-    return [(0, TensorParallelismUsed()), *inputs]
+    return [(0, TensorParallelismUsed(2)), *inputs]
 
 
 def stages(first, last, datasets=(0, 0)):

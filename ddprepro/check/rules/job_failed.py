@@ -18,10 +18,11 @@ from ddprepro.check.replicas.parallelism import describe_parallelism
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult, SignatureInput, location_of
 from ddprepro.diagnose.model import ProcessExit
+from ddprepro.diagnose.parsers.error_details import shape_ratio
 from ddprepro.evidence.failure_order import Failure, describe_exit, sorted_failures
 from ddprepro.evidence.model import describe_returncode
 from ddprepro.evidence.recording import Node, Recording
-from ddprepro.probe.protocol import CudaUsed
+from ddprepro.probe.protocol import CudaUsed, TensorParallelismUsed
 from ddprepro.text import one_line
 
 _CUDA_FORK_MESSAGES = (
@@ -48,6 +49,16 @@ def _first_cuda_use(recording: Recording, node: int, message: str) -> list[str]:
     return [f"CUDA was first {first.how} at {location_of(first.position) or 'a line inside a library'}."]
 
 
+def _parallelism_line(recording: Recording, message: str) -> str:
+    """Return a line that names the job's parallelism, for the `nearby` phrases of the signatures.
+
+    Parallelism explains a wrong shape only if the shape is too large by the number of tensor-parallel ranks.
+    """
+    sizes = {event.ranks for event in recording.events_of(TensorParallelismUsed)}
+    parallelism = describe_parallelism(recording)
+    return f"The job uses {parallelism}.\n" if parallelism and shape_ratio(message) in {None, *sizes} else ""
+
+
 def _report_failure(recording: Recording, failure: Failure) -> RuleResult:
     process = failure.process
     node = recording.nodes[process.node]
@@ -67,9 +78,9 @@ def _report_failure(recording: Recording, failure: Failure) -> RuleResult:
         ["Traceback (most recent call last):\n", *raised.formatted_frames(), f"{raised.type}: {raised.message}\n"]
     )
     evidence = _first_cuda_use(recording, process.node, raised.message)
-    if parallelism := describe_parallelism(recording):  # A signature's `nearby` phrases may ask for it.
-        traceback = f"The job uses {parallelism}.\n{traceback}"
-    texts = SignatureInput([traceback, node.stderr], fallback_evidence=[])
+    texts = SignatureInput(
+        [_parallelism_line(recording, raised.message) + traceback, node.stderr], fallback_evidence=[]
+    )
     return RuleResult(failure.describe(), failure.location, evidence, signature_input=texts)
 
 

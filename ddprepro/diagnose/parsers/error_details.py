@@ -85,11 +85,11 @@ def _collective_details(error: Occurrence) -> Iterator[str]:
             yield f"Rank {rank} called {collective}" + (f" as its collective {number}." if number else ".")
 
 
-def _shape_ratio(error: Occurrence) -> float | None:
+def shape_ratio(error_text: str) -> float | None:
     """Return the number of elements in the shape that a view asks for, divided by the number in its input."""
-    message = "".join(error.error_text.split())
+    message = "".join(error_text.split())
     match = re.search(r"\[((?:-?\d{1,12},){0,15}-?\d{1,12})\]\W{0,2}isinvalidforinputofsize", message)
-    size = re.search(r"input\s+of\s+size\s+(\d{1,18})", error.error_text)
+    size = re.search(r"input\s+of\s+size\s+(\d{1,18})", error_text)
     if not (match and size):
         return None
     return math.prod(map(int, match[1].split(","))) / int(size[1]) if int(size[1]) else math.inf
@@ -100,13 +100,13 @@ def _is_whole_multiple(ratio: float) -> bool:
 
 
 def _shape_details(error: Occurrence) -> Iterator[str]:
-    if (ratio := _shape_ratio(error)) and _is_whole_multiple(ratio):
+    if (ratio := shape_ratio(error.error_text)) and _is_whole_multiple(ratio):
         yield f"The requested shape has {ratio:.0f} times as many elements as the tensor."
 
 
 def details_rule_out(signature: Signature, describe_error: Callable[[], Occurrence]) -> bool:
     """Return True if the signature is about a tensor that is one equal part of a shape, and this tensor is not."""
-    ratio = _shape_ratio(describe_error()) if signature.details == "shape" else None
+    ratio = shape_ratio(describe_error().error_text) if signature.details == "shape" else None
     return ratio is not None and not _is_whole_multiple(ratio)
 
 

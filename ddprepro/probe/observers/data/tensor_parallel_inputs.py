@@ -39,7 +39,7 @@ class _Step:
         peers = replicas if len(replicas) > 1 else mesh.ranks
         if len(peers) == 1 or self.samples is None:
             return
-        emit_once(TensorParallelismUsed())
+        emit_once(TensorParallelismUsed(len(peers)))
         excerpts = self.replicated.setdefault(peers, [])
         if peers == replicas and is_readable(tensor):
             excerpts.append(BatchExcerpt(tensor))
