@@ -32,6 +32,15 @@ def evaluate_rule(
     return (rule.confidence if is_complete else "possible"), next(iter(supports), None)
 
 
+def supported_causes(signature: Signature, frames: str, message: str) -> list[int]:
+    """Return the numbers of the causes that an error shows. The list is empty if the error does not decide."""
+    for evidence in signature.causes:
+        searches = [(evidence.message, message), (evidence.supported_by, frames)]
+        if all(find_any(phrases, normalize(text)) is not None for phrases, text in searches if phrases):
+            return evidence.numbers
+    return []
+
+
 def match_exception(signature: Signature, frames: list[str], error: str) -> Confidence | None:
     """Return the highest confidence with which a signature matches an exception that is already parsed."""
     in_traceback = partial(find_any, normalized=normalize("".join([*frames, error])))

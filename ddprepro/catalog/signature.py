@@ -11,6 +11,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 Confidence = Literal["certain", "likely", "possible"]
+JobLauncher = Literal["torchrun", "deepspeed", "accelerate", "lightning", "spawn", "mpirun", "srun"]
 
 PLACEHOLDER = re.compile(r"(\{n\}|\{name\}|\{\.\.\.\})")
 _MIN_PHRASE_LETTERS = 3
@@ -83,6 +84,21 @@ class SignatureRule(TomlTable):
         return self
 
 
+class CauseEvidence(TomlTable):
+    """Phrases that show which of the numbered causes on a page apply, with an example log that tests them."""
+
+    numbers: Annotated[list[Annotated[int, Field(ge=1)]], Field(min_length=1)]
+    message: Phrases = []
+    supported_by: Phrases = []
+    must_match: ExampleLogs
+
+    @model_validator(mode="after")
+    def _require_phrases(self) -> "CauseEvidence":
+        if not (self.message or self.supported_by):
+            raise ValueError("give 'message', 'supported_by' or both")
+        return self
+
+
 class Signature(TomlTable):
     """The messages and signals by which a failure is recognised, with example logs that test them.
 
@@ -95,6 +111,9 @@ class Signature(TomlTable):
     last_frame: Phrases = []
     replaces: Annotated[list[str], STRING_OR_LIST] = []
     tell_apart: str = ""
+    causes: list[CauseEvidence] = []
+    usual_cause: int | None = Field(default=None, ge=1)
+    launcher_fix: dict[JobLauncher, str] = {}
     details: Literal["devices", "gpu_memory", "collectives", "shape"] | None = None
     must_match: ExampleLogs
     must_not_match: ExampleLogs

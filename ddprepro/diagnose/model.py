@@ -32,6 +32,7 @@ class Occurrence:
     support: Quote | None = None  # a second line that is shown with it
     package_frame: str | None = None  # the frame that raised the error, if it is in an installed package
     error_text: str = ""  # the text from the start of the error that contains the message
+    frames_text: str = ""  # the end of the traceback above that error
     error_id: tuple[int, int] = (0, 0)  # the source index and offset of that error; several messages may share it
 
 
@@ -61,6 +62,7 @@ class Match:
     ranks: list[int]  # all the ranks that printed the message
     copies: int  # the number of lines that matched
     facts: list[str] = field(default_factory=list)  # sentences about values in this log, such as memory sizes
+    causes: list[int] = field(default_factory=list)  # the numbered causes on the page that the log supports
 
 
 @dataclass(frozen=True)

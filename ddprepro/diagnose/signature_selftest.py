@@ -1,12 +1,14 @@
 """Testing each signature on the example logs in its `must_match` and `must_not_match` keys, for --check-signatures."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ddprepro.catalog.evaluate_signature import match_exception
 from ddprepro.catalog.known_error import KnownError
 from ddprepro.catalog.selection import BUILT_IN_CATALOG, CatalogItem, all_catalog_items, load_folder
+from ddprepro.catalog.signature import Signature
 from ddprepro.diagnose import Match, diagnose_text
+from ddprepro.diagnose.next_steps_text import numbered_causes
 from ddprepro.errors import UsageError
 
 
@@ -38,7 +40,20 @@ def example_log_problems(item: CatalogItem, catalog: Sequence[CatalogItem]) -> l
             problems += [f"{problem}: {match.evidence[0].text}" for match in matches if match.case.id == item.id]
         elif match_exception(signature, [log], log):
             problems.append(problem)
-    return problems
+    return problems + list(_cause_problems(item, signature, catalog))
+
+
+def _cause_problems(item: CatalogItem, signature: Signature, catalog: Sequence[CatalogItem]) -> Iterator[str]:
+    """Yield a line for each cause that the page does not list, and for each example log that gets other causes."""
+    numbers = {number for evidence in signature.causes for number in evidence.numbers} | {signature.usual_cause or 0}
+    if max(numbers) > len(numbered_causes(item)):
+        yield f"{item.id}: the signature refers to cause {max(numbers)}, which is not on the page"
+    for number, evidence in enumerate(signature.causes, 1):
+        for log in evidence.must_match:
+            causes = [match.causes for match in diagnose_text(log, catalog).matches if match.case.id == item.id]
+            if causes != [evidence.numbers]:
+                result = f"shows the causes {causes[0]}" if causes else "does not match this signature"
+                yield f"{item.id}: a log in signature.causes[{number}].must_match {result}"
 
 
 def check_signatures(cases_dir: Path | None) -> tuple[int, list[str]]:

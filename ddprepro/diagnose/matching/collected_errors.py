@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from enum import IntEnum
 
+from ddprepro.catalog.evaluate_signature import supported_causes
 from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature import Confidence, uncertainty
 from ddprepro.diagnose.model import Match, Occurrence, ProcessExit, Quote
@@ -59,7 +60,10 @@ class MatchGroup:
         evidence = [best.quote, best.support] if best.support and best.support.text != best.quote.text else [best.quote]
         facts = error_details(self.item, best) + self.facts
         copies = len(self.line_ids)
-        return Match(self.item, self.confidence, evidence, best.location, best.rank, sorted(self.ranks), copies, facts)
+        signature = self.item.record.signature
+        causes = supported_causes(signature, best.frames_text, best.error_text) if signature else []
+        ranks = sorted(self.ranks)
+        return Match(self.item, self.confidence, evidence, best.location, best.rank, ranks, copies, facts, causes)
 
 
 class Observations:

@@ -177,7 +177,7 @@ def _end_of_log(window: LogWindow, errors: list[LoggedError]) -> Occurrence:
     """Return a place after the last line. If the log ends with an error, that place is a part of the error."""
     end = Occurrence(Quote(0, sys.maxsize, 0, "", ""), error_id=(0, sys.maxsize))
     if errors and errors[-1].span.stop == len(window.normalized):
-        return replace(end, error_id=window.occurrence(errors[-1].position).error_id)
+        return replace(end, error_id=window.occurrence(errors[-1].position, error=errors[-1].span).error_id)
     return end
 
 
@@ -189,7 +189,7 @@ def _occurrence(window: LogWindow, errors: list[LoggedError], position: int, sup
     """
     index = bisect_right(errors, position, key=lambda error: error.span.start) - 1
     if index >= 0 and position in errors[index].span:
-        return window.occurrence(position, support, errors[index].position)
+        return window.occurrence(position, support, errors[index].span)
     occurrence = window.occurrence(position, support)
     follows_an_error = index >= 0 and errors[index].position >= window.last_frame(position).start
     return replace(occurrence, location=None) if follows_an_error else occurrence

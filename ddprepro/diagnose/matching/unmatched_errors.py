@@ -56,7 +56,7 @@ def add_unmatched_errors(
             chains.append(unmatched)
     for first, *others in chains[:_MAX_CHAINS_PER_WINDOW] + chains[_MAX_CHAINS_PER_WINDOW:][-1:]:
         support = others[-1].position if others else first.cpp_type_position
-        observations.add_unmatched(_severity(window, first), window.occurrence(first.position, support))
+        observations.add_unmatched(_severity(window, first), window.occurrence(first.position, support, first.span))
     for line in [] if errors else find_error_lines(window):
         if not _contains_any(line, causes + symptoms) and not job_continued_after(window, line.start):
             observations.add_unmatched(ErrorSeverity.ERROR_LINE, window.occurrence(line.start))

@@ -42,6 +42,7 @@ _CONTEXT_CHARS = 120
 _MAX_QUOTE_CHARS = 240
 _MAX_TRACEBACK_CHARS = 20_000
 _MAX_ERROR_TEXT_CHARS = 1500
+_MAX_FRAMES_TEXT_CHARS = 6000
 _MAX_COPIES_PER_RANK = 64  # of one message in one window
 
 
@@ -227,20 +228,24 @@ class LogWindow:
         raw = self._raw
         return Quote(raw.source_index, line.number, raw.offset + line.offset + start, raw.source.name, text)
 
-    def occurrence(self, position: int, support: int | None = None, error_start: int | None = None) -> Occurrence:
-        """Describe the message at a position. `error_start` is the position of the error that contains it."""
+    def occurrence(self, position: int, support: int | None = None, error: range | None = None) -> Occurrence:
+        """Describe the message at a position. `error` is the span of the exception that contains it."""
         traceback = self.traceback_at(position)
-        error_start = position if error_start is None else error_start
+        error_start = error.start if error else position
         error_index = self.text_index(error_start)
-        frames_start = max(self.text_index(traceback.start), error_index - _MAX_ERROR_TEXT_CHARS)
+        frames_start = max(self.text_index(traceback.start), error_index - _MAX_FRAMES_TEXT_CHARS)
+        frames_text = self.text[frames_start:error_index] if self.last_frame(error_start) else ""
+        text_start = error_index if error else max(self.line_start(position), error_index - _CONTEXT_CHARS)
+        text_end = min(self.text_index(error.stop) if error else len(self.text), error_index + _MAX_ERROR_TEXT_CHARS)
         ranks = (self.line_at(position).rank, traceback.spawned_rank, self._raw.source.rank)
         return Occurrence(
             quote=self.quote(position),
             rank=next((rank for rank in ranks if rank is not None), None),
             location=self._user_location(position, traceback),
             support=None if support is None else self.quote(support),
-            package_frame=package_frame(self.text[frames_start:error_index]),
-            error_text=self.text[error_index : error_index + _MAX_ERROR_TEXT_CHARS],
+            package_frame=package_frame(frames_text[-_MAX_ERROR_TEXT_CHARS:]),
+            error_text=self.text[text_start:text_end],
+            frames_text=frames_text,
             error_id=(self._raw.source_index, self._raw.offset + self.raw_index(error_start)),
         )
 
