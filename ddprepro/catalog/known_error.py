@@ -5,6 +5,7 @@ from pathlib import Path
 
 from ddprepro.catalog.case_files import CatalogFolder, read_record
 from ddprepro.catalog.case_toml_schema import KnownErrorRecord
+from ddprepro.catalog.signature import JobLauncher
 
 
 @dataclass(frozen=True)
@@ -16,9 +17,11 @@ class KnownError(CatalogFolder):
     def fix(self) -> str:
         return self.section("Fix")
 
-    def advice(self) -> str:
+    def advice(self, launcher: JobLauncher | None = None) -> str:
         """Return the text to show when a log contains this error but not its root cause."""
-        return " ".join(self.record.signature.tell_apart.split()) or self.record.title
+        signature = self.record.signature
+        launcher_fix = signature.launcher_fix.get(launcher, "") if launcher else ""
+        return " ".join(f"{signature.tell_apart} {launcher_fix}".split()) or self.record.title
 
 
 def load_known_error(folder: Path, trusted: bool = False) -> KnownError:

@@ -15,7 +15,7 @@ JobLauncher = Literal["torchrun", "deepspeed", "accelerate", "lightning", "spawn
 
 PLACEHOLDER = re.compile(r"(\{n\}|\{name\}|\{\.\.\.\})")
 _MIN_PHRASE_LETTERS = 3
-_MIN_MESSAGE_LETTERS = 10
+_MIN_MESSAGE_LETTERS = 8
 
 
 def uncertainty(confidence: Confidence) -> int:
@@ -114,6 +114,6 @@ class Signature(TomlTable):
     causes: list[CauseEvidence] = []
     usual_cause: int | None = Field(default=None, ge=1)
     launcher_fix: dict[JobLauncher, str] = {}
-    details: Literal["devices", "gpu_memory", "collectives", "shape"] | None = None
+    details: Literal["devices", "gpu_memory", "collectives", "shape", "first_collective"] | None = None
     must_match: ExampleLogs
     must_not_match: ExampleLogs

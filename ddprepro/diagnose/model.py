@@ -1,10 +1,13 @@
 """The data classes of a diagnosis. `ddprepro.api` returns Diagnosis, Match, Note and Quote."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 from ddprepro.catalog.selection import CatalogItem
-from ddprepro.catalog.signature import Confidence
+from ddprepro.catalog.signature import Confidence, JobLauncher
 from ddprepro.evidence.finding import Finding
+
+Ending = Literal["failed", "finished", "unknown"]
 
 
 @dataclass(frozen=True, order=True)
@@ -85,3 +88,6 @@ class Diagnosis:
     matches: list[Match]  # the best match is first
     notes: list[Note]
     findings: list[Finding] = field(default_factory=list)  # from Flight Recorder dumps or py-spy stacks
+    ending: Ending = "unknown"  # of the last launch in the log, which the matches are about
+    runs: int = 1  # the number of launches in the log
+    launcher: JobLauncher | None = None

@@ -4,6 +4,7 @@ import re
 
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.selection import CatalogItem, command_line_name
+from ddprepro.catalog.signature import JobLauncher
 
 
 def how_to_confirm(item: CatalogItem) -> str:
@@ -41,6 +42,33 @@ def has_several_causes(item: CatalogItem) -> bool:
     return bool(item.section("Tell them apart"))
 
 
+def _numbered_items(section: str) -> list[str]:
+    return [" ".join(text.split()) for text in re.findall(r"(?m)^\d+\. .*(?:\n +.*)*", section)]
+
+
 def numbered_causes(item: CatalogItem) -> list[str]:
     """Return each entry of the numbered list in the page's "Cause" section as one line, with its number."""
-    return [" ".join(text.split()) for text in re.findall(r"(?m)^\d+\. .*(?:\n +.*)*", item.section("Cause"))]
+    return _numbered_items(item.section("Cause"))
+
+
+def launcher_fix(item: CatalogItem, launcher: JobLauncher | None) -> str:
+    """Return the item's fix for one launcher, or an empty string if the fix on its page applies."""
+    signature = item.record.signature
+    return " ".join(signature.launcher_fix.get(launcher, "").split()) if signature and launcher else ""
+
+
+def _short_form(section: str, numbers: list[int]) -> list[str]:
+    """Return the given entries of a section's list without their numbers, or else the section's first paragraph."""
+    items = _numbered_items(section)
+    if chosen := [items[number - 1].partition(" ")[2] for number in numbers if number <= len(items)]:
+        return chosen
+    first, *others = section.split("\n\n")
+    return [f"{first}\n{others[0]}" if first.endswith(":") and others else first] if first else []
+
+
+def causes_and_fixes(
+    item: CatalogItem, numbers: list[int], launcher: JobLauncher | None
+) -> tuple[list[str], list[str]]:
+    """Return the texts of the causes with the given numbers, and their fixes. A page with one cause needs none."""
+    fix = launcher_fix(item, launcher)
+    return _short_form(item.section("Cause"), numbers), [fix] if fix else _short_form(item.fix(), numbers)

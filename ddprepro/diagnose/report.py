@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from ddprepro.catalog.signature import JobLauncher
 from ddprepro.diagnose import next_steps_text
 from ddprepro.diagnose.model import Diagnosis, Match, Note, Quote
 
@@ -10,13 +11,16 @@ from ddprepro.diagnose.model import Diagnosis, Match, Note, Quote
 def as_json_data(diagnosis: Diagnosis) -> dict[str, Any]:
     return {
         "schema": 1,
-        "matches": [_match_data(match) for match in diagnosis.matches],
+        "ending": diagnosis.ending,
+        "runs": diagnosis.runs,
+        "matches": [_match_data(match, diagnosis.launcher) for match in diagnosis.matches],
         "notes": [_note_data(note) for note in diagnosis.notes],
         "findings": [asdict(finding) for finding in diagnosis.findings],
     }
 
 
-def _match_data(match: Match) -> dict[str, Any]:
+def _match_data(match: Match, launcher: JobLauncher | None) -> dict[str, Any]:
+    causes, fixes = next_steps_text.causes_and_fixes(match.case, match.causes, launcher)
     return {
         "case": match.case.id,
         "confidence": match.confidence,
@@ -27,8 +31,10 @@ def _match_data(match: Match) -> dict[str, Any]:
         "ranks": match.ranks,
         "copies": match.copies,
         "facts": match.facts,
-        "cause": match.case.section("Cause"),
-        "fix": match.case.fix(),
+        "cause": "\n".join(causes) if match.causes else match.case.section("Cause"),
+        "fix": "\n".join(fixes)
+        if match.causes or next_steps_text.launcher_fix(match.case, launcher)
+        else match.case.fix(),
         "tell_apart": next_steps_text.how_to_confirm(match.case),
         "command": next_steps_text.next_command(match.case),
     }

@@ -1,4 +1,4 @@
-"""Choosing the root cause among all the errors that were found in a log, and writing the notes of the diagnosis."""
+"""Working back from the end of a launch to the first failure that led there."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -7,32 +7,27 @@ from ddprepro.catalog.case import Case
 from ddprepro.catalog.known_error import KnownError
 from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature import uncertainty
-from ddprepro.catalog.signature_phrase_matching import letters_only
-from ddprepro.diagnose.fatal_signals import add_signal_matches, first_failed_rank
-from ddprepro.diagnose.matching.collected_errors import ErrorSeverity, MatchGroup, Observations
-from ddprepro.diagnose.model import Diagnosis, Note, Occurrence
-from ddprepro.diagnose.reading.dump_detection import WHERE_DUMPS_ARE
+from ddprepro.diagnose.events import ErrorEvent, Severity
+from ddprepro.diagnose.fatal_signals import ProcessExits
+from ddprepro.diagnose.matching.match_groups import MatchGroup, group_matches
+from ddprepro.diagnose.model import Occurrence
+from ddprepro.diagnose.parsers.nccl_watchdog import WatchdogReports
+from ddprepro.diagnose.timeline.launches import Launch
 
-_UNMATCHED_TEXT = {
-    ErrorSeverity.WITH_TRACEBACK: "Start with this error. It is the first one that ddprepro does not recognise.",
-    ErrorSeverity.WITHOUT_TRACEBACK: "The log contains this error, which ddprepro does not recognise.",
-    ErrorSeverity.SURVIVED: "The job survived this error, or Python ignored it. The log may not show the root cause.",
-    ErrorSeverity.ERROR_LINE: "This line is marked as an error, but ddprepro does not recognise it.",
-}
-_LATER_ERROR_TEXT = "The log also contains this later error, which ddprepro does not recognise."
-_SKIPPED_TEXT = "Some messages repeat throughout the log. ddprepro read and counted only their first and last copies."
+_TRANSPORT_FAILS = 1  # the number of this cause on the page of first_collective_timeout
 
 
-def _note(kind: str, text: str, about: Occurrence, facts: Sequence[str] = ()) -> Note:
-    return Note(kind, text, about.quote, about.location, about.rank, about.support, list(facts))
-
-
-def _may_precede(first: Occurrence | None, second: Occurrence) -> bool:
+def may_precede(first: Occurrence, second: Occurrence) -> bool:
     """Return True if `first` may have happened before `second`. The order of lines in different files is unknown."""
-    return first is not None and (first.quote.source_index != second.quote.source_index or first.quote < second.quote)
+    is_other_file = first.quote.source_index != second.quote.source_index
+    return first.error_id != second.error_id and (is_other_file or first.quote < second.quote)
 
 
-def _precedence(item: CatalogItem) -> int:
+def _precedes(first: ErrorEvent, second: ErrorEvent) -> bool:
+    return first.where.error_id[0] == second.where.error_id[0] and may_precede(first.where, second.where)
+
+
+def _precedence(item: CatalogItem | None) -> int:
     return item.record.precedence if isinstance(item, KnownError) else 0
 
 
@@ -43,50 +38,133 @@ def _replaces(specific: MatchGroup, general: MatchGroup) -> bool:
     return bool(signature and is_same_error and general.item.id in signature.replaces)
 
 
-class RootCauseAnalysis:
-    """Turns the observations from a whole log into a diagnosis.
+def _is_damaged_copy(unknown: ErrorEvent, matches: Iterable[ErrorEvent]) -> bool:
+    """Return True if an error is another rank's copy of a matched one, whose message was mixed with other output."""
+    name = unknown.where.error_text.partition(":")[0].strip()
+    return any(
+        match.where.location == unknown.where.location
+        and (unknown.where.rank is None or match.where.rank is None)
+        and match.where.error_text.partition(":")[0].strip() in name
+        for match in matches
+        if match.severity == unknown.severity
+    )
+
+
+def first_of(errors: Iterable[ErrorEvent]) -> ErrorEvent | None:
+    """Return the first of the most severe errors. Among copies of that error, prefer one that has a location."""
+    ordered = sorted(errors, key=lambda error: (error.severity, error.where.quote))
+    copies = [error for error in ordered if error.where.quote.text == ordered[0].where.quote.text]
+    return min(copies, key=lambda error: not error.where.location, default=None)
+
+
+class RootCause:
+    """Sorts the errors that may have ended a launch into the first failure, and the errors that follow from it.
 
     A match is "confident" if it is likely or certain. It is "secondary" if it is only the result of another failure.
+
+    Attributes:
+        causes: The matches that may be the first failure, best first.
+        secondary: The matches that follow from it.
+        unknown: The first error that is not in the catalog. If there are no causes, it is the first failure.
+        handled: An error that the program logged without ending, before the exception that did end it.
+        interrupt: The first sign of Ctrl-C.
+        timeout: The first timeout. `is_hang` is True if no failure before it explains it.
     """
 
-    def __init__(self, observations: Observations, catalog: Sequence[CatalogItem], skipped_repeats: bool) -> None:
-        self._observed = observations
-        self._skipped_repeats = skipped_repeats
-        self._hang_cases = [item for item in catalog if isinstance(item, Case) and item.hang_calls]
-        self._known_errors = [item for item in catalog if isinstance(item, KnownError)]
-        self._known_errors.sort(key=_precedence, reverse=True)
-        self._unmatched_traceback = observations.unmatched.get(ErrorSeverity.WITH_TRACEBACK)
-        self._unmatched_error = self._unmatched_traceback or observations.unmatched.get(ErrorSeverity.WITHOUT_TRACEBACK)
-        self._timeout = next(iter(self._symptoms("timeout")), None)
-        self._watchdog_facts = observations.watchdogs.facts(has_every_line=not skipped_repeats)
-        self._signal_facts = add_signal_matches(observations, catalog)
-        self._add_nccl_facts(catalog)
+    def __init__(self, launch: Launch, catalog: Sequence[CatalogItem], has_every_line: bool) -> None:
+        self.launch = launch
+        self.exits = ProcessExits(launch.errors)
+        self.watchdogs = WatchdogReports(launch.watchdog_lines)
+        self.watchdog_facts = self.watchdogs.facts(has_every_line)
+        self.interrupt = next((error for error in launch.errors if error.kind == "interrupt"), None)
+        self.timeout = next(iter(self.symptoms("timeout")), None)
+        self.handled: ErrorEvent | None = None
+        errors = self._without_handled_errors(self._without_errors_after_stop(launch.errors))
+        self.unknown_errors = [error for error in errors if error.kind == "unknown"]
+        self.unknown = first_of(self.unknown_errors)
+        groups = group_matches(map(self._mark_if_later, [*errors, *self.exits.signal_matches(catalog)]))
+        self.is_hang = self.timeout is not None and not self._follows_unknown_error(self.timeout.where)
+        self._add_timeout_matches(groups, catalog)
+        self._add_facts(groups)
+        self.causes, self.secondary = self._split(list(groups.values()))
+        self.is_hang &= not self.causes or self.causes[0].confidence == "possible"
+        if self.is_hang and self.timeout:
+            hangs = [item for item in catalog if isinstance(item, Case) and item.hang_calls and item.id not in groups]
+            self.causes += [MatchGroup(case, [replace(self.timeout, confidence="possible")]) for case in hangs]
+            self.causes.sort(key=lambda group: group.best.quote)
 
-    @property
-    def _has_nccl_timeout(self) -> bool:
-        text = f"{self._timeout[1].quote.text} {self._timeout[1].error_text}" if self._timeout else ""
-        return bool(self._observed.watchdogs.rank_count) or "nccl" in text.lower()
+    def symptoms(self, *kinds: str) -> list[ErrorEvent]:
+        """Return the first occurrence of each known error of the given kinds, with the highest precedence first."""
+        first: dict[str, ErrorEvent] = {}
+        for error in sorted(self.launch.errors, key=lambda error: error.severity == Severity.WARNING):
+            if error.item and error.kind in kinds:
+                first.setdefault(error.item.id, error)
+        return sorted(first.values(), key=lambda error: -_precedence(error.item))
 
-    def _symptoms(self, *kinds: str) -> list[tuple[KnownError, Occurrence]]:
-        """Return the observed known errors of the given kinds, with the highest precedence first."""
-        seen = self._observed.symptoms
-        return [(item, seen[item.id]) for item in self._known_errors if item.id in seen and item.record.kind in kinds]
+    def _without_errors_after_stop(self, errors: list[ErrorEvent]) -> list[ErrorEvent]:
+        """Leave out the errors that the processes raised after a person or a scheduler had stopped the job."""
+        stop = next((error for error in errors if error.is_outside_stop), None)
+        return [
+            error for error in errors if error.severity == Severity.REPORTED or not (stop and _precedes(stop, error))
+        ]
 
-    def _add_nccl_facts(self, catalog: Sequence[CatalogItem]) -> None:
-        """Add a match if the watchdogs show a collective mismatch, and add NCCL's warning to other NCCL matches."""
-        observed = self._observed
-        signed = [(item, item.record.signature) for item in catalog if item.record.signature]
-        mismatches = [item for item, signature in signed if signature.details == "collectives"]
-        timeout = observed.watchdogs.first_timeout
-        if timeout and observed.watchdogs.has_mismatch and not _may_precede(self._unmatched_traceback, timeout):
-            for item in mismatches:
-                observed.add_match(item, "likely", timeout)
-                observed.matches[item.id].facts += self._watchdog_facts
-        for group in observed.matches.values():
-            if observed.nccl_warning and "nccl" in group.item.record.tags and group.item not in mismatches:
-                group.facts.append(f"NCCL printed this warning: {observed.nccl_warning.text}")
+    def _without_handled_errors(self, errors: list[ErrorEvent]) -> list[ErrorEvent]:
+        """Leave out the errors that did not end a process, if there is an independent error that did."""
+        matches = [error for error in errors if error.kind == "cause"]
+        errors = [error for error in errors if error.kind != "unknown" or not _is_damaged_copy(error, matches)]
+        fatal = [error for error in errors if error.is_independent and error.severity == Severity.FATAL]
+        if not fatal:
+            return errors
+        fatal_ids = {error.item.id for error in fatal if error.item}
+        kept: list[ErrorEvent] = []
+        handled: list[ErrorEvent] = []
+        for error in errors:
+            is_copy = error.item and error.item.id in fatal_ids
+            is_handled = error.severity in (Severity.CAUGHT, Severity.WARNING) and error.kind in ("cause", "unknown")
+            (handled if is_handled and not is_copy else kept).append(error)
+        texts = {error.where.quote.text for error in fatal}
+        earlier = [error for error in handled if error.severity == Severity.CAUGHT and _precedes(error, fatal[0])]
+        self.handled = first_of(error for error in earlier if error.where.quote.text not in texts)
+        return kept
 
-    def _split_matches(self) -> tuple[list[MatchGroup], list[MatchGroup]]:
+    def _mark_if_later(self, error: ErrorEvent) -> ErrorEvent:
+        """Return a match as one that may follow from another failure, if an unknown error ended a process before it.
+
+        A scheduler reports a lack of memory only when the job has ended, so the place of a report means nothing.
+        """
+        unknown = self.unknown
+        is_later = unknown and unknown.severity == Severity.FATAL and _precedes(unknown, error)
+        return replace(error, may_follow=True) if is_later and error.severity != Severity.REPORTED else error
+
+    def _follows_unknown_error(self, where: Occurrence) -> bool:
+        unknown = self.unknown
+        return bool(unknown and unknown.severity <= Severity.CAUGHT and may_precede(unknown.where, where))
+
+    def _add_timeout_matches(self, groups: dict[str, MatchGroup], catalog: Sequence[CatalogItem]) -> None:
+        """Add a match if the watchdogs show a collective mismatch, or a timeout before any collective has completed."""
+        watchdogs = self.watchdogs
+        is_at_start = watchdogs.is_in_first_collective and not self.launch.has_trained
+        details = "collectives" if watchdogs.has_mismatch else "first_collective" if is_at_start else None
+        if not (details and watchdogs.first_timeout and self.is_hang):
+            return
+        for item in catalog:
+            if item.record.signature and item.record.signature.details == details:
+                event = ErrorEvent(watchdogs.first_timeout, Severity.FATAL, item, "likely", may_follow=is_at_start)
+                earlier = groups[item.id].events if item.id in groups else []
+                groups[item.id] = MatchGroup(item, [*earlier, event], list(self.watchdog_facts))
+                if details == "first_collective" and watchdogs.all_have_timed_out:
+                    groups[item.id].causes = [_TRANSPORT_FAILS]
+
+    def _add_facts(self, groups: dict[str, MatchGroup]) -> None:
+        """Add to each match the sentence about its signal, and NCCL's warning if the match is about NCCL."""
+        warning = min(self.launch.nccl_warnings, default=None)
+        for group in groups.values():
+            if signature := group.item.record.signature:
+                group.facts += [fact for signal, fact in self.exits.facts.items() if signal in signature.signals]
+                if warning and "nccl" in group.item.record.tags and signature.details != "collectives":
+                    group.facts.append(f"NCCL printed this warning: {warning.text}")
+
+    def _split(self, groups: list[MatchGroup]) -> tuple[list[MatchGroup], list[MatchGroup]]:
         """Return the matches that may be the root cause, best first, and the secondary matches.
 
         A confident match that no other failure can cause always wins. If two of them match the same error, only the
@@ -97,128 +175,31 @@ class RootCauseAnalysis:
 
         A secondary match that is only "possible" is dropped, unless it has facts to show, as a signal does.
         """
-        groups = list(self._observed.matches.values())
         groups.sort(key=lambda group: (uncertainty(group.confidence), group.best.error_id))
         confident = [group for group in groups if group.confidence != "possible"]
         if primary := [group for group in confident if not group.may_follow]:
             highest = {group.best.error_id: group.confidence for group in reversed(primary)}
             causes = [group for group in primary if group.confidence == highest[group.best.error_id]]
             causes = [group for group in causes if not any(_replaces(other, group) for other in causes)]
+            causes.sort(key=lambda group: (group.severity != Severity.FATAL, group.best.error_id))
             return causes, [group for group in confident if group.may_follow]
-        failures = [self._unmatched_error, self._timeout[1] if self._timeout else None]
+        unknown = self.unknown if self.unknown and self.unknown.severity <= Severity.PRINTED else None
+        failures = [error.where for error in (unknown, self.timeout, self.interrupt) if error]
         failures += [group.best for group in groups if group.best.location and not group.may_follow]
-        secondary = [group for group in groups if self._is_secondary(group, filter(None, failures))]
+        secondary = [group for group in groups if self._is_secondary(group, failures)]
         if confident := [group for group in confident if group not in secondary]:
             cause = min(confident, key=lambda group: (-_precedence(group.item), group.best.quote))
             return [cause], secondary + [group for group in confident if group is not cause]
         causes = [group for group in groups if group not in secondary]
         return causes, [group for group in secondary if group.confidence != "possible" or group.facts]
 
-    def _is_secondary(self, group: MatchGroup, failures: Iterable[Occurrence]) -> bool:
+    def _is_secondary(self, group: MatchGroup, failures: list[Occurrence]) -> bool:
         """Return True if a match can be the result of another failure, and the log contains such a failure."""
-        if not group.may_follow:
-            return False
-        traceback = self._unmatched_traceback
-        if group.confidence == "possible" and traceback and traceback.error_id != group.best.error_id:
+        unknown = self.unknown
+        has_traceback = (
+            unknown and unknown.severity <= Severity.CAUGHT and unknown.where.error_id != group.best.error_id
+        )
+        if group.confidence == "possible" and has_traceback and (group.may_follow or group.severity > Severity.CAUGHT):
             return True
-        return any(_may_precede(other, group.best) and other.error_id != group.best.error_id for other in failures)
-
-    def diagnosis(self) -> Diagnosis:
-        causes, secondary = self._split_matches()
-        is_confident = bool(causes) and causes[0].confidence != "possible"
-        notes = []
-        if not is_confident and self._timeout and not _may_precede(self._unmatched_traceback, self._timeout[1]):
-            item, timeout = self._timeout
-            new_hangs = [case for case in self._hang_cases if case.id not in self._observed.matches]
-            causes += [MatchGroup(case, "possible", timeout) for case in new_hangs]
-            causes.sort(key=lambda group: group.best.quote)
-            notes = [_note(item.id, item.advice(), timeout, self._watchdog_facts), *self._other_error_notes(timeout)]
-        elif causes:
-            notes = self._other_error_notes(causes[0].best)
-        elif self._unmatched_error and (self._unmatched_traceback or secondary):
-            notes = [self._first_error_note(self._unmatched_error, secondary), *self._last_error_notes()]
-        if causes or notes:
-            notes += self._secondary_error_notes(causes, secondary, notes)
-        else:
-            causes = list(self._observed.guesses.values())
-            notes = self._notes_without_cause()
-        if self._has_nccl_timeout and (not is_confident or self._observed.watchdogs.has_mismatch):
-            notes.append(Note("dumps", WHERE_DUMPS_ARE))
-        if self._skipped_repeats:
-            notes.append(Note("skipped_repeats", _SKIPPED_TEXT))
-        return Diagnosis([group.to_match() for group in causes], notes)
-
-    def _other_error_notes(self, cause: Occurrence) -> list[Note]:
-        """Return a note about an unmatched error in a log that also has a match."""
-        error = self._unmatched_error
-        if error and _may_precede(error, cause) and error.error_id != cause.error_id:
-            text = "ddprepro does not recognise this other error. It may have happened first, and be the root cause."
-            return [_note("unknown_error", text, error)]
-        if self._unmatched_traceback:
-            return [_note("unknown_error", _LATER_ERROR_TEXT, self._unmatched_traceback)]
-        return []
-
-    def _first_error_note(self, error: Occurrence, secondary: list[MatchGroup]) -> Note:
-        text = _UNMATCHED_TEXT[ErrorSeverity.WITH_TRACEBACK]
-        alternatives = [group.item.id for group in secondary]
-        if self._timeout:
-            text += " When one rank fails, the other ranks time out while they wait for it."
-            alternatives += [case.id for case in self._hang_cases]
-        if alternatives:
-            text += f" If the job survived it, consider these causes instead: {', '.join(alternatives)}."
-        return _note("unknown_error", text, error, self._origin_facts(error) + self._signal_facts)
-
-    def _last_error_notes(self) -> list[Note]:
-        """Return a note about the failed rank's last traceback, since the job may have survived the first one."""
-        if not (first := self._unmatched_traceback):
-            return []
-        failed = first_failed_rank(self._observed)
-        by_rank = self._observed.last_tracebacks
-        last = by_rank.get(failed.rank if failed and failed.rank in by_rank else first.rank)
-        if not last or letters_only(last.quote.text) == letters_only(first.quote.text):
-            return []
-        return [_note("unknown_error", _LATER_ERROR_TEXT, last, self._origin_facts(last))]
-
-    def _origin_facts(self, error: Occurrence) -> list[str]:
-        """Return sentences that say which package raised an error, and on which rank if its line does not say."""
-        facts = [f"The error was raised in {error.package_frame}."] if error.package_frame else []
-        if (failed := first_failed_rank(self._observed)) and error.rank is None:
-            facts.append(f"The launcher reports that {failed.label.format(failed.rank)} failed.")
-        return facts
-
-    def _secondary_error_notes(
-        self, causes: list[MatchGroup], secondary: list[MatchGroup], notes: list[Note]
-    ) -> list[Note]:
-        """Return one note for each line with a secondary error, unless the diagnosis already shows that error."""
-        shown_lines = {line_id for group in causes for line_id in group.line_ids}
-        shown_lines |= {note.quote.line_id for note in notes if note.quote}
-        shown_errors = {group.best.error_id for group in causes}
-        errors = [error for _, error in self._symptoms("timeout", "after_effect")] + [group.best for group in secondary]
-        by_line = {error.quote.line_id: error for error in errors if error.error_id not in shown_errors}
-        text = "This is a secondary error. It is the result of another failure."
-        unshown = [error for line_id, error in by_line.items() if line_id not in shown_lines]
-        return [_note("after_effect", text, replace(error, support=None)) for error in unshown]
-
-    def _notes_without_cause(self) -> list[Note]:
-        """Return the notes for a log in which no cause matched and no unmatched error has a traceback."""
-        observed = self._observed
-        notes = [_note(item.id, item.advice(), error) for item, error in self._symptoms("after_effect")]
-        if not self._unmatched_error:
-            notes += [_note(item.id, item.advice(), error) for item, error in self._symptoms("wrapper")]
-        severity = min(observed.unmatched, default=None)
-        if severity is not None and (severity != ErrorSeverity.ERROR_LINE or not (notes or observed.truncation)):
-            error = observed.unmatched[severity]
-            notes.insert(0, _note("unknown_error", _UNMATCHED_TEXT[severity], error, self._origin_facts(error)))
-        after_error = 1 if self._unmatched_error else 0
-        exits = [occurrence for report, occurrence in observed.exits.items() if report.signal or not notes]
-        if exits and (self._signal_facts or not notes):
-            first_exit = min(exits, key=lambda occurrence: occurrence.quote)
-            text = "A process failed, but the log does not show why."
-            notes.insert(after_error, _note("ending", text, first_exit, self._signal_facts))
-        if observed.nccl_warning and not notes:
-            text = "NCCL printed this warning, which ddprepro does not recognise."
-            notes.append(Note("unknown_error", text, observed.nccl_warning.quote))
-        if observed.truncation:
-            text = "The traceback stops before the line that names the error. Run diagnose on the whole traceback."
-            notes.insert(after_error, _note("cut_traceback", text, observed.truncation))
-        return notes
+        earlier = [other for other in failures if other.quote.line_id not in group.line_ids]
+        return group.may_follow and any(may_precede(other, group.best) for other in earlier)

@@ -1,4 +1,4 @@
-"""Formatting the result of `ddprepro diagnose` for the terminal."""
+"""Formatting the result of `ddprepro diagnose` for the terminal. The answer comes first, and `explain` has the rest."""
 
 import re
 import sys
@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.selection import command_line_name
+from ddprepro.catalog.signature import JobLauncher
 from ddprepro.cli.line_wrapping import Styled, screen_width
 from ddprepro.diagnose import next_steps_text
 from ddprepro.diagnose.model import Diagnosis, Match, Note, Quote
@@ -14,19 +15,27 @@ from ddprepro.text import format_ranks, one_line
 
 _MAX_WIDTH_COLUMNS = 100
 _COLOURS = {"certain": "bold green", "likely": "bold yellow", "possible": "bold cyan"}
+_NO_FAILURE = {
+    "finished": "The job finished, and the log shows no failure.",
+    "unknown": "The log shows no failure, and does not show that the job finished.",
+}
+_NEXT_STEP = {
+    "finished": "If its result is wrong, run it with: ddprepro check -- COMMAND",
+    "unknown": "If the job is running but hangs, run: ddprepro attach PID",
+}
+_REMARKS = ("survived_error", "launches", "earlier_launch", "skipped_repeats", "unreadable")
 
 
 def diagnosis_lines(diagnosis: Diagnosis) -> Iterator[Styled]:
-    """Yield the lines to print, each with its style. A log's name is shown above the first line quoted from it."""
+    """Yield the lines to print, each with its style. A log's name is shown with the first line quoted from it."""
     source = None
     for part in _lines_and_quotes(diagnosis):
         if not isinstance(part, Quote):
             yield part
             continue
-        if part.source != source:
-            source = part.source
-            yield f"  in {one_line(source)}", "dim"
-        yield f"  line {part.line}: {part.text}", "dim"
+        name = "" if part.source == source else f"{one_line(part.source)}, "
+        source = part.source
+        yield f"  {name}line {part.line}: {part.text}", "dim"
 
 
 def _lines_and_quotes(diagnosis: Diagnosis) -> Iterator[Styled | Quote]:
@@ -38,81 +47,91 @@ def _lines_and_quotes(diagnosis: Diagnosis) -> Iterator[Styled | Quote]:
     shown_cases = {finding.case for finding in diagnosis.findings}
     matches = [match for match in diagnosis.matches if match.case.id not in shown_cases]
     notes = [note for note in diagnosis.notes if note.kind != "after_effect"]
-    is_undecided = len(matches) > 1 and matches[0].confidence == "possible"
-    if not (matches or diagnosis.findings):
-        yield "No case or known error matches this log.", "bold"
-    elif is_undecided:
-        yield f"This log fits {len(matches)} possible causes, but it does not show which one is the root cause.", "bold"
-    else:
-        for index, match in enumerate(matches):
-            if index > 0:
-                yield "", ""
-            yield from _match_lines(match)
+    answer = notes[0] if notes and notes[0].kind not in _REMARKS and not diagnosis.findings else None
+    if matches and not (answer and answer.kind in ("timeout", "cut_traceback") and matches[0].confidence == "possible"):
+        yield from _match_lines(matches[0], diagnosis.launcher)
+        yield from _other_match_lines(matches[0], matches[1:])
+    elif answer:
+        yield from _note_lines(notes.pop(0), "bold")
+        if matches:
+            yield _wrap(f"Possible causes: {', '.join(match.case.id for match in matches)}"), ""
+            yield "More: ddprepro explain CAUSE", ""
+    elif diagnosis.ending in _NO_FAILURE and not diagnosis.findings:
+        yield _NO_FAILURE[diagnosis.ending], "bold"
+        yield _NEXT_STEP[diagnosis.ending], ""
+    if secondary := [note.quote for note in diagnosis.notes if note.kind == "after_effect" and note.quote]:
+        yield _wrap(f"Secondary errors, which are results of the failure: {_places(secondary, diagnosis)}"), "dim"
     for note in notes:
-        yield from _note_lines(note)
-    if is_undecided:
-        yield from _candidate_lines(matches, already_quoted=[note.quote for note in notes])
-    if secondary_errors := [note.quote for note in diagnosis.notes if note.kind == "after_effect" and note.quote]:
-        yield "\nSecondary errors (results of the failure, not its cause)", "bold"
-        yield from secondary_errors
-    if not (matches or diagnosis.findings) and all(note.kind == "unreadable" for note in diagnosis.notes):
-        yield "ddprepro found no error in the log.", ""
-        yield "If the job hangs or gives a wrong result, see: ddprepro list --tag hang --tag silent", ""
+        if note.kind == "earlier_launch":
+            yield f"  {note.text}", "dim"
+        else:
+            yield "", ""
+            yield from _note_lines(note)
 
 
-def _headline(match: Match) -> Styled:
-    return f"{match.case.id} ({match.confidence}): {one_line(match.case.record.title)}", _COLOURS[match.confidence]
+def _places(quotes: list[Quote], diagnosis: Diagnosis) -> str:
+    """Return the line numbers of some quotes. The files are named only if the answer quotes more than one."""
+    others = [*(note.quote for note in diagnosis.notes), *(match.evidence[0] for match in diagnosis.matches)]
+    if len({quote.source for quote in others if quote}) > 1:
+        return "; ".join(f"{one_line(quote.source)}, line {quote.line}" for quote in sorted(quotes))
+    return f"line{'s' if len(quotes) > 1 else ''} {', '.join(str(quote.line) for quote in sorted(quotes))}"
 
 
-def _match_lines(match: Match) -> Iterator[Styled | Quote]:
-    """Yield a match in full: the quoted lines, the cause, the fix, and the commands to run next."""
-    yield _headline(match)
+def _match_lines(match: Match, launcher: JobLauncher | None) -> Iterator[Styled | Quote]:
+    """Yield a match with its quoted lines, the cause that the log supports, the fix, and the commands to run next."""
+    item = match.case
+    yield f"{item.id} ({match.confidence}): {one_line(item.record.title)}", _COLOURS[match.confidence]
     yield from _location_lines(match.ranks, match.location, match.copies)
     yield from sorted(match.evidence)
-    how_to_confirm = _wrap(next_steps_text.how_to_confirm(match.case))
-    has_several_causes = next_steps_text.has_several_causes(match.case)
-    sections = {
-        "What the log shows": "\n".join(map(_wrap, match.facts)),
-        "How to confirm this cause": "" if match.confidence == "certain" or has_several_causes else how_to_confirm,
-        "Cause": _format_markdown(match.case.section("Cause")),
-        "How to tell the causes apart": how_to_confirm if has_several_causes else "",
-        "Fix": _format_markdown(match.case.fix()),
-    }
-    if isinstance(match.case, Case):
-        explain = f"  ddprepro explain {command_line_name(match.case)}"
-        sections["Reproduce the failure, and read more"] = f"{_command(match)}\n{explain}"
-    else:
-        sections["Read more"] = _command(match)
-    for heading, text in sections.items():
-        if text:
-            yield f"\n{heading}", "bold"
-            yield text, ""
+    if match.facts:
+        yield _wrap(" ".join(match.facts), indent="  "), ""
+    yield from ((line, "") for line in _cause_and_fix(match, launcher))
+    yield f"More: ddprepro explain {command_line_name(item)}", ""
+    if isinstance(item, Case):
+        needs = " and ".join(next_steps_text.run_requirements(item))
+        yield f"Reproduce it: {next_steps_text.next_command(item)}" + (f"  # needs {needs}" if needs else ""), ""
 
 
-def _candidate_lines(matches: list[Match], already_quoted: list[Quote | None]) -> Iterator[Styled | Quote]:
-    """Yield a short description of each possible cause, with the way to confirm it."""
-    for match in matches:
-        yield "", ""
-        yield _headline(match)
-        if match.evidence[0] not in already_quoted:
-            yield from _location_lines(match.ranks, match.location, match.copies)
-            yield from sorted(match.evidence)
-        yield from ((_wrap(text), "") for text in [*match.facts, next_steps_text.how_to_confirm(match.case)] if text)
-        yield _command(match), ""
-    yield "\nTo read the cause and the fix of one of these, run: ddprepro explain CASE", ""
+def _cause_and_fix(match: Match, launcher: JobLauncher | None) -> Iterator[str]:
+    item, numbers, label = match.case, match.causes, "Cause"
+    how_to_confirm = next_steps_text.how_to_confirm(item)
+    if next_steps_text.has_several_causes(item) and not numbers:
+        usual = item.record.signature.usual_cause if item.record.signature else None
+        if not usual:
+            yield _wrap(f"The log does not show which of this error's causes applies. {how_to_confirm}", hanging="  ")
+            return
+        numbers, label = [usual], "Usual cause (the log does not confirm it)"
+    causes, fixes = next_steps_text.causes_and_fixes(item, numbers, launcher)
+    yield from _labelled(label if len(causes) < 2 else "The cause is one of these", causes)
+    if match.confidence != "certain" and not numbers:
+        yield from _labelled("To confirm it", [how_to_confirm] if how_to_confirm else [])
+    yield from _labelled("Fix", fixes)
 
 
-def _command(match: Match) -> str:
-    command = f"  {next_steps_text.next_command(match.case)}"
-    requirements = next_steps_text.run_requirements(match.case) if isinstance(match.case, Case) else []
-    return f"{command}  # needs {' and '.join(requirements)}" if requirements else command
+def _labelled(label: str, texts: list[str]) -> Iterator[str]:
+    """Yield one paragraph after its label, or several as a list. Code and lists inside a paragraph keep their lines."""
+    if len(texts) > 1:
+        yield f"{label}:"
+        yield from (_wrap(f"- {text}", indent="  ", hanging="  ") for text in texts)
+    elif texts:
+        prose, *block = re.split(r"(?m)^(?=```|[-*|] | {4})", texts[0], maxsplit=1)
+        yield _wrap(f"{label}: {' '.join(prose.split())}", hanging="  ")
+        yield from (textwrap.indent(text, "  ") for text in block)
 
 
-def _note_lines(note: Note) -> Iterator[Styled | Quote]:
-    yield "\n" + _wrap(note.text, indent=""), ""
+def _other_match_lines(first: Match, others: list[Match]) -> Iterator[Styled]:
+    for match in others:
+        line = match.evidence[0].line_id
+        where = "The same line" if line == first.evidence[0].line_id else f"Line {line[1]}"
+        title = one_line(match.case.record.title)
+        yield _wrap(f"{where} also matches {match.case.id} ({match.confidence}): {title}", hanging="  "), ""
+
+
+def _note_lines(note: Note, style: str = "") -> Iterator[Styled | Quote]:
+    yield _wrap(note.text), style
     yield from _location_lines([] if note.rank is None else [note.rank], note.location)
     yield from sorted(filter(None, (note.quote, note.support)))
-    yield from ((_wrap(fact), "") for fact in note.facts)
+    yield from ((_wrap(fact, indent="  "), "") for fact in note.facts)
 
 
 def _location_lines(ranks: list[int], location: str | None, copies: int = 1) -> Iterator[Styled]:
@@ -127,21 +146,7 @@ def _location_lines(ranks: list[int], location: str | None, copies: int = 1) -> 
         yield "  " + "; ".join(parts), ""
 
 
-def _wrap(text: str, indent: str = "  ", hanging_indent: str = "") -> str:
+def _wrap(text: str, indent: str = "", hanging: str = "") -> str:
     width = min(_MAX_WIDTH_COLUMNS, screen_width(sys.stdout) or _MAX_WIDTH_COLUMNS) - len(indent)
-    wrapped = textwrap.fill(
-        text, width, subsequent_indent=hanging_indent, break_on_hyphens=False, break_long_words=False
-    )
+    wrapped = textwrap.fill(text, width, subsequent_indent=hanging, break_on_hyphens=False, break_long_words=False)
     return textwrap.indent(wrapped, indent)
-
-
-def _format_markdown(text: str) -> str:
-    """Indent a section of a page. On a terminal, wrap it again, unless it contains code, bullets or a table."""
-    if not screen_width(sys.stdout) or re.search(r"(?m)^(```|[-*|] | {4})", text):
-        return textwrap.indent(text, "  ")
-    return "\n\n".join("\n".join(map(_rewrap, re.split(r"\n(?=\d+\. )", part))) for part in text.split("\n\n"))
-
-
-def _rewrap(text: str) -> str:
-    """Wrap a paragraph, or one item of a numbered list, to the width of the terminal."""
-    return _wrap(" ".join(text.split()), hanging_indent="   " if re.match(r"\d+\. ", text) else "")

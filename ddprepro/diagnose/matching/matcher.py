@@ -12,15 +12,17 @@ from ddprepro.catalog.known_error import KnownError
 from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature import Confidence, Signature, SignatureRule
 from ddprepro.catalog.signature_phrase_matching import find_any
-from ddprepro.diagnose.matching.collected_errors import MatchGroup, Observations, preferred_occurrence
+from ddprepro.diagnose.events import ErrorEvent, FileEvents, Severity
 from ddprepro.diagnose.matching.fuzzy_matching import resembles
-from ddprepro.diagnose.matching.unmatched_errors import add_unmatched_errors
+from ddprepro.diagnose.matching.unmatched_errors import find_unmatched_errors
 from ddprepro.diagnose.model import Occurrence, ProcessExit, Quote
 from ddprepro.diagnose.parsers.error_details import details_rule_out
 from ddprepro.diagnose.parsers.exceptions import LoggedError, error_starts, find_errors
-from ddprepro.diagnose.parsers.job_continued import was_handled
 from ddprepro.diagnose.parsers.nccl_warnings import find_warnings
+from ddprepro.diagnose.parsers.nccl_watchdog import find_watchdog_lines
 from ddprepro.diagnose.parsers.process_exits import EXIT_KEYWORDS, find_exits
+from ddprepro.diagnose.parsers.progress import find_finish_lines, find_steps
+from ddprepro.diagnose.parsers.severity import severity_at
 from ddprepro.diagnose.reading.log_window import LogWindow
 from ddprepro.diagnose.reading.prefilter import RawWindow
 
@@ -40,7 +42,7 @@ _MAX_EXTENDED_ERRORS = 8
 
 
 class Matcher:
-    """Examines the windows of a log one at a time, and collects the results in `observations`.
+    """Examines the windows of a log one at a time, and collects the events of each file in `files`.
 
     The catalog is split into causes and symptoms. A symptom is a known error that some other failure produces: a
     secondary error, a wrapper around another exception, or a timeout.
@@ -54,25 +56,36 @@ class Matcher:
         self._recorded_exit = recorded_exit
         self._extended_errors: set[str] = set()
         self.messages = [message for _, signature in signed for rule in signature.rules for message in rule.message]
-        self.observations = Observations()
+        self.files: dict[int, FileEvents] = {}
+        self.failed_ranks: set[tuple[str, int | None]] = set()  # grows when a failure is found on one more rank
 
-    def examine(self, raw: RawWindow) -> None:
+    def examine(self, raw: RawWindow) -> FileEvents:
+        """Add the window's events to those of its file, and return these."""
+        events = self.files.setdefault(raw.source_index, FileEvents(raw.source.name, raw.source.attempt))
         window, errors = self._parse(raw)
-        causes = self._match_causes(window, errors)
-        symptoms = self._match_symptoms(window, errors)
-        for position, process_exit in find_exits(window):
-            self.observations.add_exit(process_exit, _occurrence(window, errors, position))
-            symptoms.append(position)
+        causes = list(self._match_causes(window, errors))
+        symptoms = list(self._match_symptoms(window, errors))
+        for position, report in find_exits(window):
+            symptoms.append(
+                (position, ErrorEvent(_event(window, errors, position).where, Severity.REPORTED, exit=report))
+            )
         if raw.is_last and self._recorded_exit:
-            self.observations.add_exit(self._recorded_exit, _end_of_log(window, errors))
+            events.errors.append(ErrorEvent(_end_of_log(window, errors), Severity.REPORTED, exit=self._recorded_exit))
         elif raw.is_last and not (causes or symptoms or raw.offset):
-            causes = self._match_retyped_error(window, errors)
-        add_unmatched_errors(window, errors, causes, symptoms, self.observations)
-        for warning in find_warnings(window):
-            self.observations.nccl_warning = min(self.observations.nccl_warning or warning, warning)
-        self.observations.watchdogs.read(window)
+            causes = list(self._match_retyped_error(window, errors))
+        events.errors += [event for _, event in causes + symptoms]
+        events.errors += find_unmatched_errors(window, errors, [*dict(causes)], [*dict(symptoms)])
+        events.steps.update(find_steps(window))
+        events.finish_lines.update(find_finish_lines(window))
+        events.nccl_warnings += find_warnings(window)
+        watchdog_lines = list(find_watchdog_lines(window))
+        events.watchdog_lines += watchdog_lines
+        self.failed_ranks.update((event.item.id, event.where.rank) for _, event in causes if event.item)
+        self.failed_ranks.update(("watchdog", line.rank) for line in watchdog_lines)
         if raw.is_last:
-            self._match_truncated_traceback(window)
+            events.last_line = raw.line_number(len(raw.text))
+            self._match_truncated_traceback(window, events)
+        return events
 
     def _parse(self, raw: RawWindow) -> tuple[LogWindow, list[LoggedError]]:
         """Normalize a window and find its errors.
@@ -95,56 +108,46 @@ class Matcher:
             errors = find_errors(window)
         return window, errors
 
-    def _match_causes(self, window: LogWindow, errors: list[LoggedError]) -> list[int]:
-        """Record each cause that matches, and return the positions of the matched messages."""
-        positions = []
-        ignored = [error.headline for error in errors if error.is_ignored]
+    def _match_causes(self, window: LogWindow, errors: list[LoggedError]) -> Iterator[tuple[int, ErrorEvent]]:
         for item, signature in self._causes:
             for rule, position, confidence, support in _apply_signature(signature, window):
-                if details_rule_out(signature, partial(_occurrence, window, errors, position)):
+                event = _event(window, errors, position, support)
+                if details_rule_out(signature, event.where):
                     continue
-                positions.append(position)
-                may_follow = rule.may_follow or any(position in headline for headline in ignored)
-                if was_handled(window, position):
-                    if confidence == "possible":
-                        continue
-                    confidence = "possible"
-                    may_follow = True
-                occurrence = _occurrence(window, errors, position, support)
-                self.observations.add_match(item, confidence, occurrence, may_follow)
-        return positions
+                is_report = signature.signals and confidence != "possible" and event.severity > Severity.CAUGHT
+                severity = Severity.REPORTED if is_report else event.severity
+                may_follow = rule.may_follow or severity == Severity.WARNING
+                yield position, ErrorEvent(event.where, severity, item, confidence, may_follow)
 
-    def _match_symptoms(self, window: LogWindow, errors: list[LoggedError]) -> list[int]:
-        """Record the first occurrence of each symptom, and return the positions of all of them.
+    def _match_symptoms(self, window: LogWindow, errors: list[LoggedError]) -> Iterator[tuple[int, ErrorEvent]]:
+        """Yield the secondary errors, wrappers and timeouts.
 
         A symptom with `certain_in` is expected from one type of process, such as the launcher. If it is only
         "possible" and was raised in the user's code, it is an ordinary error.
         """
-        positions = [error.position for error in errors if "KeyboardInterrupt" in window.fingerprint(error.headline)]
         for item in self._symptoms:
-            matched = [
-                position
-                for _, position, confidence, _ in _apply_signature(item.record.signature, window)
-                if confidence != "possible" or not item.record.certain_in or not window.occurrence(position).location
-            ]
-            is_timeout = item.record.kind == "timeout"
-            if fatal := [position for position in matched if is_timeout or not was_handled(window, position)]:
-                self.observations.add_symptom(item.id, _occurrence(window, errors, min(fatal, key=window.raw_index)))
-            positions += matched
-        return positions
+            for _, position, confidence, _ in _apply_signature(item.record.signature, window):
+                event = _event(window, errors, position)
+                if confidence == "possible" and item.record.certain_in and event.where.location:
+                    continue
+                if item.record.certain_in == "launcher":
+                    event = replace(event, severity=Severity.REPORTED)
+                elif item.record.kind == "timeout" and event.severity == Severity.PRINTED:
+                    event = replace(event, severity=Severity.FATAL)
+                yield position, replace(event, item=item, confidence=confidence)
 
-    def _match_retyped_error(self, window: LogWindow, errors: list[LoggedError]) -> list[int]:
+    def _match_retyped_error(self, window: LogWindow, errors: list[LoggedError]) -> Iterator[tuple[int, ErrorEvent]]:
         """Try fuzzy matching. Programs make no typos, so it is tried only on a single error with no traceback."""
         if len(errors) != 1 or window.last_frame(errors[0].position):
-            return []
+            return
         (error,) = errors
         text = window.text[window.text_index(error.headline.start) : window.text_index(error.headline.stop)]
-        similar = [item for item, signature in self._causes if resembles(text, signature)]
-        for item in similar:
-            self.observations.add_match(item, "possible", _occurrence(window, errors, error.position))
-        return [error.position] if similar else []
+        for item, signature in self._causes:
+            if resembles(text, signature):
+                event = replace(_event(window, errors, error.position), item=item, confidence="possible")
+                yield error.position, event
 
-    def _match_truncated_traceback(self, window: LogWindow) -> None:
+    def _match_truncated_traceback(self, window: LogWindow, events: FileEvents) -> None:
         """If the log ends inside a traceback, record that, and guess the cause from the last frame."""
         end = len(window.normalized)
         frame = window.last_frame(end)
@@ -152,12 +155,11 @@ class Matcher:
             frame = range(window.tracebacks[-1].start, end)
         if not 0 < len(frame) < _MAX_FRAME_CHARS or error_starts(window.text[window.line_start(frame.start) :]):
             return
-        observations = self.observations
-        observations.truncation = preferred_occurrence(observations.truncation, window.occurrence(frame.stop - 1))
+        events.truncation = window.occurrence(frame.stop - 1)
         for item, signature in self._causes:
             position = find_any(signature.last_frame, window.normalized[frame.start :], frame.start)
             if position is not None and window.tracebacks[-1].find(signature.ruled_out_by) is None:
-                observations.guesses.setdefault(item.id, MatchGroup(item, "possible", window.occurrence(position)))
+                events.guesses.append(ErrorEvent(window.occurrence(position), Severity.FATAL, item, "possible"))
 
 
 def _apply_signature(
@@ -175,21 +177,22 @@ def _apply_signature(
 
 def _end_of_log(window: LogWindow, errors: list[LoggedError]) -> Occurrence:
     """Return a place after the last line. If the log ends with an error, that place is a part of the error."""
-    end = Occurrence(Quote(0, sys.maxsize, 0, "", ""), error_id=(0, sys.maxsize))
+    end = Occurrence(Quote(0, sys.maxsize, sys.maxsize - 1, "", ""), error_id=(0, sys.maxsize))
     if errors and errors[-1].span.stop == len(window.normalized):
         return replace(end, error_id=window.occurrence(errors[-1].position, error=errors[-1].span).error_id)
     return end
 
 
-def _occurrence(window: LogWindow, errors: list[LoggedError], position: int, support: int | None = None) -> Occurrence:
+def _event(window: LogWindow, errors: list[LoggedError], position: int, support: int | None = None) -> ErrorEvent:
     """Describe the message at a position, as a part of the error that contains it, if there is one.
 
     A message that comes after the end of an error gets no location, because the frames above it belong to that error.
     For example, a launcher's report may follow the traceback of another rank.
     """
     index = bisect_right(errors, position, key=lambda error: error.span.start) - 1
-    if index >= 0 and position in errors[index].span:
-        return window.occurrence(position, support, errors[index].span)
-    occurrence = window.occurrence(position, support)
-    follows_an_error = index >= 0 and errors[index].position >= window.last_frame(position).start
-    return replace(occurrence, location=None) if follows_an_error else occurrence
+    if index >= 0 and position in (error := errors[index]).span:
+        return ErrorEvent(window.occurrence(position, support, error.span), severity_at(window, position, error))
+    where = window.occurrence(position, support)
+    if index >= 0 and errors[index].position >= window.last_frame(position).start:
+        where = replace(where, location=None, frames_text="")
+    return ErrorEvent(where, severity_at(window, position, None))

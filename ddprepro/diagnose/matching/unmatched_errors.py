@@ -1,11 +1,13 @@
 """Collecting the errors in a window of a log that no signature matched."""
 
-from ddprepro.diagnose.matching.collected_errors import ErrorSeverity, Observations
+from collections.abc import Iterator
+
+from ddprepro.diagnose.events import ErrorEvent, Severity
 from ddprepro.diagnose.parsers.exceptions import LoggedError, find_error_lines
-from ddprepro.diagnose.parsers.job_continued import job_continued_after
+from ddprepro.diagnose.parsers.severity import severity_at
 from ddprepro.diagnose.reading.log_window import LogWindow
 
-_MAX_CHAINS_PER_WINDOW = 64  # the last chain is kept as well
+_MAX_CHAINS_PER_WINDOW = 64  # at each end of the window
 
 
 def _contains_any(span: range, positions: list[int]) -> bool:
@@ -35,16 +37,10 @@ def _unexplained_errors(window: LogWindow, chain: list[LoggedError], causes: lis
     return [error for error in later if "anotherexceptionoccurred" in window.normalized[last.position : error.position]]
 
 
-def _severity(window: LogWindow, error: LoggedError) -> ErrorSeverity:
-    if error.is_ignored or job_continued_after(window, error.position):
-        return ErrorSeverity.SURVIVED
-    return ErrorSeverity.WITH_TRACEBACK if window.last_frame(error.position) else ErrorSeverity.WITHOUT_TRACEBACK
-
-
-def add_unmatched_errors(
-    window: LogWindow, errors: list[LoggedError], causes: list[int], symptoms: list[int], observations: Observations
-) -> None:
-    """Record the window's errors that are neither causes nor symptoms.
+def find_unmatched_errors(
+    window: LogWindow, errors: list[LoggedError], causes: list[int], symptoms: list[int]
+) -> Iterator[ErrorEvent]:
+    """Yield the window's errors that are neither causes nor symptoms.
 
     `causes` has the positions of matched causes. `symptoms` has those of secondary errors, wrappers and process exits.
     The first error of a chain is usually the cause. It may have been handled, though, so the last is quoted with it.
@@ -54,9 +50,14 @@ def add_unmatched_errors(
         unexplained = _unexplained_errors(window, chain, causes)
         if unmatched := [error for error in unexplained if not _contains_any(error.headline, symptoms)]:
             chains.append(unmatched)
-    for first, *others in chains[:_MAX_CHAINS_PER_WINDOW] + chains[_MAX_CHAINS_PER_WINDOW:][-1:]:
+    for first, *others in chains[:_MAX_CHAINS_PER_WINDOW] + chains[_MAX_CHAINS_PER_WINDOW:][-_MAX_CHAINS_PER_WINDOW:]:
         support = others[-1].position if others else first.cpp_type_position
-        observations.add_unmatched(_severity(window, first), window.occurrence(first.position, support, first.span))
-    for line in [] if errors else find_error_lines(window):
-        if not _contains_any(line, causes + symptoms) and not job_continued_after(window, line.start):
-            observations.add_unmatched(ErrorSeverity.ERROR_LINE, window.occurrence(line.start))
+        yield ErrorEvent(
+            window.occurrence(first.position, support, first.span), severity_at(window, first.position, first)
+        )
+    explained = {
+        window.line_start(position) for position in (*causes, *symptoms, *(error.position for error in errors))
+    }
+    for line in find_error_lines(window):
+        if window.line_start(line.start) not in explained and not any(line.start in error.span for error in errors):
+            yield ErrorEvent(window.occurrence(line.start), Severity.ERROR_LINE)

@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature import Signature
@@ -13,6 +14,15 @@ _MAX_SENTENCE_CHARS = 260
 _BYTES_PER_UNIT = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _SIZE = r"(\d{1,12}(?:\.\d{1,2})?) (bytes|[KMG]iB)"
 _MAX_OVERHEAD_BYTES = 3 * 2**30  # for a process's CUDA context and NCCL buffers, which torch does not count
+# These are the numbers of the causes on the page of cuda_oom.
+_STEP_TOO_LARGE, _RANKS_ON_GPU_0, _OTHER_JOB, _GROWING, _FRAGMENTED = 1, 2, 3, 4, 5
+
+
+class Details(NamedTuple):
+    """Sentences about the values in an error, and the numbers of the causes that these values leave."""
+
+    facts: list[str]
+    causes: list[int]
 
 
 def _device_name(word: str) -> str:
@@ -39,7 +49,7 @@ def _gib(size: float) -> str:
     return f"{size / 2**30:.1f} GiB"
 
 
-def _oom_details(error: Occurrence) -> Iterator[str]:
+def _oom_details(error: Occurrence) -> Details:
     """Say what occupies the GPU's memory, according to a CUDA out-of-memory message.
 
     In a container, the message lists the failing process as if it were another one. It is taken to be the smallest
@@ -53,23 +63,27 @@ def _oom_details(error: Occurrence) -> Iterator[str]:
     unused = _find_bytes(message, "{} cached", "{} is reserved by PyTorch but unallocated")
     if used is not None and (reserved := _find_bytes(message, "{} reserved in total")) is not None:
         unused = reserved - used
-    if requested is None or total is None:
-        return
-    if requested > total:
-        yield f"A single allocation of {_gib(requested)} is larger than the GPU's total memory of {_gib(total)}."
-    if requested > total or free is None or used is None or unused is None:
-        return
+    if requested is not None and total is not None and requested > total:
+        fact = f"A single allocation of {_gib(requested)} is larger than the GPU's total memory of {_gib(total)}."
+        return Details([fact], [_STEP_TOO_LARGE])
+    if requested is None or total is None or free is None or used is None or unused is None:
+        return Details([], [])
     listed = [float(size) * _BYTES_PER_UNIT[unit] for size, unit in re.findall(rf"Process \d+ has {_SIZE}", message)]
     smallest_fit = min((size for size in listed if size >= used + unused), default=None)
     this_process = _find_bytes(message, "this process has {}") or smallest_fit
     others = total - free - (used + unused if this_process is None else this_process)
-    yield f"The tensors of this process use {_gib(used)} of the GPU's {_gib(total)}."
+    own = f"The tensors of this process use {_gib(used)} of the GPU's {_gib(total)}."
+    shared = [_OTHER_JOB] if re.search(r"GPU [1-9]", message) else [_RANKS_ON_GPU_0, _OTHER_JOB]
     if this_process is not None and others > max(requested - free, total / 20):
-        yield f"Other processes use {_gib(others)}. They belong to another job, or are other ranks on the same GPU."
-    elif this_process is None and others > max(requested - free, _MAX_OVERHEAD_BYTES, total / 10):
-        yield f"Another {_gib(others)} is in use outside this process's torch allocator, probably by other processes."
-    elif unused > max(requested, total / 10):
-        yield f"Another {_gib(unused)} is reserved but unused. It is split into blocks too small for this allocation."
+        fact = f"Other processes use {_gib(others)}. They belong to another job, or are other ranks on the same GPU."
+        return Details([own, fact], shared)
+    if this_process is None and others > max(requested - free, _MAX_OVERHEAD_BYTES, total / 10):
+        fact = f"Another {_gib(others)} is in use outside this process's torch allocator, probably by other processes."
+        return Details([own, fact], shared)
+    if unused > max(requested, total / 10):
+        fact = f"Another {_gib(unused)} is reserved but unused. It is split into blocks too small for this allocation."
+        return Details([own, fact], [_FRAGMENTED])
+    return Details([own], [_STEP_TOO_LARGE, _GROWING])
 
 
 def _collective_details(error: Occurrence) -> Iterator[str]:
@@ -104,19 +118,17 @@ def _shape_details(error: Occurrence) -> Iterator[str]:
         yield f"The requested shape has {ratio:.0f} times as many elements as the tensor."
 
 
-def details_rule_out(signature: Signature, describe_error: Callable[[], Occurrence]) -> bool:
+def details_rule_out(signature: Signature, error: Occurrence) -> bool:
     """Return True if the signature is about a tensor that is one equal part of a shape, and this tensor is not."""
-    ratio = shape_ratio(describe_error().error_text) if signature.details == "shape" else None
+    ratio = shape_ratio(error.error_text) if signature.details == "shape" else None
     return ratio is not None and not _is_whole_multiple(ratio)
 
 
-def error_details(item: CatalogItem, error: Occurrence) -> list[str]:
-    """Return sentences about the values in an error, if the `details` key of the item's signature asks for them."""
-    parsers = {
-        "devices": _device_details,
-        "gpu_memory": _oom_details,
-        "collectives": _collective_details,
-        "shape": _shape_details,
-    }
-    signature = item.record.signature
-    return list(parsers[signature.details](error)) if signature and signature.details else []
+def error_details(item: CatalogItem, error: Occurrence) -> Details:
+    """Describe the values in an error, if the `details` key of the item's signature asks for them."""
+    parsers = {"devices": _device_details, "collectives": _collective_details, "shape": _shape_details}
+    name = item.record.signature.details if item.record.signature else None
+    if name == "gpu_memory":
+        details = _oom_details(error)
+        return details if item.id == "cuda_oom" else Details(details.facts, [])
+    return Details(list(parsers[name](error)) if name in parsers else [], [])

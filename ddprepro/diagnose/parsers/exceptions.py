@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 
 from ddprepro.diagnose.reading.ignore_source_lines import is_quoted_source
 from ddprepro.diagnose.reading.log_window import LogWindow
@@ -18,7 +18,7 @@ _CPP_EXCEPTION = re.compile(r"what\(\): |terminate called (?:without an active|a
 _ARGPARSE_ERROR = re.compile(r"\.py: error: ")
 _ERROR_LINE = re.compile(
     r"(?<![=\"'])(?:ERROR|FATAL|CRITICAL)\b(?<!_level: ERROR)|(?:[Ee]rror|[Ff]atal)(?::| #| in | while | executing )"
-    r"|Assertion .{1,200} failed|Check failed: |Traceback \(most recent|frame #\d+: "
+    r"|Assertion .{1,200} failed|Check failed: |Traceback \(most recent(?![^\n]*\n +File [^\n]*, line )|frame #\d+: "
     r"|MPI_ABORT|job killed|[Kk]ernel (?:crashed|died)|unable to launch|non-zero status"
     r"|(?:[Rr]eturn|[Ee]xit|exited with) (?:code|status):? (?:= )?-?[1-9]"
     r"|: (?:command not found|No module named|No such file or directory|Permission denied)"
@@ -59,6 +59,7 @@ class LoggedError:
     headline: range  # the exception's type and the start of its message
     span: range  # the type and the whole message
     is_ignored: bool  # True if Python printed it and continued, as it does for an exception in a destructor
+    is_cpp: bool
     cpp_type_position: int | None  # the line that gives the type of a C++ exception
 
 
@@ -128,18 +129,19 @@ def find_errors(window: LogWindow) -> list[LoggedError]:
         headline = range(name_start, window.position(_headline_end(text, start, end)))
         span = range(name_start, window.position(end))
         is_ignored = _is_ignored(window, position, previous_start)
-        errors.append(LoggedError(position, headline, span, is_ignored, _cpp_type_position(window, start)))
+        is_cpp = bool(_CPP_EXCEPTION.match(text, start))
+        errors.append(LoggedError(position, headline, span, is_ignored, is_cpp, _cpp_type_position(window, start)))
         if len(errors) == _MAX_ERRORS:
             break
     return errors
 
 
 def find_error_lines(window: LogWindow) -> list[range]:
-    """Return the spans of lines that a logger, a shell or a kernel marks as errors, but that name no exception."""
+    """Return the spans of the last lines that a logger, a shell or a kernel marks as errors."""
     text = window.text
     marked = (match.start() for match in _ERROR_LINE.finditer(text) if not _METRIC.match(text, match.start()))
     starts = chain(marked, window.error_level_lines())
     in_core = (start for start in starts if window.is_in_core(window.position(start)))
-    printed = islice((start for start in in_core if not is_quoted_source(text, start)), _MAX_ERROR_LINES)
+    printed = [start for start in sorted(in_core)[-_MAX_ERROR_LINES:] if not is_quoted_source(text, start)]
     spans = [(start, _line_end(text, start, min(len(text), start + _MAX_HEADLINE_CHARS))) for start in printed]
     return [range(window.position(start), window.position(end)) for start, end in spans]

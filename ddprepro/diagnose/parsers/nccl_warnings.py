@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 
-from ddprepro.diagnose.model import Quote
+from ddprepro.diagnose.events import NcclWarning
 from ddprepro.diagnose.parsers.exceptions import NEXT_LOG_RECORD
 from ddprepro.diagnose.reading.log_window import LogWindow
 from ddprepro.text import one_line
@@ -18,15 +17,6 @@ _UNINFORMATIVE = (
     r"|XML topology|is being ignored|User asked for|async event|wrong magic|NET/OFI"
     r"|Proxy Call to rank|\[Proxy Service|\[Service thread\]|while polling for opId|abort state|commReclaim"
 )
-
-
-@dataclass(frozen=True, order=True)
-class NcclWarning:
-    """One warning from NCCL. A warning that torch repeats in its error is certainly about it, so it sorts first."""
-
-    is_outside_error: bool
-    quote: Quote
-    text: str
 
 
 def find_warnings(window: LogWindow) -> Iterator[NcclWarning]:

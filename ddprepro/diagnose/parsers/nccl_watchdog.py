@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ddprepro.diagnose.events import WatchdogLine
 from ddprepro.diagnose.model import Occurrence
 from ddprepro.diagnose.reading.log_window import LogWindow
 from ddprepro.text import format_ranks
@@ -41,39 +42,54 @@ class _TimedOutCollective:
         return f"{self.operation} of {int(self.size):,} {'element' if self.size == '1' else 'elements'}"
 
 
-class WatchdogReports:
-    """What the NCCL watchdogs of all the ranks printed."""
+def find_watchdog_lines(window: LogWindow) -> Iterator[WatchdogLine]:
+    """Yield what the watchdogs printed. A window without a pattern's keyword is not searched for it."""
+    patterns = {"Watchdog caught": _TIMEOUT, "ast enqueued": _LAST_ENQUEUED, " time": _TIMEOUT_WITHOUT_NUMBER}
+    for keyword, pattern in patterns.items():
+        for match in re.finditer(pattern, window.text) if keyword in window.text else ():
+            group_rank = int(match["rank"] or match["aborted"])
+            position = window.position(match.end() - 1)
+            prefix_rank = window.line_at(position).rank
+            if window.is_in_core(position):
+                rank = group_rank if prefix_rank is None else prefix_rank
+                yield WatchdogLine(window.occurrence(position), rank, rank != group_rank, match.groupdict())
 
-    def __init__(self) -> None:
+
+class WatchdogReports:
+    """What the NCCL watchdogs of all the ranks printed in one launch."""
+
+    def __init__(self, lines: list[WatchdogLine]) -> None:
         self.first_timeout: Occurrence | None = None
         self._timed_out: set[int] = set()
         self._collectives: dict[int, _TimedOutCollective] = {}  # each rank's earliest collective that timed out
         self._last_enqueued: dict[int, int] = {}
         self._groups: set[str] = set()
-        self._has_subgroups = False
+        self._has_subgroups = any(line.is_in_subgroup for line in lines)
+        for line in sorted(lines, key=lambda line: line.where.quote):
+            self._add(line)
 
-    def read(self, window: LogWindow) -> None:
-        for rank, match in self._find_lines(window, "Watchdog caught", _TIMEOUT):
-            collective = _TimedOutCollective(int(match["number"]), match["operation"], match["size"])
-            self._collectives[rank] = min(collective, self._collectives.get(rank, collective))
-            self._timed_out.add(rank)
-            self.first_timeout = self.first_timeout or window.occurrence(window.position(match.start("operation")))
-        for rank, match in self._find_lines(window, "ast enqueued", _LAST_ENQUEUED):
-            self._last_enqueued.setdefault(rank, int(match["enqueued"]))
-            self._groups.add(match["group"] or "0")
-        self._timed_out.update(rank for rank, _ in self._find_lines(window, " time", _TIMEOUT_WITHOUT_NUMBER))
-
-    def _find_lines(self, window: LogWindow, keyword: str, pattern: str) -> Iterator[tuple[int, re.Match[str]]]:
-        """Yield each match of the pattern with its global rank. A window without the keyword is not searched."""
-        for match in re.finditer(pattern, window.text) if keyword in window.text else ():
-            group_rank = int(match["rank"] or match["aborted"])
-            global_rank = window.line_at(window.position(match.end() - 1)).rank
-            self._has_subgroups |= global_rank not in (None, group_rank)
-            yield group_rank if global_rank is None else global_rank, match
+    def _add(self, line: WatchdogLine) -> None:
+        fields = line.fields
+        if enqueued := fields.get("enqueued"):
+            self._last_enqueued.setdefault(line.rank, int(enqueued))
+            self._groups.add(fields["group"] or "0")
+            return
+        self._timed_out.add(line.rank)
+        if number := fields.get("number"):
+            collective = _TimedOutCollective(int(number), str(fields["operation"]), fields["size"])
+            self._collectives[line.rank] = min(collective, self._collectives.get(line.rank, collective))
+            self.first_timeout = self.first_timeout or line.where
 
     @property
-    def rank_count(self) -> int:
-        return len(self._timed_out) + len(self._last_enqueued)
+    def is_in_first_collective(self) -> bool:
+        """Return True if a rank timed out in the first collective of its process group."""
+        return any(collective.number <= 1 for collective in self._collectives.values())
+
+    @property
+    def all_have_timed_out(self) -> bool:
+        """Return True if several ranks timed out, and the log shows no rank that did not."""
+        ranks = {*range(max(self._timed_out, default=0) + 1), *self._last_enqueued}
+        return len(ranks) > 1 and ranks == self._timed_out
 
     @property
     def _is_single_group(self) -> bool:

@@ -12,6 +12,7 @@ from ddprepro.diagnose.reading.log_window import LogWindow
 # Each signal's number on Linux, whichever system reads the log, its name, and how a shell describes it.
 _SIGNALS = [
     (1, "SIGHUP", "Hangup"),
+    (2, "SIGINT", None),
     (4, "SIGILL", "Illegal instruction"),
     (6, "SIGABRT", "Aborted"),
     (7, "SIGBUS", "Bus error"),
@@ -51,6 +52,8 @@ _LIGHTNING = r"(?:\[rank: {rank}\] )?Child process with PID \d+ terminated with 
 _MPIRUN = r"process rank {rank} with PID \d+ on node \S+\s+exited on signal {number}"
 _SRUN = r"srun: error: \S+ (?:task {rank}|(?P<tasks>tasks [\d,-]{{1,80}})): "
 _SHELL = r"(?:^ ?|(?:/s|/it|\d)\]|line \d+: +\d+ +){words}(?: \(core dumped\)|  |[ \t]*$)"
+_CTRL_C = r"(?:^ ?|\] ?|\^C|[Dd]etected |[Cc]aught |[Rr]eceived )(?P<words>Keyboard ?[Ii]nterrupt)"
+_BY_EVENT = {"Cancelled": "SIGTERM", "Keyboardinterrupt": "SIGINT", "Keyboard interrupt": "SIGINT", "^c": "SIGINT"}
 _FORMATS = [
     _Format("Root Cause", r"Root Cause[^\[]{{0,80}}\[0\]:.{{0,200}}?" + _TORCHRUN_ROW, "rank {}", True),
     _Format("failed (exitcode", r"failed \(exitcode: {code}\)(?: local_rank: {rank})?", "local rank {}", True),
@@ -64,6 +67,8 @@ _FORMATS = [
     _Format("<Signals.", r"<Signals\.{name}: \d"),
     _Format("death signal", r"Received (?:Signals\.{name}|{number}) death signal", "the launcher", True),
     _Format("got signal", r"SignalException: Process \d+ got signal: {number}", "the launcher", True),
+    _Format("Keyboard", _CTRL_C, failed_first=True),
+    _Format("^C", r"(?:^|\] ?)(?P<words>\^C)", failed_first=True),
     _Format("exitcode", _TORCHRUN_ROW, "rank {}"),
     _Format("exitcode", r"exitcode\s*: {code}"),
     _Format("received by PID", r"Signal \d+ \({name}\) received by PID"),
@@ -79,7 +84,7 @@ _FORMATS = [
     _Format(" killed  ", r"^ ?(?:zsh:|\[\d+\] +\d+) (?P<words>killed)  "),
     *(_Format(words, _SHELL) for words in _BY_DESCRIPTION),
 ]
-EXIT_KEYWORDS = sorted({form.keyword for form in _FORMATS})
+EXIT_KEYWORDS = sorted({form.keyword for form in _FORMATS if len(form.keyword) > 2})
 _MAX_MATCHES_PER_FORMAT = 1024
 
 
@@ -91,7 +96,7 @@ def _signal_name(fields: dict[str, str | None]) -> str | None:
     if number := fields.get("number"):
         return _BY_NUMBER.get(int(number))
     words = (fields.get("words") or "").capitalize()
-    return "SIGTERM" if words == "Cancelled" else fields.get("name") or _BY_DESCRIPTION[words]
+    return fields.get("name") or _BY_EVENT.get(words) or _BY_DESCRIPTION[words]
 
 
 def find_exits(window: LogWindow) -> Iterator[tuple[int, ProcessExit]]:

@@ -17,13 +17,9 @@ _MAX_STACK_CHUNKS = 512
 # Both old and recent releases of torch read these two names. Older ones record nothing unless both are set.
 HOW_TO_TURN_ON_DUMPS = "Set TORCH_NCCL_TRACE_BUFFER_SIZE=2000 and TORCH_NCCL_DUMP_ON_TIMEOUT=1 before the job starts."
 WHERE_DUMPS_ARE = (
-    "At a timeout, torch writes a Flight Recorder dump of each rank, "
-    "which can show the rank that the others waited for. "
-    "Look on every node for ~/.cache/torch/comm_lib_trace_rank_N, or on an older torch for /tmp/nccl_trace_rank_N. "
-    "Copy "
-    "the files of this run into one folder, and run: ddprepro diagnose FOLDER. If there are none, "
-    "the job's torch may not "
-    f"write them by default. {HOW_TO_TURN_ON_DUMPS}"
+    "Flight Recorder dumps can show the rank that the others waited for. Copy ~/.cache/torch/comm_lib_trace_rank_N "
+    "(or /tmp/nccl_trace_rank_N) from every node into one folder, and run: ddprepro diagnose FOLDER. "
+    f"An older torch may not write them by default. {HOW_TO_TURN_ON_DUMPS}"
 )
 
 

@@ -31,7 +31,6 @@ from ddprepro.diagnose.reading.traceback_frames import faulthandler_frames, pack
 from ddprepro.text import one_line
 
 _WORD_CONTINUES = re.compile(r"\.?_*[A-Za-z0-9]")
-_TRAINING_STEP = re.compile(r"(?:oss\W{1,4}\d|it/s|s/it|\b(?:[Ss]tep|[Ii]ter|[Ee]poch):? \[?\d).*")
 # The next five patterns are for normalized text.
 _TRACEBACK_HEADER = re.compile(r"Traceback\(mostrecentcalllast\)|Tracebackofforwardcall")
 _CHAINED = re.compile(r"(?:anotherexceptionoccurred|thefollowingexception|Original)$")
@@ -67,10 +66,10 @@ class LogWindow:
     """A part of a log in which messages, frames and tracebacks can be found, and mapped back to the log's lines."""
 
     def __init__(self, raw: RawWindow) -> None:
-        self._raw = raw
-        self._lines = read_lines(raw.text, raw.first_line)
-        self._line_starts = [0, *accumulate(len(line.text) + 1 for line in self._lines)]
-        self.text = "\n".join(line.text for line in self._lines)
+        self.raw = raw
+        self.lines, self.is_reversed = read_lines(raw.text, raw.first_line)
+        self._line_starts = [0, *accumulate(len(line.text) + 1 for line in self.lines)]
+        self.text = "\n".join(line.text for line in self.lines)
         self.normalized = normalize(self.text)
 
     @cached_property
@@ -95,14 +94,16 @@ class LogWindow:
         """Split the whole window into tracebacks.
 
         Autograd's anomaly detection prints the traceback of the forward call, and then that of the error. These two
-        count as one. A change of rank always starts a new traceback, even if its header is outside the window.
+        count as one. So do a CheckpointException and the tracebacks in its message, which are marked with "(RANK N)".
+        A change of rank always starts a new traceback, even if its header is outside the window.
         """
         starts: dict[int, int | None] = {0: None}
         after_anomaly = False
         for header in _TRACEBACK_HEADER.finditer(self.normalized):
             before = max(0, header.start() - _CONTEXT_CHARS), header.start()
             anomaly = _ANOMALY_REPORT.search(self.normalized, *before)
-            if not after_anomaly and not _CHAINED.search(self.normalized, *before):
+            is_inner = _CHAINED.search(self.normalized, *before) or self.normalized.startswith("(RANK", header.end())
+            if not after_anomaly and not is_inner:
                 spawned = _SPAWN_REPORT.search(self.normalized, *before)
                 starts[(anomaly or header).start()] = int(spawned[1]) if spawned else None
             after_anomaly = bool(anomaly)
@@ -112,7 +113,7 @@ class LogWindow:
     def _rank_changes(self) -> Iterator[int]:
         """Yield each position where the lines of one rank end and those of another rank begin."""
         previous_rank = None
-        for line, start in zip(self._lines, self._line_starts, strict=False):
+        for line, start in zip(self.lines, self._line_starts, strict=False):
             if line.rank is not None:
                 if previous_rank not in (None, line.rank):
                     yield self.position(start)
@@ -151,11 +152,6 @@ class LogWindow:
     def _frames(self) -> list[re.Match[str]]:
         return list(_FRAME.finditer(self.normalized))
 
-    @cached_property
-    def step_line_ends(self) -> list[int]:
-        """Return the text index of the end of each line that reports a training step."""
-        return [step.end() for step in _TRAINING_STEP.finditer(self.text)]
-
     def find_messages(self, messages: list[str]) -> Iterator[tuple[int, bool]]:
         """Yield each position where one of the messages was printed, and whether it is complete enough to be sure.
 
@@ -169,7 +165,7 @@ class LogWindow:
                     copies[rank := self.line_at(start).rank] += 1
                     if copies[rank] == _MAX_COPIES_PER_RANK:
                         break
-            truncated = phrase.find_truncated(self.normalized) if self._raw.is_last else None
+            truncated = phrase.find_truncated(self.normalized) if self.raw.is_last else None
             if truncated and not is_quoted_source(self.text, self.text_index(truncated[0])):
                 yield truncated
 
@@ -188,8 +184,8 @@ class LogWindow:
 
     def _line_and_column(self, position: int) -> tuple[LogLine, int]:
         index = self.text_index(position)
-        number = min(bisect_right(self._line_starts, index), len(self._lines)) - 1
-        return self._lines[number], index - self._line_starts[number]
+        number = min(bisect_right(self._line_starts, index), len(self.lines)) - 1
+        return self.lines[number], index - self._line_starts[number]
 
     def line_start(self, position: int) -> int:
         """Return the text index of the start of the line that contains a position."""
@@ -200,14 +196,14 @@ class LogWindow:
 
     def error_level_lines(self) -> Iterator[int]:
         """Yield the text index of each line that torch's logger wrote at the level ERROR or FATAL."""
-        return (start for line, start in zip(self._lines, self._line_starts, strict=False) if line.level in ("E", "F"))
+        return (start for line, start in zip(self.lines, self._line_starts, strict=False) if line.level in ("E", "F"))
 
     def next_writer_start(self, text_index: int, limit: int) -> int:
         """Return the text index where another rank's or logger's lines begin, or `limit` if that comes first."""
         first = bisect_right(self._line_starts, text_index) - 1
-        first_line = self._lines[first]
+        first_line = self.lines[first]
         for number in range(first + 1, bisect_left(self._line_starts, limit)):
-            line = self._lines[number]
+            line = self.lines[number]
             if line.rank not in (None, first_line.rank) or line.level not in ("", first_line.level):
                 return self._line_starts[number] - 1
         return limit
@@ -219,13 +215,13 @@ class LogWindow:
 
     def is_in_core(self, position: int) -> bool:
         """Return True if a message at this position belongs to this window, and not to one of its neighbours."""
-        return self.raw_index(position) in self._raw.core
+        return self.raw_index(position) in self.raw.core
 
     def quote(self, position: int) -> Quote:
         line, column = self._line_and_column(position)
         start = 0 if column < _CONTEXT_CHARS else column - _CONTEXT_CHARS // 2
         text = one_line(("..." if start else "") + line.text[start : start + 2 * _MAX_QUOTE_CHARS], _MAX_QUOTE_CHARS)
-        raw = self._raw
+        raw = self.raw
         return Quote(raw.source_index, line.number, raw.offset + line.offset + start, raw.source.name, text)
 
     def occurrence(self, position: int, support: int | None = None, error: range | None = None) -> Occurrence:
@@ -237,7 +233,7 @@ class LogWindow:
         frames_text = self.text[frames_start:error_index] if self.last_frame(error_start) else ""
         text_start = error_index if error else max(self.line_start(position), error_index - _CONTEXT_CHARS)
         text_end = min(self.text_index(error.stop) if error else len(self.text), error_index + _MAX_ERROR_TEXT_CHARS)
-        ranks = (self.line_at(position).rank, traceback.spawned_rank, self._raw.source.rank)
+        ranks = (self.line_at(position).rank, traceback.spawned_rank, self.raw.source.rank)
         return Occurrence(
             quote=self.quote(position),
             rank=next((rank for rank in ranks if rank is not None), None),
@@ -246,7 +242,7 @@ class LogWindow:
             package_frame=package_frame(frames_text[-_MAX_ERROR_TEXT_CHARS:]),
             error_text=self.text[text_start:text_end],
             frames_text=frames_text,
-            error_id=(self._raw.source_index, self._raw.offset + self.raw_index(error_start)),
+            error_id=(self.raw.source_index, self.raw.offset + self.raw_index(error_start)),
         )
 
     def _user_location(self, position: int, traceback: TracebackText) -> str | None:

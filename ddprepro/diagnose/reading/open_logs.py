@@ -30,7 +30,7 @@ _NOTEBOOK_START = re.compile(r'\s*\{\s*"(cells|metadata|nbformat\w*)"\s*:')
 _CONTROL_CHARACTER = re.compile("[\x01-\x06\x0e-\x1a\x1c-\x1f]")
 _MAX_CONTROL_FRACTION = 0.03
 _NON_LOG_SUFFIXES = {".py", ".pyc", ".sh", ".md", ".toml", ".yaml", ".yml"}
-_TORCHRUN_FOLDER = re.compile(r"attempt_\d+/(\d{1,6})/[^/]+$")
+_TORCHRUN_FOLDER = re.compile(r"attempt_(\d{1,6})/(\d{1,6})/[^/]+$")
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class LogSource:
     name: str
     chunks: Iterable[str]
     rank: int | None = None  # known if the file is in a torchrun log folder
+    attempt: int = 0  # likewise; torchrun numbers its restarts
 
 
 def text_source(text: str, snapshots: DumpsAndStacks | None = None) -> LogSource:
@@ -71,7 +72,7 @@ def open_sources(
             chunks = _read_chunks(source, stream, problems)
             if first := next((chunk for chunk in chunks if chunk.strip("\0 \t\r\n")), None):
                 has_text = True
-                yield LogSource(source, snapshots.collect_stacks(source, first, chunks), _rank_in_path(name))
+                yield LogSource(source, snapshots.collect_stacks(source, first, chunks), *_rank_and_attempt(name))
     if not has_text and not snapshots.dumps:
         if unreadable:
             raise UsageError(f"nothing to diagnose: {unreadable[0]}")
@@ -125,9 +126,9 @@ def _logs_in(folder: Path, unreadable: list[str]) -> Iterator[Path]:
                 yield path
 
 
-def _rank_in_path(name: str) -> int | None:
+def _rank_and_attempt(name: str) -> tuple[int | None, int]:
     match = _TORCHRUN_FOLDER.search(Path(name).absolute().as_posix())
-    return int(match[1]) if match else None
+    return (int(match[2]), int(match[1])) if match else (None, 0)
 
 
 def _open(name: str) -> io.BufferedReader:

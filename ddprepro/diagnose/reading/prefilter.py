@@ -20,6 +20,7 @@ from ddprepro.diagnose.reading.open_logs import LogSource
 BLOCK_CHARS = 2**15
 MAX_FIRST_REPEATS = 12
 _MAX_LAST_REPEATS = 2
+_MAX_RECENT_WINDOWS = 12
 _MAX_EXTRA_WINDOWS = 256
 _MAX_EARLIER_BLOCKS = 256
 _OVERLAP_CHARS = 512
@@ -60,6 +61,9 @@ class RawWindow:
     is_last: bool
     earlier_blocks: tuple[str, ...] = ()  # the blocks before `text`
 
+    def line_number(self, index: int) -> int:
+        return max(1, self.first_line + self.text.count("\n", 0, index))
+
     def with_earlier_lines_of(self, ranks: set[int]) -> "RawWindow":
         """Extend the window with earlier lines of these ranks. Other lines are left empty, to keep the numbering."""
         prefix = re.compile(rf"(?:\[(?:rank|default)|\[\d+,|^ *)(?:{'|'.join(map(str, ranks))})(?:\][:<]|: )")
@@ -89,32 +93,34 @@ class Prefilter:
         letters = letters_only(window.text[window.core.start : window.core.stop])
         return set(map(itemgetter(0), self._automaton.find_matches_as_indexes(letters, overlapping=True)))
 
-    def windows(self, sources: Iterable[LogSource], ranks_seen: Callable[[], int]) -> Iterator[RawWindow]:
-        """Yield the windows that should be examined.
+    def select(self, windows: Iterable[RawWindow], ranks_seen: Callable[[], int]) -> Iterator[RawWindow]:
+        """Yield the windows that should be examined. They are not in the order of the log.
 
         A job can repeat a message without end. Its first copies show the cause, and its last copies show what stopped
         the job, so the windows between them are skipped. A window after which `ranks_seen()` has increased shows the
         failure on a new rank. Up to _MAX_EXTRA_WINDOWS such windows do not count as repeats.
         """
-        extra_windows = 0
+        extra_windows = repeated_windows = 0
         repeats: Counter[int] = Counter()
         last_windows: dict[int, deque[RawWindow]] = defaultdict(lambda: deque(maxlen=_MAX_LAST_REPEATS))
-        for index, source in enumerate(sources):
-            for window in _all_windows(source, index):
-                fragments = set() if window.is_last else self._fragments_in(window)
-                repeats.update(fragments)
-                if window.is_last or any(repeats[fragment] <= MAX_FIRST_REPEATS for fragment in fragments):
-                    ranks_before = ranks_seen()
-                    yield window
-                    if extra_windows < _MAX_EXTRA_WINDOWS and ranks_seen() > ranks_before:
-                        extra_windows += 1
-                        repeats.subtract(fragments)
-                    continue
-                window = replace(window, earlier_blocks=())  # or each kept window would hold megabytes
+        recent: deque[RawWindow] = deque(maxlen=_MAX_RECENT_WINDOWS)
+        for window in windows:
+            fragments = set() if window.is_last else self._fragments_in(window)
+            repeats.update(fragments)
+            if window.is_last or any(repeats[fragment] <= MAX_FIRST_REPEATS for fragment in fragments):
+                ranks_before = ranks_seen()
+                yield window
+                if extra_windows < _MAX_EXTRA_WINDOWS and ranks_seen() > ranks_before:
+                    extra_windows += 1
+                    repeats.subtract(fragments)
+            elif fragments:
+                repeated_windows += 1
+                recent.append(window := replace(window, earlier_blocks=()))  # or each would hold megabytes
                 for fragment in fragments:
                     last_windows[fragment].append(window)
-        self.skipped_repeats = any(repeats[key] > MAX_FIRST_REPEATS + _MAX_LAST_REPEATS for key in last_windows)
-        yield from {id(window): window for kept in last_windows.values() for window in kept}.values()
+        kept = {id(window): window for last in (*last_windows.values(), recent) for window in last}
+        self.skipped_repeats = len(kept) < repeated_windows
+        yield from kept.values()
 
 
 class _Block(NamedTuple):
@@ -124,7 +130,12 @@ class _Block(NamedTuple):
     next_line: int  # the number of the line that follows the block's last line end
 
 
-def _all_windows(source: LogSource, source_index: int) -> Iterator[RawWindow]:
+def read_windows(sources: Iterable[LogSource]) -> Iterator[RawWindow]:
+    for index, source in enumerate(sources):
+        yield from _windows_of(source, index)
+
+
+def _windows_of(source: LogSource, source_index: int) -> Iterator[RawWindow]:
     blocks = _blocks(source.chunks)
     block = next(blocks)
     before = ""

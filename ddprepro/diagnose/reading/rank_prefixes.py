@@ -41,15 +41,19 @@ class LogLine(NamedTuple):
     level: str  # E, W, I or F, if torch's logger wrote the line
 
 
-def read_lines(text: str, first_number: int) -> list[LogLine]:
-    """Return the lines of a text without their prefixes, grouped by rank and in the order they were written."""
+def read_lines(text: str, first_number: int) -> tuple[list[LogLine], bool]:
+    """Return the lines of a text without their prefixes, grouped by rank and in the order they were written.
+
+    Also return whether the text has its newest line first.
+    """
     hosts = {"localhost"} | {
         match[1]
         for marker in re.finditer(r'Traceback \(|  File "', text)
         if (match := _HOST_BEFORE_TRACEBACK.search(text, max(0, marker.start() - 80), marker.end()))
     }
     lines = list(_strip_prefixes(text, first_number, hosts))
-    return _group_by_rank(lines[::-1] if _is_reversed(lines) else lines)
+    is_reversed = _is_reversed(lines)
+    return _group_by_rank(lines[::-1] if is_reversed else lines), is_reversed
 
 
 def _strip_prefixes(text: str, first_number: int, hosts: set[str]) -> Iterator[LogLine]:

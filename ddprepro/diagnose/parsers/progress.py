@@ -1,0 +1,55 @@
+"""Finding the lines that show a job's progress: its training steps, and the message that it has finished."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+
+from ddprepro.catalog.signature_phrase_matching import letters_only
+from ddprepro.diagnose.model import Quote
+from ddprepro.diagnose.reading.log_window import LogWindow
+
+_PROGRESS_BAR = re.compile(r"(\d+(?:/\d+|it)) \[\d+:\d")
+_STEP = re.compile(r"oss\W{1,4}\d|\b(?:step|iter|iteration|epoch|batch|global_step)s?\W{1,12}\d|\[ *\d+/ *\d+\]", re.I)
+# wandb prints the last value of each metric when a run ends, even if the run has failed.
+_NOT_A_STEP = re.compile(r"[a-z]Error|Warning|File |wandb: |srun: |slurmstepd|NCCL|\bSTEP \d")
+_SHAPE_LETTERS = 24
+_MAX_LINE_CHARS = 400
+_TRAINING_FINISHED = re.compile(
+    r"(?i:train(?:ing)? (?:is |has |was )?(?:complete|finished|done|ended)|(?:finished|done|completed|end of) training)"
+    r"|Training time:? \d|Total training time|`Trainer.fit` stopped|'train_runtime'|\*\*\* \w+ metrics \*\*\*"
+    r"|exits successfully|worker group successfully finished|wandb: (?:Run summary|Find logs at|.*\(success\))"
+    r"|Process finished with exit code 0"
+)
+# A line such as "Done" can be about any part of the job, so it counts only at the end of the log.
+_LAST_WORDS = re.compile(
+    r"(?im)(?:^|: |- |\] )\W{0,40}(?:all |job |run |script )?(?:finished|done|completed?)(?: successfully)?"
+    r"(?: (?:at|on|in)\b.*)?\W{0,40}$"
+)
+_LAST_LINES = 3
+
+
+def find_steps(window: LogWindow) -> Iterator[int]:
+    """Yield the offset of each line that reports a new step.
+
+    Such a line is a progress bar, or differs from another line only in its numbers. A copy of a line does not count,
+    and neither does a bar that is drawn again at the same step.
+    """
+    by_shape: dict[bytes, dict[str, int]] = defaultdict(dict)
+    for line in [] if window.is_reversed else window.lines:
+        text = line.text[:_MAX_LINE_CHARS]
+        if bar := _PROGRESS_BAR.search(text):
+            by_shape[b""].setdefault(bar[1], line.offset)
+        elif _STEP.search(text) and not _NOT_A_STEP.search(text):
+            by_shape[letters_only(text)[:_SHAPE_LETTERS]].setdefault(text, line.offset)
+    for shape, offsets in by_shape.items():
+        if not shape or len(offsets) > 1:
+            yield from (window.raw.offset + offset for offset in offsets.values())
+
+
+def find_finish_lines(window: LogWindow) -> Iterator[Quote]:
+    """Yield each line which says that training, or the whole job, has finished."""
+    starts = [match.start() for match in _TRAINING_FINISHED.finditer(window.text)]
+    if window.raw.is_last:
+        tail = "\n".join(window.text[-_LAST_LINES * _MAX_LINE_CHARS :].split("\n")[-_LAST_LINES:])
+        starts += [match.start() for match in _LAST_WORDS.finditer(window.text, len(window.text) - len(tail))]
+    return (window.quote(window.position(start)) for start in starts)

@@ -1,0 +1,45 @@
+"""Deciding from the way in which an error was printed whether it ended its process."""
+
+import re
+
+from ddprepro.diagnose.events import Severity
+from ddprepro.diagnose.parsers.exceptions import LoggedError
+from ddprepro.diagnose.reading.log_window import LogWindow
+
+# An exception that nothing catches has passed through every frame, so its traceback starts at one of these functions.
+# Hydra removes the frames above main(). The pattern is for normalized text.
+_FIRST_FRAME = re.compile(r"calllast\)File[^,]{1,400},line\d+,in")
+_ENTRY_POINT = re.compile(r"module|runmoduleasmain|main|wrap(?!pe[dr])|bootstrap(?!inner)")
+_LOGGED_TRACEBACK = re.compile(r"(?:ERROR|WARNING|Error).{0,200}Traceback \(most")
+_HANDLED = re.compile(r"(?i)retrying|skipp(?:ing|ed)|recover|fall(?:ing)? back|continuing")
+_WARNING = re.compile(r"[a-z]Warning: |\bWARNING\b|\bWarning\b|\[W\]")
+_CONTEXT_CHARS = 200
+
+
+def _was_caught(window: LogWindow, error: LoggedError) -> bool:
+    """Return True if the program printed the exception's traceback itself, or if the exception ended only a thread."""
+    traceback = window.traceback_at(error.position)
+    functions = [frame.end() for frame in _FIRST_FRAME.finditer(traceback.text)]
+    if functions and not any(_ENTRY_POINT.match(traceback.text, start) for start in functions):
+        return True
+    if not window.has_traceback_header(error.position):
+        return False
+    header = window.line_start(traceback.start)
+    line_before = window.text[max(0, header - _CONTEXT_CHARS) : header].rstrip("\n").rpartition("\n")[2]
+    line_after = window.text[window.text_index(error.position) :][:_CONTEXT_CHARS].partition("\n")[2].partition("\n")[0]
+    is_logged = _LOGGED_TRACEBACK.search(window.line_at(traceback.start).text[: 2 * _CONTEXT_CHARS])
+    return bool(is_logged or _HANDLED.search(f"{line_before}\n{line_after}"))
+
+
+def severity_at(window: LogWindow, position: int, error: LoggedError | None) -> Severity:
+    """Return the severity of the message at a position. `error` is the exception that contains it, if any."""
+    line = window.line_at(position)
+    if line.level == "W" or (error and error.is_ignored):
+        return Severity.WARNING
+    if error and window.last_frame(error.position):
+        return Severity.CAUGHT if _was_caught(window, error) else Severity.FATAL
+    if error and error.is_cpp:
+        return Severity.FATAL
+    index = window.text_index(position)
+    before = window.text[max(window.line_start(position), index - _CONTEXT_CHARS) : index]
+    return Severity.WARNING if _WARNING.search(before) else Severity.PRINTED

@@ -1,0 +1,117 @@
+"""Finding the lines that show which launcher started a job, and where a new launch begins.
+
+Every block of the log is searched, including those that the prefilter skips, so that all launches are counted.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from ahocorasick_rs import AhoCorasick
+
+from ddprepro.catalog.signature import JobLauncher
+from ddprepro.diagnose.reading.prefilter import RawWindow
+
+# These are printed before any rank starts.
+_LAUNCHER_BANNERS = (
+    "nohup: ",
+    "Setting OMP_NUM_THREADS environment variable for each process",
+    "The module torch.distributed.launch is deprecated",
+    "Starting elastic_operator with launch configs",
+    "(Re)starting worker group",
+    ":main] cmd = ",
+    ":main] WORLD INFO DICT",
+    "The following values were not passed to `accelerate launch`",
+)
+# These are printed once in each launch, but other output may come before them.
+_SETUP_MESSAGES = (
+    "Started a local Ray instance",
+    "Initializing distributed: GLOBAL_RANK: 0,",
+    "initializing ddp: GLOBAL_RANK: 0,",
+    "| distributed init (rank 0",
+    "store_based_barrier_key:1 to store for rank: 0",
+    "Initializing TorchBackend in DeepSpeed",
+    "> initializing torch distributed ...",
+)
+# A launcher comes before those that it uses itself, or that are used to start it.
+_LAUNCHER_TEXTS: dict[JobLauncher, tuple[str, ...]] = {
+    "accelerate": ("accelerate/commands/launch.py", "not passed to `accelerate launch`"),
+    "deepspeed": (":main] cmd = ", ":sigkill_handler] ", ":main] WORLD INFO DICT"),
+    "torchrun": ("distributed/run.py", "distributed.run:", "elastic.multiprocessing", "elastic/multiprocessing"),
+    "lightning": ("GLOBAL_RANK: 0,", "Forcefully terminating all other processes"),
+    "spawn": ("multiprocessing.spawn.Process", "torch/multiprocessing/spawn.py"),
+    "mpirun": ("mpirun noticed", "mpirun detected"),
+    "srun": ("srun: ",),
+}
+_TEXTS = sorted({*_LAUNCHER_BANNERS, *_SETUP_MESSAGES, *(text for texts in _LAUNCHER_TEXTS.values() for text in texts)})
+_JOB_OUTPUT = re.compile(r"Traceback \(most|[a-z]Error: |: error: |exitcode|oss\W{1,4}\d|it/s|s/it|exits (?:succ|with)")
+_MAX_MARKERS = 20_000
+_WORDS = re.compile(r"[^\d\n\r]{20,200}")
+_NOT_A_FIRST_LINE = re.compile(r'Traceback|File "|frame #|rror|oss\W{1,4}\d|it/s|s/it')
+_HEAD_CHARS = 2000
+
+
+@dataclass(frozen=True, order=True)
+class LaunchMarker:
+    """A line that is printed when a job starts."""
+
+    offset: int
+    line: int
+    text: str
+    follows_output: bool  # True if a job trained or failed between the previous marker and this one
+
+    @property
+    def is_from_launcher(self) -> bool:
+        return self.text in _LAUNCHER_BANNERS
+
+
+@dataclass
+class LaunchMarkers:
+    """The markers in one file."""
+
+    markers: list[LaunchMarker] = field(default_factory=list)
+    first_line: str = ""  # its longest text without digits; a job that is launched again prints it again
+    last_offsets: dict[str, int] = field(default_factory=dict)
+
+    def launcher_after(self, offset: int) -> JobLauncher | None:
+        """Return the launcher that the log shows from an offset on."""
+        seen = {text for text, last in self.last_offsets.items() if last >= offset}
+        return next((launcher for launcher, texts in _LAUNCHER_TEXTS.items() if seen.intersection(texts)), None)
+
+    def repeats_of_first_line(self, raw: RawWindow) -> Iterator[tuple[int, int]]:
+        """Yield the offset and the number of each line in a window that repeats the first line."""
+        for match in re.finditer(re.escape(self.first_line), raw.text) if self.first_line else ():
+            yield raw.offset + match.start(), raw.line_number(match.start())
+
+    def add(self, raw: RawWindow, index: int, text: str) -> None:
+        offset = raw.offset + index
+        if offset <= self.last_offsets.get(text, -1):  # neighbouring windows overlap
+            return
+        self.last_offsets[text] = offset
+        if text in _LAUNCHER_BANNERS + _SETUP_MESSAGES and len(self.markers) < _MAX_MARKERS:
+            previous = (self.markers[-1].offset if self.markers else 0) - raw.offset
+            follows_output = previous < 0 or bool(_JOB_OUTPUT.search(raw.text, previous, index))
+            self.markers.append(LaunchMarker(offset, raw.line_number(index), text, follows_output))
+
+
+def _first_line(text: str) -> str:
+    """Return the words of the first line that has some, unless the log begins in the middle of a job."""
+    for words in _WORDS.finditer(text, 0, _HEAD_CHARS):
+        if len(set(filter(str.isalpha, words[0]))) >= 8:
+            next_lines = "\n".join(text[words.end() :].split("\n", 3)[:3])
+            return (
+                "" if _NOT_A_FIRST_LINE.search(text[: words.end()] + next_lines.partition("Traceback")[0]) else words[0]
+            )
+    return ""
+
+
+def find_markers(windows: Iterable[RawWindow], found: dict[int, LaunchMarkers]) -> Iterator[RawWindow]:
+    """Add the markers of each file to `found`, under the file's index, and yield the windows unchanged."""
+    automaton = AhoCorasick(_TEXTS)
+    for raw in windows:
+        if raw.source_index not in found:
+            found[raw.source_index] = LaunchMarkers(first_line=_first_line(raw.text))
+        core = raw.text[raw.core.start : raw.core.stop]
+        for number, start, _ in automaton.find_matches_as_indexes(core, overlapping=True):
+            found[raw.source_index].add(raw, raw.core.start + start, _TEXTS[number])
+        yield raw
