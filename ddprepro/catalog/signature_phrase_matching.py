@@ -40,7 +40,8 @@ class Phrase:
         self._text = text
         self.first_letter = first_letter  # the optional letter before `text`; see compile_message
         self.must_end_word = text.endswith(("'", '"'))
-        if "{" in text:
+        self.has_placeholder = "{" in text
+        if self.has_placeholder:
             self._parts = [part if part in _PLACEHOLDER_REGEX else normalize(part) for part in PLACEHOLDER.split(text)]
             self._longest_literal = max(self._parts[::2], key=lambda part: len(letters_only(part)))
         else:

@@ -8,7 +8,7 @@ from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature import Confidence
 from ddprepro.diagnose.model import Occurrence, ProcessExit, Quote
 
-_STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")
+_STOP_SIGNALS = ("SIGTERM", "SIGHUP")
 
 
 class Severity(IntEnum):
@@ -53,8 +53,11 @@ class ErrorEvent:
 
     @property
     def is_outside_stop(self) -> bool:
-        """Return True if a person or a scheduler stopped the job."""
-        return bool(self.exit and self.exit.failed_first and self.exit.signal in _STOP_SIGNALS)
+        """Return True if a person or a scheduler stopped the job. A rank's SIGTERM may come from its own launcher."""
+        is_whole_job = (
+            self.exit and self.exit.label in ("the launcher", "the job") and self.exit.signal in _STOP_SIGNALS
+        )
+        return bool(is_whole_job) or self.kind == "interrupt"
 
 
 @dataclass(frozen=True, order=True)

@@ -181,7 +181,12 @@ class RootCause:
             highest = {group.best.error_id: group.confidence for group in reversed(primary)}
             causes = [group for group in primary if group.confidence == highest[group.best.error_id]]
             causes = [group for group in causes if not any(_replaces(other, group) for other in causes)]
-            causes.sort(key=lambda group: (group.severity != Severity.FATAL, group.best.error_id))
+            causes.sort(
+                key=lambda group: (
+                    group.severity != Severity.FATAL and group.confidence != "certain",
+                    group.best.error_id,
+                )
+            )
             return causes, [group for group in confident if group.may_follow]
         unknown = self.unknown if self.unknown and self.unknown.severity <= Severity.PRINTED else None
         failures = [error.where for error in (unknown, self.timeout, self.interrupt) if error]

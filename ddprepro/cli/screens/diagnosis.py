@@ -93,7 +93,7 @@ def _match_lines(match: Match, launcher: JobLauncher | None) -> Iterator[Styled 
 
 
 def _cause_and_fix(match: Match, launcher: JobLauncher | None) -> Iterator[str]:
-    item, numbers, label = match.case, match.causes, "Cause"
+    item, numbers, label = match.case, match.causes, "Possible cause" if match.confidence == "possible" else "Cause"
     how_to_confirm = next_steps_text.how_to_confirm(item)
     if next_steps_text.has_several_causes(item) and not numbers:
         usual = item.record.signature.usual_cause if item.record.signature else None

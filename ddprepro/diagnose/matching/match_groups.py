@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ddprepro.catalog.evaluate_signature import supported_causes
 from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature import uncertainty
-from ddprepro.diagnose.events import ErrorEvent
+from ddprepro.diagnose.events import ErrorEvent, Severity
 from ddprepro.diagnose.model import Match, Occurrence, Quote
 from ddprepro.diagnose.parsers.error_details import error_details
 
@@ -15,7 +15,8 @@ from ddprepro.diagnose.parsers.error_details import error_details
 def _evidence_order(event: ErrorEvent) -> tuple[bool, bool, int, bool, Quote]:
     """Return a key that puts first the event that is the best evidence for a match."""
     is_possible = event.confidence == "possible"
-    return is_possible, event.may_follow, uncertainty(event.confidence), not event.where.location, event.where.quote
+    lacks_location = not event.where.location and event.severity != Severity.REPORTED
+    return is_possible, event.may_follow, uncertainty(event.confidence), lacks_location, event.where.quote
 
 
 @dataclass(eq=False)

@@ -114,7 +114,7 @@ class Matcher:
                 event = _event(window, errors, position, support)
                 if details_rule_out(signature, event.where):
                     continue
-                is_report = signature.signals and confidence != "possible" and event.severity > Severity.CAUGHT
+                is_report = signature.signals and event.severity > Severity.CAUGHT
                 severity = Severity.REPORTED if is_report else event.severity
                 may_follow = rule.may_follow or severity == Severity.WARNING
                 yield position, ErrorEvent(event.where, severity, item, confidence, may_follow)

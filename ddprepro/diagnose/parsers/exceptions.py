@@ -29,15 +29,6 @@ _ERROR_LINE = re.compile(
 # This matches a metric named "error", as in `val error: 0.03, loss 0.4`. No sentence follows its number.
 _METRIC = re.compile(r"\[?[Ee]rror[]:] +\d{1,3}\.\d+(?:e-\d+)? ?%?(?:[ \t]*(?:$|[,;|(\[])|[ \t]+\w+[:= ] ?\d)", re.M)
 _METRIC_CLASS = re.compile(r"\w+: \d+\.\d")  # such as `MeanSquaredError: 0.3`
-# This matches the start of output from another writer, which is not a part of the error before it.
-NEXT_LOG_RECORD = re.compile(
-    r"Traceback \(|Exception ignored|ERROR:|WARNING:|\[(?:ERROR|WARNING|INFO)\]|\[\d{4}-\d\d-\d\d|NCCL (?:WARN|INFO)"
-    r"|failed \(exitcode|Sending process \d|srun: |slurmstepd: |={20}|Child process with PID|mpirun noticed"
-    r"|(?:Aborted|Segmentation fault|Bus error) \(core|Caught signal|Fatal Python error|\d Killed "
-    r"|\n ?(?:free\(\)|double free|munmap_chunk|corrupted |malloc\(\)|\[Rank \d+\] Watchdog)"
-    r"|\n ?(?:Killed|Aborted|Segmentation fault|Bus error)$",
-    re.MULTILINE,
-)
 _DOTTED_NAME = re.compile(r" ?[\w.]+")
 _WARNING_OR_TABLE = re.compile(r"[a-z]Warning: (?!.*(?:File |Traceback))|^ ?\d+ +\| [^:]*$")
 _PYTHON_STATEMENT = re.compile(r"\b(?:raise|except|import|class) [\w.]*$")
@@ -122,8 +113,7 @@ def find_errors(window: LogWindow) -> list[LoggedError]:
         position = window.position(start)
         if not window.is_in_core(position):
             continue
-        limit = window.next_writer_start(start, min(next_start, start + _MAX_MESSAGE_CHARS))
-        end = record.start() if (record := NEXT_LOG_RECORD.search(text, start, limit)) else limit
+        end = window.next_writer_start(start, min(next_start, start + _MAX_MESSAGE_CHARS))
         name_prefix = re.split(r"\s", text[max(0, start - _MAX_NAME_CHARS) : start])[-1]
         name_start = window.position(start - len(name_prefix))
         headline = range(name_start, window.position(_headline_end(text, start, end)))

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 
 from ddprepro.diagnose.events import NcclWarning
-from ddprepro.diagnose.parsers.exceptions import NEXT_LOG_RECORD
 from ddprepro.diagnose.reading.log_window import LogWindow
 from ddprepro.text import one_line
 
@@ -24,9 +23,7 @@ def find_warnings(window: LogWindow) -> Iterator[NcclWarning]:
         for match in re.finditer(_WARNING, re.sub(r"(?<=Last error:)\n", " ", window.text)):
             last_error_label, message = match.groups()
             is_unrelated = last_error_label and (
-                NEXT_LOG_RECORD.search(message)
-                or re.search(_NOT_FROM_NCCL, message)
-                or window.next_writer_start(match.start(), match.end()) < match.end()
+                re.search(_NOT_FROM_NCCL, message) or window.next_writer_start(match.start(), match.end()) < match.end()
             )
             if not is_unrelated and not re.search(_UNINFORMATIVE, message):
                 quote = window.quote(window.position(match.start()))

@@ -19,7 +19,7 @@ _SIGNALS = [
     (8, "SIGFPE", "Floating point exception"),
     (9, "SIGKILL", "Killed"),
     (11, "SIGSEGV", "Segmentation fault"),
-    (15, "SIGTERM", None),
+    (15, "SIGTERM", "Terminated"),
 ]
 _BY_NUMBER = {number: name for number, name, _ in _SIGNALS}
 _BY_DESCRIPTION = {description: name for _, name, description in _SIGNALS if description}
@@ -52,7 +52,7 @@ _LIGHTNING = r"(?:\[rank: {rank}\] )?Child process with PID \d+ terminated with 
 _MPIRUN = r"process rank {rank} with PID \d+ on node \S+\s+exited on signal {number}"
 _SRUN = r"srun: error: \S+ (?:task {rank}|(?P<tasks>tasks [\d,-]{{1,80}})): "
 _SHELL = r"(?:^ ?|(?:/s|/it|\d)\]|line \d+: +\d+ +){words}(?: \(core dumped\)|  |[ \t]*$)"
-_CTRL_C = r"(?:^ ?|\] ?|\^C|[Dd]etected |[Cc]aught |[Rr]eceived )(?P<words>Keyboard ?[Ii]nterrupt)"
+_CTRL_C = r"(?<!except )(?<!raise )(?<!, )(?<![(`'\"])(?P<words>Keyboard ?[Ii]nterrupt)"
 _BY_EVENT = {"Cancelled": "SIGTERM", "Keyboardinterrupt": "SIGINT", "Keyboard interrupt": "SIGINT", "^c": "SIGINT"}
 _FORMATS = [
     _Format("Root Cause", r"Root Cause[^\[]{{0,80}}\[0\]:.{{0,200}}?" + _TORCHRUN_ROW, "rank {}", True),
@@ -74,6 +74,7 @@ _FORMATS = [
     _Format("received by PID", r"Signal \d+ \({name}\) received by PID"),
     _Format("srun: error", _SRUN + r"(?:{words}|Exited with exit code {code})", "task {}", True, only_first=True),
     _Format("CANCELLED AT", r"JOB \d+ (?:ON \S+ )?(?P<words>CANCELLED) AT", "the job", True),
+    _Format("CANCELLED AT", r"STEP [\d.]+ (?:ON \S+ )?(?P<words>CANCELLED) AT", "the job step"),
     _Format("Caught signal", r"Caught signal {number}"),
     _Format("Program ", r"Program (?:terminated with|received) signal (?:{name}|{number})"),
     _Format("Signal: ", r"\] Signal: {words}"),

@@ -9,6 +9,7 @@ from ddprepro.diagnose.model import Quote
 from ddprepro.diagnose.reading.log_window import LogWindow
 
 _PROGRESS_BAR = re.compile(r"(\d+(?:/\d+|it)) \[\d+:\d")
+_PREPARATION = re.compile(r"(?i)loading|fetching|resolving|tokeniz|examples/s|B/s")
 _STEP = re.compile(r"oss\W{1,4}\d|\b(?:step|iter|iteration|epoch|batch|global_step)s?\W{1,12}\d|\[ *\d+/ *\d+\]", re.I)
 # wandb prints the last value of each metric when a run ends, even if the run has failed.
 _NOT_A_STEP = re.compile(r"[a-z]Error|Warning|File |wandb: |srun: |slurmstepd|NCCL|\bSTEP \d")
@@ -16,7 +17,8 @@ _SHAPE_LETTERS = 24
 _MAX_LINE_CHARS = 400
 _TRAINING_FINISHED = re.compile(
     r"(?i:train(?:ing)? (?:is |has |was )?(?:complete|finished|done|ended)|(?:finished|done|completed|end of) training)"
-    r"|Training time:? \d|Total training time|`Trainer.fit` stopped|'train_runtime'|\*\*\* \w+ metrics \*\*\*"
+    r"|Training (?:time:?|took) \d|\brun complete"
+    r"|Total training time|`Trainer.fit` stopped|'train_runtime'|\*\*\* \w+ metrics \*\*\*"
     r"|exits successfully|worker group successfully finished|wandb: (?:Run summary|Find logs at|.*\(success\))"
     r"|Process finished with exit code 0"
 )
@@ -38,7 +40,8 @@ def find_steps(window: LogWindow) -> Iterator[int]:
     for line in [] if window.is_reversed else window.lines:
         text = line.text[:_MAX_LINE_CHARS]
         if bar := _PROGRESS_BAR.search(text):
-            by_shape[b""].setdefault(bar[1], line.offset)
+            if not _PREPARATION.search(text):
+                by_shape[b""].setdefault(bar[1], line.offset)
         elif _STEP.search(text) and not _NOT_A_STEP.search(text):
             by_shape[letters_only(text)[:_SHAPE_LETTERS]].setdefault(text, line.offset)
     for shape, offsets in by_shape.items():

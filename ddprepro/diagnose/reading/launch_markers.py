@@ -32,6 +32,7 @@ _SETUP_MESSAGES = (
     "store_based_barrier_key:1 to store for rank: 0",
     "Initializing TorchBackend in DeepSpeed",
     "> initializing torch distributed ...",
+    "INFO - Environment info:",
 )
 # A launcher comes before those that it uses itself, or that are used to start it.
 _LAUNCHER_TEXTS: dict[JobLauncher, tuple[str, ...]] = {
@@ -46,8 +47,9 @@ _LAUNCHER_TEXTS: dict[JobLauncher, tuple[str, ...]] = {
 _TEXTS = sorted({*_LAUNCHER_BANNERS, *_SETUP_MESSAGES, *(text for texts in _LAUNCHER_TEXTS.values() for text in texts)})
 _JOB_OUTPUT = re.compile(r"Traceback \(most|[a-z]Error: |: error: |exitcode|oss\W{1,4}\d|it/s|s/it|exits (?:succ|with)")
 _MAX_MARKERS = 20_000
-_WORDS = re.compile(r"[^\d\n\r]{20,200}")
-_NOT_A_FIRST_LINE = re.compile(r'Traceback|File "|frame #|rror|oss\W{1,4}\d|it/s|s/it')
+_MIN_DIFFERENT_LETTERS = 8
+_MAX_FIRST_LINE_CHARS = 200
+_NOT_A_FIRST_LINE = re.compile(r'Traceback|File "|frame #|rror|oss\W{1,4}\d|it/s|s/it|NCCL')
 _HEAD_CHARS = 2000
 
 
@@ -69,8 +71,9 @@ class LaunchMarker:
 class LaunchMarkers:
     """The markers in one file."""
 
+    first_line: str = ""  # a pattern for the first line, which a job that is launched again prints again
+    first_line_number: int = 0
     markers: list[LaunchMarker] = field(default_factory=list)
-    first_line: str = ""  # its longest text without digits; a job that is launched again prints it again
     last_offsets: dict[str, int] = field(default_factory=dict)
 
     def launcher_after(self, offset: int) -> JobLauncher | None:
@@ -80,7 +83,7 @@ class LaunchMarkers:
 
     def repeats_of_first_line(self, raw: RawWindow) -> Iterator[tuple[int, int]]:
         """Yield the offset and the number of each line in a window that repeats the first line."""
-        for match in re.finditer(re.escape(self.first_line), raw.text) if self.first_line else ():
+        for match in re.finditer(self.first_line, raw.text) if self.first_line else ():
             yield raw.offset + match.start(), raw.line_number(match.start())
 
     def add(self, raw: RawWindow, index: int, text: str) -> None:
@@ -94,15 +97,20 @@ class LaunchMarkers:
             self.markers.append(LaunchMarker(offset, raw.line_number(index), text, follows_output))
 
 
-def _first_line(text: str) -> str:
-    """Return the words of the first line that has some, unless the log begins in the middle of a job."""
-    for words in _WORDS.finditer(text, 0, _HEAD_CHARS):
-        if len(set(filter(str.isalpha, words[0]))) >= 8:
-            next_lines = "\n".join(text[words.end() :].split("\n", 3)[:3])
-            return (
-                "" if _NOT_A_FIRST_LINE.search(text[: words.end()] + next_lines.partition("Traceback")[0]) else words[0]
-            )
-    return ""
+def _first_line(text: str) -> tuple[str, int]:
+    """Return a pattern for the first line with words, in which the numbers may differ, and that line's number.
+
+    The pattern is empty if the log begins in the middle of a job, with a step or an error.
+    """
+    lines = text[:_HEAD_CHARS].split("\n")
+    for number, line in enumerate(lines):
+        if len(set(filter(str.isalpha, line))) >= _MIN_DIFFERENT_LETTERS:
+            is_in_traceback = 'File "' in "".join(lines[number + 1 : number + 3]).partition("Traceback")[0]
+            if is_in_traceback or _NOT_A_FIRST_LINE.search("".join(lines[: number + 1])):
+                break
+            literals = re.split(r"\d+", re.sub(r"^[\W\d]+", "", line[:_MAX_FIRST_LINE_CHARS].rstrip()))
+            return r"\d+".join(map(re.escape, literals)), number + 1
+    return "", 0
 
 
 def find_markers(windows: Iterable[RawWindow], found: dict[int, LaunchMarkers]) -> Iterator[RawWindow]:
@@ -110,7 +118,7 @@ def find_markers(windows: Iterable[RawWindow], found: dict[int, LaunchMarkers]) 
     automaton = AhoCorasick(_TEXTS)
     for raw in windows:
         if raw.source_index not in found:
-            found[raw.source_index] = LaunchMarkers(first_line=_first_line(raw.text))
+            found[raw.source_index] = LaunchMarkers(*_first_line(raw.text))
         core = raw.text[raw.core.start : raw.core.stop]
         for number, start, _ in automaton.find_matches_as_indexes(core, overlapping=True):
             found[raw.source_index].add(raw, raw.core.start + start, _TEXTS[number])

@@ -31,6 +31,15 @@ from ddprepro.diagnose.reading.traceback_frames import faulthandler_frames, pack
 from ddprepro.text import one_line
 
 _WORD_CONTINUES = re.compile(r"\.?_*[A-Za-z0-9]")
+# This matches the start of output from another writer, which is not a part of the error before it.
+_NEXT_LOG_RECORD = re.compile(
+    r"Traceback \(|Exception ignored|ERROR:|WARNING:|\[(?:ERROR|WARNING|INFO)\]|\[\d{4}-\d\d-\d\d|NCCL (?:WARN|INFO)"
+    r"|failed \(exitcode|Sending process \d|srun: |slurmstepd: |={20}|Child process with PID|mpirun noticed"
+    r"|(?:Aborted|Segmentation fault|Bus error) \(core|Caught signal|Fatal Python error|\d Killed "
+    r"|\n ?(?:free\(\)|double free|munmap_chunk|corrupted |malloc\(\)|\[Rank \d+\] Watchdog)"
+    r"|\n ?(?:Killed|Aborted|Segmentation fault|Bus error)$",
+    re.MULTILINE,
+)
 # The next five patterns are for normalized text.
 _TRACEBACK_HEADER = re.compile(r"Traceback\(mostrecentcalllast\)|Tracebackofforwardcall")
 _CHAINED = re.compile(r"(?:anotherexceptionoccurred|thefollowingexception|Original)$")
@@ -172,13 +181,17 @@ class LogWindow:
     def _was_printed(self, phrase: Phrase, start: int, end: int) -> bool:
         """Return True if this occurrence is in the window's core, is not source code, and is not part of another word.
 
-        For example, the message "srun: ..." without its first letter must not match "torchrun: ...".
+        For example, the message "srun: ..." without its first letter must not match "torchrun: ...". Nor may a
+        placeholder reach into the output of another writer.
         """
         if phrase.must_end_word and _WORD_CONTINUES.match(self.text, self.text_index(end - 1) + 1):
             return False
         index = self.text_index(start)
         previous = self.text[index - 1 : index]
         if phrase.first_letter and previous.isalpha() and previous.lower() != phrase.first_letter.lower():
+            return False
+        line_end = self.text.find("\n", index, last := self.text_index(end - 1)) if phrase.has_placeholder else -1
+        if line_end >= 0 and self.next_writer_start(line_end, last) < last:
             return False
         return self.is_in_core(start) and not is_quoted_source(self.text, index)
 
@@ -200,6 +213,8 @@ class LogWindow:
 
     def next_writer_start(self, text_index: int, limit: int) -> int:
         """Return the text index where another rank's or logger's lines begin, or `limit` if that comes first."""
+        if record := _NEXT_LOG_RECORD.search(self.text, text_index, limit):
+            limit = record.start()
         first = bisect_right(self._line_starts, text_index) - 1
         first_line = self.lines[first]
         for number in range(first + 1, bisect_left(self._line_starts, limit)):

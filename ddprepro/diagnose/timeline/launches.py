@@ -1,6 +1,7 @@
 """Splitting the events of a log into launches, and deciding how each launch ended."""
 
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -14,6 +15,7 @@ from ddprepro.diagnose.reading.launch_markers import LaunchMarkers
 from ddprepro.diagnose.timeline.survived_errors import Progress, is_new_failure
 
 _Start = tuple[int, int]  # the offset and the number of a launch's first line
+_MAX_PLACES_OF_ONE_LAUNCH = 2
 
 
 @dataclass
@@ -60,6 +62,10 @@ class _FileTimeline:
         self._errors = sorted(events.errors, key=attrgetter("offset"))
         self._error_offsets = [error.offset for error in self._errors]
         self._steps = sorted(events.steps)
+        repeats = sorted(events.first_line_repeats)
+        begins_with_error = self._errors and self._errors[0].where.quote.line <= markers.first_line_number
+        is_fatal = begins_with_error and self._errors[0].severity <= Severity.PRINTED
+        self._repeats = [] if is_fatal else [place for place in repeats if place[1] > markers.first_line_number]
 
     def _errors_in(self, start: int, end: int) -> list[ErrorEvent]:
         return self._errors[bisect_left(self._error_offsets, start) : bisect_left(self._error_offsets, end)]
@@ -94,37 +100,72 @@ class _FileTimeline:
             seen.add(marker.text)
             previous_offset = marker.offset
 
+    def _fatal_errors(self, start: int, end: int) -> list[ErrorEvent]:
+        return [error for error in self._errors_in(start, end) if error.severity <= Severity.FATAL]
+
     def _unmarked_starts(self, start: int, end: int) -> Iterator[_Start]:
         """Yield the starts of the launches that follow a failed one, and that have no marker.
 
-        Such a launch prints the file's first line again. Or it is known by its steps, if it has an ending of its own.
+        Such a launch prints the file's first line again. Or it trains, after a launcher has reported the failure, and
+        then has an ending of its own.
         """
-        repeats = sorted(self._events.first_line_repeats)
         progress, _ = self._progress(start, end, 0)
-        fatal = [error for error in self._errors_in(start, end) if error.severity <= Severity.FATAL]
-        for error, before_next in zip(fatal, [*(error.offset for error in fatal[1:]), end], strict=False):
-            index = bisect_right(repeats, (error.offset, maxsize))
-            if index < len(repeats) and repeats[index][0] < before_next and self._is_separate(error, start, end):
-                start = repeats[index][0]
-                if end == maxsize or before_next < end or self._steps_in(start, end):  # or the next marker is its own
-                    yield repeats[index]
-            elif len(self._steps_in(error.offset, before_next)) > 1 and progress.reached_another_ending(error):
-                reports = [other for other in self._errors_in(start, before_next) if other.exit]
-                if reports and not any(report.is_outside_stop for report in reports):
-                    start = self._steps_in(error.offset, before_next)[0]
-                    yield start, error.where.quote.line + 1
+        fatal = self._fatal_errors(start, end)
+        reports: list[ErrorEvent] = []
+        for index, error in enumerate(fatal):
+            reports += [error] if error.exit else []
+            gap = error.offset, fatal[index + 1].offset if index + 1 < len(fatal) else end
+            repeats = self._repeats[
+                bisect_right(self._repeats, (gap[0], maxsize)) : bisect_left(self._repeats, gap[1:])
+            ]
+            steps = self._steps_in(*gap)
+            if repeats and self._is_another_launch(repeats[0][0], end, reports):
+                yield repeats[0]
+                reports = []
+            elif reports and len(steps) > 1 and progress.reached_another_ending(error):
+                if any(report.is_outside_stop for report in reports):
+                    continue  # the ranks may go on until they are killed
+                yield steps[0], error.where.quote.line + 1
+                reports = []
 
-    def _is_separate(self, last_error: ErrorEvent, start: int, end: int) -> bool:
-        """Return False if the lines after an error may be from a slower rank of the same launch."""
-        if any(error.exit for error in self._errors_in(start, last_error.offset + 1)):
-            return True
-        later = [error for error in self._errors_in(last_error.offset + 1, end) if error.severity <= Severity.FATAL]
-        return not later or (is_new_failure(later[0]) and not any(error.exit for error in later))
+    def _is_another_launch(self, start: int, end: int, reports: list[ErrorEvent]) -> bool:
+        """Return True if the lines from `start` on are a launch of their own.
+
+        They may instead come from a slower rank of the failed launch, from a scheduler's summary of it, or from the
+        launch that has its marker at `end`.
+        """
+        later = self._fatal_errors(start, end)
+        if not later:
+            has_ended = any(
+                error.exit and error.exit.failed_first and "worker" not in error.exit.label for error in reports
+            )
+            return (has_ended and end == maxsize) or len(self._steps_in(start, end)) > 1
+        if not reports:
+            return is_new_failure(later[0]) and not any(error.exit for error in later)
+        return any(not error.exit or error.exit.failed_first or error.exit.signal for error in later)
+
+    def _starts_between_tracebacks(self, start: int, end: int) -> Iterator[_Start]:
+        """Split a part of the log that has only tracebacks to go by, as a file with standard error alone may have.
+
+        A process can fail only once, and the ranks of one launch rarely fail in many different places.
+        """
+        fatal = self._fatal_errors(start, end)
+        reported = max((error.offset for error in fatal if error.kind == "exit"), default=-1)
+        failures = [e for e in fatal if e.is_independent and e.where.location and e.offset > reported]
+        places = Counter(rank for rank, _ in {(error.where.rank, error.where.location) for error in failures})
+        if max(places.values(), default=0) > _MAX_PLACES_OF_ONE_LAUNCH:
+            for error, following in pairwise(failures):
+                if (
+                    error.where.location != following.where.location
+                    and error.where.error_id != following.where.error_id
+                ):
+                    yield error.offset + 1, error.where.quote.line + 1
 
     def launches(self, source: str) -> list[Launch]:
-        marked = [(0, 1), *self._marked_starts(), (maxsize, self._events.last_line)]
-        unmarked = [found for (start, _), (end, _) in pairwise(marked) for found in self._unmarked_starts(start, end)]
-        starts = sorted({*marked, *unmarked})
+        starts = [(0, 1), *self._marked_starts(), (maxsize, self._events.last_line)]
+        for find_more in (self._unmarked_starts, self._starts_between_tracebacks):
+            more = [found for (start, _), (end, _) in pairwise(starts) for found in find_more(start, end)]
+            starts = sorted({*starts, *more})
         launches = [self._launch(source, start, end) for start, end in pairwise(starts)]
         launches[-1].truncation, launches[-1].guesses = self._events.truncation, self._events.guesses
         return launches

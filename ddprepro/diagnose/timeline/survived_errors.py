@@ -12,7 +12,9 @@ _MIN_LATER_STEPS = 2
 _MAX_BUFFERED_CHARS = 2 * 8192
 _MAX_BUFFERED_STEPS = 10
 # If a job prints more lines than this after an error, the error did not end it. A failure prints a stack and a summary.
-_MAX_LATER_LINES = {Severity.CAUGHT: 200, Severity.PRINTED: 200, Severity.WARNING: 20, Severity.ERROR_LINE: 20}
+_MAX_LATER_LINES = 200
+_MAX_LINES_AFTER_WARNING = 20
+_MAX_LINES_AFTER_UNKNOWN_WARNING = 5  # if nothing else shows that the job has failed
 
 
 def is_new_failure(error: ErrorEvent) -> bool:
@@ -63,8 +65,12 @@ class Progress:
             if self._finish.offset > error.offset:
                 return is_minor
             return error.severity != Severity.PRINTED
-        is_far_from_end = self._last_line - error.where.quote.line > _MAX_LATER_LINES[error.severity]
-        return is_far_from_end and (is_minor or not self._has_failed)
+        later_lines = self._last_line - error.where.quote.line
+        if not is_minor:
+            return later_lines > _MAX_LATER_LINES and not self._has_failed
+        return later_lines > (
+            _MAX_LINES_AFTER_WARNING if error.item or self._has_failed else _MAX_LINES_AFTER_UNKNOWN_WARNING
+        )
 
     def split_errors(self) -> tuple[list[ErrorEvent], list[ErrorEvent]]:
         """Return the errors that may have ended the launch, and those that it survived.
