@@ -52,10 +52,19 @@ class ErrorEvent:
         return self.kind in ("cause", "unknown") and not self.may_follow
 
     @property
+    def ends_launch(self) -> bool:
+        """Return True if a launcher or a scheduler says that the whole launch is over."""
+        if self.exit:
+            return self.kind == "exit" and self.exit.failed_first and "worker" not in self.exit.label
+        return self.severity == Severity.REPORTED and self.confidence == "certain"
+
+    @property
     def is_outside_stop(self) -> bool:
         """Return True if a person or a scheduler stopped the job. A rank's SIGTERM may come from its own launcher."""
         is_whole_job = (
-            self.exit and self.exit.label in ("the launcher", "the job") and self.exit.signal in _STOP_SIGNALS
+            self.exit
+            and self.exit.label in ("the launcher", "the job", "the command")
+            and self.exit.signal in _STOP_SIGNALS
         )
         return bool(is_whole_job) or self.kind == "interrupt"
 

@@ -20,8 +20,8 @@ _MAX_INTERRUPTED_PLACES = 4
 _FUNCTION = re.compile(r'distributed_c10d\.py", line \d+, in (\w+)')
 _SKIPPED_TEXT = "Some messages repeat throughout the log. ddprepro read and counted only their first and last copies."
 _INTERRUPT_TEXT = (
-    "The job was stopped with Ctrl-C (SIGINT), and the log shows no error before that. If it was stopped because it "
-    "hung, Ctrl-C is not the cause of the hang. To find that cause, run the job with: ddprepro check -- COMMAND"
+    "The job was stopped with Ctrl-C (SIGINT), and the log shows no failure before that. If the job was hanging, "
+    "`ddprepro check -- COMMAND` can find the cause of the hang."
 )
 
 
@@ -74,7 +74,8 @@ class _LaunchNotes:
     def _first_error(self, error: ErrorEvent) -> Note:
         text = "The job failed with this error, which is not in the catalog."
         if error.severity != Severity.FATAL:
-            text = "This is the first error before the end of the job. It is not in the catalog."
+            subject = "The job failed" if self._found.exits.first_report else "The log ends"
+            text = f"{subject} after this error, which is not in the catalog."
         if self._found.timeout:
             text += " The other ranks then timed out, while they waited for the rank that failed."
         if later := [group.item.id for group in self._found.secondary]:
@@ -130,37 +131,40 @@ class _LaunchNotes:
             text = "The traceback stops before the line that names the error. Run diagnose on the whole traceback."
             yield _note("cut_traceback", text, launch.truncation)
         symptoms = found.symptoms("wrapper") + found.symptoms("after_effect")
-        if launch.ending != "failed":
-            symptoms = [] if launch.ending == "finished" else symptoms
+        symptoms = [] if launch.ending == "finished" else symptoms
         last_line = max(found.unknown_errors, key=lambda error: (-error.severity, error.where.quote), default=None)
         if last_line and launch.ending != "finished" and not launch.truncation:
             text = "The last error message in the log is not in the catalog."
             if last_line.severity == Severity.WARNING:
                 text = "Python ignored this error, or it was logged as a warning. It may not have ended the job."
             yield _note("unknown_error", text, last_line.where, self._origin(last_line.where))
+        warning = next((error for error in launch.errors if error.kind == "cause"), None)
+        if warning and warning.item and launch.ending == "unknown":
+            text = f"This warning may be harmless. If the job hangs after it, see: ddprepro explain {warning.item.id}"
+            yield _note("warning", text, warning.where)
         if symptoms:
             first = _advice(symptoms[0], launch, list(found.exits.facts.values()))
             yield from [first, *self._secondary_errors([first])]
         elif report := found.exits.first_report:
             text = "A process failed, but the log does not show why."
             yield _note("ending", text, report, list(found.exits.facts.values()))
-        elif (warning := min(launch.nccl_warnings, default=None)) and not (launch.has_trained or launch.finish):
-            yield Note("unknown_error", "NCCL printed this warning, which is not in the catalog.", warning.quote)
+        elif launch.nccl_warnings and not (launch.has_trained or launch.finish):
+            yield Note(
+                "unknown_error",
+                "NCCL printed this warning, which is not in the catalog.",
+                min(launch.nccl_warnings).quote,
+            )
         yield from self._survived_errors()
 
     def _survived_errors(self) -> Iterator[Note]:
-        survived = [
-            e for e in self._launch.survived if e.severity <= Severity.PRINTED and e.kind in ("cause", "unknown")
-        ]
-        if last := max(survived, key=lambda error: error.where.quote, default=None):
-            count = len({error.where.error_id for error in survived})
-            text = (
-                "The job continued after this error"
-                if count == 1
-                else f"The job continued after {count} errors, of which this is the last"
-            )
+        errors = [error for error in self._launch.survived if error.kind in ("cause", "unknown")]
+        errors = [error for error in errors if error.severity <= Severity.PRINTED]
+        if last := max(errors, key=lambda error: (error.where.error_id, error.item is not None), default=None):
+            count = len({error.where.error_id for error in errors})
+            verb = "continued, or was launched again," if last.severity <= Severity.FATAL else "continued"
+            what = "this error" if count == 1 else f"{count} errors, of which this is the last"
             match = f" It matches {last.item.id}." if last.item and last.confidence != "possible" else ""
-            yield _note("survived_error", f"{text}.{match}", last.where)
+            yield _note("survived_error", f"The job {verb} after {what}.{match}", last.where)
 
 
 def _words(error: ErrorEvent) -> bytes:
@@ -170,15 +174,15 @@ def _words(error: ErrorEvent) -> bytes:
 def _summary(launch: Launch, catalog: Sequence[CatalogItem]) -> str:
     """Return the end of a sentence that says how an earlier launch ended."""
     if launch.ending != "failed":
-        return "finished" if launch.ending == "finished" else "shows no failure"
+        return "finished." if launch.ending == "finished" else "shows no failure."
     found = RootCause(launch, catalog, has_every_line=False)
     if found.causes and not found.is_hang:
         cause = found.causes[0]
         return f"failed at line {cause.best.quote.line}: {cause.item.id} ({cause.confidence})"
     note = _LaunchNotes(found).notes()[0]
     if note.kind == "interrupted":
-        return "was stopped with Ctrl-C"
-    return f"failed at line {note.quote.line}: {one_line(note.quote.text, 60)}" if note.quote else "failed"
+        return "was stopped with Ctrl-C."
+    return f"failed at line {note.quote.line}: {one_line(note.quote.text, 60)}" if note.quote else "failed."
 
 
 def _earlier_launches(launches: list[Launch], catalog: Sequence[CatalogItem]) -> Iterator[Note]:

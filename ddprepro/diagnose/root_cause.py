@@ -77,9 +77,11 @@ class RootCause:
         self.watchdogs = WatchdogReports(launch.watchdog_lines)
         self.watchdog_facts = self.watchdogs.facts(has_every_line)
         self.interrupt = next((error for error in launch.errors if error.kind == "interrupt"), None)
-        self.timeout = next(iter(self.symptoms("timeout")), None)
         self.handled: ErrorEvent | None = None
         errors = self._without_handled_errors(self._without_errors_after_stop(launch.errors))
+        self.timeout = next((error for error in self.symptoms("timeout") if error in errors), None)
+        if launch.ending != "failed" and not launch.is_excerpt:
+            errors = [error for error in errors if error.kind != "cause"]
         self.unknown_errors = [error for error in errors if error.kind == "unknown"]
         self.unknown = first_of(self.unknown_errors)
         groups = group_matches(map(self._mark_if_later, [*errors, *self.exits.signal_matches(catalog)]))

@@ -21,7 +21,7 @@ _NO_FAILURE = {
 }
 _NEXT_STEP = {
     "finished": "If its result is wrong, run it with: ddprepro check -- COMMAND",
-    "unknown": "If the job is running but hangs, run: ddprepro attach PID",
+    "unknown": "If standard error went to another file, diagnose that too. If the job hangs, run: ddprepro attach PID",
 }
 _REMARKS = ("survived_error", "launches", "earlier_launch", "skipped_repeats", "unreadable")
 
@@ -51,14 +51,14 @@ def _lines_and_quotes(diagnosis: Diagnosis) -> Iterator[Styled | Quote]:
     if matches and not (answer and answer.kind in ("timeout", "cut_traceback") and matches[0].confidence == "possible"):
         yield from _match_lines(matches[0], diagnosis.launcher)
         yield from _other_match_lines(matches[0], matches[1:])
-    elif answer:
+    elif answer and (diagnosis.ending == "failed" or not answer.quote):
         yield from _note_lines(notes.pop(0), "bold")
         if matches:
             yield _wrap(f"Possible causes: {', '.join(match.case.id for match in matches)}"), ""
             yield "More: ddprepro explain CAUSE", ""
     elif diagnosis.ending in _NO_FAILURE and not diagnosis.findings:
-        yield _NO_FAILURE[diagnosis.ending], "bold"
-        yield _NEXT_STEP[diagnosis.ending], ""
+        yield "The log does not show how the job ended." if answer else _NO_FAILURE[diagnosis.ending], "bold"
+        yield _wrap(_NEXT_STEP[diagnosis.ending]), ""
     if secondary := [note.quote for note in diagnosis.notes if note.kind == "after_effect" and note.quote]:
         yield _wrap(f"Secondary errors, which are results of the failure: {_places(secondary, diagnosis)}"), "dim"
     for note in notes:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from ddprepro.catalog.evaluate_signature import supported_causes
 from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature import uncertainty
-from ddprepro.diagnose.events import ErrorEvent, Severity
+from ddprepro.diagnose.events import ErrorEvent
 from ddprepro.diagnose.model import Match, Occurrence, Quote
 from ddprepro.diagnose.parsers.error_details import error_details
 
@@ -15,7 +15,8 @@ from ddprepro.diagnose.parsers.error_details import error_details
 def _evidence_order(event: ErrorEvent) -> tuple[bool, bool, int, bool, Quote]:
     """Return a key that puts first the event that is the best evidence for a match."""
     is_possible = event.confidence == "possible"
-    lacks_location = not event.where.location and event.severity != Severity.REPORTED
+    is_signal = event.item and event.item.record.signature and event.item.record.signature.signals
+    lacks_location = not event.where.location and not (is_signal and is_possible)
     return is_possible, event.may_follow, uncertainty(event.confidence), lacks_location, event.where.quote
 
 
@@ -40,7 +41,7 @@ class MatchGroup:
         details = error_details(self.item, best)
         causes = self.causes or details.causes
         if signature and not causes:
-            causes = supported_causes(signature, best.frames_text, best.error_text)
+            causes = supported_causes(signature, best.frames_text, "\n".join([best.error_text, *self.facts]))
         ranks = sorted({event.where.rank for event in self.events if event.where.rank is not None})
         facts, copies = details.facts + self.facts, len(self.line_ids)
         return Match(self.item, self.confidence, evidence, best.location, best.rank, ranks, copies, facts, causes)

@@ -22,7 +22,7 @@ from ddprepro.diagnose.parsers.nccl_warnings import find_warnings
 from ddprepro.diagnose.parsers.nccl_watchdog import find_watchdog_lines
 from ddprepro.diagnose.parsers.process_exits import EXIT_KEYWORDS, find_exits
 from ddprepro.diagnose.parsers.progress import find_finish_lines, find_steps
-from ddprepro.diagnose.parsers.severity import severity_at
+from ddprepro.diagnose.parsers.severity import error_event, severity_of_message
 from ddprepro.diagnose.reading.log_window import LogWindow
 from ddprepro.diagnose.reading.prefilter import RawWindow
 
@@ -38,6 +38,7 @@ KEYWORDS = [
     *EXIT_KEYWORDS,
 ]
 _MAX_FRAME_CHARS = 1000
+_MAX_SOURCE_LINE_CHARS = 200
 _MAX_EXTENDED_ERRORS = 8
 
 
@@ -76,7 +77,7 @@ class Matcher:
         events.errors += [event for _, event in causes + symptoms]
         events.errors += find_unmatched_errors(window, errors, [*dict(causes)], [*dict(symptoms)])
         events.steps.update(find_steps(window))
-        events.finish_lines.update(find_finish_lines(window))
+        events.finish_lines.update(find_finish_lines(window, bool(events.steps)))
         events.nccl_warnings += find_warnings(window)
         watchdog_lines = list(find_watchdog_lines(window))
         events.watchdog_lines += watchdog_lines
@@ -114,7 +115,7 @@ class Matcher:
                 event = _event(window, errors, position, support)
                 if details_rule_out(signature, event.where):
                     continue
-                is_report = signature.signals and event.severity > Severity.CAUGHT
+                is_report = signature.signals and confidence != "possible" and event.severity > Severity.CAUGHT
                 severity = Severity.REPORTED if is_report else event.severity
                 may_follow = rule.may_follow or severity == Severity.WARNING
                 yield position, ErrorEvent(event.where, severity, item, confidence, may_follow)
@@ -191,8 +192,9 @@ def _event(window: LogWindow, errors: list[LoggedError], position: int, support:
     """
     index = bisect_right(errors, position, key=lambda error: error.span.start) - 1
     if index >= 0 and position in (error := errors[index]).span:
-        return ErrorEvent(window.occurrence(position, support, error.span), severity_at(window, position, error))
+        return error_event(window, error, position, support)
     where = window.occurrence(position, support)
     if index >= 0 and errors[index].position >= window.last_frame(position).start:
-        where = replace(where, location=None, frames_text="")
-    return ErrorEvent(where, severity_at(window, position, None))
+        return ErrorEvent(replace(where, location=None, frames_text=""), severity_of_message(window, position))
+    ends_traceback = 0 < len(window.last_frame(position)) < _MAX_SOURCE_LINE_CHARS  # the exception's name was lost
+    return ErrorEvent(where, Severity.FATAL if ends_traceback else severity_of_message(window, position))

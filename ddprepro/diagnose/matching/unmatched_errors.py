@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ddprepro.diagnose.events import ErrorEvent, Severity
 from ddprepro.diagnose.parsers.exceptions import LoggedError, find_error_lines
-from ddprepro.diagnose.parsers.severity import severity_at
+from ddprepro.diagnose.parsers.severity import error_event
 from ddprepro.diagnose.reading.log_window import LogWindow
 
 _MAX_CHAINS_PER_WINDOW = 64  # at each end of the window
@@ -52,9 +52,7 @@ def find_unmatched_errors(
             chains.append(unmatched)
     for first, *others in chains[:_MAX_CHAINS_PER_WINDOW] + chains[_MAX_CHAINS_PER_WINDOW:][-_MAX_CHAINS_PER_WINDOW:]:
         support = others[-1].position if others else first.cpp_type_position
-        yield ErrorEvent(
-            window.occurrence(first.position, support, first.span), severity_at(window, first.position, first)
-        )
+        yield error_event(window, first, first.position, support)
     explained = {
         window.line_start(position) for position in (*causes, *symptoms, *(error.position for error in errors))
     }

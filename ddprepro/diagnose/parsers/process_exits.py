@@ -19,7 +19,7 @@ _SIGNALS = [
     (8, "SIGFPE", "Floating point exception"),
     (9, "SIGKILL", "Killed"),
     (11, "SIGSEGV", "Segmentation fault"),
-    (15, "SIGTERM", "Terminated"),
+    (15, "SIGTERM", None),
 ]
 _BY_NUMBER = {number: name for number, name, _ in _SIGNALS}
 _BY_DESCRIPTION = {description: name for _, name, description in _SIGNALS if description}
@@ -53,7 +53,11 @@ _MPIRUN = r"process rank {rank} with PID \d+ on node \S+\s+exited on signal {num
 _SRUN = r"srun: error: \S+ (?:task {rank}|(?P<tasks>tasks [\d,-]{{1,80}})): "
 _SHELL = r"(?:^ ?|(?:/s|/it|\d)\]|line \d+: +\d+ +){words}(?: \(core dumped\)|  |[ \t]*$)"
 _CTRL_C = r"(?<!except )(?<!raise )(?<!, )(?<![(`'\"])(?P<words>Keyboard ?[Ii]nterrupt)"
-_BY_EVENT = {"Cancelled": "SIGTERM", "Keyboardinterrupt": "SIGINT", "Keyboard interrupt": "SIGINT", "^c": "SIGINT"}
+_BY_EVENT = {
+    **dict.fromkeys(("Cancelled", "Terminated"), "SIGTERM"),
+    **dict.fromkeys(("Keyboardinterrupt", "Keyboard interrupt", "^c"), "SIGINT"),
+    "Exited": None,
+}
 _FORMATS = [
     _Format("Root Cause", r"Root Cause[^\[]{{0,80}}\[0\]:.{{0,200}}?" + _TORCHRUN_ROW, "rank {}", True),
     _Format("failed (exitcode", r"failed \(exitcode: {code}\)(?: local_rank: {rank})?", "local rank {}", True),
@@ -75,6 +79,8 @@ _FORMATS = [
     _Format("srun: error", _SRUN + r"(?:{words}|Exited with exit code {code})", "task {}", True, only_first=True),
     _Format("CANCELLED AT", r"JOB \d+ (?:ON \S+ )?(?P<words>CANCELLED) AT", "the job", True),
     _Format("CANCELLED AT", r"STEP [\d.]+ (?:ON \S+ )?(?P<words>CANCELLED) AT", "the job step"),
+    _Format("Terminated", r"(?:^ ?|(?:/s|/it)\])(?P<words>Terminated)[ \t]*$", "the command", True),
+    _Format("in cluster <", r"Subject: Job \d+[^\n]{{0,200}} in cluster <[^\n]{{1,80}}> (?P<words>Exited)", "the job"),
     _Format("Caught signal", r"Caught signal {number}"),
     _Format("Program ", r"Program (?:terminated with|received) signal (?:{name}|{number})"),
     _Format("Signal: ", r"\] Signal: {words}"),
@@ -97,7 +103,7 @@ def _signal_name(fields: dict[str, str | None]) -> str | None:
     if number := fields.get("number"):
         return _BY_NUMBER.get(int(number))
     words = (fields.get("words") or "").capitalize()
-    return fields.get("name") or _BY_EVENT.get(words) or _BY_DESCRIPTION[words]
+    return fields.get("name") or (_BY_EVENT | _BY_DESCRIPTION)[words]
 
 
 def find_exits(window: LogWindow) -> Iterator[tuple[int, ProcessExit]]:

@@ -20,9 +20,9 @@ _TRAINING_FINISHED = re.compile(
     r"|Training (?:time:?|took) \d|\brun complete"
     r"|Total training time|`Trainer.fit` stopped|'train_runtime'|\*\*\* \w+ metrics \*\*\*"
     r"|exits successfully|worker group successfully finished|wandb: (?:Run summary|Find logs at|.*\(success\))"
-    r"|Process finished with exit code 0"
+    r"|Process finished with exit code 0|in cluster <[^\n]{1,80}> Done"
 )
-# A line such as "Done" can be about any part of the job, so it counts only at the end of the log.
+# A line such as "Done" can be about any part of the job, so it counts only at the end of a log with steps.
 _LAST_WORDS = re.compile(
     r"(?im)(?:^|: |- |\] )\W{0,40}(?:all |job |run |script )?(?:finished|done|completed?)(?: successfully)?"
     r"(?: (?:at|on|in)\b.*)?\W{0,40}$"
@@ -49,10 +49,10 @@ def find_steps(window: LogWindow) -> Iterator[int]:
             yield from (window.raw.offset + offset for offset in offsets.values())
 
 
-def find_finish_lines(window: LogWindow) -> Iterator[Quote]:
+def find_finish_lines(window: LogWindow, has_steps: bool) -> Iterator[Quote]:
     """Yield each line which says that training, or the whole job, has finished."""
     starts = [match.start() for match in _TRAINING_FINISHED.finditer(window.text)]
-    if window.raw.is_last:
+    if window.raw.is_last and has_steps:
         tail = "\n".join(window.text[-_LAST_LINES * _MAX_LINE_CHARS :].split("\n")[-_LAST_LINES:])
         starts += [match.start() for match in _LAST_WORDS.finditer(window.text, len(window.text) - len(tail))]
     return (window.quote(window.position(start)) for start in starts)

@@ -1,8 +1,9 @@
 """Deciding from the way in which an error was printed whether it ended its process."""
 
 import re
+from dataclasses import replace
 
-from ddprepro.diagnose.events import Severity
+from ddprepro.diagnose.events import ErrorEvent, Severity
 from ddprepro.diagnose.parsers.exceptions import LoggedError
 from ddprepro.diagnose.reading.log_window import LogWindow
 
@@ -31,15 +32,20 @@ def _was_caught(window: LogWindow, error: LoggedError) -> bool:
     return bool(is_logged or _HANDLED.search(f"{line_before}\n{line_after}"))
 
 
-def severity_at(window: LogWindow, position: int, error: LoggedError | None) -> Severity:
-    """Return the severity of the message at a position. `error` is the exception that contains it, if any."""
-    line = window.line_at(position)
-    if line.level == "W" or (error and error.is_ignored):
-        return Severity.WARNING
-    if error and window.last_frame(error.position):
-        return Severity.CAUGHT if _was_caught(window, error) else Severity.FATAL
-    if error and error.is_cpp:
-        return Severity.FATAL
+def severity_of_message(window: LogWindow, position: int) -> Severity:
+    """Return the severity of a message that has no traceback."""
     index = window.text_index(position)
     before = window.text[max(window.line_start(position), index - _CONTEXT_CHARS) : index]
-    return Severity.WARNING if _WARNING.search(before) else Severity.PRINTED
+    return Severity.WARNING if window.line_at(position).level == "W" or _WARNING.search(before) else Severity.PRINTED
+
+
+def error_event(window: LogWindow, error: LoggedError, position: int, support: int | None) -> ErrorEvent:
+    """Return the event for a message inside an exception. Python frames above a C++ exception do not belong to it."""
+    where = window.occurrence(position, support, error.span)
+    if error.is_ignored or window.line_at(position).level == "W":
+        return ErrorEvent(where, Severity.WARNING)
+    if error.is_cpp:
+        return ErrorEvent(replace(where, location=None, package_frame=None, frames_text=""), Severity.FATAL)
+    if window.last_frame(error.position):
+        return ErrorEvent(where, Severity.CAUGHT if _was_caught(window, error) else Severity.FATAL)
+    return ErrorEvent(where, severity_of_message(window, position))

@@ -104,10 +104,10 @@ def _first_line(text: str) -> tuple[str, int]:
     """
     lines = text[:_HEAD_CHARS].split("\n")
     for number, line in enumerate(lines):
-        if len(set(filter(str.isalpha, line))) >= _MIN_DIFFERENT_LETTERS:
+        if len(set(filter(str.isalpha, line))) >= _MIN_DIFFERENT_LETTERS and not line.startswith("nohup: "):
             is_in_traceback = 'File "' in "".join(lines[number + 1 : number + 3]).partition("Traceback")[0]
             if is_in_traceback or _NOT_A_FIRST_LINE.search("".join(lines[: number + 1])):
-                break
+                return "", number + 1
             literals = re.split(r"\d+", re.sub(r"^[\W\d]+", "", line[:_MAX_FIRST_LINE_CHARS].rstrip()))
             return r"\d+".join(map(re.escape, literals)), number + 1
     return "", 0

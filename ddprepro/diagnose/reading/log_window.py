@@ -234,7 +234,7 @@ class LogWindow:
 
     def quote(self, position: int) -> Quote:
         line, column = self._line_and_column(position)
-        start = 0 if column < _CONTEXT_CHARS else column - _CONTEXT_CHARS // 2
+        start = 0 if column < _MAX_QUOTE_CHARS - _CONTEXT_CHARS // 2 else column - _CONTEXT_CHARS // 2
         text = one_line(("..." if start else "") + line.text[start : start + 2 * _MAX_QUOTE_CHARS], _MAX_QUOTE_CHARS)
         raw = self.raw
         return Quote(raw.source_index, line.number, raw.offset + line.offset + start, raw.source.name, text)

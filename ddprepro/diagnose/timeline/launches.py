@@ -12,7 +12,7 @@ from ddprepro.catalog.signature import JobLauncher
 from ddprepro.diagnose.events import ErrorEvent, FileEvents, NcclWarning, Severity, WatchdogLine
 from ddprepro.diagnose.model import Ending, Occurrence, Quote
 from ddprepro.diagnose.reading.launch_markers import LaunchMarkers
-from ddprepro.diagnose.timeline.survived_errors import Progress, is_new_failure
+from ddprepro.diagnose.timeline.survived_errors import Progress
 
 _Start = tuple[int, int]  # the offset and the number of a launch's first line
 _MAX_PLACES_OF_ONE_LAUNCH = 2
@@ -28,6 +28,7 @@ class Launch:
     errors: list[ErrorEvent] = field(default_factory=list)  # those that may have ended it, in the order of the log
     survived: list[ErrorEvent] = field(default_factory=list)
     has_trained: bool = False
+    is_excerpt: bool = False  # True if the log begins with one of these errors, as a pasted message does
     finish: Quote | None = None
     nccl_warnings: list[NcclWarning] = field(default_factory=list)
     watchdog_lines: list[WatchdogLine] = field(default_factory=list)
@@ -36,7 +37,9 @@ class Launch:
 
     @property
     def ending(self) -> Ending:
-        if self.truncation or any(error.severity <= Severity.PRINTED for error in self.errors):
+        """Return "failed" if an error is left, unless it is a warning, or a secondary error that was caught."""
+        errors = [error for error in self.errors if error.kind != "after_effect" or error.severity != Severity.CAUGHT]
+        if self.truncation or any(error.severity <= Severity.PRINTED for error in errors):
             return "failed"
         return "finished" if self.finish else "unknown"
 
@@ -63,9 +66,11 @@ class _FileTimeline:
         self._error_offsets = [error.offset for error in self._errors]
         self._steps = sorted(events.steps)
         repeats = sorted(events.first_line_repeats)
-        begins_with_error = self._errors and self._errors[0].where.quote.line <= markers.first_line_number
-        is_fatal = begins_with_error and self._errors[0].severity <= Severity.PRINTED
-        self._repeats = [] if is_fatal else [place for place in repeats if place[1] > markers.first_line_number]
+        early = (error for error in self._errors if error.where.quote.line <= markers.first_line_number)
+        begins_with_error = any(error.severity <= Severity.PRINTED for error in early)
+        self._repeats = (
+            [] if begins_with_error else [place for place in repeats if place[1] > markers.first_line_number]
+        )
 
     def _errors_in(self, start: int, end: int) -> list[ErrorEvent]:
         return self._errors[bisect_left(self._error_offsets, start) : bisect_left(self._error_offsets, end)]
@@ -135,14 +140,13 @@ class _FileTimeline:
         launch that has its marker at `end`.
         """
         later = self._fatal_errors(start, end)
+        has_trained = len(self._steps_in(start, end)) > 1
         if not later:
-            has_ended = any(
-                error.exit and error.exit.failed_first and "worker" not in error.exit.label for error in reports
-            )
-            return (has_ended and end == maxsize) or len(self._steps_in(start, end)) > 1
-        if not reports:
-            return is_new_failure(later[0]) and not any(error.exit for error in later)
-        return any(not error.exit or error.exit.failed_first or error.exit.signal for error in later)
+            return has_trained or (end == maxsize and any(report.ends_launch for report in reports))
+        if reports:
+            return any(not error.exit or error.exit.failed_first or error.exit.signal for error in later)
+        is_report_of_earlier_error = any(error.exit and not error.exit.signal for error in later)
+        return not (is_report_of_earlier_error or later[0].kind in ("after_effect", "timeout"))
 
     def _starts_between_tracebacks(self, start: int, end: int) -> Iterator[_Start]:
         """Split a part of the log that has only tracebacks to go by, as a file with standard error alone may have.
@@ -183,6 +187,7 @@ class _FileTimeline:
             errors=errors,
             survived=survived,
             has_trained=len(steps) > 1,
+            is_excerpt=bool(errors) and errors[0].where.quote.line <= self._markers.first_line_number,
             finish=finish,
             nccl_warnings=[warning for warning in self._events.nccl_warnings if warning.quote.offset in span],
             watchdog_lines=[

@@ -11,16 +11,16 @@ _MIN_LATER_STEPS = 2
 # Another process may print steps after a fatal error, because Python buffers up to 8 KiB of standard output.
 _MAX_BUFFERED_CHARS = 2 * 8192
 _MAX_BUFFERED_STEPS = 10
-# If a job prints more lines than this after an error, the error did not end it. A failure prints a stack and a summary.
-_MAX_LATER_LINES = 200
-_MAX_LINES_AFTER_WARNING = 20
-_MAX_LINES_AFTER_UNKNOWN_WARNING = 5  # if nothing else shows that the job has failed
+# A job that fails prints at most about this many more lines: a native stack, and the summaries of its libraries.
+_MAX_LINES_AFTER_ERROR = 100
+_MAX_LINES_AFTER_MESSAGE = 20
+_MAX_LINES_AFTER_HINT = 5  # for a line that is only marked as an error, if nothing else shows a failure
 
 
 def is_new_failure(error: ErrorEvent) -> bool:
     """Return True if an error ends a process, and cannot be explained by an earlier failure of the same launch."""
     if error.exit:
-        return error.exit.failed_first and error.exit.signal in ("SIGKILL", "SIGSEGV", "SIGBUS")
+        return error.exit.signal in ("SIGKILL", "SIGSEGV", "SIGBUS", "SIGINT") and error.exit.failed_first
     return error.is_independent and error.severity <= Severity.FATAL
 
 
@@ -31,9 +31,10 @@ class Progress:
         self._steps = steps
         self._errors = errors
         self._finish = finish
-        reports = [error for error in errors if error.severity == Severity.REPORTED]
-        self._last_line = min((report.where.quote.line for report in reports), default=last_line)
-        self._has_failed = any(error.severity <= Severity.FATAL and self._is_at_end(error) for error in errors)
+        self._final_lines = {error.where.quote.line for error in errors if error.ends_launch}
+        at_end = [error for error in errors if error.severity <= Severity.FATAL and self._is_at_end(error)]
+        self._has_failed = bool(at_end)
+        self._failure_line = min((error.where.quote.line for error in at_end), default=last_line)
         self._last_new_failure = max((error.offset for error in errors if is_new_failure(error)), default=-1)
 
     def _steps_after(self, offset: int) -> int:
@@ -44,45 +45,49 @@ class Progress:
 
     def reached_another_ending(self, error: ErrorEvent) -> bool:
         """Return True if the job trained after an error, and then finished or failed for another reason."""
-        trained_until = self._steps_after(error.offset) - _MIN_LATER_STEPS
-        if trained_until < 0:
+        if self._finish and not self._has_failed:
+            return not self._is_at_end(error)
+        return self._steps_after(error.offset) - self._steps_after(self._last_new_failure) >= _MIN_LATER_STEPS
+
+    def _continued_after_fatal(self, error: ErrorEvent) -> bool:
+        """Return True if the job trained for longer than buffered output can explain. It had lost only a helper."""
+        if error.where.quote.line in self._final_lines or self._is_at_end(error):
             return False
-        finished = self._finish and self._finish.offset > error.offset and not self._has_failed
-        return bool(finished) or self._steps_after(self._last_new_failure) <= trained_until
+        is_beyond_buffer = self._steps[-1] - error.offset > _MAX_BUFFERED_CHARS
+        is_still_training = self._steps_after(error.offset) > _MAX_BUFFERED_STEPS and not self._has_failed
+        return is_beyond_buffer or is_still_training or self.reached_another_ending(error)
 
     def _continued_after(self, error: ErrorEvent) -> bool:
-        if error.severity == Severity.REPORTED:
-            return False
-        if error.severity == Severity.FATAL:
-            later_steps = self._steps_after(error.offset)
-            is_beyond_buffer = later_steps >= _MIN_LATER_STEPS and self._steps[-1] - error.offset > _MAX_BUFFERED_CHARS
-            is_still_training = later_steps > _MAX_BUFFERED_STEPS and not self._has_failed
-            return is_beyond_buffer or is_still_training or self.reached_another_ending(error)
+        if error.severity <= Severity.FATAL:
+            return self._continued_after_fatal(error)
         if not self._is_at_end(error):
             return True
         is_minor = error.severity >= Severity.WARNING
-        if self._finish and not self._has_failed and self._steps:
-            if self._finish.offset > error.offset:
-                return is_minor
-            return error.severity != Severity.PRINTED
-        later_lines = self._last_line - error.where.quote.line
-        if not is_minor:
-            return later_lines > _MAX_LATER_LINES and not self._has_failed
-        return later_lines > (
-            _MAX_LINES_AFTER_WARNING if error.item or self._has_failed else _MAX_LINES_AFTER_UNKNOWN_WARNING
+        is_confident = error.kind == "cause" and error.confidence != "possible"
+        if self._finish and self._steps and not self._has_failed:
+            is_at_shutdown = self._finish.offset < error.offset
+            return is_minor or (is_at_shutdown and not (error.is_independent and error.severity == Severity.PRINTED))
+        later_lines = self._failure_line - error.where.quote.line
+        if is_minor:
+            return later_lines > (_MAX_LINES_AFTER_MESSAGE if error.item or self._has_failed else _MAX_LINES_AFTER_HINT)
+        has_details = error.severity == Severity.CAUGHT or is_confident
+        return not self._has_failed and later_lines > (
+            _MAX_LINES_AFTER_ERROR if has_details else _MAX_LINES_AFTER_MESSAGE
         )
 
     def split_errors(self) -> tuple[list[ErrorEvent], list[ErrorEvent]]:
         """Return the errors that may have ended the launch, and those that it survived.
 
-        If the job has survived an error before, one more copy of it does not count, unless that copy is fatal.
+        If the job has trained after an error before, one more copy of it does not count, unless that copy is fatal.
         """
-        survived = {id(error): error for error in self._errors if self._continued_after(error)}
-        texts = {_identity(error) for error in survived.values() if not self._is_at_end(error)}
-        for error in self._errors:
-            if error.severity > Severity.FATAL and _identity(error) in texts:
-                survived[id(error)] = error
-        return [error for error in self._errors if id(error) not in survived], list(survived.values())
+        continued = [self._continued_after(error) for error in self._errors]
+        harmless = {_identity(error) for error in self._errors if not self._is_at_end(error)}
+        ending: list[ErrorEvent] = []
+        survived: list[ErrorEvent] = []
+        for error, has_continued in zip(self._errors, continued, strict=True):
+            is_repeat = error.severity > Severity.FATAL and _identity(error) in harmless
+            (survived if has_continued or is_repeat else ending).append(error)
+        return ending, survived
 
 
 def _identity(error: ErrorEvent) -> tuple[bytes, str | None]:
