@@ -98,10 +98,10 @@ def test_timeout_after_an_unmatched_traceback_is_a_secondary_error():
     assert "labels" in diagnosis.notes[0].quote.text
 
 
-def test_unmatched_error_before_a_match_may_be_the_root_cause():
-    diagnosis = diagnose_text(USER_BUG + UNUSED, CASES)
+def test_unmatched_error_without_a_traceback_before_a_match_may_be_the_root_cause():
+    diagnosis = diagnose_text("KeyError: 'labels'\n" + UNUSED, CASES)
     assert diagnosis.matches[0].case.id == "unused_parameters"
-    assert (diagnosis.notes[0].kind, diagnosis.notes[0].quote.line) == ("unknown_error", 6)
+    assert (diagnosis.notes[0].kind, diagnosis.notes[0].quote.line) == ("unknown_error", 1)
     assert "root cause" in diagnosis.notes[0].text
     assert "root cause" not in diagnose_text(UNUSED + USER_BUG, CASES).notes[0].text
 
@@ -193,9 +193,9 @@ def test_a_failure_in_the_middle_of_a_long_log_has_its_line_number():
 
 
 def test_endless_repeats_of_a_similar_message_do_not_hide_a_later_failure():
-    noise = "step 1 loss 0.5\n" * (BLOCK_CHARS // 16)
+    noise = "".join(f"step {step} loss 0.5\n" for step in range(BLOCK_CHARS // 16))
     harmless = "Traceback (most recent call last):\n  in server_bind\nOSError: [Errno 98] Address already in use\n"
     real = traceback("RuntimeError: Address already in use", "return TCPStore(")
-    diagnosis = diagnose_text((harmless + noise) * 2 * MAX_FIRST_REPEATS + real + noise * 5, CASES)
+    diagnosis = diagnose_text((harmless + noise) * 3 * MAX_FIRST_REPEATS + real + "closing files\n" * 9000, CASES)
     assert [match.case.id for match in diagnosis.matches] == ["port_in_use"]
     assert diagnosis.notes[-1].kind == "skipped_repeats"

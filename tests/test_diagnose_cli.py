@@ -12,7 +12,6 @@ import pytest
 from builders import CLI, run_as_a_user, started, wait_until
 
 from ddprepro.catalog.selection import all_cases
-from ddprepro.diagnose.next_steps_text import how_to_confirm
 
 LOG = """Traceback (most recent call last):
   File "train.py", line 31, in main
@@ -53,7 +52,7 @@ def test_pasted_log_gives_the_case_cause_fix_and_command(ddprepro):
     result = ddprepro("diagnose", input=LOG)
     assert result.returncode == 0
     assert result.stdout.startswith("ddp_attribute (likely)")
-    for part in ("train.py:31", "line 4: AttributeError", "\nCause\n", "\nFix\n", "ddprepro run ddp_attribute\n"):
+    for part in ("train.py:31", "line 4: AttributeError", "\nCause: ", "\nFix: ", "ddprepro run ddp_attribute\n"):
         assert part in result.stdout
 
 
@@ -67,17 +66,16 @@ def test_json_alone_goes_to_standard_output(ddprepro):
 def test_no_match_exits_1(ddprepro):
     result = ddprepro("diagnose", input="KeyError: 'labels'\n")
     assert result.returncode == 1
-    assert result.stdout.startswith("No case") and "line 1: KeyError" in result.stdout
+    assert "not in the catalog" in result.stdout.splitlines()[0] and "line 1: KeyError" in result.stdout
 
 
-def test_a_timeout_lists_how_to_tell_the_candidates_apart(ddprepro):
+def test_a_timeout_gives_the_next_step_and_names_the_candidates(ddprepro):
     result = ddprepro("diagnose", input="[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=8)")
     assert result.returncode == 0
     text = " ".join(result.stdout.split())
     hangs = [case for case in all_cases() if case.hang_calls]
-    assert f" {len(hangs)} " in result.stdout.splitlines()[0] and "py-spy" in text
-    for case in hangs:
-        assert f"{case.id} (possible)" in text and how_to_confirm(case) in text
+    assert text.startswith("A collective timed out") and "py-spy" in text
+    assert f"Possible causes: {', '.join(case.id for case in hangs)}" in text
 
 
 def test_a_torchrun_log_folder_gives_the_ranks(ddprepro, tmp_path):
@@ -113,7 +111,7 @@ def test_several_files_are_one_log(ddprepro, tmp_path):
     (tmp_path / "job.out").touch()
     (tmp_path / "job.err.gz").write_bytes(gzip.compress(LOG.encode()))
     result = ddprepro("diagnose", "job.out", "job.err.gz", cwd=tmp_path)
-    assert (result.returncode, "in job.err.gz" in result.stdout) == (0, True)
+    assert (result.returncode, "job.err.gz, line 4" in result.stdout) == (0, True)
 
 
 @pytest.mark.parametrize(
@@ -197,9 +195,10 @@ def test_user_cases_are_matched_together_with_the_catalog(ddprepro, user_cases):
 
 
 def test_user_hang_case_is_a_candidate_for_a_timeout(ddprepro, user_cases):
-    result = ddprepro("diagnose", "--cases-dir", user_cases(), input="Timed out waiting 5000ms for recv operation")
-    assert "stale_index (possible)" in result.stdout
-    assert "wait in all_gather" in result.stdout
+    folder, log = user_cases(), "Timed out waiting 5000ms for recv operation"
+    assert "stale_index" in ddprepro("diagnose", "--cases-dir", folder, input=log).stdout
+    matches = json.loads(ddprepro("diagnose", "--cases-dir", folder, "--json", "-", input=log).stdout)["matches"]
+    assert "wait in all_gather" in next(match["tell_apart"] for match in matches if match["case"] == "stale_index")
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,9 @@ SIGNATURES = [case.record.signature for case in CASES if case.record.signature]
 FAILURES = [log for signature in SIGNATURES for log in signature.must_match]
 EXAMPLE_LOGS = FAILURES + [log for signature in SIGNATURES for log in signature.must_not_match]
 # Logs with numbered source lines are left out. Only the layout shows that such a line is not a printed message.
-MANGLEABLE_LOGS = [log for log in EXAMPLE_LOGS if "-->" not in log and "KeyboardInterrupt" not in log]
+# So are warnings, which name a case only if they are pasted alone or the job has failed.
+ERROR_LOGS = [log for log in EXAMPLE_LOGS if not log.startswith("[W")]
+MANGLEABLE_LOGS = [log for log in ERROR_LOGS if "-->" not in log and "KeyboardInterrupt" not in log]
 FILLERS = [f"{mangle.NOISE[0]}\n", f"{mangle.NOISE[0]} ", "."]
 each_mangling = pytest.mark.parametrize("mangling", list(chain(*mangle.STAGES)), ids=lambda m: m.__name__)
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=300)
@@ -73,11 +75,11 @@ def test_padding_between_two_prefixes_is_not_a_line_from_another_writer():
 
 
 @settings(seeded, max_examples=25)
-@given(st.sampled_from(EXAMPLE_LOGS), st.integers(-400, 100), st.sampled_from(FILLERS))
+@given(st.sampled_from(ERROR_LOGS), st.integers(-400, 100), st.sampled_from(FILLERS))
 def test_a_failure_on_the_edge_of_a_block_keeps_its_answer(log, shift, filler):
     before = (filler * BLOCK_CHARS)[: 2 * BLOCK_CHARS + shift]
-    # A few lines follow in both logs, because training steps after a message can lower its confidence.
-    assert answer_to(f"{before}\n{log}\n{before}") == answer_to(f"{log}\n{filler * 8}")
+    after = before.replace("\n", " ")  # many more lines would show that the job survived the error
+    assert answer_to(f"{before}\n{log}\n{after}") == answer_to(f"{filler}\n{log}\n{after[:80]}")
 
 
 @pytest.mark.parametrize("encode", mangle.ENCODINGS.values(), ids=list(mangle.ENCODINGS))

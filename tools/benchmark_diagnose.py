@@ -17,6 +17,7 @@ MAX_LARGE_LOG_SECONDS = 60
 MAX_MEMORY_MEGABYTES = 200
 SHORT_LOG_RUNS = 9
 EXPECTED_CASE = "unused_parameters"
+LAUNCH = "Setting OMP_NUM_THREADS environment variable for each process to be 1 in default "
 FAILURE = (
     '[rank1]: Traceback (most recent call last):\n[rank1]:   File "train.py", line 31, in main\n'
     "[rank1]:     outputs = model(inputs)\n"
@@ -49,12 +50,11 @@ def other_failures() -> str:
 
 
 def log_with_failure(filler: str, failure: str, size: int) -> Iterator[bytes]:
-    """Yield a log of about `size` bytes that repeats the filler, and has the failure in the middle."""
+    """Yield a log that repeats the filler for about `size` bytes. Its last launch then ends with the failure."""
     block = filler.encode()
-    for prefix in (b"", failure.encode()):
-        yield prefix
-        for written in range(0, size // 2, len(block)):
-            yield block[: size // 2 - written]
+    for _ in range(0, size, len(block)):
+        yield block
+    yield f"{LAUNCH}{failure}".encode()
 
 
 def measure(log: Iterable[bytes]) -> Measurement:
@@ -67,7 +67,7 @@ def measure(log: Iterable[bytes]) -> Measurement:
         output = process.stdout.read().decode()
         _, _, usage = os.wait4(process.pid, 0)
     peak_bytes = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    found_failure = f"{EXPECTED_CASE} (certain)" in output
+    found_failure = output.startswith(f"{EXPECTED_CASE} (certain)")
     return Measurement(
         time.perf_counter() - started, usage.ru_utime + usage.ru_stime, peak_bytes / MEGABYTE, found_failure
     )
@@ -96,9 +96,13 @@ def main(arguments: Sequence[str] = ()) -> int:
     typical = next(run for run in runs if run.seconds == median)
     passed = [print_result(f"short log, median of {SHORT_LOG_RUNS}", typical, MAX_SHORT_LOG_SECONDS)]
     shapes = {
-        "training log": (training_lines(), FAILURE),
+        "training log": (training_lines(), "\n" + FAILURE),
         "one line": (training_lines().replace("\n", " "), FAILURE.replace("\n", " ")),
         "nothing but errors": (other_failures(), "\n" + FAILURE),
+        "failed launches": (
+            f"{LAUNCH}\n{training_lines()[:20_000]}\n{FAILURE}".replace("Expected", "No"),
+            "\n" + FAILURE,
+        ),
     }
     for name, (filler, failure) in shapes.items():
         for megabytes in (largest // 10, largest):

@@ -7,11 +7,12 @@ from dataclasses import replace
 from ddprepro.catalog.known_error import KnownError
 from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature_phrase_matching import letters_only
+from ddprepro.diagnose.error_order import first_of, may_precede
 from ddprepro.diagnose.events import ErrorEvent, Severity
 from ddprepro.diagnose.matching.match_groups import group_matches
 from ddprepro.diagnose.model import Diagnosis, Note, Occurrence
 from ddprepro.diagnose.reading.dump_detection import WHERE_DUMPS_ARE
-from ddprepro.diagnose.root_cause import RootCause, first_of, may_precede
+from ddprepro.diagnose.root_cause import RootCause
 from ddprepro.diagnose.timeline.launches import Launch
 from ddprepro.text import one_line
 

@@ -1,12 +1,20 @@
 """Working back from the end of a launch to the first failure that led there."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ddprepro.catalog.case import Case
 from ddprepro.catalog.known_error import KnownError
 from ddprepro.catalog.selection import CatalogItem
 from ddprepro.catalog.signature import uncertainty
+from ddprepro.diagnose.error_order import (
+    first_of,
+    may_precede,
+    precedes,
+    without_damaged_copies,
+    without_errors_after_stop,
+    without_handled_errors,
+)
 from ddprepro.diagnose.events import ErrorEvent, Severity
 from ddprepro.diagnose.fatal_signals import ProcessExits
 from ddprepro.diagnose.matching.match_groups import MatchGroup, group_matches
@@ -17,18 +25,17 @@ from ddprepro.diagnose.timeline.launches import Launch
 _TRANSPORT_FAILS = 1  # the number of this cause on the page of first_collective_timeout
 
 
-def may_precede(first: Occurrence, second: Occurrence) -> bool:
-    """Return True if `first` may have happened before `second`. The order of lines in different files is unknown."""
-    is_other_file = first.quote.source_index != second.quote.source_index
-    return first.error_id != second.error_id and (is_other_file or first.quote < second.quote)
-
-
-def _precedes(first: ErrorEvent, second: ErrorEvent) -> bool:
-    return first.where.error_id[0] == second.where.error_id[0] and may_precede(first.where, second.where)
-
-
 def _precedence(item: CatalogItem | None) -> int:
     return item.record.precedence if isinstance(item, KnownError) else 0
+
+
+def _details(item: CatalogItem | None) -> str | None:
+    return item.record.signature.details if item and item.record.signature else None
+
+
+def _primary_order(group: MatchGroup) -> tuple[bool, tuple[int, int]]:
+    """Return a key for the order of the log, in which a doubtful message without a traceback comes last."""
+    return group.severity != Severity.FATAL and group.confidence != "certain", group.best.error_id
 
 
 def _replaces(specific: MatchGroup, general: MatchGroup) -> bool:
@@ -36,25 +43,6 @@ def _replaces(specific: MatchGroup, general: MatchGroup) -> bool:
     signature = specific.item.record.signature
     is_same_error = specific is not general and specific.best.error_id == general.best.error_id
     return bool(signature and is_same_error and general.item.id in signature.replaces)
-
-
-def _is_damaged_copy(unknown: ErrorEvent, matches: Iterable[ErrorEvent]) -> bool:
-    """Return True if an error is another rank's copy of a matched one, whose message was mixed with other output."""
-    name = unknown.where.error_text.partition(":")[0].strip()
-    return any(
-        match.where.location == unknown.where.location
-        and (unknown.where.rank is None or match.where.rank is None)
-        and match.where.error_text.partition(":")[0].strip() in name
-        for match in matches
-        if match.severity == unknown.severity
-    )
-
-
-def first_of(errors: Iterable[ErrorEvent]) -> ErrorEvent | None:
-    """Return the first of the most severe errors. Among copies of that error, prefer one that has a location."""
-    ordered = sorted(errors, key=lambda error: (error.severity, error.where.quote))
-    copies = [error for error in ordered if error.where.quote.text == ordered[0].where.quote.text]
-    return min(copies, key=lambda error: not error.where.location, default=None)
 
 
 class RootCause:
@@ -77,11 +65,12 @@ class RootCause:
         self.watchdogs = WatchdogReports(launch.watchdog_lines)
         self.watchdog_facts = self.watchdogs.facts(has_every_line)
         self.interrupt = next((error for error in launch.errors if error.kind == "interrupt"), None)
-        self.handled: ErrorEvent | None = None
-        errors = self._without_handled_errors(self._without_errors_after_stop(launch.errors))
+        errors, self.handled = without_handled_errors(without_damaged_copies(without_errors_after_stop(launch.errors)))
         self.timeout = next((error for error in self.symptoms("timeout") if error in errors), None)
         if launch.ending != "failed" and not launch.is_excerpt:
             errors = [error for error in errors if error.kind != "cause"]
+        if launch.has_trained:
+            errors = [error for error in errors if _details(error.item) != "first_collective"]
         self.unknown_errors = [error for error in errors if error.kind == "unknown"]
         self.unknown = first_of(self.unknown_errors)
         groups = group_matches(map(self._mark_if_later, [*errors, *self.exits.signal_matches(catalog)]))
@@ -103,39 +92,13 @@ class RootCause:
                 first.setdefault(error.item.id, error)
         return sorted(first.values(), key=lambda error: -_precedence(error.item))
 
-    def _without_errors_after_stop(self, errors: list[ErrorEvent]) -> list[ErrorEvent]:
-        """Leave out the errors that the processes raised after a person or a scheduler had stopped the job."""
-        stop = next((error for error in errors if error.is_outside_stop), None)
-        return [
-            error for error in errors if error.severity == Severity.REPORTED or not (stop and _precedes(stop, error))
-        ]
-
-    def _without_handled_errors(self, errors: list[ErrorEvent]) -> list[ErrorEvent]:
-        """Leave out the errors that did not end a process, if there is an independent error that did."""
-        matches = [error for error in errors if error.kind == "cause"]
-        errors = [error for error in errors if error.kind != "unknown" or not _is_damaged_copy(error, matches)]
-        fatal = [error for error in errors if error.is_independent and error.severity == Severity.FATAL]
-        if not fatal:
-            return errors
-        fatal_ids = {error.item.id for error in fatal if error.item}
-        kept: list[ErrorEvent] = []
-        handled: list[ErrorEvent] = []
-        for error in errors:
-            is_copy = error.item and error.item.id in fatal_ids
-            is_handled = error.severity in (Severity.CAUGHT, Severity.WARNING) and error.kind in ("cause", "unknown")
-            (handled if is_handled and not is_copy else kept).append(error)
-        texts = {error.where.quote.text for error in fatal}
-        earlier = [error for error in handled if error.severity == Severity.CAUGHT and _precedes(error, fatal[0])]
-        self.handled = first_of(error for error in earlier if error.where.quote.text not in texts)
-        return kept
-
     def _mark_if_later(self, error: ErrorEvent) -> ErrorEvent:
         """Return a match as one that may follow from another failure, if an unknown error ended a process before it.
 
         A scheduler reports a lack of memory only when the job has ended, so the place of a report means nothing.
         """
         unknown = self.unknown
-        is_later = unknown and unknown.severity == Severity.FATAL and _precedes(unknown, error)
+        is_later = unknown and unknown.severity == Severity.FATAL and precedes(unknown, error)
         return replace(error, may_follow=True) if is_later and error.severity != Severity.REPORTED else error
 
     def _follows_unknown_error(self, where: Occurrence) -> bool:
@@ -150,7 +113,7 @@ class RootCause:
         if not (details and watchdogs.first_timeout and self.is_hang):
             return
         for item in catalog:
-            if item.record.signature and item.record.signature.details == details:
+            if _details(item) == details:
                 event = ErrorEvent(watchdogs.first_timeout, Severity.FATAL, item, "likely", may_follow=is_at_start)
                 earlier = groups[item.id].events if item.id in groups else []
                 groups[item.id] = MatchGroup(item, [*earlier, event], list(self.watchdog_facts))
@@ -183,13 +146,7 @@ class RootCause:
             highest = {group.best.error_id: group.confidence for group in reversed(primary)}
             causes = [group for group in primary if group.confidence == highest[group.best.error_id]]
             causes = [group for group in causes if not any(_replaces(other, group) for other in causes)]
-            causes.sort(
-                key=lambda group: (
-                    group.severity != Severity.FATAL and group.confidence != "certain",
-                    group.best.error_id,
-                )
-            )
-            return causes, [group for group in confident if group.may_follow]
+            return sorted(causes, key=_primary_order), [group for group in confident if group.may_follow]
         unknown = self.unknown if self.unknown and self.unknown.severity <= Severity.PRINTED else None
         failures = [error.where for error in (unknown, self.timeout, self.interrupt) if error]
         failures += [group.best for group in groups if group.best.location and not group.may_follow]

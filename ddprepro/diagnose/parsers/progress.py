@@ -3,6 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import groupby
+from operator import itemgetter
 
 from ddprepro.catalog.signature_phrase_matching import letters_only
 from ddprepro.diagnose.model import Quote
@@ -33,20 +35,21 @@ _LAST_LINES = 3
 def find_steps(window: LogWindow) -> Iterator[int]:
     """Yield the offset of each line that reports a new step.
 
-    Such a line is a progress bar, or differs from another line only in its numbers. A copy of a line does not count,
-    and neither does a bar that is drawn again at the same step.
+    Such a line is a progress bar, or differs from another line only in its numbers. A line that repeats the previous
+    one of its form does not count, and neither does a bar that is drawn again at the same step.
     """
-    by_shape: dict[bytes, dict[str, int]] = defaultdict(dict)
+    by_shape: dict[bytes, list[tuple[int, str]]] = defaultdict(list)
     for line in [] if window.is_reversed else window.lines:
         text = line.text[:_MAX_LINE_CHARS]
         if bar := _PROGRESS_BAR.search(text):
             if not _PREPARATION.search(text):
-                by_shape[b""].setdefault(bar[1], line.offset)
+                by_shape[b""].append((line.offset, bar[1]))
         elif _STEP.search(text) and not _NOT_A_STEP.search(text):
-            by_shape[letters_only(text)[:_SHAPE_LETTERS]].setdefault(text, line.offset)
-    for shape, offsets in by_shape.items():
+            by_shape[letters_only(text)[:_SHAPE_LETTERS]].append((line.offset, text))
+    for shape, lines in by_shape.items():
+        offsets = [next(copies)[0] for _, copies in groupby(sorted(lines), key=itemgetter(1))]
         if not shape or len(offsets) > 1:
-            yield from (window.raw.offset + offset for offset in offsets.values())
+            yield from (window.raw.offset + offset for offset in offsets)
 
 
 def find_finish_lines(window: LogWindow, has_steps: bool) -> Iterator[Quote]:

@@ -31,7 +31,7 @@ class Progress:
         self._steps = steps
         self._errors = errors
         self._finish = finish
-        self._final_lines = {error.where.quote.line for error in errors if error.ends_launch}
+        self._steps_after_reports = {self._steps_after(error.offset) for error in errors if error.ends_launch}
         at_end = [error for error in errors if error.severity <= Severity.FATAL and self._is_at_end(error)]
         self._has_failed = bool(at_end)
         self._failure_line = min((error.where.quote.line for error in at_end), default=last_line)
@@ -50,11 +50,15 @@ class Progress:
         return self._steps_after(error.offset) - self._steps_after(self._last_new_failure) >= _MIN_LATER_STEPS
 
     def _continued_after_fatal(self, error: ErrorEvent) -> bool:
-        """Return True if the job trained for longer than buffered output can explain. It had lost only a helper."""
-        if error.where.quote.line in self._final_lines or self._is_at_end(error):
+        """Return True if the job trained for longer than buffered output can explain. It had lost only a helper.
+
+        A job never continues after an error that is next to the report that its launch is over.
+        """
+        later_steps = self._steps_after(error.offset)
+        if self._is_at_end(error) or self._steps_after_reports & {later_steps, later_steps - 1}:
             return False
         is_beyond_buffer = self._steps[-1] - error.offset > _MAX_BUFFERED_CHARS
-        is_still_training = self._steps_after(error.offset) > _MAX_BUFFERED_STEPS and not self._has_failed
+        is_still_training = later_steps > _MAX_BUFFERED_STEPS and not self._has_failed
         return is_beyond_buffer or is_still_training or self.reached_another_ending(error)
 
     def _continued_after(self, error: ErrorEvent) -> bool:

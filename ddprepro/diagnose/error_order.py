@@ -1,0 +1,76 @@
+"""Ordering the errors at the end of a launch, and leaving out those that cannot be its first failure."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ddprepro.diagnose.events import ErrorEvent, Severity
+from ddprepro.diagnose.model import Occurrence
+
+
+def may_precede(first: Occurrence, second: Occurrence) -> bool:
+    """Return True if `first` may have happened before `second`. The order of lines in different files is unknown."""
+    is_other_file = first.quote.source_index != second.quote.source_index
+    return first.error_id != second.error_id and (is_other_file or first.quote < second.quote)
+
+
+def precedes(first: ErrorEvent, second: ErrorEvent) -> bool:
+    """Return True if both errors are in one file, and `first` comes before `second`."""
+    return first.where.error_id[0] == second.where.error_id[0] and may_precede(first.where, second.where)
+
+
+def first_of(errors: Iterable[ErrorEvent]) -> ErrorEvent | None:
+    """Return the first of the most severe errors. Among copies of that error, prefer one that has a location."""
+    ordered = sorted(errors, key=lambda error: (error.severity, error.where.quote))
+    copies = [error for error in ordered if error.where.quote.text == ordered[0].where.quote.text]
+    return min(copies, key=lambda error: not error.where.location, default=None)
+
+
+def without_errors_after_stop(errors: list[ErrorEvent]) -> list[ErrorEvent]:
+    """Leave out the errors that the processes raised after a person or a scheduler had stopped the job."""
+    stop = next((error for error in errors if error.is_outside_stop), None)
+    return [error for error in errors if error.severity == Severity.REPORTED or not (stop and precedes(stop, error))]
+
+
+def without_damaged_copies(errors: list[ErrorEvent]) -> list[ErrorEvent]:
+    """Leave out each unknown error that has the type and the place of a matched one.
+
+    Ranks that have no label may write into each other's lines, so that only some copies of a message can be matched.
+    """
+    matched_types = defaultdict(set)
+    for error in errors:
+        if error.kind == "cause":
+            matched_types[error.where.location, error.severity].add(_exception_type(error))
+
+    def is_copy(error: ErrorEvent) -> bool:
+        names = matched_types[error.where.location, error.severity]
+        return (
+            error.kind == "unknown"
+            and error.where.rank is None
+            and any(name in _exception_type(error) for name in names)
+        )
+
+    return [error for error in errors if not is_copy(error)]
+
+
+def _exception_type(error: ErrorEvent) -> str:
+    return error.where.error_text.partition(":")[0].strip()
+
+
+def without_handled_errors(errors: list[ErrorEvent]) -> tuple[list[ErrorEvent], ErrorEvent | None]:
+    """Leave out the errors that did not end a process, if there is an independent error that did.
+
+    Also return the first of them that has a traceback and comes before that error, because it may be related.
+    """
+    fatal = [error for error in errors if error.is_independent and error.severity == Severity.FATAL]
+    if not fatal:
+        return errors, None
+    fatal_ids = {error.item.id for error in fatal if error.item}
+    kept: list[ErrorEvent] = []
+    handled: list[ErrorEvent] = []
+    for error in errors:
+        is_copy = error.item and error.item.id in fatal_ids
+        is_handled = error.severity in (Severity.CAUGHT, Severity.WARNING) and error.kind in ("cause", "unknown")
+        (handled if is_handled and not is_copy else kept).append(error)
+    texts = {error.where.quote.text for error in fatal}
+    earlier = [error for error in handled if error.severity == Severity.CAUGHT and precedes(error, fatal[0])]
+    return kept, first_of(error for error in earlier if error.where.quote.text not in texts)
