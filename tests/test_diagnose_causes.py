@@ -35,16 +35,14 @@ def test_a_numbered_cause_or_fix_does_not_refer_to_the_others(item):
     assert [entry for entry in entries if reference.search(entry)] == []
 
 
-@pytest.mark.parametrize(
-    "call", ["dist.all_reduce(total)", "dist.broadcast(flags, 0)", "dist.barrier()", "dist.all_gather_object(parts, x)"]
-)
-def test_a_size_mismatch_is_not_called_an_all_gather_without_evidence(call):
-    assert answer(GLOO_SIZE_CHECK + raised(call, PEER_GONE)) == [("collective_desync", "likely", [1, 2])]
-
-
-def test_a_size_mismatch_is_an_all_gather_if_another_rank_waits_in_one():
-    log = GLOO_SIZE_CHECK + raised("dist.all_gather(parts, scores)", PEER_GONE)
-    assert answer(log) == [("collective_mismatch", "likely", [])]
+@pytest.mark.parametrize("call", ["dist.all_reduce(total)", "dist.broadcast(flags, 0)", "dist.barrier()"])
+def test_a_size_mismatch_on_gloo_is_not_called_an_all_gather(call):
+    """The message names no collective, and the other rank may already be in a later one."""
+    log = GLOO_SIZE_CHECK + raised(call, PEER_GONE)
+    assert answer(log) == [("collective_mismatch", "likely", []), ("collective_desync", "likely", [1, 2])]
+    case = api.diagnose(text=log).matches[0].case
+    printed = [case.record.title, case.section("Cause").split("\n\n")[0], case.fix().split("\n\n")[0]]
+    assert "gather" not in " ".join(printed)
 
 
 def test_the_assertion_of_the_nan_check_is_not_called_an_index_out_of_range():
