@@ -66,7 +66,7 @@ def test_json_alone_goes_to_standard_output(ddprepro):
 def test_no_match_exits_1(ddprepro):
     result = ddprepro("diagnose", input="KeyError: 'labels'\n")
     assert result.returncode == 1
-    assert "not in the catalog" in result.stdout.splitlines()[0] and "line 1: KeyError" in result.stdout
+    assert "does not recognise" in result.stdout.splitlines()[0] and "line 1: KeyError" in result.stdout
 
 
 def test_a_timeout_gives_the_next_step_and_names_the_candidates(ddprepro):

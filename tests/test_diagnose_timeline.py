@@ -354,6 +354,6 @@ def test_real_launches_that_are_appended_to_one_file(ddprepro, tmp_path):
     assert (*verdict, note["rank"], "shard is missing" in note["evidence"][0]["text"]) == (1, "failed", [], 1, True)
     *verdict, note = launch("hang")
     assert (*verdict, note["kind"]) == (2, "failed", [], "interrupted")
-    assert any("Rank 1 was at" in fact and "job.py:20" in fact for fact in note["facts"])
+    assert any("Rank 1 was running" in fact and "job.py:20" in fact for fact in note["facts"])
     *verdict, note = launch("finish")
     assert (*verdict, note["kind"]) == (3, "finished", [], "survived_error")

@@ -57,11 +57,12 @@ def _exception_type(error: ErrorEvent) -> str:
 
 
 def without_handled_errors(errors: list[ErrorEvent]) -> tuple[list[ErrorEvent], ErrorEvent | None]:
-    """Leave out the errors that did not end a process, if there is an independent error that did.
+    """Leave out the errors that did not end a process, if there is an independent error or a signal that did.
 
     Also return the first of them that has a traceback and comes before that error, because it may be related.
     """
-    fatal = [error for error in errors if error.is_independent and error.severity == Severity.FATAL]
+    fatal = [error for error in errors if error.is_new_failure and error.kind != "interrupt"]
+    fatal = [error for error in fatal if error.exit or error.severity == Severity.FATAL]
     if not fatal:
         return errors, None
     fatal_ids = {error.item.id for error in fatal if error.item}

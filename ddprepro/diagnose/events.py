@@ -32,6 +32,7 @@ class ErrorEvent:
     confidence: Confidence = "certain"
     may_follow: bool = False  # True if another failure could have caused this one
     exit: ProcessExit | None = None
+    line_before: Quote | None = None  # for a secondary error, unless that line reports a step
 
     @property
     def offset(self) -> int:
@@ -50,6 +51,14 @@ class ErrorEvent:
     def is_independent(self) -> bool:
         """Return True unless the error is of a type that another failure can cause."""
         return self.kind in ("cause", "unknown") and not self.may_follow
+
+    @property
+    def is_new_failure(self) -> bool:
+        """Return True if the error ends a process, and an earlier error of the same launch would not explain it."""
+        if self.exit:
+            is_first = self.exit.failed_first or self.exit.label == "a process"
+            return is_first and self.exit.signal in ("SIGKILL", "SIGSEGV", "SIGBUS", "SIGINT")
+        return self.is_independent and self.severity <= Severity.FATAL
 
     @property
     def ends_launch(self) -> bool:
@@ -96,6 +105,7 @@ class FileEvents:
         steps: The offsets of the lines that report training steps.
         first_line_repeats: The offset and the number of each line that repeats the file's first line.
         truncation: The last line, if the file ends inside a traceback.
+        last_frame_offset: The place of that traceback's last frame.
         guesses: The causes that the last frame of that traceback suggests.
     """
 
@@ -108,5 +118,6 @@ class FileEvents:
     nccl_warnings: list[NcclWarning] = field(default_factory=list)
     watchdog_lines: list[WatchdogLine] = field(default_factory=list)
     truncation: Occurrence | None = None
+    last_frame_offset: int = 0
     guesses: list[ErrorEvent] = field(default_factory=list)
     last_line: int = 0

@@ -51,8 +51,10 @@ class ProcessExits:
 
     @property
     def first_report(self) -> Occurrence | None:
-        """Return the first report of a signal, or else the first report of any exit."""
-        reports = sorted(self._places, key=lambda report: report.signal not in self._by_signal)
+        """Return the first report of a signal, or else that of the process that failed first."""
+        reports = sorted(
+            self._places, key=lambda report: (report.signal not in self._by_signal, not report.failed_first)
+        )
         return self._places[reports[0]] if reports else None
 
     @property

@@ -20,6 +20,9 @@ _MAX_EARLIER_LAUNCHES = 5
 _MAX_INTERRUPTED_PLACES = 4
 _FUNCTION = re.compile(r'distributed_c10d\.py", line \d+, in (\w+)')
 _SKIPPED_TEXT = "Some messages repeat throughout the log. ddprepro read and counted only their first and last copies."
+_NO_STEP_TEXT = (
+    "This log shows no training step. If the job had not begun to train, see: ddprepro explain first_collective_timeout"
+)
 _INTERRUPT_TEXT = (
     "The job was stopped with Ctrl-C (SIGINT), and the log shows no failure before that. If the job was hanging, "
     "`ddprepro check -- COMMAND` can find the cause of the hang."
@@ -46,7 +49,9 @@ class _LaunchNotes:
     def notes(self) -> list[Note]:
         found, unknown = self._found, self._found.unknown
         if found.is_hang and found.timeout:
-            notes = [_advice(found.timeout, self._launch, found.watchdog_facts), *self._beside(found.timeout.where)]
+            is_early = self._launch.launcher and not self._launch.has_trained
+            facts = found.watchdog_facts or ([_NO_STEP_TEXT] if is_early else [])
+            notes = [_advice(found.timeout, self._launch, facts), *self._beside(found.timeout.where)]
         elif found.causes:
             notes = list(self._beside(found.causes[0].best))
         elif unknown and unknown.severity <= Severity.PRINTED:
@@ -67,23 +72,22 @@ class _LaunchNotes:
         if not (error := self._found.unknown) or error.severity > Severity.PRINTED:
             return
         if may_precede(error.where, cause):
-            text = "This other error is not in the catalog. It may have happened first, and be the root cause."
+            text = "ddprepro does not recognise this other error. It may have happened first, and be the root cause."
             yield _note("unknown_error", text, error.where)
         elif error.severity == Severity.FATAL and error.where.error_id != cause.error_id:
-            yield _note("unknown_error", "The log also has this later error, which is not in the catalog.", error.where)
+            yield _note(
+                "unknown_error", "The log also has this later error, which ddprepro does not recognise.", error.where
+            )
 
     def _first_error(self, error: ErrorEvent) -> Note:
-        text = "The job failed with this error, which is not in the catalog."
+        text = "This error ended the job. ddprepro does not recognise it."
         if error.severity != Severity.FATAL:
-            subject = "The job failed" if self._found.exits.first_report else "The log ends"
-            text = f"{subject} after this error, which is not in the catalog."
+            text = "This error probably ended the job. ddprepro does not recognise it."
         if self._found.timeout:
             text += " The other ranks then timed out, while they waited for the rank that failed."
         if later := [group.item.id for group in self._found.secondary]:
-            text += f" Later errors match {', '.join(later)}, but they may be results of this one."
-        return _note(
-            "unknown_error", text, error.where, [*self._origin(error.where), *self._found.exits.facts.values()]
-        )
+            text += f" Later errors, which probably follow from it, match: {', '.join(later)}."
+        return _note("unknown_error", text, error.where, self._origin(error.where))
 
     def _last_error(self, first: ErrorEvent) -> Iterator[Note]:
         """Yield a note about the error of the rank that the launcher names, if that is another error."""
@@ -97,9 +101,7 @@ class _LaunchNotes:
     def _origin(self, error: Occurrence) -> list[str]:
         """Return sentences that say which package raised an error, and on which rank if its line does not say."""
         facts = [f"The error was raised in {error.package_frame}."] if error.package_frame else []
-        if (failed := self._found.exits.first_failed_rank) and error.rank is None:
-            facts.append(f"The launcher reports that {failed.label.format(failed.rank)} failed.")
-        return facts
+        return facts + (self._exit_facts() if error.rank is None else list(self._found.exits.facts.values()))
 
     def _interrupted_places(self) -> list[str]:
         """Return a sentence for each line of the user's code at which a process was interrupted."""
@@ -109,7 +111,7 @@ class _LaunchNotes:
                 calls = [name for name in _FUNCTION.findall(where.frames_text) if name != "wrapper"]
                 subject = "A process" if where.rank is None else f"Rank {where.rank}"
                 call = f", waiting in {calls[0]}" if calls else ""
-                places.setdefault(where.location, f"{subject} was at {where.location}{call}.")
+                places.setdefault(where.location, f"{subject} was running {where.location}{call}.")
         return list(places.values())[:_MAX_INTERRUPTED_PLACES]
 
     def _secondary_errors(self, notes: list[Note]) -> list[Note]:
@@ -127,35 +129,50 @@ class _LaunchNotes:
 
     def _without_cause(self) -> Iterator[Note]:
         """Yield the notes for a launch in which nothing matched, and no exception is the first failure."""
+        launch = self._launch
+        if launch.ending != "finished":
+            notes = [*self._best_hint()]
+            yield from notes + self._secondary_errors(notes)
+        yield from self._survived_errors()
+
+    def _best_hint(self) -> Iterator[Note]:
+        """Yield the line that says most about the end of the launch, with advice on where to find the cause."""
         found, launch = self._found, self._launch
-        if launch.truncation:
+        symptoms = found.symptoms("wrapper") + found.symptoms("after_effect")
+        report = found.exits.first_report
+        failure = next((error for error in launch.errors if error.severity <= Severity.FATAL), None)
+        lines = [error for error in found.unknown_errors if not failure or may_precede(error.where, failure.where)]
+        warning = next((error for error in launch.errors if error.kind == "cause"), None)
+        if launch.truncation and not found.symptoms("wrapper"):
             text = "The traceback stops before the line that names the error. Run diagnose on the whole traceback."
             yield _note("cut_traceback", text, launch.truncation)
-        symptoms = found.symptoms("wrapper") + found.symptoms("after_effect")
-        symptoms = [] if launch.ending == "finished" else symptoms
-        last_line = max(found.unknown_errors, key=lambda error: (-error.severity, error.where.quote), default=None)
-        if last_line and launch.ending != "finished" and not launch.truncation:
-            text = "The last error message in the log is not in the catalog."
-            if last_line.severity == Severity.WARNING:
+        elif line := max(lines, key=lambda error: (-error.severity, error.where.quote), default=None):
+            text = "This is the last error message in the log. ddprepro does not recognise it."
+            if line.severity == Severity.WARNING:
                 text = "Python ignored this error, or it was logged as a warning. It may not have ended the job."
-            yield _note("unknown_error", text, last_line.where, self._origin(last_line.where))
-        warning = next((error for error in launch.errors if error.kind == "cause"), None)
-        if warning and warning.item and launch.ending == "unknown":
+            yield _note("unknown_error", text, line.where, self._origin(line.where))
+            if not (line.severity == Severity.WARNING and symptoms):
+                return
+        if symptoms:
+            is_summary = symptoms[0].severity == Severity.REPORTED and report
+            note = _advice(replace(symptoms[0], where=report) if is_summary and report else symptoms[0], launch)
+            yield replace(note, facts=self._exit_facts())
+            if failure and failure.line_before and not lines:
+                text = "This is the last line before the failure. If a rank called sys.exit, it may give the reason."
+                yield Note("last_output", text, failure.line_before)
+        elif report:
+            yield _note("ending", "A process failed, but the log does not show why.", report, self._exit_facts())
+        elif warning and warning.item:
             text = f"This warning may be harmless. If the job hangs after it, see: ddprepro explain {warning.item.id}"
             yield _note("warning", text, warning.where)
-        if symptoms:
-            first = _advice(symptoms[0], launch, list(found.exits.facts.values()))
-            yield from [first, *self._secondary_errors([first])]
-        elif report := found.exits.first_report:
-            text = "A process failed, but the log does not show why."
-            yield _note("ending", text, report, list(found.exits.facts.values()))
-        elif launch.nccl_warnings and not (launch.has_trained or launch.finish):
-            yield Note(
-                "unknown_error",
-                "NCCL printed this warning, which is not in the catalog.",
-                min(launch.nccl_warnings).quote,
-            )
-        yield from self._survived_errors()
+        elif launch.nccl_warnings and not launch.has_trained:
+            text = "NCCL printed this warning, which ddprepro does not recognise."
+            yield Note("unknown_error", text, min(launch.nccl_warnings).quote)
+
+    def _exit_facts(self) -> list[str]:
+        failed = self._found.exits.first_failed_rank
+        named = [f"The launcher reports that {failed.label.format(failed.rank)} failed."] if failed else []
+        return [*self._found.exits.facts.values(), *named]
 
     def _survived_errors(self) -> Iterator[Note]:
         errors = [error for error in self._launch.survived if error.kind in ("cause", "unknown")]
@@ -163,7 +180,7 @@ class _LaunchNotes:
         if last := max(errors, key=lambda error: (error.where.error_id, error.item is not None), default=None):
             count = len({error.where.error_id for error in errors})
             verb = "continued, or was launched again," if last.severity <= Severity.FATAL else "continued"
-            what = "this error" if count == 1 else f"{count} errors, of which this is the last"
+            what = "the error below" if count == 1 else f"{count} errors. The last one is below"
             match = f" It matches {last.item.id}." if last.item and last.confidence != "possible" else ""
             yield _note("survived_error", f"The job {verb} after {what}.{match}", last.where)
 
@@ -179,11 +196,11 @@ def _summary(launch: Launch, catalog: Sequence[CatalogItem]) -> str:
     found = RootCause(launch, catalog, has_every_line=False)
     if found.causes and not found.is_hang:
         cause = found.causes[0]
-        return f"failed at line {cause.best.quote.line}: {cause.item.id} ({cause.confidence})"
+        return f"failed with {cause.item.id} ({cause.confidence}), on line {cause.best.quote.line} of the log."
     note = _LaunchNotes(found).notes()[0]
     if note.kind == "interrupted":
         return "was stopped with Ctrl-C."
-    return f"failed at line {note.quote.line}: {one_line(note.quote.text, 60)}" if note.quote else "failed."
+    return f"failed, on line {note.quote.line} of the log: {one_line(note.quote.text, 60)}" if note.quote else "failed."
 
 
 def _earlier_launches(launches: list[Launch], catalog: Sequence[CatalogItem]) -> Iterator[Note]:

@@ -20,8 +20,9 @@ _NO_FAILURE = {
     "unknown": "The log shows no failure, and does not show that the job finished.",
 }
 _NEXT_STEP = {
-    "finished": "If its result is wrong, run it with: ddprepro check -- COMMAND",
-    "unknown": "If standard error went to another file, diagnose that too. If the job hangs, run: ddprepro attach PID",
+    "finished": "If the job's result is wrong, run: ddprepro check -- COMMAND",
+    "unknown": "If the job wrote its errors to another file, diagnose that file too.\n"
+    "If the job hangs, run this with the process id of its launcher: ddprepro attach PID",
 }
 _REMARKS = ("survived_error", "launches", "earlier_launch", "skipped_repeats", "unreadable")
 
@@ -58,7 +59,7 @@ def _lines_and_quotes(diagnosis: Diagnosis) -> Iterator[Styled | Quote]:
             yield "More: ddprepro explain CAUSE", ""
     elif diagnosis.ending in _NO_FAILURE and not diagnosis.findings:
         yield "The log does not show how the job ended." if answer else _NO_FAILURE[diagnosis.ending], "bold"
-        yield _wrap(_NEXT_STEP[diagnosis.ending]), ""
+        yield from ((_wrap(sentence), "") for sentence in _NEXT_STEP[diagnosis.ending].splitlines())
     if secondary := [note.quote for note in diagnosis.notes if note.kind == "after_effect" and note.quote]:
         yield _wrap(f"Secondary errors, which are results of the failure: {_places(secondary, diagnosis)}"), "dim"
     for note in notes:
@@ -139,7 +140,7 @@ def _location_lines(ranks: list[int], location: str | None, copies: int = 1) -> 
     if ranks:
         parts.append(format_ranks(ranks))
     elif copies > 1:
-        parts.append(f"found on {copies} lines")
+        parts.append(f"{copies} lines of the log match")
     if location:
         parts.append(f"last frame in your code: {location}")
     if parts:

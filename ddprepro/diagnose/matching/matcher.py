@@ -21,7 +21,7 @@ from ddprepro.diagnose.parsers.exceptions import LoggedError, error_starts, find
 from ddprepro.diagnose.parsers.nccl_warnings import find_warnings
 from ddprepro.diagnose.parsers.nccl_watchdog import find_watchdog_lines
 from ddprepro.diagnose.parsers.process_exits import EXIT_KEYWORDS, find_exits
-from ddprepro.diagnose.parsers.progress import find_finish_lines, find_steps
+from ddprepro.diagnose.parsers.progress import find_finish_lines, find_steps, looks_like_step
 from ddprepro.diagnose.parsers.severity import error_event, severity_of_message
 from ddprepro.diagnose.reading.log_window import LogWindow
 from ddprepro.diagnose.reading.prefilter import RawWindow
@@ -135,7 +135,9 @@ class Matcher:
                     event = replace(event, severity=Severity.REPORTED)
                 elif item.record.kind == "timeout" and event.severity == Severity.PRINTED:
                     event = replace(event, severity=Severity.FATAL)
-                yield position, replace(event, item=item, confidence=confidence)
+                before = window.line_before(position) if item.record.kind == "after_effect" else None
+                before = None if before and looks_like_step(before.text) else before
+                yield position, replace(event, item=item, confidence=confidence, line_before=before)
 
     def _match_retyped_error(self, window: LogWindow, errors: list[LoggedError]) -> Iterator[tuple[int, ErrorEvent]]:
         """Try fuzzy matching. Programs make no typos, so it is tried only on a single error with no traceback."""
@@ -157,6 +159,7 @@ class Matcher:
         if not 0 < len(frame) < _MAX_FRAME_CHARS or error_starts(window.text[window.line_start(frame.start) :]):
             return
         events.truncation = window.occurrence(frame.stop - 1)
+        events.last_frame_offset = window.quote(frame.start).offset
         for item, signature in self._causes:
             position = find_any(signature.last_frame, window.normalized[frame.start :], frame.start)
             if position is not None and window.tracebacks[-1].find(signature.ruled_out_by) is None:

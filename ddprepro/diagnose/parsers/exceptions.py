@@ -7,7 +7,9 @@ from itertools import chain
 from ddprepro.diagnose.reading.ignore_source_lines import is_quoted_source
 from ddprepro.diagnose.reading.log_window import LogWindow
 
-_BY_NAME = re.compile(r"(?:Error(?<=[A-Za-z]Error)|Exception|Interrupt(?<=KeyboardInterrupt))(?=\**: |:?[ \t]*$)", re.M)
+_BY_NAME = re.compile(
+    r"(?:Error(?<=[A-Za-z]Error)|Exception|Interrupt(?<=KeyboardInterrupt))(?=\**: |:?[ \t]*$|(?<=TaskError)\()", re.M
+)
 # Names such as StopIteration and socket.timeout are recognised by their layout: after a frame, and indented less.
 _BY_LAYOUT = re.compile(
     r'^( *)  File "[^\n]{1,400}", line \d+, in [^\n]*\n(?:\1   [^\n]*\n){0,8}'
@@ -19,7 +21,7 @@ _ARGPARSE_ERROR = re.compile(r"\.py: error: ")
 _ERROR_LINE = re.compile(
     r"(?<![=\"'])(?:ERROR|FATAL|CRITICAL)\b(?<!_level: ERROR)|(?:[Ee]rror|[Ff]atal)(?::| #| in | while | executing )"
     r"|Assertion .{1,200} failed|Check failed: |Traceback \(most recent(?![^\n]*\n +File [^\n]*, line )|frame #\d+: "
-    r"|MPI_ABORT|job killed|[Kk]ernel (?:crashed|died)|unable to launch|non-zero status"
+    r"|MPI_ABORT|job killed|[Kk]ernel (?:crashed|died)|unable to launch|non-zero status|[Ll]oss is (?i:nan|inf)"
     r"|(?:[Rr]eturn|[Ee]xit|exited with) (?:code|status):? (?:= )?-?[1-9]"
     r"|: (?:command not found|No module named|No such file or directory|Permission denied)"
     r"|[\[<](?:[Ee]rror|[Ff]atal|[Cc]ritical)[\]>] "

@@ -56,12 +56,14 @@ _CTRL_C = r"(?<!except )(?<!raise )(?<!, )(?<![(`'\"])(?P<words>Keyboard ?[Ii]nt
 _BY_EVENT = {
     **dict.fromkeys(("Cancelled", "Terminated"), "SIGTERM"),
     **dict.fromkeys(("Keyboardinterrupt", "Keyboard interrupt", "^c"), "SIGINT"),
-    "Exited": None,
+    **dict.fromkeys(("Exited", "Error")),
 }
 _FORMATS = [
     _Format("Root Cause", r"Root Cause[^\[]{{0,80}}\[0\]:.{{0,200}}?" + _TORCHRUN_ROW, "rank {}", True),
     _Format("failed (exitcode", r"failed \(exitcode: {code}\)(?: local_rank: {rank})?", "local rank {}", True),
     _Format("terminated with", _SPAWN, "process {}", True),
+    _Format("terminated with", r"Process {rank} terminated with the following (?P<words>error)", "process {}", True),
+    _Format("mpirun detected", r"mpirun detected that one or more processes (?P<words>exited)", "a rank", True),
     _Format("terminated with", _LIGHTNING, "rank {}", True),
     _Format("exits with return code", r"exits with return code (?:= )?{code}", "a rank", True),
     _Format("died, exit code", r"died, exit code: {code}", "a worker", True),

@@ -6,30 +6,42 @@ from collections.abc import Iterator
 from itertools import groupby
 from operator import itemgetter
 
-from ddprepro.catalog.signature_phrase_matching import letters_only
 from ddprepro.diagnose.model import Quote
 from ddprepro.diagnose.reading.log_window import LogWindow
 
 _PROGRESS_BAR = re.compile(r"(\d+(?:/\d+|it)) \[\d+:\d")
 _PREPARATION = re.compile(r"(?i)loading|fetching|resolving|tokeniz|examples/s|B/s")
-_STEP = re.compile(r"oss\W{1,4}\d|\b(?:step|iter|iteration|epoch|batch|global_step)s?\W{1,12}\d|\[ *\d+/ *\d+\]", re.I)
+_STEP = re.compile(
+    r"oss\W{1,4}\d|\b(?:step|iter|iteration|epoch|batch|global_step)s?\W{1,12}\d|\[ *\d+/ *\d+\]|^ *\d+/\d+ .*\d\.\d"
+    r"|\u635f\u5931\W{1,4}\d",  # "loss" in Chinese
+    re.IGNORECASE,
+)
 # wandb prints the last value of each metric when a run ends, even if the run has failed.
 _NOT_A_STEP = re.compile(r"[a-z]Error|Warning|File |wandb: |srun: |slurmstepd|NCCL|\bSTEP \d")
 _SHAPE_LETTERS = 24
 _MAX_LINE_CHARS = 400
-_TRAINING_FINISHED = re.compile(
-    r"(?i:train(?:ing)? (?:is |has |was )?(?:complete|finished|done|ended)|(?:finished|done|completed|end of) training)"
-    r"|Training (?:time:?|took) \d|\brun complete"
-    r"|Total training time|`Trainer.fit` stopped|'train_runtime'|\*\*\* \w+ metrics \*\*\*"
-    r"|exits successfully|worker group successfully finished|wandb: (?:Run summary|Find logs at|.*\(success\))"
-    r"|Process finished with exit code 0|in cluster <[^\n]{1,80}> Done"
+_LIBRARY_FINISHED = re.compile(
+    r"Training (?:time:?|took) \d|Total training time|`Trainer.fit` stopped|'train_runtime'|\*\*\* \w+ metrics \*\*\*"
+    r"|\[after training is done\]|Final validation metrics|wandb: (?:Run summary|Find logs at|.*\(success\))"
+    r"|worker group successfully finished|Process finished with exit code 0|in cluster <[^\n]{1,80}> Done"
+    r"|exits successfully(?=[\s\S]{0,2000}exits successfully)"  # DeepSpeed prints this for each rank
 )
+_SCRIPT_FINISHED = re.compile(
+    r"train(?:ing)? (?:is |has |was )?(?:complete|finished|done|ended)|(?:finished|done|completed|end of) training"
+    r"|\brun complete|\u8bad\u7ec3(?:\u5b8c\u6210|\u7ed3\u675f)",
+    re.IGNORECASE,
+)
+_ABOUT_A_PART = re.compile(r"(?i)\b(?:epoch|fold|stage)\W{0,3}\d|\d%|\b(?:when|will|until|once|if|not)\b")
 # A line such as "Done" can be about any part of the job, so it counts only at the end of a log with steps.
 _LAST_WORDS = re.compile(
-    r"(?im)(?:^|: |- |\] )\W{0,40}(?:all |job |run |script )?(?:finished|done|completed?)(?: successfully)?"
-    r"(?: (?:at|on|in)\b.*)?\W{0,40}$"
+    r"(?im)(?:^|: |- |\] )[^\w\n]{0,40}(?:all |job |run |script )?(?:finished|done|completed?)(?: successfully)?"
+    r"(?: (?:at|on|in)\b.*)?[^\w\n]{0,40}$"
 )
 _LAST_LINES = 3
+
+
+def looks_like_step(text: str) -> bool:
+    return bool(_PROGRESS_BAR.search(text) or _STEP.search(text))
 
 
 def find_steps(window: LogWindow) -> Iterator[int]:
@@ -38,14 +50,14 @@ def find_steps(window: LogWindow) -> Iterator[int]:
     Such a line is a progress bar, or differs from another line only in its numbers. A line that repeats the previous
     one of its form does not count, and neither does a bar that is drawn again at the same step.
     """
-    by_shape: dict[bytes, list[tuple[int, str]]] = defaultdict(list)
+    by_shape: dict[str, list[tuple[int, str]]] = defaultdict(list)
     for line in [] if window.is_reversed else window.lines:
         text = line.text[:_MAX_LINE_CHARS]
         if bar := _PROGRESS_BAR.search(text):
             if not _PREPARATION.search(text):
-                by_shape[b""].append((line.offset, bar[1]))
+                by_shape[""].append((line.offset, bar[1]))
         elif _STEP.search(text) and not _NOT_A_STEP.search(text):
-            by_shape[letters_only(text)[:_SHAPE_LETTERS]].append((line.offset, text))
+            by_shape["".join(filter(str.isalpha, text))[:_SHAPE_LETTERS] or "row"].append((line.offset, text))
     for shape, lines in by_shape.items():
         offsets = [next(copies)[0] for _, copies in groupby(sorted(lines), key=itemgetter(1))]
         if not shape or len(offsets) > 1:
@@ -54,8 +66,10 @@ def find_steps(window: LogWindow) -> Iterator[int]:
 
 def find_finish_lines(window: LogWindow, has_steps: bool) -> Iterator[Quote]:
     """Yield each line which says that training, or the whole job, has finished."""
-    starts = [match.start() for match in _TRAINING_FINISHED.finditer(window.text)]
+    starts = [match.start() for match in _LIBRARY_FINISHED.finditer(window.text)]
+    sentences = [match.start() for match in _SCRIPT_FINISHED.finditer(window.text)]
     if window.raw.is_last and has_steps:
         tail = "\n".join(window.text[-_LAST_LINES * _MAX_LINE_CHARS :].split("\n")[-_LAST_LINES:])
-        starts += [match.start() for match in _LAST_WORDS.finditer(window.text, len(window.text) - len(tail))]
-    return (window.quote(window.position(start)) for start in starts)
+        sentences += [match.end() - 1 for match in _LAST_WORDS.finditer(window.text, len(window.text) - len(tail))]
+    starts += [start for start in sentences if not _ABOUT_A_PART.search(window.quote_at_index(start).text)]
+    return map(window.quote_at_index, starts)

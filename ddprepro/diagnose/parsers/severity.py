@@ -8,7 +8,7 @@ from ddprepro.diagnose.parsers.exceptions import LoggedError
 from ddprepro.diagnose.reading.log_window import LogWindow
 
 # An exception that nothing catches has passed through every frame, so its traceback starts at one of these functions.
-# Hydra removes the frames above main(). The pattern is for normalized text.
+# The pattern is for normalized text.
 _FIRST_FRAME = re.compile(r"calllast\)File[^,]{1,400},line\d+,in")
 _ENTRY_POINT = re.compile(r"module|runmoduleasmain|main|wrap(?!pe[dr])|bootstrap(?!inner)")
 _LOGGED_TRACEBACK = re.compile(r"(?:ERROR|WARNING|Error).{0,200}Traceback \(most")
@@ -20,6 +20,8 @@ _CONTEXT_CHARS = 200
 def _was_caught(window: LogWindow, error: LoggedError) -> bool:
     """Return True if the program printed the exception's traceback itself, or if the exception ended only a thread."""
     traceback = window.traceback_at(error.position)
+    if "HYDRAFULLERROR" in traceback.text:  # Hydra prints an uncaught exception without its first frames
+        return False
     functions = [frame.end() for frame in _FIRST_FRAME.finditer(traceback.text)]
     if functions and not any(_ENTRY_POINT.match(traceback.text, start) for start in functions):
         return True

@@ -4,7 +4,7 @@ import re
 
 _CONTEXT_CHARS = 400
 # Text after one of these is a printed message or a new frame, whatever came before.
-_OUTPUT_START = re.compile(r"""(?<=[a-z])(?:Error|Exception)[*` ]{0,3}:|what\(\):|File \\?["\u201c]""")
+_OUTPUT_START = re.compile(r"""(?<=[A-Za-z])(?:Error|Exception)[*` ]{0,3}:|what\(\):|File \\?["\u201c]""")
 _QUOTE = r"""\\?["'\u201c\u2018\u2019]"""
 _NO_QUOTES = r"""[^"'\u201c\u201d\u2018\u2019]*"""
 _MARGIN = r"[-> \d\u2502\u2771]{0,200}"

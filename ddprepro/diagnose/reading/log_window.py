@@ -37,6 +37,7 @@ _NEXT_LOG_RECORD = re.compile(
     r"|failed \(exitcode|Sending process \d|srun: |slurmstepd: |={20}|Child process with PID|mpirun noticed"
     r"|(?:Aborted|Segmentation fault|Bus error) \(core|Caught signal|Fatal Python error|\d Killed "
     r"|\n ?(?:free\(\)|double free|munmap_chunk|corrupted |malloc\(\)|\[Rank \d+\] Watchdog)"
+    r"|\d%\||(?<=\])[WE]\d{4} \d\d:|\n ?(?:\{'loss'|(?:[Ss]tep|[Ee]poch|[Ii]ter)\W{1,3}\d)"
     r"|\n ?(?:Killed|Aborted|Segmentation fault|Bus error)$",
     re.MULTILINE,
 )
@@ -50,6 +51,7 @@ _CONTEXT_CHARS = 120
 _MAX_QUOTE_CHARS = 240
 _MAX_TRACEBACK_CHARS = 20_000
 _MAX_ERROR_TEXT_CHARS = 1500
+_MAX_MESSAGE_TEXT_CHARS = 700  # for a message that is not in an exception
 _MAX_FRAMES_TEXT_CHARS = 6000
 _MAX_COPIES_PER_RANK = 64  # of one message in one window
 
@@ -196,7 +198,9 @@ class LogWindow:
         return self.is_in_core(start) and not is_quoted_source(self.text, index)
 
     def _line_and_column(self, position: int) -> tuple[LogLine, int]:
-        index = self.text_index(position)
+        return self._line_and_column_at_index(self.text_index(position))
+
+    def _line_and_column_at_index(self, index: int) -> tuple[LogLine, int]:
         number = min(bisect_right(self._line_starts, index), len(self.lines)) - 1
         return self.lines[number], index - self._line_starts[number]
 
@@ -206,6 +210,22 @@ class LogWindow:
 
     def line_at(self, position: int) -> LogLine:
         return self._line_and_column(position)[0]
+
+    def line_before(self, position: int) -> Quote | None:
+        """Return the line that was written before a message, or before its traceback if it has one."""
+        start = (
+            self.traceback_at(position).start
+            if self.line_at(position).level == "" and self.has_traceback_header(position)
+            else position
+        )
+        index = bisect_left(self._in_written_order, (self.line_at(start).offset, 0)) - 1
+        return self.quote_at_index(self._in_written_order[index][1]) if index >= 0 else None
+
+    @cached_property
+    def _in_written_order(self) -> list[tuple[int, int]]:
+        """Return the raw index and the text index of each line that torch's logger did not write."""
+        lines = zip(self.lines, self._line_starts, strict=False)
+        return sorted((line.offset, start) for line, start in lines if line.text.strip() and not line.level)
 
     def error_level_lines(self) -> Iterator[int]:
         """Yield the text index of each line that torch's logger wrote at the level ERROR or FATAL."""
@@ -233,7 +253,10 @@ class LogWindow:
         return self.raw_index(position) in self.raw.core
 
     def quote(self, position: int) -> Quote:
-        line, column = self._line_and_column(position)
+        return self.quote_at_index(self.text_index(position))
+
+    def quote_at_index(self, text_index: int) -> Quote:
+        line, column = self._line_and_column_at_index(text_index)
         start = 0 if column < _MAX_QUOTE_CHARS - _CONTEXT_CHARS // 2 else column - _CONTEXT_CHARS // 2
         text = one_line(("..." if start else "") + line.text[start : start + 2 * _MAX_QUOTE_CHARS], _MAX_QUOTE_CHARS)
         raw = self.raw
@@ -247,7 +270,13 @@ class LogWindow:
         frames_start = max(self.text_index(traceback.start), error_index - _MAX_FRAMES_TEXT_CHARS)
         frames_text = self.text[frames_start:error_index] if self.last_frame(error_start) else ""
         text_start = error_index if error else max(self.line_start(position), error_index - _CONTEXT_CHARS)
-        text_end = min(self.text_index(error.stop) if error else len(self.text), error_index + _MAX_ERROR_TEXT_CHARS)
+        if error:
+            text_end = min(self.text_index(error.stop), error_index + _MAX_ERROR_TEXT_CHARS)
+        else:
+            limit = min(len(self.text), error_index + _MAX_MESSAGE_TEXT_CHARS)
+            text_end = self.next_writer_start(
+                limit if (end := self.text.find("\n", error_index, limit)) < 0 else end, limit
+            )
         ranks = (self.line_at(position).rank, traceback.spawned_rank, self.raw.source.rank)
         return Occurrence(
             quote=self.quote(position),

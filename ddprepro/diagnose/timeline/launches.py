@@ -44,7 +44,7 @@ class Launch:
         return "finished" if self.finish else "unknown"
 
     def add_file(self, other: "Launch") -> None:
-        """Add what another file shows about the same launch."""
+        """Add what another file shows about the same launch. If it finished, it survived the errors that it caught."""
         self.launcher = self.launcher or other.launcher
         self.errors += other.errors
         self.survived += other.survived
@@ -54,6 +54,9 @@ class Launch:
         self.watchdog_lines += other.watchdog_lines
         self.truncation = self.truncation or other.truncation
         self.guesses += other.guesses
+        if self.finish and self.has_trained and all(error.severity > Severity.FATAL for error in self.errors):
+            self.survived += [error for error in self.errors if error.severity != Severity.PRINTED]
+            self.errors = [error for error in self.errors if error.severity == Severity.PRINTED]
 
 
 class _FileTimeline:
@@ -148,6 +151,16 @@ class _FileTimeline:
         is_report_of_earlier_error = any(error.exit and not error.exit.signal for error in later)
         return not (is_report_of_earlier_error or later[0].kind in ("after_effect", "timeout"))
 
+    def _restarts(self, start: int, end: int) -> Iterator[_Start]:
+        """Yield torchrun's restarts. It reports a failed rank in each attempt, but raises its own error only once."""
+        fatal = self._fatal_errors(start, end)
+        reports = [error for error in fatal if error.exit and error.exit.label == "local rank {}"]
+        summaries = {error.where.quote.line for error in fatal if "errors.ChildFailedError" in error.where.quote.text}
+        for report, following in pairwise(reports if len(summaries) == 1 else []):
+            between = self._fatal_errors(report.offset, following.offset)
+            if following.where.quote.line < min(summaries) and any(error.where.location for error in between):
+                yield report.offset + 1, report.where.quote.line + 1
+
     def _starts_between_tracebacks(self, start: int, end: int) -> Iterator[_Start]:
         """Split a part of the log that has only tracebacks to go by, as a file with standard error alone may have.
 
@@ -167,11 +180,12 @@ class _FileTimeline:
 
     def launches(self, source: str) -> list[Launch]:
         starts = [(0, 1), *self._marked_starts(), (maxsize, self._events.last_line)]
-        for find_more in (self._unmarked_starts, self._starts_between_tracebacks):
+        for find_more in (self._unmarked_starts, self._restarts, self._starts_between_tracebacks):
             more = [found for (start, _), (end, _) in pairwise(starts) for found in find_more(start, end)]
             starts = sorted({*starts, *more})
         launches = [self._launch(source, start, end) for start, end in pairwise(starts)]
-        launches[-1].truncation, launches[-1].guesses = self._events.truncation, self._events.guesses
+        if (cut := self._events.truncation) and len(self._steps_in(self._events.last_frame_offset, maxsize)) < 2:
+            launches[-1].truncation, launches[-1].guesses = cut, self._events.guesses
         return launches
 
     def _launch(self, source: str, start: _Start, end: _Start) -> Launch:

@@ -17,13 +17,6 @@ _MAX_LINES_AFTER_MESSAGE = 20
 _MAX_LINES_AFTER_HINT = 5  # for a line that is only marked as an error, if nothing else shows a failure
 
 
-def is_new_failure(error: ErrorEvent) -> bool:
-    """Return True if an error ends a process, and cannot be explained by an earlier failure of the same launch."""
-    if error.exit:
-        return error.exit.signal in ("SIGKILL", "SIGSEGV", "SIGBUS", "SIGINT") and error.exit.failed_first
-    return error.is_independent and error.severity <= Severity.FATAL
-
-
 class Progress:
     """The training steps and the errors of one launch, with the line that says that it finished."""
 
@@ -35,7 +28,9 @@ class Progress:
         at_end = [error for error in errors if error.severity <= Severity.FATAL and self._is_at_end(error)]
         self._has_failed = bool(at_end)
         self._failure_line = min((error.where.quote.line for error in at_end), default=last_line)
-        self._last_new_failure = max((error.offset for error in errors if is_new_failure(error)), default=-1)
+        self._last_new_failure = max((error.offset for error in errors if error.is_new_failure), default=-1)
+        if at_end and at_end[0].severity == Severity.REPORTED and any(error.is_outside_stop for error in at_end):
+            self._last_new_failure = at_end[0].offset  # the job was stopped while it was training
 
     def _steps_after(self, offset: int) -> int:
         return len(self._steps) - bisect_right(self._steps, offset)
@@ -58,7 +53,8 @@ class Progress:
         if self._is_at_end(error) or self._steps_after_reports & {later_steps, later_steps - 1}:
             return False
         is_beyond_buffer = self._steps[-1] - error.offset > _MAX_BUFFERED_CHARS
-        is_still_training = later_steps > _MAX_BUFFERED_STEPS and not self._has_failed
+        is_between_steps = later_steps < len(self._steps) and error.where.rank is None
+        is_still_training = (is_between_steps or later_steps > _MAX_BUFFERED_STEPS) and not self._has_failed
         return is_beyond_buffer or is_still_training or self.reached_another_ending(error)
 
     def _continued_after(self, error: ErrorEvent) -> bool:
