@@ -11,7 +11,7 @@ import sys
 
 import pytest
 from builders import started, wait_until
-from test_diagnose import CASES, HANGS, PEER_GONE, TIMEOUT, UNUSED, USER_BUG, from_rank, matched_ids, traceback
+from test_diagnose import CASES, HANGS, PEER_GONE, SUMMARY, TIMEOUT, UNUSED, USER_BUG, from_rank, matched_ids, traceback
 from test_diagnose_facts import failed, watchdog
 
 from ddprepro import api
@@ -357,3 +357,62 @@ def test_real_launches_that_are_appended_to_one_file(ddprepro, tmp_path):
     assert any("Rank 1 was running" in fact and "job.py:20" in fact for fact in note["facts"])
     *verdict, note = launch("finish")
     assert (*verdict, note["kind"]) == (3, "finished", [], "survived_error")
+
+
+@quick
+def test_a_restart_of_torchrun_is_a_launch_but_a_second_node_is_not():
+    attempts = from_rank(1, UNUSED) + failed(1) + from_rank(1, USER_BUG) + failed(1)
+    restarted = diagnosed(attempts + SUMMARY)
+    assert (restarted.runs, restarted.notes[0].quote.text) == (2, "KeyError: 'labels'")
+    assert diagnosed(attempts + SUMMARY + SUMMARY).runs == 1
+
+
+@quick
+def test_a_caught_error_does_not_explain_a_kill():
+    diagnosis = diagnosed(caught("KeyError: 2") + failed(-9))
+    assert (diagnosis.matches[0].case.id, diagnosis.notes[0].kind) == ("host_oom_kill", "earlier_error")
+
+
+@quick
+def test_a_job_that_was_stopped_while_it_trained_had_survived_its_earlier_error():
+    limit = "slurmstepd: error: *** JOB 7 ON n1 CANCELLED AT 2026-01-01T10:00:00 DUE TO TIME LIMIT ***\n"
+    assert matched_ids(USER_BUG + steps(5) + limit) == ["job_signalled"]
+    assert matched_ids(steps(5) + USER_BUG + limit) == []
+
+
+@quick
+def test_standard_output_shows_that_the_job_survived_the_errors_in_standard_error(tmp_path):
+    (tmp_path / "job.out").write_text(steps(3) + "Finished training\n")
+    for error, ending in ((caught("KeyError: 2"), "finished"), (USER_BUG, "failed")):
+        (tmp_path / "job.err").write_text(error)
+        assert api.diagnose(tmp_path).ending == ending
+
+
+@quick
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Finished training epoch 4",
+        "Training completed: 35%",
+        "The weights are uploaded when training is done",
+        "[INFO] [launch.py:351:main] Process 80 exits successfully.",
+    ],
+)
+def test_words_about_a_part_of_the_job_do_not_mean_that_it_finished(line):
+    assert diagnosed(f"{steps(3)}{line}\n").ending == "unknown"
+
+
+@quick
+def test_the_message_of_a_rank_that_exited_by_itself_is_shown():
+    notes = diagnosed(steps(3) + "the vocabulary has the wrong size\n" + from_rank(0, PEER_GONE) + failed(1)).notes
+    assert (notes[0].kind, notes[1].quote.text) == ("peer_gone", "the vocabulary has the wrong size")
+    assert "local rank 1" in notes[0].facts[0]
+    assert "last_output" not in [note.kind for note in diagnosed(steps(3) + failed(1)).notes]
+
+
+@quick
+def test_a_secret_in_the_error_of_an_earlier_launch_is_masked():
+    secret = "hf_" + "aB3dE6gH9jK2mN5pQ8sT1vW4yZ7cF0iL2o"
+    first = OMP + traceback(f"ValueError: the hub did not accept the credential {secret}")
+    notes = str(api.diagnose(text=first + OMP + UNUSED).notes)
+    assert "did not accept" in notes and secret[3:6] not in notes

@@ -189,18 +189,19 @@ def _words(error: ErrorEvent) -> bytes:
     return letters_only(error.where.quote.text)
 
 
-def _summary(launch: Launch, catalog: Sequence[CatalogItem]) -> str:
-    """Return the end of a sentence that says how an earlier launch ended."""
+def _summary(name: str, launch: Launch, catalog: Sequence[CatalogItem]) -> Note:
+    """Return a note that says how an earlier launch ended. It quotes the error only if no case names it."""
     if launch.ending != "failed":
-        return "finished." if launch.ending == "finished" else "shows no failure."
+        return Note("earlier_launch", f"{name} {'finished' if launch.ending == 'finished' else 'shows no failure'}.")
     found = RootCause(launch, catalog, has_every_line=False)
     if found.causes and not found.is_hang:
         cause = found.causes[0]
-        return f"failed with {cause.item.id} ({cause.confidence}), on line {cause.best.quote.line} of the log."
-    note = _LaunchNotes(found).notes()[0]
-    if note.kind == "interrupted":
-        return "was stopped with Ctrl-C."
-    return f"failed, on line {note.quote.line} of the log: {one_line(note.quote.text, 60)}" if note.quote else "failed."
+        place = f"on line {cause.best.quote.line} of the log"
+        return Note("earlier_launch", f"{name} failed with {cause.item.id} ({cause.confidence}), {place}.")
+    first = next(iter(_LaunchNotes(found).notes()), None)
+    if first and first.kind == "interrupted":
+        return Note("earlier_launch", f"{name} was stopped with Ctrl-C.")
+    return Note("earlier_launch", f"{name} failed.", first and first.quote)
 
 
 def _earlier_launches(launches: list[Launch], catalog: Sequence[CatalogItem]) -> Iterator[Note]:
@@ -213,7 +214,7 @@ def _earlier_launches(launches: list[Launch], catalog: Sequence[CatalogItem]) ->
     if (unlisted := len(earlier) - _MAX_EARLIER_LAUNCHES) > 0:
         yield Note("earlier_launch", f"The launches before launch {unlisted + 1} are not listed.")
     for number, launch in list(enumerate(earlier, 1))[-_MAX_EARLIER_LAUNCHES:]:
-        yield Note("earlier_launch", f"Launch {number} {_summary(launch, catalog)}")
+        yield _summary(f"Launch {number}", launch, catalog)
 
 
 def build_diagnosis(launches: list[Launch], catalog: Sequence[CatalogItem], skipped_repeats: bool) -> Diagnosis:

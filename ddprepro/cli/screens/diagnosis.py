@@ -64,7 +64,8 @@ def _lines_and_quotes(diagnosis: Diagnosis) -> Iterator[Styled | Quote]:
         yield _wrap(f"Secondary errors, which are results of the failure: {_places(secondary, diagnosis)}"), "dim"
     for note in notes:
         if note.kind == "earlier_launch":
-            yield f"  {note.text}", "dim"
+            error = f" Line {note.quote.line}: {note.quote.text}" if note.quote else ""
+            yield f"  {one_line(note.text + error, _MAX_WIDTH_COLUMNS - 2)}", "dim"
         else:
             yield "", ""
             yield from _note_lines(note)

@@ -3,13 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import itemgetter
 
 from ddprepro.diagnose.model import Quote
 from ddprepro.diagnose.reading.log_window import LogWindow
 
-_PROGRESS_BAR = re.compile(r"(\d+(?:/\d+|it)) \[\d+:\d")
+_PROGRESS_BAR = re.compile(r"(?<!\d)(\d{1,12}(?:/\d+|it)) \[\d+:\d")
 _PREPARATION = re.compile(r"(?i)loading|fetching|resolving|tokeniz|examples/s|B/s")
 _STEP = re.compile(
     r"oss\W{1,4}\d|\b(?:step|iter|iteration|epoch|batch|global_step)s?\W{1,12}\d|\[ *\d+/ *\d+\]|^ *\d+/\d+ .*\d\.\d"
@@ -60,8 +60,14 @@ def find_steps(window: LogWindow) -> Iterator[int]:
             by_shape["".join(filter(str.isalpha, text))[:_SHAPE_LETTERS] or "row"].append((line.offset, text))
     for shape, lines in by_shape.items():
         offsets = [next(copies)[0] for _, copies in groupby(sorted(lines), key=itemgetter(1))]
-        if not shape or len(offsets) > 1:
+        if len(offsets) > 1 if shape else not _counts_down([text for _, text in sorted(lines)]):
             yield from (window.raw.offset + offset for offset in offsets)
+
+
+def _counts_down(bars: list[str]) -> bool:
+    """Return True if each progress bar is behind the one before it, as in a log that has its newest line first."""
+    steps = [int(bar.partition("/")[0].rstrip("it")) for bar in bars]
+    return len(steps) > 1 and all(step > following for step, following in pairwise(steps))
 
 
 def find_finish_lines(window: LogWindow, has_steps: bool) -> Iterator[Quote]:

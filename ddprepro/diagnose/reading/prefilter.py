@@ -4,7 +4,7 @@ The log is split into blocks. A block is selected if it contains a signature's m
 """
 
 import re
-from collections import Counter, defaultdict, deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -19,8 +19,8 @@ from ddprepro.diagnose.reading.open_logs import LogSource
 
 BLOCK_CHARS = 2**15
 MAX_FIRST_REPEATS = 12
-_MAX_LAST_REPEATS = 2
-_MAX_RECENT_WINDOWS = 12
+_MAX_LAST_REPEATS = 16
+_MAX_COPIES = 200_000  # finding this many takes as long as building a new automaton
 _MAX_EXTRA_WINDOWS = 256
 _MAX_EARLIER_BLOCKS = 256
 _OVERLAP_CHARS = 512
@@ -75,23 +75,49 @@ class RawWindow:
         return replace(self, text=added + self.text, first_line=first_line, offset=offset, core=core, earlier_blocks=())
 
 
+class _FragmentFinder:
+    """Finds which of a set of fragments are in a window, and counts their copies."""
+
+    def __init__(self, fragments: set[bytes]) -> None:
+        self._fragments = sorted(fragments)
+        self._automaton = BytesAhoCorasick(self._fragments, implementation=Implementation.DFA)
+        self.copies = 0
+
+    def find(self, window: RawWindow) -> set[bytes]:
+        letters = letters_only(window.text[window.core.start : window.core.stop])
+        matches = self._automaton.find_matches_as_indexes(letters, overlapping=True)
+        self.copies += len(matches)
+        return {self._fragments[index] for index in set(map(itemgetter(0), matches))}
+
+
 class Prefilter:
     """Selects the windows of a log that contain any of the given messages or keywords."""
 
     def __init__(self, messages: list[str], keywords: list[str]) -> None:
         self._messages = messages
         self._keywords = keywords
+        self._repeats: Counter[bytes] = Counter()
+        self._finder_of_rare: _FragmentFinder | None = None
         self.skipped_repeats = False
 
     @cached_property
-    def _automaton(self) -> BytesAhoCorasick:
+    def _fragments(self) -> set[bytes]:
         fragments = {fragment for text in self._messages for fragment in compile_message(text).fragments()}
-        fragments.update(map(letters_only, self._keywords))
-        return BytesAhoCorasick(sorted(fragments), implementation=Implementation.DFA)
+        return fragments | set(map(letters_only, self._keywords))
 
-    def _fragments_in(self, window: RawWindow) -> set[int]:
-        letters = letters_only(window.text[window.core.start : window.core.stop])
-        return set(map(itemgetter(0), self._automaton.find_matches_as_indexes(letters, overlapping=True)))
+    @cached_property
+    def _finder(self) -> _FragmentFinder:
+        return _FragmentFinder(self._fragments)
+
+    def _is_rare(self, fragment: bytes) -> bool:
+        return self._repeats[fragment] <= MAX_FIRST_REPEATS
+
+    def _find(self, window: RawWindow) -> set[bytes]:
+        """Return the fragments in a window. In a log that is full of errors, stop searching for the frequent ones."""
+        finder = self._finder_of_rare or self._finder
+        if finder.copies > _MAX_COPIES:
+            finder = self._finder_of_rare = _FragmentFinder(set(filter(self._is_rare, self._fragments)))
+        return finder.find(window)
 
     def select(self, windows: Iterable[RawWindow], ranks_seen: Callable[[], int]) -> Iterator[RawWindow]:
         """Yield the windows that should be examined. They are not in the order of the log.
@@ -100,27 +126,21 @@ class Prefilter:
         the job, so the windows between them are skipped. A window after which `ranks_seen()` has increased shows the
         failure on a new rank. Up to _MAX_EXTRA_WINDOWS such windows do not count as repeats.
         """
-        extra_windows = repeated_windows = 0
-        repeats: Counter[int] = Counter()
-        last_windows: dict[int, deque[RawWindow]] = defaultdict(lambda: deque(maxlen=_MAX_LAST_REPEATS))
-        recent: deque[RawWindow] = deque(maxlen=_MAX_RECENT_WINDOWS)
+        extra_windows = 0
+        last_repeats: deque[RawWindow] = deque(maxlen=_MAX_LAST_REPEATS)
         for window in windows:
-            fragments = set() if window.is_last else self._fragments_in(window)
-            repeats.update(fragments)
-            if window.is_last or any(repeats[fragment] <= MAX_FIRST_REPEATS for fragment in fragments):
+            fragments = set() if window.is_last else self._find(window)
+            self._repeats.update(fragments)
+            if window.is_last or any(map(self._is_rare, fragments)):
                 ranks_before = ranks_seen()
                 yield window
                 if extra_windows < _MAX_EXTRA_WINDOWS and ranks_seen() > ranks_before:
                     extra_windows += 1
-                    repeats.subtract(fragments)
-            elif fragments:
-                repeated_windows += 1
-                recent.append(window := replace(window, earlier_blocks=()))  # or each would hold megabytes
-                for fragment in fragments:
-                    last_windows[fragment].append(window)
-        kept = {id(window): window for last in (*last_windows.values(), recent) for window in last}
-        self.skipped_repeats = len(kept) < repeated_windows
-        yield from kept.values()
+                    self._repeats.subtract(fragments)
+            elif fragments or self._finder_of_rare:
+                self.skipped_repeats |= len(last_repeats) == _MAX_LAST_REPEATS
+                last_repeats.append(replace(window, earlier_blocks=()))  # or each would hold megabytes
+        yield from (window for window in last_repeats if self._finder.find(window))
 
 
 class _Block(NamedTuple):
