@@ -201,7 +201,7 @@ def _summary(name: str, launch: Launch, catalog: Sequence[CatalogItem]) -> Note:
     first = next(iter(_LaunchNotes(found).notes()), None)
     if first and first.kind == "interrupted":
         return Note("earlier_launch", f"{name} was stopped with Ctrl-C.")
-    return Note("earlier_launch", f"{name} failed.", first and first.quote)
+    return Note("earlier_launch", f"{name} failed.", first.quote if first else None)
 
 
 def _earlier_launches(launches: list[Launch], catalog: Sequence[CatalogItem]) -> Iterator[Note]:
