@@ -83,7 +83,7 @@ def build_finding(rule: Rule, result: RuleResult, catalog: Sequence[CatalogItem]
     if result.signature_input:
         result = _apply_signatures(result, result.signature_input, catalog, rules)
     case = next((item for item in catalog if item.id == result.case), None)
-    fix = case.fix().partition("\n\n")[0] if case else result.fix or rule.fix
+    fix = result.fix or (case.fix().partition("\n\n")[0] if case else rule.fix)
     fix = "\n".join(one_line(item, 1200) for item in re.split(r"\n(?=\d+\. )", fix))
     suspects = sorted(set(result.suspect_ranks))
     return Finding(rule.id, result.case, result.message, result.location, result.evidence, fix, suspects)

@@ -26,7 +26,7 @@ class RuleResult:
     subject: str | None = None  # if set, this result supersedes only the results that have the same subject
     signature_input: SignatureInput | None = None
     is_advice: bool = False  # True if correct code can look the same; advice supersedes nothing
-    fix: str | None = None  # replaces the rule's fix, if the result has no case
+    fix: str | None = None  # replaces the fix of the rule or of the case, if only a part of that fits
     suspect_ranks: list[int] = field(default_factory=list)  # empty unless the evidence sets some ranks apart
 
 

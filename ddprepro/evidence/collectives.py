@@ -5,6 +5,8 @@ renamed, removed or given another meaning.
 """
 
 import base64
+import math
+import re
 import struct
 import zlib
 from array import array
@@ -47,6 +49,15 @@ def file_name(frame: Frame) -> str:
 
 
 @dataclass(frozen=True)
+class DictKeys:
+    """The keys of a dict that a collective may carry the values of. KeySet in protocol.py explains the fields."""
+
+    variable: str
+    is_looped: bool
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class CollectiveArguments:
     """The operation and the arguments of a collective. An empty string means that the value is not known.
 
@@ -58,6 +69,7 @@ class CollectiveArguments:
         selects: True if the loop around the call uses `key` to look up a value.
         handling: The type of the exception that was being handled during the call.
         key: The value of the variable of a loop around the call, if it is a string.
+        dict_index: An index into CollectiveTable.dicts, or -1. The dict may be unrelated, so it is not compared.
     """
 
     operation: str
@@ -69,11 +81,18 @@ class CollectiveArguments:
     selects: bool = False
     handling: str = ""
     key: str = ""
+    dict_index: int = field(default=-1, compare=False)
 
     @property
     def signature(self) -> tuple[str, int, int]:
         """Return the values that must be equal on every rank. Collectives that differ in them are incompatible."""
         return self.operation, self.size, self.root
+
+    @property
+    def numel(self) -> int | None:
+        """Return the number of values in the tensor, or None if its shape is not known."""
+        is_complete = re.fullmatch(r"\[[\d, ]{0,40}\]", self.shape)
+        return math.prod(map(int, re.findall(r"\d+", self.shape))) if is_complete else None
 
 
 class CollectiveRow(NamedTuple):
@@ -125,6 +144,10 @@ class CollectiveTable:
     sites: list[CollectiveSite] = field(default_factory=list)
     arguments: list[CollectiveArguments] = field(default_factory=list)
     logs: list[CollectiveLog] = field(default_factory=list)
+    dicts: list[DictKeys] = field(default_factory=list)
+
+    def dict_of(self, arguments: CollectiveArguments) -> DictKeys | None:
+        return self.dicts[arguments.dict_index] if 0 <= arguments.dict_index < len(self.dicts) else None
 
     def validate(self) -> None:
         """Raise ValueError if a log cannot be decoded, or refers to a site or arguments that are not in the table."""
@@ -143,6 +166,7 @@ class Collective:
     arguments: CollectiveArguments
     counters: StepCounters
     is_unfinished: bool
+    dict_keys: DictKeys | None = None
 
     @property
     def name(self) -> str:
@@ -171,7 +195,8 @@ class CollectiveHistory:
             return None
         site, arguments = self.table.sites[self.sites[index]], self.table.arguments[self.arguments[index]]
         counters = StepCounters(*self._cells[index * _INTEGERS_PER_ROW + 4 : (index + 1) * _INTEGERS_PER_ROW])
-        return Collective(number, site, arguments, counters, is_unfinished=0 < self.log.unfinished <= number)
+        is_unfinished = 0 < self.log.unfinished <= number
+        return Collective(number, site, arguments, counters, is_unfinished, self.table.dict_of(arguments))
 
     def between(self, first: int, last: int) -> list[Collective]:
         """Return the collectives that the log holds with numbers from `first` to `last`, inclusive."""

@@ -70,6 +70,7 @@ class ControlFlow:
     skips: list[str] = field(default_factory=list)  # statements that can skip the call in the innermost loop
     handlers: list[str] = field(default_factory=list)  # the `skips` that are `except` clauses
     counted: list[str] = field(default_factory=list)  # the `loops` whose length is a constant or a command-line option
+    two_sided: list[str] = field(default_factory=list)  # the `conditions` whose other branch calls the same collective
 
 
 @dataclass(frozen=True)

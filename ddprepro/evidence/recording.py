@@ -11,7 +11,7 @@ from ddprepro.evidence.events import EventT, LoggedEvent
 from ddprepro.evidence.model import Process, RankState, Stall
 from ddprepro.evidence.process_roles import processes_in
 from ddprepro.evidence.unfinished_calls import DumpedRank
-from ddprepro.probe.protocol import Event
+from ddprepro.probe.protocol import Event, Frame
 
 # How a job ended. If its nodes ended in different ways, the value that comes first here counts for the job.
 JobEnding = Literal["deadlock", "timeout", "cut_off", "interrupted", "steps", "exit", "attached"]
@@ -24,6 +24,16 @@ class LeftoverProcess:
 
     pid: int
     command: str
+
+
+@dataclass(frozen=True)
+class ProcessStack:
+    """A process of the job that had no stack snapshot, as ddprepro read it from outside."""
+
+    pid: int
+    command: str
+    frames: list[Frame] = field(default_factory=list)  # outermost first; empty if the process is not Python
+    problem: str = ""  # why the stack of a Python process could not be read
 
 
 @dataclass(frozen=True)
@@ -52,6 +62,7 @@ class Node:
     remarks: list[str] = field(default_factory=list)  # what could not be checked in a job that ran without the probe
     left_open: list[str] = field(default_factory=list)  # files that were open for writing when --steps killed the job
     undecided_ranks: list[int] = field(default_factory=list)  # `attach` could not tell whether these make progress
+    stacks_at_timeout: list[ProcessStack] = field(default_factory=list)  # of the processes that are not in `waits`
 
     @property
     def has_not_failed(self) -> bool:

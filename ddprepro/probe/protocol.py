@@ -181,6 +181,20 @@ class UnusedParameters(Event):
 
 
 @dataclass
+class BackwardReach(Event):
+    """Which of one DDP's parameters a backward pass reached. Only a few of a rank's backward passes have this event."""
+
+    rank: int
+    backward: int  # among the rank's backward passes, from 1
+    reached: int  # a number of parameters
+    missed: int
+    names: list[str]  # the first of the missed parameters
+    follows_forward: bool  # It is the first backward pass after a forward pass of this DDP outside no_sync().
+    searched: bool  # find_unused_parameters is on
+    is_static: bool  # static_graph is on
+
+
+@dataclass
 class BufferOverwritten(Event):
     """DDP's broadcast changed a buffer that a backward pass then used."""
 
@@ -579,6 +593,7 @@ EVENT_CLASSES: dict[str, type[Event]] = {
     "cuda_touched": CudaUsed,
     "unpicklable": PicklingFailed,
     "unused": UnusedParameters,
+    "backward_reach": BackwardReach,
     "buffer_overwritten": BufferOverwritten,
     "shared_storage": SharedStorage,
     "layout": ParameterLayout,
@@ -613,7 +628,7 @@ def as_line(event: Event, pid: int, time: float) -> dict[str, object]:
     return {"event": _NAMES[type(event)], "pid": pid, "time": time, "facts": event}
 
 
-# The next two classes are the lines of RANK.PID.names, which explains the numbers in that rank's ring buffers.
+# The next three classes are the lines of RANK.PID.names, which explains the numbers in that rank's ring buffers.
 
 NEW_GROUP = "new_group"  # the name of the ring buffer that logs calls of new_group
 
@@ -638,6 +653,16 @@ class CallSite:
     stack: list[Frame]
     via: str  # the torch function that issued the collective, such as "backward"
     evaluating: bool  # A DDP's module was in eval mode.
+
+
+@dataclass
+class KeySet:
+    """The keys that a dict had when the rank issued a collective in a loop over it, or just after iterating over it."""
+
+    number: int
+    variable: str
+    is_looped: bool
+    keys: list[str]  # each as Python writes it, in sorted order
 
 
 # What follows changes too often to log. Each process replaces a file of its own, PID.NAME, with the latest.

@@ -16,14 +16,8 @@ from ddprepro.text import format_ranks
 _LogAndTable = tuple[CollectiveLog, CollectiveTable]
 _MAX_COLLECTIVES_AHEAD = 4  # how far ahead ddprepro looks to see whether a rank catches up with another
 _MAX_SILENT_MISMATCHES = 50  # in one process group
-# The fields of StepCounters that show a skipped gradient reduction, with the most specific first, and what a rank did.
-SKIP_COUNTERS = {
-    "raised": "caught an exception from a forward or backward pass, and continued.",
-    "without_allreduce": "ran a backward pass that did not reach DDP's parameters. The loss is detached from them.",
-    "under_no_sync": "ran a backward pass under no_sync(), while the other ranks synchronised their gradients.",
-    "dropped_forwards": "ran a forward pass with no backward pass after it.",
-    "dropped_batches": "fetched a batch, but ran no backward pass on it.",
-}
+# The fields of StepCounters that may show a skipped gradient reduction, with the most specific first.
+SKIP_COUNTERS = ("raised", "without_allreduce", "under_no_sync", "dropped_forwards", "dropped_batches")
 
 
 @dataclass(frozen=True)
@@ -54,6 +48,7 @@ class Mismatch:
 
     number: int
     sides: list[MismatchSide]  # the side with the fewest ranks comes first
+    histories: list[CollectiveHistory]  # of every rank in the process group
     extra_side: MismatchSide | None = None  # the side whose later collectives show that this one is an extra one
 
     @property
@@ -94,7 +89,8 @@ class CollectiveMatch:
 def _grouping_key(side: MismatchSide) -> Hashable:
     """Return a key that is equal for ranks that call the same collective and have skipped the same amount of work."""
     skips = tuple(getattr(side.counters, name) for name in SKIP_COUNTERS)
-    return side.collective and (side.collective.site.key, side.collective.arguments), skips
+    call = side.collective
+    return call and (call.site.key, call.arguments, call.dict_keys), skips
 
 
 def mismatch_at(number: int, histories: list[CollectiveHistory]) -> Mismatch:
@@ -106,7 +102,7 @@ def mismatch_at(number: int, histories: list[CollectiveHistory]) -> Mismatch:
         elif history.count < number:
             per_rank.append(MismatchSide([history.rank], history, None, history.last_counters))
     sides = [replace(alike[0], ranks=[side.ranks[0] for side in alike]) for alike in group_by(per_rank, _grouping_key)]
-    return Mismatch(number, sorted(sides, key=lambda side: (len(side.ranks), side.ranks)))
+    return Mismatch(number, sorted(sides, key=lambda side: (len(side.ranks), side.ranks)), histories)
 
 
 def _find_differences(histories: list[CollectiveHistory]) -> tuple[int | None, set[int]]:
@@ -118,7 +114,8 @@ def _find_differences(histories: list[CollectiveHistory]) -> tuple[int | None, s
         descriptions = {}
         for site, index in set(zip(history.sites, history.arguments, strict=True)):
             args, site_key = history.table.arguments[index], history.table.sites[site].key
-            descriptions[site, index] = args.signature, site_key, args.dtype, args.shape, args.reduce, args.key
+            keys = args.key, history.table.dict_of(args)
+            descriptions[site, index] = args.signature, site_key, args.dtype, args.shape, args.reduce, keys
         for number, site, index in zip(history.numbers, history.sites, history.arguments, strict=True):
             actual = descriptions[site, index]
             expected = reference.setdefault(number, actual)
@@ -156,7 +153,9 @@ def _trace_back(mismatch: Mismatch, histories: list[CollectiveHistory], earlier:
         for suspect, peer in (minority, majority), (majority, minority):
             if _is_extra(suspect, peer, number, mismatch.number):
                 sides = mismatch_at(number, histories).sides
-                return Mismatch(number, sides, next(side for side in sides if suspect.ranks[0] in side.ranks))
+                return Mismatch(
+                    number, sides, histories, next(side for side in sides if suspect.ranks[0] in side.ranks)
+                )
     return mismatch
 
 

@@ -91,8 +91,10 @@ class Desync:
 
     @cached_property
     def _shared_conditions(self) -> set[str]:
+        """The conditions that every rank is in, and those under which a rank calls the collective in either branch."""
         flows = [state.surroundings for state in self.states]
-        return set.intersection(*({*flow.conditions, *flow.rank_tests} for flow in flows))
+        around_all = set.intersection(*({*flow.conditions, *flow.rank_tests} for flow in flows))
+        return around_all.union(*(flow.two_sided for flow in flows))
 
     @cached_property
     def outlying_ranks(self) -> list[int]:
@@ -106,16 +108,25 @@ class Desync:
         return outside_majority((rank, each.what_it_calls) for each in self.rank_sets for rank in each.ranks)
 
     def to_result(
-        self, location: str, reason: str, case: str | None = None, suspects: list[int] | None = None
+        self,
+        location: str,
+        reason: str,
+        case: str | None = None,
+        suspects: list[int] | None = None,
+        fix: str | None = None,
     ) -> RuleResult:
-        """Return a rule's result, given the line and the reason that it has found, and the ranks that it blames."""
+        """Return a rule's result for a line and a reason. Without `suspects`, it blames the outlying ranks."""
         known_location = None if location == UNKNOWN_FRAME.location else location
-        evidence, ranks = [*self.positions, reason, *self.details], suspects or self.outlying_ranks
-        return RuleResult(self.message, known_location, evidence, case, self.subject, suspect_ranks=ranks)
+        evidence, ranks = (
+            [*self.positions, reason, *self.details],
+            self.outlying_ranks if suspects is None else suspects,
+        )
+        return RuleResult(self.message, known_location, evidence, case, self.subject, fix=fix, suspect_ranks=ranks)
 
     def ranks_in_state(self, state: RankState) -> list[int]:
-        """Return all the ranks that are in the same call at the same line as this one."""
-        alike = [each for each in self.rank_sets if (each.state.call, each.state.frame) == (state.call, state.frame)]
+        """Return all the ranks that are in the same call, from the same lines, as this one."""
+        place = state.call, state.frame, state.stack
+        alike = [each for each in self.rank_sets if (each.state.call, each.state.frame, each.state.stack) == place]
         return [rank for each in alike for rank in each.ranks]
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from ddprepro.check.first_failure import first_failure, probe_error
 from ddprepro.check.hangs.collective_matching import blocking_mismatches
+from ddprepro.check.hangs.timeout_positions import ranks_without_snapshots
 from ddprepro.evidence.failure_order import Failure
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import is_waiting
@@ -67,7 +68,10 @@ def find_final_stall(recording: Recording) -> FinalStall | None:
         return None
     if recording.is_attached and len(stalls) < len(recording.nodes):
         return None
-    states = sorted((state for stall in stalls for state in stall.waits), key=lambda state: state.rank)
+    states = [state for stall in stalls for state in stall.waits]
+    stalled_ranks = {state.rank for state in states}
+    states += [state for state in ranks_without_snapshots(recording) if state.rank not in stalled_ranks]
+    states.sort(key=lambda state: state.rank)
     blocked_ranks = _ranks_in_blocked_collectives(recording)
     seen_ranks = {state.rank for state in states} | finished_ranks(recording)
     last_init = recording.events_of(ProcessGroupInitialized)[-1:]

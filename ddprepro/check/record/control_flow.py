@@ -20,6 +20,7 @@ _RANK_NAME = re.compile(r"(?i)(?<![a-z])(rank|is_main|is_master|main_process|mas
 _IS_DISTRIBUTED_TEST = re.compile(r"(?i)rank\w* (([!=]=|>) -1|(>=|<) 0|is (not )?None)")
 _POLLING_CALL = re.compile(r"sleep|wait|poll|get|open|acquire|exists|is_?\w+|time|monotonic|print|debug|info|warning")
 _COLLECTIVE_CALL = re.compile(r"broadcast|reduce|gather")
+_MATCHABLE_CALL = re.compile(r"broadcast|reduce|gather|scatter|barrier|all_to_all")
 _AstPath = list[ast.AST]
 _cached_parse = functools.lru_cache(32)(ast.parse)
 
@@ -121,6 +122,17 @@ def _is_rank_dependent_if(statement: ast.AST, scope: ast.AST) -> bool:
     return _mentions_rank(statement.test) or bool(_variable_names(statement.test) & (set_from_rank - synchronized))
 
 
+def _collective_names(nodes: Iterable[ast.AST]) -> set[str]:
+    calls = (part for node in nodes for part in ast.walk(node) if isinstance(part, ast.Call))
+    return set(filter(_MATCHABLE_CALL.search, (ast.unparse(call.func) for call in calls)))
+
+
+def _is_two_sided(statement: ast.If, call_path: _AstPath) -> bool:
+    """Return True if both branches have the same collectives as the call, as when one is written for the root."""
+    names = _collective_names(call_path[-1:])
+    return bool(names) and names == _collective_names(statement.body) == _collective_names(statement.orelse)
+
+
 def _innermost_loop(path: _AstPath) -> ast.AST | None:
     return next((node for node in reversed(path) if isinstance(node, _LOOPS)), None)
 
@@ -144,6 +156,8 @@ def _add_enclosing_statements(flow: ControlFlow, file: str, call_path: _AstPath,
             flow.conditions.append(location)
             if _is_rank_dependent_if(node, call_path[0]):
                 flow.rank_tests.append(location)
+            if _is_two_sided(node, call_path):
+                flow.two_sided.append(location)
             if flow.loops:
                 flow.skips.append(location)
         elif isinstance(node, ast.Try):

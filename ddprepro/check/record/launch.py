@@ -13,6 +13,7 @@ import psutil
 
 from ddprepro.check.record.job_monitor import JobMonitor
 from ddprepro.check.record.options import RecordOptions
+from ddprepro.check.record.process_stacks import read_process_stacks
 from ddprepro.check.record.recorder import Recorder
 from ddprepro.check.record.scratch_and_sources import JobFiles, scratch_folder
 from ddprepro.check.record.step_limit import kill_at_once, kill_at_step_limit
@@ -91,6 +92,9 @@ def launch(
             elif node.ending == "steps" and node.returncode is None:
                 left_open = kill_at_step_limit(command.supervisor_pid, files, notify_masked, monitor.is_interrupted)
                 node = replace(node, left_open=left_open)
+            elif node.ending == "timeout" and not node.deadlock:
+                stacks = read_process_stacks(command.supervisor_pid, {state.pid for state in node.waits}, base, masker)
+                node = replace(node, stacks_at_timeout=stacks)
             recorder.read_all(node)  # This is the last read, because SIGTERM causes errors of its own.
             recorder.save(node)
             if node.ending in ("deadlock", "timeout"):

@@ -64,7 +64,7 @@ def _job_key(process: psutil.Process) -> tuple[object, ...]:
     return world_size, os.readlink(f"/proc/{process.pid}/ns/net"), *map(process.environ().get, _JOB_ID_NAMES)
 
 
-def _python_processes(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+def python_processes(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
     """Return the Python processes, oldest first, without ddprepro, known helpers, and those of other users."""
     start_times = {}
     for process in processes:
@@ -91,7 +91,7 @@ def _by_rank(processes: list[psutil.Process]) -> dict[int, psutil.Process]:
 
 def rank_pids_under(pid: int) -> dict[int, int]:
     """Return the process id of each rank among the descendants of a process."""
-    return {rank: process.pid for rank, process in _by_rank(_python_processes(descendants(pid))).items()}
+    return {rank: process.pid for rank, process in _by_rank(python_processes(descendants(pid))).items()}
 
 
 def _was_spawned_by(process: psutil.Process, parent: psutil.Process) -> bool:
@@ -100,7 +100,7 @@ def _was_spawned_by(process: psutil.Process, parent: psutil.Process) -> bool:
     got_local_rank = "LOCAL_RANK" in process.environ() and "LOCAL_RANK" not in parent.environ()
     by_lightning = got_local_rank and not _rank_and_world_size(process)
     by_multiprocessing = words == parent.cmdline() or any("from multiprocessing." in word for word in words)
-    return bool(_python_processes([parent])) and (by_multiprocessing or by_lightning)
+    return bool(python_processes([parent])) and (by_multiprocessing or by_lightning)
 
 
 def _root_process(process: psutil.Process) -> psutil.Process:
@@ -119,12 +119,12 @@ def _processes_of_same_job(rank: psutil.Process) -> list[psutil.Process]:
         with contextlib.suppress(psutil.Error, OSError):
             if _job_key(process) == key and (has_job_variables or process.ppid() == rank.ppid()):
                 peers.append(process)
-    return _python_processes(peers)
+    return python_processes(peers)
 
 
 def _connected_ranks(rank: psutil.Process) -> list[psutil.Process]:
     """Return a rank and the ranks that it has TCP connections to. Ranks started by hand have nothing else in common."""
-    candidates = _python_processes(process for process in psutil.process_iter() if backend_threads(process.pid))
+    candidates = python_processes(process for process in psutil.process_iter() if backend_threads(process.pid))
     endpoints: dict[int, set[tuple[str, str]]] = {}
     for process in candidates:
         with contextlib.suppress(OSError, psutil.Error):
@@ -136,7 +136,7 @@ def _connected_ranks(rank: psutil.Process) -> list[psutil.Process]:
 def find_ranks(target: psutil.Process) -> LocalRanks:
     """Find the ranks of the job that `target` belongs to. It may be the launcher or any rank."""
     root = _root_process(target)
-    pythons = _python_processes([root, *root.children(recursive=True)])
+    pythons = python_processes([root, *root.children(recursive=True)])
     if not pythons:
         raise UsageError(f"process {target.pid} ({target.name()}) is not Python, and has started no Python process")
     initialized = [process for process in pythons if backend_threads(process.pid)]

@@ -15,37 +15,69 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ddprepro.check import required_evidence
-from ddprepro.check.hangs.collective_matching import Mismatch, blocking_mismatches
+from ddprepro.check.hangs.collective_matching import Mismatch, MismatchSide, blocking_mismatches
 from ddprepro.check.hangs.collective_table import format_mismatch_table
 from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, RankSet, find_desync
 from ddprepro.check.hangs.dump_blockers import report_skip
 from ddprepro.check.replicas.parallelism import model_kinds
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
+from ddprepro.evidence.collectives import Collective
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import is_in_training_step, is_point_to_point
 from ddprepro.evidence.recording import Recording
-from ddprepro.text import format_ranks
+from ddprepro.probe.library_frames import DDP_AND_FSDP_CALLS
+from ddprepro.text import format_ranks, join_with_limit
 
 _DDP_FIX = (
     "Every rank must call each collective the same number of times. To evaluate on only some ranks, call "
     "`model.module`, which bypasses DDP's collectives."
 )
+_LOOP_FIX = "Run the loop equally often on every rank, and make all ranks agree on any decision to leave it."
+_EVALUATION_LOOP_FIX = (
+    "Give every rank the same number of batches, or evaluate through `model.module`, which calls no collective."
+)
+_GROUP_FIX = "If the call is meant for that process group, pass it as `group`. Otherwise call it on every rank."
+
+
+def _members(side: MismatchSide) -> set[int]:
+    """Return the members of the process group that this side passed to `new_group`."""
+    return set(map(int, re.findall(r"\d+", side.collective.arguments.shape if side.collective else "")))
 
 
 def _explain_new_group(mismatch: Mismatch) -> tuple[str, str, str | None]:
     """Return the location, the reason and the case for a mismatch in the calls to `new_group`."""
-    side = mismatch.extra_side or next(side for side in mismatch.sides if side.collective)
+    callers = [side for side in mismatch.sides if side.collective]
+    side = mismatch.extra_side or callers[0]
     assert side.collective
-    members = side.collective.arguments.shape
+    location, members = side.collective.site.frame.location, side.collective.arguments.shape
+    if len(callers) > 1 and not mismatch.extra_side and not all(set(each.ranks) <= _members(each) for each in callers):
+        reason = f"Only {side.name} called new_group for {members} here, and the other ranks for other members."
+        return (
+            location,
+            f"{reason} The evidence does not show whether a call was skipped, or their order differs.",
+            None,
+        )
     reason = f"Only {side.name} called new_group for {members} here. Every rank must call it, even a non-member."
-    only_members_call = set(side.ranks) <= set(map(int, re.findall(r"\d+", members)))
-    return side.collective.site.frame.location, reason, "new_group_members_only" if only_members_call else None
+    return location, reason, "new_group_members_only" if set(side.ranks) <= _members(side) else None
+
+
+def _side_of(desync: Desync, state: RankState) -> MismatchSide | None:
+    return next(each.side for each in desync.rank_sets if each.state is state)
+
+
+def _last_shared_collective(desync: Desync) -> Collective | None:
+    """Return the collective just before the mismatch, if every rank called it from the same place."""
+    if not desync.mismatch:
+        return None
+    previous = [side.history.get(desync.mismatch.number - 1) for side in desync.mismatch.sides]
+    return previous[0] if len({each and each.identity for each in previous}) == 1 else None
 
 
 def _ranks_that_used_to_call(desync: Desync, caller: RankState) -> list[int]:
     """Return the ranks that do not make the caller's call now, although they have made it before."""
-    collective = next((each.side.collective for each in desync.rank_sets if each.side and each.state is caller), None)
+    caller_side = _side_of(desync, caller)
+    collective = caller_side.collective if caller_side else None
     if not (collective and collective.site.stack and desync.mismatch):
         return []
     others = [
@@ -67,8 +99,20 @@ def _blame(desync: Desync, caller: RankState, reason: str, case: str | None = No
     if skipping:
         reason += f" {format_ranks(skipping).capitalize()} made this call earlier, but not this time."
         suspects = skipping if set(outlying) <= set(skipping) else []
-    fix = _DDP_FIX if caller.call == "DDP.forward" else None
-    return replace(desync.to_result(caller.frame.location, reason, case), suspect_ranks=suspects, fix=fix)
+    # A forward pass that the other ranks also run is part of training, which must go through the wrapper.
+    may_evaluate = caller.call == "DDP.forward" and (caller.progress.evaluating or not skipping)
+    return desync.to_result(
+        caller.frame.location, reason, case, suspects, _DDP_FIX if may_evaluate and not case else None
+    )
+
+
+def _explain_extra_iteration(desync: Desync, callers: RankSet, fix: str) -> RuleResult:
+    """Return a result for a loop of different lengths. Only a majority can show which of the lengths is wrong."""
+    flow = callers.state.surroundings
+    reason = f"The loop at {flow.loops[-1]} runs more times on {callers.name} than on the other ranks."
+    if flow.exits:
+        reason += f" Its length may differ, or they may have left it at {join_with_limit(flow.exits)}."
+    return desync.to_result(callers.state.frame.location, reason, fix=fix)
 
 
 def _explain_evaluation(desync: Desync) -> RuleResult | None:
@@ -76,6 +120,17 @@ def _explain_evaluation(desync: Desync) -> RuleResult | None:
     evaluating = [state for state in desync.states if state.call == "DDP.forward" and state.progress.evaluating]
     if not 0 < len(evaluating) < len(desync.states):
         return None
+    previous, loops = _last_shared_collective(desync), evaluating[0].surroundings.loops
+    if (
+        previous
+        and loops
+        and loops[-1] in previous.site.surroundings.loops
+        and not desync.unshared_conditions(evaluating[0])
+    ):
+        if previous.site.via == "backward":
+            return None  # Every rank trains in eval mode.
+        callers = next(each for each in desync.rank_sets if each.state is evaluating[0])
+        return _explain_extra_iteration(desync, callers, _EVALUATION_LOOP_FIX)
     reason = "DDP's forward pass broadcasts the buffers even in eval mode, so every rank must run it."
     # If every rank is validating, the cause may be data shards of different lengths, which is not this case.
     all_evaluate = all(state.progress.evaluating for state in desync.states)
@@ -83,7 +138,20 @@ def _explain_evaluation(desync: Desync) -> RuleResult | None:
     return _blame(desync, evaluating[0], reason, case)
 
 
-def _explain_rank_condition(desync: Desync, uses_fsdp2: bool) -> RuleResult | None:
+def _is_in_a_caller(condition: str, state: RankState) -> bool:
+    """Return True if the condition guards a call of a helper function, whose own line is then not the one to change."""
+    file, _, line = condition.rpartition(":")
+    below = [frame for frame in state.stack if frame.file == file and line.isdecimal() and frame.line >= int(line)]
+    return min(below, key=lambda frame: frame.line, default=state.frame) != state.frame
+
+
+def _has_process_group(recording: Recording, ranks: list[int]) -> bool:
+    """Return True if the job has called `new_group` for exactly these ranks."""
+    calls = (arguments for node in recording.nodes for arguments in node.calls.arguments)
+    return any(each.operation == "new_group" and each.shape == str(sorted(ranks)) for each in calls)
+
+
+def _explain_rank_condition(recording: Recording, desync: Desync, uses_fsdp2: bool) -> RuleResult | None:
     """Explain a desync in which one call is guarded by a rank-dependent condition. Two such calls may be a pair."""
     callers = [state for state in desync.states if state.call]
     guarded = {conditions[0]: state for state in callers if (conditions := desync.unshared_rank_conditions(state))}
@@ -93,9 +161,18 @@ def _explain_rank_condition(desync: Desync, uses_fsdp2: bool) -> RuleResult | No
     # On some versions of torch, only the wait of a DTensor's collective can be seen, and not which collective it is.
     call = "a collective" if state.call == "wait" else state.call
     reason = f"A rank-dependent condition at {condition} guards the call to {call}. Every rank must call it."
+    ranks = desync.ranks_in_state(state)
+    if len(ranks) > 1 and state.call not in DDP_AND_FSDP_CALLS and _has_process_group(recording, ranks):
+        reason = (
+            f"A rank-dependent condition at {condition} guards the call to {call}. The callers, {format_ranks(ranks)}, "
+            "have a process group of their own, but the call does not use it. "
+            "Either the condition or the process group is wrong."
+        )
+        return desync.to_result(state.frame.location, reason, suspects=[], fix=_GROUP_FIX)
     may_gather = (state.call or "").startswith(("all_gather", "wait"))
     gathers_shards = uses_fsdp2 and may_gather and "state_dict(" in state.frame.source
-    return _blame(desync, state, reason, "fsdp_state_dict_on_rank0" if gathers_shards else "rank0_only_collective")
+    result = _blame(desync, state, reason, "fsdp_state_dict_on_rank0" if gathers_shards else "rank0_only_collective")
+    return replace(result, location=condition) if _is_in_a_caller(condition, state) else result
 
 
 def _explain_branch_in_model(desync: Desync, mismatch: Mismatch) -> RuleResult | None:
@@ -130,7 +207,31 @@ def _is_extra_iteration(callers: RankSet, others: list[RankSet]) -> bool:
     return all(any(earlier.site.key == collective.site.key for earlier in collectives) for collectives in recent)
 
 
-def _reason_others_skip(callers: RankSet, desync: Desync, mismatch: Mismatch) -> str | None:
+def _loop_that_may_be_shorter(callers: RankSet, others: list[RankSet], desync: Desync) -> str | None:
+    """Return a loop that the callers have just left, if the other ranks may only be finishing it before they follow."""
+    previous = _last_shared_collective(desync)
+    if not previous or callers.state.progress.exhausted:  # A DataLoader's counts have shown that its length is equal.
+        return None
+    flow = previous.site.surroundings
+    left = [loop for loop in flow.loops if loop not in callers.state.surroundings.loops]
+    may_differ = [loop for loop in left if flow.exits or loop not in flow.counted]
+    return next((loop for loop in may_differ if all(loop in each.state.surroundings.loops for each in others)), None)
+
+
+def _explain_branch(callers: RankSet, others: list[RankSet], desync: Desync) -> RuleResult:
+    """Explain a call under a condition that the other ranks are not in."""
+    state = callers.state
+    branch = f"the branch at {desync.unshared_conditions(state)[-1]} that calls {state.call}"
+    if not (loop := _loop_that_may_be_shorter(callers, others, desync)):
+        return _blame(desync, state, f"Only {callers.name} took {branch}.")
+    reason = (
+        f"{callers.name.capitalize()} took {branch}, while the other ranks are in the loop at {loop}. The evidence "
+        "does not show whether they skipped the branch, or their loop runs more times."
+    )
+    return desync.to_result(state.frame.location, reason)
+
+
+def _explain_why_others_skip(callers: RankSet, desync: Desync, mismatch: Mismatch) -> RuleResult | None:
     """Say why the other ranks do not call this collective. One of DDP's own counts only if it is an extra one."""
     state, side = callers.state, callers.side
     others = [other for other in desync.rank_sets if other.state.stack != state.stack]
@@ -144,30 +245,32 @@ def _reason_others_skip(callers: RankSet, desync: Desync, mismatch: Mismatch) ->
     outside_step = [other.state for other in others if not is_in_training_step(other.state)]
     if conditions and not any(map(desync.unshared_conditions, outside_step)):
         if exception := side.collective.arguments.handling:
-            return f"Only {callers.name} called {state.call}, while handling {exception}."
-        return f"Only {callers.name} took the branch at {conditions[-1]} that calls {state.call}."
-    if side is mismatch.extra_side and _ranks_that_used_to_call(desync, state):
-        return f"Only {callers.name} called {state.call} here, so the later collectives are offset."
+            return _blame(desync, state, f"Only {callers.name} called {state.call}, while handling {exception}.")
+        return _explain_branch(callers, others, desync)
     if side is mismatch.extra_side:
-        return f"{callers.name.capitalize()} made an extra call to {state.call}, so the later collectives are offset."
+        action = f"{callers.name.capitalize()} made an extra call to {state.call}"
+        if _ranks_that_used_to_call(desync, state):
+            action = f"Only {callers.name} called {state.call} here"
+        return _blame(desync, state, f"{action}, so the later collectives are offset.")
     if _is_extra_iteration(callers, others):
-        return f"The loop at {state.surroundings.loops[-1]} runs more times on {callers.name} than on the other ranks."
+        return _explain_extra_iteration(desync, callers, _LOOP_FIX)
     if not any(other.state.call for other in others):
-        return f"Only {callers.name} called this collective."
+        return _blame(desync, state, f"Only {callers.name} called this collective.")
     return None
 
 
-def _explain(desync: Desync, uses_fsdp2: bool) -> RuleResult | None:
+def _explain(recording: Recording, desync: Desync) -> RuleResult | None:
+    uses_fsdp2 = "fsdp" in model_kinds(recording)
     if desync.mismatch and desync.mismatch.is_in_new_group_calls:
         return desync.to_result(*_explain_new_group(desync.mismatch))
     if any(map(is_point_to_point, desync.states)) or desync.uneven_data:
         return None
     in_model = _explain_branch_in_model(desync, desync.mismatch) if uses_fsdp2 and desync.mismatch else None
-    if result := in_model or _explain_evaluation(desync) or _explain_rank_condition(desync, uses_fsdp2):
+    if result := in_model or _explain_evaluation(desync) or _explain_rank_condition(recording, desync, uses_fsdp2):
         return result
     for callers in desync.rank_sets[:8]:
-        if desync.mismatch and (skip_reason := _reason_others_skip(callers, desync, desync.mismatch)):
-            return _blame(desync, callers.state, skip_reason)
+        if desync.mismatch and (result := _explain_why_others_skip(callers, desync, desync.mismatch)):
+            return result
     return None
 
 
@@ -176,7 +279,7 @@ def find(recording: Recording) -> Iterator[RuleResult]:
     if skip := report_skip(recording):
         yield skip
     elif desync := find_desync(recording):
-        yield from filter(None, [_explain(desync, "fsdp" in model_kinds(recording))])
+        yield from filter(None, [_explain(recording, desync)])
     elif all(node.ending == "exit" and node.returncode == 0 for node in recording.nodes):
         for mismatch in blocking_mismatches(recording):
             if mismatch.is_in_new_group_calls:

@@ -11,6 +11,7 @@ a different shape of the same size, or a tensor that is sent as raw bytes.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ddprepro.check import required_evidence
 from ddprepro.check.grouping import outside_majority
@@ -23,9 +24,30 @@ from ddprepro.evidence.collectives import Collective
 from ddprepro.evidence.rank_states import is_in_training_step
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.library_frames import DDP_AND_FSDP_CALLS
+from ddprepro.text import join_with_limit
 
 _MAX_LOOP_KEYS = 64
 _MAX_SILENT_RESULTS = 5
+_ORDER_FIX = "Call the collectives in the same order on every rank."
+_ROOT_FIX = "Pass the same `src` or `dst` on every rank."
+_REDUCE_FIX = "Pass the same reduce operation on every rank."
+_SAME_SHAPE_FIX = "Pass a tensor of the same shape on every rank. Do not let its shape depend on the rank's own data."
+_RECEIVE_FIX = "Broadcast the shape first, so that each rank can allocate a tensor of the size that it will receive."
+_SIZE_FIXES = {
+    "broadcast": _RECEIVE_FIX,
+    "scatter": _RECEIVE_FIX,
+    "gather": "Gather the lengths first. Then pad each tensor to the longest, and remove the padding afterwards.",
+}
+_MODEL_SIZE_FIX = "Give the model the same parameters and buffers on every rank, and run the same modules in each step."
+_MODEL_DTYPE_FIX = "Give the model's parameters, buffers and activations the same dtypes on every rank."
+
+
+class _Explanation(NamedTuple):
+    """Why two collectives differ. Without a case or a fix, the rule's own fix applies."""
+
+    reason: str
+    case: str | None = None
+    fix: str | None = None
 
 
 @dataclass(frozen=True)
@@ -64,8 +86,8 @@ def _runs_same_source_later(side: MismatchSide, collective: Collective) -> bool:
     return any((_source_lines(later), later.arguments.signature) == wanted for later in following)
 
 
-def _explain_order(pair: _CollectivePair) -> tuple[str, str | None] | None:
-    """Return the reason and the case if the two sides call the same collectives in different orders.
+def _explain_order(pair: _CollectivePair) -> _Explanation | None:
+    """Explain two sides that call the same collectives in different orders.
 
     Lines are also compared by their text, because the two orders may be written out in the two branches of an `if`.
     """
@@ -73,32 +95,58 @@ def _explain_order(pair: _CollectivePair) -> tuple[str, str | None] | None:
     peers_collectives = (pair.our_side, theirs), (pair.their_side, ours)
     keys = pair.contrast_keys()
     if keys and all(side.calls_later(collective, _MAX_LOOP_KEYS) for side, collective in peers_collectives):
-        return f"The ranks iterate over the same keys in different orders. {keys}", "collective_order"
-    reason = "The ranks call the same collectives in different orders."
+        return _Explanation(f"The ranks iterate over the same keys in different orders. {keys}", "collective_order")
+    swapped = _Explanation("The ranks call the same collectives in different orders.", fix=_ORDER_FIX)
     our_lines, their_lines = _source_lines(ours), _source_lines(theirs)
     lines_differ = all(our_lines) and all(their_lines) and our_lines != their_lines
     if lines_differ and all(_runs_same_source_later(side, collective) for side, collective in peers_collectives):
-        return reason, None
+        return swapped
     are_unrelated = ours.identity != theirs.identity and ours.arguments.signature != theirs.arguments.signature
     if are_unrelated and all(side.calls_later(collective) for side, collective in peers_collectives):
-        return reason, None
+        return swapped
     return None
 
 
-def _explain_arguments(pair: _CollectivePair) -> tuple[str, str | None] | None:
-    """Return the reason and the case if the two collectives have different arguments."""
+def _may_be_different_iterations(pair: _CollectivePair) -> bool:
+    """Return True if a loop can skip this call, and each side has made it with the size that the other has now."""
+
+    def has_used_size_of(side: MismatchSide, call: Collective) -> bool:
+        earlier = side.history.between(call.number - _MAX_LOOP_KEYS, call.number - 1)
+        return any((each.site.key, each.arguments.size) == (call.site.key, call.arguments.size) for each in earlier)
+
+    has_both = has_used_size_of(pair.our_side, pair.theirs) and has_used_size_of(pair.their_side, pair.ours)
+    return bool(pair.ours.site.surroundings.skips) and has_both
+
+
+def _explain_sizes(pair: _CollectivePair) -> _Explanation:
+    """Explain two collectives of different sizes. Only a gather can be fixed by padding."""
+    ours, theirs = pair.ours.arguments, pair.theirs.arguments
+    sizes = (ours.shape, theirs.shape) if ours.shape != theirs.shape else (f"{ours.size} bytes", theirs.size)
+    reason = pair.contrast("size", *sizes)
+    if pair.ours.site.via in DDP_AND_FSDP_CALLS:
+        return _Explanation(reason, fix=_MODEL_SIZE_FIX)
+    if _may_be_different_iterations(pair):
+        skips = join_with_limit(pair.ours.site.surroundings.skips)
+        doubt = f"The evidence does not show whether one tensor differs in size, or the code at {skips} skipped a call."
+        return _Explanation(f"{reason} {doubt}")
+    if ours.operation == "all_gather":
+        return _Explanation(reason, "collective_mismatch")
+    return _Explanation(reason, fix=_SIZE_FIXES.get(ours.operation, _SAME_SHAPE_FIX))
+
+
+def _explain_arguments(pair: _CollectivePair) -> _Explanation | None:
+    """Explain two collectives that have different arguments."""
     ours, theirs = pair.ours.arguments, pair.theirs.arguments
     if ours.root != theirs.root:
-        return pair.contrast("root", ours.root, theirs.root), None
+        return _Explanation(pair.contrast("root", ours.root, theirs.root), fix=_ROOT_FIX)
     if ours.dtype and theirs.dtype and ours.dtype != theirs.dtype:
-        return pair.contrast("dtype", ours.dtype, theirs.dtype), "collective_dtype"
+        reason = pair.contrast("dtype", ours.dtype, theirs.dtype)
+        if pair.ours.site.via in DDP_AND_FSDP_CALLS:
+            return _Explanation(reason, fix=_MODEL_DTYPE_FIX)
+        return _Explanation(reason, "collective_dtype")
     if ours.reduce and theirs.reduce and ours.reduce != theirs.reduce:
-        return pair.contrast("reduce operation", ours.reduce, theirs.reduce), None
-    if ours.size != theirs.size:
-        sizes = (ours.shape, theirs.shape) if ours.shape != theirs.shape else (f"{ours.size} bytes", theirs.size)
-        case = None if pair.ours.site.via in DDP_AND_FSDP_CALLS else "collective_mismatch"
-        return pair.contrast("size", *sizes), case
-    return None
+        return _Explanation(pair.contrast("reduce operation", ours.reduce, theirs.reduce), fix=_REDUCE_FIX)
+    return _explain_sizes(pair) if ours.size != theirs.size else None
 
 
 def _are_meant_to_match(ours: Collective, theirs: Collective) -> bool:
@@ -108,19 +156,31 @@ def _are_meant_to_match(ours: Collective, theirs: Collective) -> bool:
     return ours.name == theirs.name and is_same_call
 
 
+def _explain_loop_keys(pair: _CollectivePair) -> str:
+    """Say why two ranks may be at different keys of one loop."""
+    skips = pair.ours.site.surroundings.skips
+    has_same_keys = pair.ours.dict_keys is not None and pair.ours.dict_keys == pair.theirs.dict_keys
+    causes = ["a different order of keys"] if has_same_keys else ["different keys", "a different order of keys"]
+    skipped = f", or the code at {join_with_limit(skips)} skipped a call" if skips else ""
+    return f"The ranks have {', or '.join(causes)}{skipped}."
+
+
 def _explain_desync(desync: Desync, mismatch: Mismatch) -> RuleResult:
     for pair in _pairs(mismatch):
         location = pair.ours.site.frame.location
-        if explanation := _explain_order(pair):
-            return desync.to_result(location, *explanation)
-        if _are_meant_to_match(pair.ours, pair.theirs) and (explanation := _explain_arguments(pair)):
-            return desync.to_result(location, *explanation)
+        explanation = _explain_order(pair)
+        if not explanation and _are_meant_to_match(pair.ours, pair.theirs):
+            explanation = _explain_arguments(pair)
+        if explanation:
+            return desync.to_result(location, explanation.reason, explanation.case, fix=explanation.fix)
         if keys := pair.contrast_keys():
-            return desync.to_result(location, f"{keys} The ranks have different keys, or a different order of keys.")
+            return desync.to_result(location, f"{keys} {_explain_loop_keys(pair)}")
     callers = [rank_set for rank_set in desync.rank_sets if rank_set.state.call] or desync.rank_sets
     suspect = min(callers, key=lambda rank_set: (is_in_training_step(rank_set.state), len(rank_set.ranks)))
     collectives = [each.side.collective for each in desync.rank_sets if each.side and each.side.collective]
     called = " versus ".join(list(dict.fromkeys(map(describe_arguments, collectives)))[:3])
+    if len({(each.side.history.log.name, *each.side.history.log.members) for each in callers if each.side}) > 1:
+        called += " in different process groups"
     reason = f"The ranks called {called}. The evidence does not show whether one was skipped, or their order differs."
     return desync.to_result(suspect.state.frame.location, reason)
 
@@ -133,20 +193,20 @@ def _explain_silent_mismatch(mismatch: Mismatch, pair: _CollectivePair) -> RuleR
         return None
     if explanation := _explain_order(pair):
         # Ranks that take turns to supply a tensor look the same, unless the loop key selects the tensor.
-        is_advice = not (explanation[1] and ours.selects)
+        is_advice = not (explanation.case and ours.selects)
     elif explanation := _explain_arguments(pair):
         is_advice = "uint8" in dtypes and len(dtypes) > 1 and "reduce" not in operation  # a tensor sent as raw bytes
     elif "reduce" in operation and ours.shape != theirs.shape and pair.ours.identity == pair.theirs.identity:
-        explanation = pair.contrast("shape", ours.shape, theirs.shape), None
+        explanation = _Explanation(pair.contrast("shape", ours.shape, theirs.shape), fix=_SAME_SHAPE_FIX)
         is_advice = True
     else:
         return None
-    reason, case = explanation
+    reason, case, fix = explanation
     message = f"Collective mismatch at {mismatch.name}. torch raised no error."
     location, evidence = pair.ours.site.frame.location, [reason, *format_mismatch_table(mismatch)]
     calls = ((rank, side.collective.arguments) for side in mismatch.sides if side.collective for rank in side.ranks)
     result = RuleResult(message, location, evidence, None if is_advice else case, subject=location, is_advice=is_advice)
-    return replace(result, suspect_ranks=outside_majority(calls))
+    return replace(result, fix=fix, suspect_ranks=outside_majority(calls))
 
 
 def _find_silent_mismatches(recording: Recording) -> Iterator[RuleResult]:
@@ -188,6 +248,5 @@ collectives_differ at train.py:7
   |   #  rank 0                        rank 1
   | > 1  all_reduce float32[1] line 7  all_reduce float32[1] MAX line 7
   |   2  barrier line 9                barrier line 9
-  Fix: Call the same collectives in the same order on all ranks, with equal size, dtype, reduce
-  operation and root.""",
+  Fix: Pass the same reduce operation on every rank.""",
 )

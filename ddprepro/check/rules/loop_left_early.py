@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from ddprepro.check import required_evidence
+from ddprepro.check.hangs.collective_matching import MismatchSide
 from ddprepro.check.hangs.desync import GENERIC_HANG_RULES, Desync, RankSet, find_desync
+from ddprepro.check.replicas.parallelism import model_kinds
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.model import RankState
@@ -16,6 +18,33 @@ from ddprepro.evidence.rank_states import is_in_training_step, is_past, is_point
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.protocol import OptimizerStepped
 from ddprepro.text import join_with_limit
+
+_MAX_COLLECTIVES_PER_STEP = 256
+_EQUAL_BATCHES_FIX = (
+    "Give every rank the same number of batches, as `DistributedSampler` does. Or all-reduce a flag in each step, and "
+    "stop when any rank has no batch left. `model.join()` does not help, because it handles only DDP's collectives."
+)
+
+
+def _fix_for_uneven_data(desync: Desync, waiting: RankState, recording: Recording) -> str | None:
+    """Return a fix without DDP's `join()` if the loop has collectives that it cannot handle, or else None."""
+    side, loops = next(each.side for each in desync.rank_sets if each.state is waiting), waiting.surroundings.loops
+    last = side.collective.number if side and side.collective else 0
+    recent = side.history.between(last - _MAX_COLLECTIVES_PER_STEP, last) if side and loops else []
+    in_loop = {waiting.call, *(each.name for each in recent if loops[-1] in each.site.surroundings.loops)}
+    is_sharded = not {"fsdp", "fsdp1", "deepspeed"}.isdisjoint(model_kinds(recording))
+    return _EQUAL_BATCHES_FIX if is_sharded or in_loop - {"backward", "DDP.forward", None} else None
+
+
+def _fetches_several_at_once(side: MismatchSide) -> bool:
+    """Return True if the rank has fetched ahead, and then run two backward passes with no batch between them."""
+    recent = side.history.between(side.history.count - _MAX_COLLECTIVES_PER_STEP, side.history.count)
+    passes = {
+        (each.counters.backwards, each.counters.batches)
+        for each in recent
+        if each.site.via == "backward" and not each.counters.exhausted
+    }
+    return bool(side.counters.dropped_batches) and len({batches for _, batches in passes}) < len(passes)
 
 
 def _has_left_loop(state: RankState, waiting: RankState, recording: Recording) -> bool:
@@ -29,10 +58,10 @@ def _has_left_loop(state: RankState, waiting: RankState, recording: Recording) -
     else:
         has_trained = any(logged.pid == state.pid for logged in recording.logged_events(OptimizerStepped))
     is_outside = bool(waiting_flow.loops) and waiting_flow.loops[-1] not in flow.loops
-    return has_trained and is_outside and set(flow.conditions) <= set(waiting_flow.conditions)
+    return has_trained and is_outside and set(flow.conditions) <= {*waiting_flow.conditions, *flow.two_sided}
 
 
-def _explain(finished: RankSet, waiting: RankState, desync: Desync) -> RuleResult:
+def _explain(finished: RankSet, waiting: RankState, desync: Desync, recording: Recording) -> RuleResult:
     """Work out why the finished ranks left the loop. A case is named only if the evidence points to one reason."""
     flow = waiting.surroundings
     ours, theirs = finished.state.progress, waiting.progress
@@ -40,7 +69,9 @@ def _explain(finished: RankSet, waiting: RankState, desync: Desync) -> RuleResul
     has_fixed_length = set(flow.loops) <= set(flow.counted)
     may_lack_data = ours.batches is None and not has_fixed_length
     # If the rank read from a DataLoader, its counters show that it skipped no more batches than the other ranks.
-    may_skip = bool(flow.skips) and not (finished.side and ours.batches)
+    # They cannot show that if it fetches several batches at once.
+    is_counted = bool(finished.side and ours.batches and not _fetches_several_at_once(finished.side))
+    may_skip = bool(flow.skips) and not is_counted
     candidates = {
         "had less data": may_lack_data,
         f"stopped at {join_with_limit(flow.exits)}": bool(flow.exits),
@@ -50,6 +81,12 @@ def _explain(finished: RankSet, waiting: RankState, desync: Desync) -> RuleResul
     causes = [cause for cause, is_possible in candidates.items() if is_possible]
     if flow.rank_exits and not may_skip:
         reason = f"{summary} A rank-dependent condition guards the loop's exit at {join_with_limit(flow.rank_exits)}."
+        # Such an exit is a bug whenever it is taken. But another exit may have been taken this time.
+        if other_exits := [location for location in flow.exits if location not in flow.rank_exits]:
+            doubt = f"The evidence does not show whether it left there, or at {join_with_limit(other_exits)}."
+            return desync.to_result(flow.rank_exits[0], f"{reason} {doubt}")
+        if may_lack_data:
+            reason += " It may also have had less data, because no DataLoader counted its batches."
         return desync.to_result(flow.rank_exits[0], reason, "early_stop_one_rank")
     peer_is_further = theirs.exhausted or (theirs.batches or 0) > (ours.batches or 0)
     peer_is_in_later_epoch = bool(finished.side and ours.exhausted and theirs.whole_pass == ours.whole_pass)
@@ -60,7 +97,11 @@ def _explain(finished: RankSet, waiting: RankState, desync: Desync) -> RuleResul
     loops_left = set(flow.loops) - set(finished.state.surroundings.loops) - set(flow.counted)
     if len(causes) == 1 and may_lack_data and len(loops_left) == 1:
         reason = f"{summary} The loop ends only when its data runs out."
-        return desync.to_result(waiting.frame.location, reason, "uneven_inputs")
+        return desync.to_result(
+            waiting.frame.location, reason, "uneven_inputs", fix=_fix_for_uneven_data(desync, waiting, recording)
+        )
+    if outer_loops := [loop for loop in flow.loops[:-1] if loop in loops_left]:
+        causes.append(f"run fewer iterations of the loop at {join_with_limit(outer_loops)}")
     guesses = ", or ".join([*causes, "gone out of sync with the other ranks earlier"])
     return desync.to_result(waiting.frame.location, f"{summary} It may have {guesses}.")
 
@@ -73,15 +114,17 @@ def find(recording: Recording) -> Iterator[RuleResult]:
         shorter, longer = desync.uneven_data
         count = shorter.state.progress.batches or 0
         reason = f"{shorter.name.capitalize()} ran out of data after {count} {'batch' if count == 1 else 'batches'}."
+        fix = _fix_for_uneven_data(desync, longer.state, recording)
         yield desync.to_result(
-            longer.state.frame.location, reason, "uneven_inputs", desync.outlying_ranks or shorter.ranks
+            longer.state.frame.location, reason, "uneven_inputs", desync.outlying_ranks or shorter.ranks, fix
         )
         return
     waiting = list(filter(is_in_training_step, desync.states))
     finished = [rank_set for rank_set in desync.rank_sets if not is_in_training_step(rank_set.state)]
     if waiting and finished and _has_left_loop(finished[0].state, waiting[0], recording):
         yield replace(
-            _explain(finished[0], waiting[0], desync), suspect_ranks=desync.outlying_ranks or finished[0].ranks
+            _explain(finished[0], waiting[0], desync, recording),
+            suspect_ranks=desync.outlying_ranks or finished[0].ranks,
         )
 
 

@@ -1,7 +1,7 @@
 """DDP raised an error because some parameters got no gradient in the last backward pass.
 
 DDP could therefore not finish reducing the gradients. torch's error gives at most the indices of those parameters, and
-this rule gives their names.
+this rule gives their names. If the job hangs before DDP can raise the error, `step_skipped` reports them.
 """
 
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ RULE = Rule(
     title="DDP waited for the gradient of a parameter that got none",
     checks="",  # It only adds names to an error, which the check "exceptions" reports even without them.
     needs=required_evidence.UNUSED_PARAMETERS,
-    supersedes=("job_failed", "parameters_differ", "gradients_not_averaged"),
+    supersedes=("job_failed", "parameters_differ", "gradients_not_averaged", "step_skipped"),
     cases=("unused_parameters",),
     example="""\
 parameters_unused at train.py:40

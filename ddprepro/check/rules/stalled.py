@@ -18,6 +18,7 @@ from ddprepro.check import required_evidence
 from ddprepro.check.hangs.collective_matching import blocking_mismatches, collective_matches, compared_ranks
 from ddprepro.check.hangs.dump_blockers import report_stopped_ranks
 from ddprepro.check.hangs.final_stall import FinalStall, find_final_stall, independent_failure
+from ddprepro.check.hangs.timeout_positions import describe_other_processes
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.model import RankState
@@ -126,7 +127,7 @@ def find(recording: Recording) -> Iterator[RuleResult]:
         if stall.seconds:
             message = f"No rank made progress for {stall.seconds:.0f} s."
         subject = "stall" if failure else None  # so that the result does not supersede that failure
-        evidence = describe_rank_states(stall.states) + evidence
+        evidence = describe_rank_states(stall.states) + describe_other_processes(recording) + evidence
         yield RuleResult(message, location, evidence, subject=subject, suspect_ranks=_suspects(stall))
     yield from list({result.location: result for result in _advise_on_past_stalls(recording)}.values())[:3]
 

@@ -35,6 +35,7 @@ from .training import (
     unwrapped_parameters,
 )
 from .weights import (
+    backward_reach,
     buffer_broadcast,
     buffer_updates,
     checkpoint_writes,
@@ -66,6 +67,7 @@ def install() -> None:
         (pickling_errors, Topic.PICKLING),
         (shared_tensors, Topic.SHARED_TENSORS),
         (unused_parameters, Topic.UNUSED_PARAMETERS),
+        (backward_reach, Topic.UNUSED_PARAMETERS),
         (checkpoint_writes, Topic.CHECKPOINT_WRITES),
         (distributed_checkpoints, Topic.DISTRIBUTED_CHECKPOINTS),
         (pipeline_stages, Topic.PIPELINE_STAGES),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from types import FrameType
 from typing import Any, Callable
 
@@ -17,6 +18,7 @@ from .training import ddp_forward
 # These are the indices of the fields of StepCounters.
 _STEPS, _BATCHES, _FORWARDS, BACKWARDS, _DROPPED_BATCHES, _DROPPED_FORWARDS = range(6)
 _WITHOUT_ALLREDUCE, _UNDER_NO_SYNC, _RAISED, _EPOCH_BATCHES, _FULL_EPOCH_BATCHES, _EXHAUSTED = range(6, 12)
+_PASSES_UNTIL_USUAL = 3
 
 
 class _State:
@@ -25,6 +27,8 @@ class _State:
         self.progress_events = 0  # batches, backward passes, steps and transfers
         self.collectives = self.collectives_before_backward = 0
         self.backward_depth = 0  # Reentrant checkpointing nests backward passes.
+        self.has_nested_backward = self.follows_forward = False  # These describe the latest backward pass.
+        self.passes_by_kind: Counter[tuple[int, bool]] = Counter()  # by their collectives, and `follows_forward`
         self.backward_caller: FrameType | None = None  # On a GPU, backward runs in a thread without the user's frames.
         self.pending_batch: LoaderEpoch | None = None  # the source of a batch that no backward pass has followed yet
         self.training_epoch: LoaderEpoch | None = None
@@ -42,6 +46,9 @@ state = probe_state.section(_State)
 on_change: Callbacks[Callable[[], None]] = Callbacks()
 before_backward: Callbacks[Callable[[Any], None]] = Callbacks()  # given the loss, or a sequence of tensors
 after_backward: Callbacks[Callable[[], None]] = Callbacks()  # These callbacks must not use a tensor.
+# This reports the first few backward passes that issue each number of collectives, except under no_sync(). It is given
+# the loss, and whether other backward passes ran inside this one.
+on_unusual_backward: Callbacks[Callable[[Any, bool], None]] = Callbacks()
 
 
 def _drop_pending_forward() -> None:
@@ -107,14 +114,15 @@ def _on_forward_end(*_: Any, **__: Any) -> None:
 @uses_no_tensor
 def _before_backward(tensors: Any = None, *_: Any, **__: Any) -> None:
     state.backward_depth += 1
-    if state.backward_depth > 1:
+    state.has_nested_backward = state.backward_depth > 1
+    if state.has_nested_backward:
         return
     state.progress_events += 1
     state.counts[BACKWARDS] += 1
     if state.pending_batch and state.pending_batch is not state.training_epoch:
         _set_training_epoch(state.pending_batch)
     state.pending_batch = None
-    state.has_pending_forward = False
+    state.follows_forward, state.has_pending_forward = state.has_pending_forward, False
     state.backward_caller = stack_frames.caller_frame()
     if before_backward.functions:
         before_backward.notify_safely(tensors)
@@ -123,7 +131,7 @@ def _before_backward(tensors: Any = None, *_: Any, **__: Any) -> None:
 
 
 @uses_no_tensor
-def _end_backward(*_: Any, has_raised: bool = False, **__: Any) -> None:
+def _end_backward(_result: Any = None, tensors: Any = None, *_: Any, has_raised: bool = False, **__: Any) -> None:
     state.backward_depth -= 1
     if state.backward_depth:
         return
@@ -131,7 +139,12 @@ def _end_backward(*_: Any, has_raised: bool = False, **__: Any) -> None:
     device_reads.state.is_in_backward = False
     if after_backward.functions:
         after_backward.notify()
-    if state.collectives != state.collectives_before_backward:
+    issued = state.collectives - state.collectives_before_backward
+    kind = issued, state.follows_forward
+    if state.passes_by_kind[kind] < _PASSES_UNTIL_USUAL and state.is_sync_enabled and not has_raised:
+        state.passes_by_kind[kind] += 1
+        on_unusual_backward.notify_safely(tensors, state.has_nested_backward)
+    if issued:
         state.reductions += 1
         state.last_reduction = state.counts[BACKWARDS]
         return

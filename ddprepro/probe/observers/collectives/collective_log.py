@@ -35,12 +35,21 @@ state = probe_state.section(_State)
 
 @functools.lru_cache(512)
 def _encode(
-    operation: str, dtype: Any, shape: Any, size: int, reduce: str, root: int, key: str, is_lookup: bool, error: str
+    operation: str,
+    dtype: Any,
+    shape: Any,
+    size: int,
+    reduce: str,
+    root: int,
+    key: str,
+    is_lookup: bool,
+    error: str,
+    key_set: int,
 ) -> tuple[bytes, bytes]:
     """Return a collective's text, as the harness reads it, and the part of it that must be equal on every rank."""
     dtype_name = str(dtype or "").replace("torch.", "")
     shape_text = shape if isinstance(shape, str) else str(list(shape))
-    fields = [operation, dtype_name, shape_text[:36], size, reduce, root, int(is_lookup), error[:24], key[:32]]
+    fields = [operation, dtype_name, shape_text[:36], size, reduce, root, int(is_lookup), error[:24], key_set, key[:32]]
     shared_dtype = dtype_name if operation in _REDUCING_OPERATIONS else ""
     shared = (operation, size, root, shared_dtype, reduce if reduce != "SUM" else "")
     return "\t".join(map(str, fields)).encode(errors="replace"), repr(shared).encode()
@@ -132,8 +141,10 @@ class GroupLog:
         self.open()
         if not self.ring:
             return None
-        site, key, is_lookup = self._log.sites.look_up(frame)
+        site, key, key_set = self._log.sites.look_up(frame)
+        is_lookup = site.loop_variable is not None and site.loop_variable.is_lookup_key
         error = sys.exc_info()[0] or state.uncaught_error
-        encoded = _encode(operation, dtype, shape, size, reduce, root, key, is_lookup, error.__name__ if error else "")
+        error_name = error.__name__ if error else ""
+        encoded = _encode(operation, dtype, shape, size, reduce, root, key, is_lookup, error_name, key_set)
         self.ring.add(site.number, *encoded, step_counters.state.counts)
         return site
