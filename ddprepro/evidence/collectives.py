@@ -33,6 +33,7 @@ class CollectiveSite:
     via: str = ""  # the torch function that the user called, if known: backward, DDP.forward, all_gather_object
     evaluating: bool = False  # a DDP model was in eval mode
     surroundings: ControlFlow = field(default_factory=ControlFlow)  # the loops and conditions around the call
+    library_calls: list[str] = field(default_factory=list)  # the functions between the user's code and torch
 
     @property
     def frame(self) -> Frame:

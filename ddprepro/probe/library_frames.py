@@ -36,6 +36,11 @@ def is_standard_library_file(path: str) -> bool:
     return is_library_file(path) and not re.search(r"(site|dist)-packages/|(^|/)torch/", path)
 
 
+def is_torch_or_python_file(path: str) -> bool:
+    """Return True for a file of torch, Python or the probe, and False for the user's code and for other libraries."""
+    return is_library_file(path) and ("-packages/" not in path or "-packages/torch/" in path or PROBE_FOLDER in path)
+
+
 def is_unnamed_thread(name: str | None) -> bool:
     """Return True for a thread that Python did not start, such as the one in which torch runs a GPU's backward pass."""
     return not name or name.startswith("Dummy-")

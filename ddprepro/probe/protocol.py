@@ -653,6 +653,7 @@ class CallSite:
     stack: list[Frame]
     via: str  # the torch function that issued the collective, such as "backward"
     evaluating: bool  # A DDP's module was in eval mode.
+    library_calls: list[str] = field(default_factory=list)  # the functions between the user's code and torch
 
 
 @dataclass

@@ -117,3 +117,42 @@ print(item(loss, work))
     assert numbers_after("collective", finding) == {2}
     assert any("Last seen" in line and ranks_in(line) for line in finding.evidence)
     assert any("line 15 (unfinished)" in line for line in finding.evidence) == has_torch("2.8")
+
+
+@needs_torch("2.8", "gloo has no Flight Recorder, so a wait in DDP's forward pass is only a stall")
+def test_real_evaluation_on_every_rank_with_shards_of_different_lengths(tmp_path):
+    source = """\
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.BatchNorm1d(4)).eval()
+for inputs in data[: 16 + 8 * rank].split(8):
+    model(inputs)
+model.train()
+dist.barrier()
+"""
+    finding = run_and_get_finding(tmp_path, PRELUDE + source)
+    assert (finding.rule, finding.case, finding.suspect_ranks) == ("collective_skipped", None, [])
+    assert "same number of batches" in finding.fix
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("counted", "suspects"), [([], []), (["train.py:2"], [0])])
+def test_a_branch_after_a_loop_is_the_cause_only_if_the_loop_has_a_fixed_length(counted, suspects):
+    step = call(3, via="backward", ways={"loops": ["train.py:2"], "counted": counted})
+    branch = call(5, "barrier", ways={"conditions": ["train.py:4"]})
+    (finding,) = findings(recording(calls=calls([step, branch], [step, step]), ending="timeout", returncode=None))
+    assert (finding.rule, finding.suspect_ranks) == ("collective_skipped", suspects)
+
+
+def test_real_call_that_may_lack_its_process_group(tmp_path, monkeypatch):
+    monkeypatch.setenv("FORKED_RANKS", "3")
+    source = "pair = dist.new_group([0, 1])\ndist.barrier()\nif rank < 2:\n    dist.all_reduce(torch.ones(1))\n"
+    finding = run_and_get_finding(tmp_path, JOIN + source)
+    assert (finding.rule, finding.case, finding.suspect_ranks) == ("collective_skipped", None, [])
+    assert "`group`" in finding.fix
+
+
+def test_real_new_groups_in_different_orders_are_not_blamed_on_non_members(tmp_path, monkeypatch):
+    monkeypatch.setenv("FORKED_RANKS", "3")
+    source = "for members in [[0, 1], [1, 2]][:: -1 if rank == 0 else 1]:\n    dist.new_group(members)\n"
+    finding = run_and_get_finding(tmp_path, JOIN + source)
+    assert finding.case is None
+    assert any("order" in line for line in finding.evidence)

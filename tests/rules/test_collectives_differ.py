@@ -28,7 +28,7 @@ def has_in_order(text, *terms):
     [
         ({"reduce": "SUM"}, {"reduce": "MAX"}, ["reduce", "SUM", "MAX"], None),
         ({"dtype": "int32"}, {}, ["dtype", "int32", "float32"], "collective_dtype"),
-        ({"shape": "[2]", "size": 8}, {}, ["size", "[2]", "[1]"], "collective_mismatch"),
+        ({"shape": "[2]", "size": 8}, {}, ["size", "[2]", "[1]"], None),  # That case is about all_gather.
         ({"root": 7}, {"root": 8}, ["root", "7", "8"], None),
     ],
 )
@@ -94,3 +94,51 @@ for _ in range(1500):
 def test_real_cases(tmp_path, case):
     finding = run_and_get_finding(tmp_path, broken(case))
     assert (finding.rule, finding.case) == ("collectives_differ", case)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("operation", "via", "case", "term"),
+    [
+        ("all_gather", "", "collective_mismatch", "pad"),
+        ("gather", "", None, "pad"),
+        ("all_reduce", "", None, "same shape"),
+        ("broadcast", "", None, "Broadcast the shape"),
+        ("broadcast", "DDP.forward", None, "buffers"),
+    ],
+)
+def test_the_fix_for_different_sizes_fits_the_call(operation, via, case, term):
+    table = calls([call(5, operation, via, shape="[2]", size=8)], [call(5, operation, via)])
+    (finding,) = findings(recording(calls=table))
+    assert (finding.case, term in finding.fix, "pad" in finding.fix) == (case, True, term == "pad")
+
+
+@pytest.mark.quick
+def test_different_sizes_in_a_loop_that_can_skip_the_call_have_two_possible_causes():
+    flow = {"loops": ["train.py:3"], "skips": ["train.py:4"]}
+    short, long = (call(5, "all_gather", ways=flow, shape=f"[{length}]", size=4 * length) for length in (1, 2))
+    (finding,) = findings(recording(calls=calls([short, long, short], [short, long, long])))
+    assert finding.case is None
+    assert any(has_in_order(line, "size", "train.py:4", "skipped") for line in finding.evidence)
+
+
+TRAINER = """\
+import torch, torch.distributed as dist
+def count_tokens():
+    dist.all_reduce(torch.ones(1, dtype=torch.int64))
+def log_loss():
+    dist.all_reduce(torch.ones(1))
+def train(should_log):
+    if should_log:
+        log_loss()
+    count_tokens()
+"""
+
+
+def test_real_different_calls_inside_a_library_are_not_one_call_with_two_dtypes(tmp_path):
+    (tmp_path / "site-packages").mkdir()
+    (tmp_path / "site-packages" / "trainer.py").write_text(TRAINER)
+    source = "sys.path.append(os.path.abspath('site-packages'))\nimport trainer\ntrainer.train(rank == 0)\n"
+    finding = run_and_get_finding(tmp_path, JOIN + source)
+    assert (finding.rule, finding.case, finding.suspect_ranks) == ("collectives_differ", None, [])
+    assert any(has_in_order(line, "log_loss", "rank 0", "count_tokens", "rank 1") for line in finding.evidence)

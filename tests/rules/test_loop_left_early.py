@@ -6,6 +6,7 @@ from rule_tools import (
     assert_matches_example,
     broken,
     deadlocked,
+    findings,
     has_torch,
     numbers_after,
     ranks_in,
@@ -68,3 +69,27 @@ dist.barrier()
 def test_real_early_stop(tmp_path):
     finding = run_and_get_finding(tmp_path, broken("early_stop_one_rank"))
     assert (finding.rule, finding.case, finding.location) == ("loop_left_early", "early_stop_one_rank", "train.py:34")
+
+
+@pytest.mark.quick
+def test_no_case_is_named_if_another_exit_than_the_rank_dependent_one_may_have_been_taken():
+    flow = {"loops": LOOP, "exits": ["train.py:3", "train.py:6"], "rank_exits": ["train.py:6"]}
+    states = wait(0, "barrier", 9, Progress(3)), wait(1, "backward", 4, Progress(4), **flow)
+    (finding,) = findings(deadlocked(*states))
+    assert (finding.case, finding.location, "train.py:3" in finding.evidence[-1]) == (None, "train.py:6", True)
+
+
+def test_real_short_shard_in_a_loop_that_join_cannot_handle(tmp_path):
+    """The rank-dependent condition is correct, because each of its branches calls the broadcast."""
+    loop = """\
+for inputs in data[rank::2][: 16 + 8 * rank].split(8):
+    step(inputs)
+    dist.all_reduce(inputs.sum())
+if rank == 0:
+    dist.broadcast(torch.ones(2), 0)
+else:
+    dist.broadcast(torch.empty(2), 0)
+"""
+    finding = run_and_get_finding(tmp_path, PRELUDE + loop)
+    assert (finding.rule, finding.case, finding.suspect_ranks) == ("loop_left_early", "uneven_inputs", [0])
+    assert "with model.join()" not in finding.fix

@@ -1,7 +1,10 @@
 """Tests for the time_limit_passed rule."""
 
 import pytest
+from builders import needs_ptrace
 from rule_tools import assert_matches_example, findings, ranks_in, recording, run_and_get_finding, wait
+
+from ddprepro.evidence.recording import ProcessStack
 
 
 @pytest.mark.quick
@@ -18,3 +21,33 @@ def test_real_job_that_sleeps(tmp_path):
     finding = run_and_get_finding(tmp_path, source, ranks=False, timeout=20)
     assert (finding.rule, finding.location, ranks_in(finding)) == ("time_limit_passed", "train.py:3", {0})
     assert_matches_example(finding)
+
+
+@needs_ptrace
+def test_real_processes_that_never_call_init_process_group(tmp_path):
+    source = "import subprocess\nsubprocess.run(['sleep', '600'])\n"
+    finding = run_and_get_finding(tmp_path, source, ranks=False, timeout=3)
+    assert (finding.rule, finding.location) == ("time_limit_passed", "train.py:2")
+    script, child = finding.evidence
+    assert "train.py:2: subprocess.run" in script and "(sleep 600)" in child
+
+
+@needs_ptrace
+def test_real_ranks_before_init_process_group(tmp_path):
+    source = """\
+import os, time
+if os.environ["RANK"] == "0":
+    time.sleep(600)
+time.sleep(601)
+"""
+    finding = run_and_get_finding(tmp_path, source, timeout=20)
+    assert finding.rule == "time_limit_passed"
+    assert finding.evidence == ["rank 0 at train.py:3: time.sleep(600)", "rank 1 at train.py:4: time.sleep(601)"]
+
+
+@pytest.mark.quick
+def test_a_stack_that_cannot_be_read_is_said_to_be_missing():
+    stacks = [ProcessStack(7, "python train.py", problem="py-spy may not read process 7")]
+    (finding,) = findings(recording(ending="timeout", returncode=None, stacks_at_timeout=stacks))
+    (line,) = finding.evidence
+    assert "python train.py" in line and "may not read" in line

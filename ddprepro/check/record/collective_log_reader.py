@@ -13,7 +13,7 @@ from ddprepro.probe.collective_ring_buffer import StepCounters, read_entries, re
 from ddprepro.probe.protocol import CallSite, Frame, KeySet, ProcessGroupInfo
 from ddprepro.text import printable
 
-_SiteKey = tuple[tuple[Frame, ...], str, bool]  # the stack, `via` and `evaluating` of a call site
+_SiteKey = tuple[tuple[Frame, ...], str, bool, tuple[str, ...]]  # the fields of a CallSite after its number
 _KEY_SET_FIELD = 8  # among the fields of a collective's text
 
 
@@ -60,7 +60,7 @@ def _read_rank(
     records = list(_read_names_file(path, base))
     index_by_site_number = {}
     for site in (record for record in records if isinstance(record, CallSite)):
-        key = tuple(site.stack), site.via, site.evaluating
+        key = tuple(site.stack), site.via, site.evaluating, tuple(site.library_calls)
         index_by_site_number[site.number] = site_indices.setdefault(key, len(site_indices))
     index_by_key_set = {}
     for key_set in (record for record in records if isinstance(record, KeySet)):
@@ -81,14 +81,15 @@ def _read_rank(
 def read_collectives(files: JobFiles) -> CollectiveTable:
     """Return the collectives that the ranks on this node have logged so far."""
     table = CollectiveTable()
-    site_indices: dict[_SiteKey, int] = {((), "", False): 0}  # Index 0 stands for an unknown site.
+    site_indices: dict[_SiteKey, int] = {((), "", False, ()): 0}  # Index 0 stands for an unknown site.
     argument_indices: dict[tuple[bytes, int], int] = {}
     dict_indices: dict[DictKeys, int] = {}
     for path in sorted(files.scratch.glob("*.names")):
         with contextlib.suppress(FileNotFoundError):  # A rank of a later job has removed the file.
             table.logs.extend(_read_rank(path, files.base, site_indices, argument_indices, dict_indices))
-    for stack, via, evaluating in site_indices:
-        table.sites.append(collectives.CollectiveSite(list(stack), via, evaluating, files.control_flow_of(stack)))
+    for stack, via, evaluating, library_calls in site_indices:
+        flow = files.control_flow_of(stack)
+        table.sites.append(collectives.CollectiveSite(list(stack), via, evaluating, flow, list(library_calls)))
     table.arguments.extend(_parse_arguments(*arguments) for arguments in argument_indices)
     table.dicts.extend(dict_indices)
     return table

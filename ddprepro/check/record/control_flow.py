@@ -15,7 +15,9 @@ from ddprepro.probe.protocol import Frame
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
-_RANK_NAME = re.compile(r"(?i)(?<![a-z])(rank|is_main|is_master|main_process|master_process|global_zero)(?![a-z])")
+_RANK_NAME = re.compile(
+    r"(?i)(?<![a-z])(rank|is_main|is_master|(main|master)_process|global_zero|process_(zero|index))(?![a-z])"
+)
 # A test such as `local_rank != -1` only asks whether the job is distributed, so it is the same on every rank.
 _IS_DISTRIBUTED_TEST = re.compile(r"(?i)rank\w* (([!=]=|>) -1|(>=|<) 0|is (not )?None)")
 _POLLING_CALL = re.compile(r"sleep|wait|poll|get|open|acquire|exists|is_?\w+|time|monotonic|print|debug|info|warning")

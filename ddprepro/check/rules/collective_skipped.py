@@ -6,6 +6,10 @@ buffers, even in eval mode, and FSDP gathers the parameters for each sharded mod
 Recorder dumps, a skip also shows if a rank has gone on to other process groups at a point where it has always called
 this one.
 
+If a loop only runs more times on some ranks, the finding names a suspect rank only if most ranks agree with each other.
+If the ranks that call the collective have a process group of their own, the call may just lack its `group` argument.
+The finding then gives both causes.
+
 `new_group` counts as a collective. Every rank must call it, even a rank that is not a member of the new process group.
 If the ranks' `new_group` calls differ but the job finishes, this rule only gives advice.
 """

@@ -1,7 +1,10 @@
 """Collectives with the same number in one process group differ in size, dtype, reduce operation, root or order.
 
 A different order shows in the later collectives. If the ranks hang in two different collectives, and the evidence does
-not show whether one was skipped or two were swapped, the finding shows both and says so.
+not show whether one was skipped or two were swapped, the finding shows both and says so. If both come from one line
+that calls a library, such as `trainer.train()`, it names the library's function on each rank.
+
+The fix for different sizes depends on the operation. Only the tensors of a gather can be padded.
 
 Mismatched collectives of equal size complete without an error, and give wrong values. ddprepro detects their order from
 the text of their source lines, or from the loop key: the variable of a loop around the call, if it is a string. This
@@ -61,6 +64,15 @@ class _CollectivePair:
 
     def contrast(self, label: str, our_value: object, their_value: object) -> str:
         return f"The {label} is {our_value} on {self.our_side.name}, but {their_value} on {self.their_side.name}."
+
+    def contrast_library_calls(self) -> str | None:
+        """Describe the difference if both collectives come from one line, but through different library functions."""
+        ours, theirs = self.ours.site, self.theirs.site
+        functions = zip(ours.library_calls, theirs.library_calls, strict=False)
+        first = next(((left, right) for left, right in functions if left != right), None)
+        if not first or ours.key[1:] != theirs.key[1:]:
+            return None
+        return self.contrast("library function that led to the call", *(f"`{name}`" for name in first))
 
     def contrast_keys(self) -> str | None:
         """Describe the difference if both collectives come from one line, but for different keys of a loop."""
@@ -169,7 +181,7 @@ def _explain_desync(desync: Desync, mismatch: Mismatch) -> RuleResult:
     for pair in _pairs(mismatch):
         location = pair.ours.site.frame.location
         explanation = _explain_order(pair)
-        if not explanation and _are_meant_to_match(pair.ours, pair.theirs):
+        if not explanation and _are_meant_to_match(pair.ours, pair.theirs) and not pair.contrast_library_calls():
             explanation = _explain_arguments(pair)
         if explanation:
             return desync.to_result(location, explanation.reason, explanation.case, fix=explanation.fix)
@@ -182,7 +194,8 @@ def _explain_desync(desync: Desync, mismatch: Mismatch) -> RuleResult:
     if len({(each.side.history.log.name, *each.side.history.log.members) for each in callers if each.side}) > 1:
         called += " in different process groups"
     reason = f"The ranks called {called}. The evidence does not show whether one was skipped, or their order differs."
-    return desync.to_result(suspect.state.frame.location, reason)
+    library_calls = filter(None, (pair.contrast_library_calls() for pair in _pairs(mismatch)[:1]))
+    return desync.to_result(suspect.state.frame.location, " ".join([reason, *library_calls]))
 
 
 def _explain_silent_mismatch(mismatch: Mismatch, pair: _CollectivePair) -> RuleResult | None:

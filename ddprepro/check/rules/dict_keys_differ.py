@@ -132,5 +132,12 @@ RULE = Rule(
     supersedes=(*GENERIC_HANG_RULES, "collectives_differ", "collective_skipped", "loop_left_early"),
     cases=("metric_keys_differ",),
     example="""\
-""",
+dict_keys_differ at train.py:9
+  Collective mismatch at collective 1. ...
+  ranks 0-2 in all_reduce at train.py:9: dist.all_reduce(torch.stack([scores[name] for name in ...
+  The values of the dict `scores` are passed to all_reduce, but its keys differ. It has 'recall' on
+  rank 1, but not on ranks 0, 2.
+  ...
+  Case: metric_keys_differ
+  Fix: ...""",
 )

@@ -6,11 +6,12 @@ import contextlib
 import linecache
 import re
 import sys
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, Callable, NamedTuple
 
 from ... import ddp_registry, stack_frames
-from ...library_frames import DDP_AND_FSDP_CALLS, enclosing_torch_call, is_library_file
+from ...library_frames import DDP_AND_FSDP_CALLS, enclosing_torch_call, is_library_file, is_torch_or_python_file
 from ...protocol import CallSite, KeySet
 from ...safe_introspection import identity
 from .. import step_counters
@@ -20,6 +21,7 @@ _MAX_SITES = 1000
 _MAX_KEY_SETS = 256
 _MAX_KEY_LENGTH = 80
 _MAX_FRAMES = 8
+_MAX_LIBRARY_CALLS = 24
 _FOR_LOOP = re.compile(r"\bfor \(?(\w+)[\w, ()]* in (.*)")
 _MAX_LINES_UP_TO_LOOP = 12
 
@@ -75,6 +77,15 @@ def _find_string_loop_variable(stack: list[FrameType]) -> _LoopVariable | None:
     return None
 
 
+def _library_calls(stack: list[FrameType]) -> list[str]:
+    """Return the functions of other libraries between the user's code and torch, outermost first.
+
+    Under a trainer such as Hugging Face's, many different collectives come from one line of the user's code.
+    """
+    codes = takewhile(lambda code: is_library_file(code.co_filename), (frame.f_code for frame in stack))
+    return [code.co_name for code in codes if not is_torch_or_python_file(code.co_filename)][::-1][:_MAX_LIBRARY_CALLS]
+
+
 class CallSiteTable:
     """The call sites that a rank has used. `log` is called once for each new site, and each new set of keys."""
 
@@ -125,5 +136,5 @@ class CallSiteTable:
         codes = [frame.f_code for frame in stack]
         site = self._sites[key] = KnownSite(len(self._sites) + 1, variable, codes, call, dict_variable)
         frames = stack_frames.to_frames(positions[-_MAX_FRAMES:])
-        self._log(CallSite(site.number, frames, call, ddp_registry.is_any_in_eval_mode()))
+        self._log(CallSite(site.number, frames, call, ddp_registry.is_any_in_eval_mode(), _library_calls(stack)))
         return site

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, Iterator, NamedTuple
 
 from ... import stack_frames
-from ...library_frames import PROBE_FOLDER, is_standard_library_file
+from ...library_frames import is_torch_or_python_file
 from ...safe_introspection import attributes, is_instance
 
 _MAX_LINES = 16
@@ -67,11 +67,6 @@ def _lines_up_to_call(frame: FrameType) -> Iterator[tuple[str, bool]]:
             indent = min(indent, _indent(line))
 
 
-def _is_torch_or_python(frame: FrameType) -> bool:
-    file = frame.f_code.co_filename
-    return file.startswith(PROBE_FOLDER) or "-packages/torch/" in file or is_standard_library_file(file)
-
-
 def _has_keys(frame: FrameType, name: str | None) -> bool:
     return name is not None and keys_of(stack_frames.local_variables(frame), name) is not None
 
@@ -81,7 +76,7 @@ def find_dict(stack: list[FrameType]) -> DictVariable | None:
 
     The second may be unrelated to the collective. The rules accept it only if its length explains the tensor's size.
     """
-    depths = [depth for depth, frame in enumerate(stack) if not _is_torch_or_python(frame)]
+    depths = [depth for depth, frame in enumerate(stack) if not is_torch_or_python_file(frame.f_code.co_filename)]
     for index, depth in enumerate(depths[:_MAX_FRAMES]):
         frame = stack[depth]
         lines = list(_lines_up_to_call(frame))
