@@ -50,6 +50,10 @@ def _find_matches(inputs: SignatureInput, catalog: Sequence[CatalogItem]) -> lis
 def _describe_match(match: Match) -> list[str]:
     """Return the lines of evidence for a match: its facts, its possible causes, and how to confirm it."""
     lines = list(match.facts)
+    if match.causes:
+        causes, _ = next_steps_text.causes_and_fixes(match.case, match.causes, None)
+        label = "Cause" if len(causes) == 1 and match.confidence != "possible" else f"Possible cause ({match.case.id})"
+        return lines + [f"{label}: {cause}" for cause in causes]
     if has_several_causes := next_steps_text.has_several_causes(match.case):
         lines += [f"Cause {cause}" for cause in next_steps_text.numbered_causes(match.case)]
     if match.confidence != "certain" or has_several_causes:
@@ -75,7 +79,10 @@ def _apply_signatures(
         return replace(result, evidence=[*result.evidence, *lines, *inputs.fallback_evidence])
     is_signal = best.case.record.signature and best.case.record.signature.signals
     location = result.location or (None if is_signal else best.location)
-    return replace(result, case=best.case.id, location=location, evidence=result.evidence + _describe_match(best))
+    _, fixes = next_steps_text.causes_and_fixes(best.case, best.causes, None)
+    fix = result.fix or (" ".join(fixes) if best.causes else "")
+    evidence = result.evidence + _describe_match(best)
+    return replace(result, case=best.case.id, location=location, evidence=evidence, fix=fix)
 
 
 def build_finding(rule: Rule, result: RuleResult, catalog: Sequence[CatalogItem], rules: Sequence[Rule]) -> Finding:
