@@ -416,3 +416,41 @@ def test_a_secret_in_the_error_of_an_earlier_launch_is_masked():
     first = OMP + traceback(f"ValueError: the hub did not accept the credential {secret}")
     notes = str(api.diagnose(text=first + OMP + UNUSED).notes)
     assert "did not accept" in notes and secret[3:6] not in notes
+
+
+@quick
+def test_the_last_line_of_a_batch_script_does_not_show_that_the_job_survived():
+    assert matched_ids(traceback(OOM) + steps(8) + "Job finished at noon\n") == ["cuda_oom"]
+
+
+@quick
+@pytest.mark.parametrize(
+    "startup",
+    [
+        traceback("RuntimeError: no CUDA library was found", path="/env/site-packages/quant/setup.py"),
+        traceback("AttributeError: no array interface"),
+    ],
+)
+def test_an_error_at_import_did_not_end_a_job_whose_ranks_then_started(startup):
+    assert matched_ids(startup.replace("in main", "in <module>") + from_rank(0, traceback(OOM))) == ["cuda_oom"]
+
+
+@quick
+@pytest.mark.parametrize(("host", "runs", "first"), [("n1", 2, "KeyError"), ("n2", 1, "Expected to have")])
+def test_two_summaries_from_one_host_are_two_launches(host, runs, first):
+    summary = "Root Cause (first observed failure):\n[0]:\n  time      : 2026-01-01_10:{}:00\n  host      : {}\n  rank      : 0 (local_rank: 0)\n  exitcode  : 1 (pid: 7)\n  error_file: <N/A>\n  traceback : none\n=====\n"
+    text = UNUSED + failed(1) + summary.format(10, "n1") + USER_BUG + failed(1) + summary.format(20, host)
+    assert diagnosed(text).runs == runs and first in screen(text)[:400]
+
+
+@quick
+@pytest.mark.parametrize(
+    "after",
+    [
+        "Exception ignored in: <function Loader.__del__>\n" + traceback("RuntimeError: DataLoader worker (pid 8) is killed by signal: Aborted."),
+        "Worker VllmWorkerProcess pid 8 died, exit code: -15\n",
+        "+ grep -c 'CUDA out of memory' train.log\n",
+    ],
+)  # fmt: skip
+def test_cleanup_after_training_is_no_failure(after):
+    assert_healthy(steps(3) + "Training complete\n" + after, "finished")

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 
 from ddprepro.diagnose.events import ErrorEvent, Severity
 from ddprepro.diagnose.model import Occurrence
@@ -56,11 +57,28 @@ def _exception_type(error: ErrorEvent) -> str:
     return error.where.error_text.partition(":")[0].strip()
 
 
+def _with_caught_startup_errors(errors: list[ErrorEvent]) -> list[ErrorEvent]:
+    """Mark as caught the errors without a rank that come before an independent error with one.
+
+    torch labels a rank's uncaught exceptions only after init_process_group, which needs every rank to be alive.
+    """
+    labelled = (error for error in errors if error.is_new_failure and error.where.rank is not None and not error.exit)
+    first = next(labelled, None)
+
+    def was_caught(error: ErrorEvent) -> bool:
+        is_in_script = "in <module>" in error.where.frames_text and "in spawn_main" not in error.where.frames_text
+        is_unlabelled = error.kind in ("cause", "unknown") and error.where.rank is None
+        return bool(first and is_in_script and is_unlabelled and precedes(error, first))
+
+    return [replace(error, severity=Severity.CAUGHT) if was_caught(error) else error for error in errors]
+
+
 def without_handled_errors(errors: list[ErrorEvent]) -> tuple[list[ErrorEvent], ErrorEvent | None]:
     """Leave out the errors that did not end a process, if there is an independent error or a signal that did.
 
     Also return the first of them that has a traceback and comes before that error, because it may be related.
     """
+    errors = _with_caught_startup_errors(errors)
     fatal = [error for error in errors if error.is_new_failure and error.kind != "interrupt"]
     fatal = [error for error in fatal if error.exit or error.severity == Severity.FATAL]
     if not fatal:

@@ -51,6 +51,8 @@ class ProcessExit:
     label: str  # how the report names the process, with {} for its number, such as "local rank {}"
     rank: int | None
     failed_first: bool
+    host: str | None = None  # torchrun's summary gives the host and the time of the failure
+    minute: str | None = None
 
 
 @dataclass(frozen=True)

@@ -40,10 +40,9 @@ class MatchGroup:
         evidence = [best.quote, best.support] if best.support and best.support.line != best.quote.line else [best.quote]
         details = error_details(self.item, best)
         causes = self.causes or details.causes
-        if signature and not causes:
-            causes = supported_causes(
-                signature, best.frames_text, "\n".join([best.error_text, best.quote.text, *self.facts])
-            )
+        if signature and (details.is_general or not causes):
+            message = "\n".join([best.error_text, best.quote.text, *self.facts])
+            causes = supported_causes(signature, best.frames_text, message) or causes
         ranks = sorted({event.where.rank for event in self.events if event.where.rank is not None})
         facts, copies = details.facts + self.facts, len(self.line_ids)
         return Match(self.item, self.confidence, evidence, best.location, best.rank, ranks, copies, facts, causes)

@@ -67,9 +67,9 @@ class Matcher:
         causes = list(self._match_causes(window, errors))
         symptoms = list(self._match_symptoms(window, errors))
         for position, report in find_exits(window):
-            symptoms.append(
-                (position, ErrorEvent(_event(window, errors, position).where, Severity.REPORTED, exit=report))
-            )
+            if not _is_in_ignored_error(errors, position):
+                where = _event(window, errors, position).where
+                symptoms.append((position, ErrorEvent(where, Severity.REPORTED, exit=report)))
         if raw.is_last and self._recorded_exit:
             events.errors.append(ErrorEvent(_end_of_log(window, errors), Severity.REPORTED, exit=self._recorded_exit))
         elif raw.is_last and not (causes or symptoms or raw.offset):
@@ -116,7 +116,9 @@ class Matcher:
                 if details_rule_out(signature, event.where):
                     continue
                 is_report = signature.signals and confidence != "possible" and event.severity > Severity.CAUGHT
-                severity = Severity.REPORTED if is_report else event.severity
+                severity = (
+                    Severity.REPORTED if is_report and not _is_in_ignored_error(errors, position) else event.severity
+                )
                 may_follow = rule.may_follow or severity == Severity.WARNING
                 yield position, ErrorEvent(event.where, severity, item, confidence, may_follow)
 
@@ -177,6 +179,10 @@ def _apply_signature(
             confidence, support = evaluate_rule(signature, rule, window.find, in_traceback, in_frame, is_complete)
             if confidence:
                 yield rule, position, confidence, support
+
+
+def _is_in_ignored_error(errors: list[LoggedError], position: int) -> bool:
+    return any(position in error.headline for error in errors if error.is_ignored)
 
 
 def _end_of_log(window: LogWindow, errors: list[LoggedError]) -> Occurrence:

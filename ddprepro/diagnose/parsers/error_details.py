@@ -15,7 +15,7 @@ _BYTES_PER_UNIT = {"bytes": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 _SIZE = r"(\d{1,12}(?:\.\d{1,2})?) (bytes|[KMG]iB)"
 _MAX_OVERHEAD_BYTES = 3 * 2**30  # for a process's CUDA context and NCCL buffers, which torch does not count
 # These are the numbers of the causes on the page of cuda_oom.
-_STEP_TOO_LARGE, _RANKS_ON_GPU_0, _OTHER_JOB, _GROWING, _FRAGMENTED = 1, 2, 3, 4, 5
+_OWN_TENSORS, _RANKS_ON_GPU_0, _OTHER_JOB, _FRAGMENTED, _HUGE_ALLOCATION = 1, 2, 3, 5, 6
 
 
 class Details(NamedTuple):
@@ -23,6 +23,7 @@ class Details(NamedTuple):
 
     facts: list[str]
     causes: list[int]
+    is_general: bool = False  # True if the frames of the error may show a more specific cause
 
 
 def _device_name(word: str) -> str:
@@ -65,7 +66,7 @@ def _oom_details(error: Occurrence) -> Details:
         unused = reserved - used
     if requested is not None and total is not None and requested > total:
         fact = f"A single allocation of {_gib(requested)} is larger than the GPU's total memory of {_gib(total)}."
-        return Details([fact], [_STEP_TOO_LARGE])
+        return Details([fact], [_HUGE_ALLOCATION])
     if requested is None or total is None or free is None or used is None or unused is None:
         return Details([], [])
     listed = [float(size) * _BYTES_PER_UNIT[unit] for size, unit in re.findall(rf"Process \d+ has {_SIZE}", message)]
@@ -83,7 +84,7 @@ def _oom_details(error: Occurrence) -> Details:
     if unused > max(requested, total / 10):
         fact = f"Another {_gib(unused)} is reserved but unused. It is split into blocks too small for this allocation."
         return Details([own, fact], [_FRAGMENTED])
-    return Details([own], [_STEP_TOO_LARGE, _GROWING])
+    return Details([own], [_OWN_TENSORS], is_general=True)
 
 
 def _collective_details(error: Occurrence) -> Iterator[str]:

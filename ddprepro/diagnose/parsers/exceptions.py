@@ -30,11 +30,12 @@ _ERROR_LINE = re.compile(
 )
 # This matches a metric named "error", as in `val error: 0.03, loss 0.4`. No sentence follows its number.
 _METRIC = re.compile(r"\[?[Ee]rror[]:] +\d{1,3}\.\d+(?:e-\d+)? ?%?(?:[ \t]*(?:$|[,;|(\[])|[ \t]+\w+[:= ] ?\d)", re.M)
+_HARMLESS = re.compile(r"Unable to register cu\w+ factory|pip's dependency resolver|ld\.so: object")
 _METRIC_CLASS = re.compile(r"\w+: \d+\.\d")  # such as `MeanSquaredError: 0.3`
 _DOTTED_NAME = re.compile(r" ?[\w.]+")
 _WARNING_OR_TABLE = re.compile(r"[a-z]Warning: (?!.*(?:File |Traceback))|^ ?\d+ +\| [^:]*$")
 _PYTHON_STATEMENT = re.compile(r"\b(?:raise|except|import|class) [\w.]*$")
-_IGNORED_NOTICE = re.compile(r"Exception ignored (?:in|on|while)|Error in atexit|--- Logging error ---")
+_IGNORED_NOTICE = re.compile(r"Exception ignored (?:in|on|while)|Error in atexit|--- Logging error ---|support NumPy 2")
 _FINALIZER_FRAME = "in _run_finalizers"  # multiprocessing prints a finalizer's exception, and then continues
 _MAX_NAME_CHARS = 40
 _MAX_MESSAGE_CHARS = 20_000
@@ -136,4 +137,8 @@ def find_error_lines(window: LogWindow) -> list[range]:
     in_core = (start for start in starts if window.is_in_core(window.position(start)))
     printed = [start for start in sorted(in_core)[-_MAX_ERROR_LINES:] if not is_quoted_source(text, start)]
     spans = [(start, _line_end(text, start, min(len(text), start + _MAX_HEADLINE_CHARS))) for start in printed]
-    return [range(window.position(start), window.position(end)) for start, end in spans]
+    return [
+        range(window.position(start), window.position(end))
+        for start, end in spans
+        if not _HARMLESS.search(text, start, end)
+    ]

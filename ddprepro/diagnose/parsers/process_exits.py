@@ -47,6 +47,10 @@ class _Format:
 
 
 _TORCHRUN_ROW = r"rank\s*: {rank} \(local_rank: \d+\)\s+exitcode\s*: {code}"
+_TORCHRUN_ROOT_CAUSE = (
+    r"Root Cause[^\[]{{0,80}}\[0\]:"
+    r"(?:\s+time\s*: (?P<minute>\S{{16}}):\d\d\s+host\s*: (?P<host>\S{{1,255}}))?.{{0,200}}?"
+)
 _SPAWN = r"process {rank} terminated with (?:signal {name}|exit code {code})"
 _LIGHTNING = r"(?:\[rank: {rank}\] )?Child process with PID \d+ terminated with code {code}"
 _MPIRUN = r"process rank {rank} with PID \d+ on node \S+\s+exited on signal {number}"
@@ -59,7 +63,7 @@ _BY_EVENT = {
     **dict.fromkeys(("Exited", "Error")),
 }
 _FORMATS = [
-    _Format("Root Cause", r"Root Cause[^\[]{{0,80}}\[0\]:.{{0,200}}?" + _TORCHRUN_ROW, "rank {}", True),
+    _Format("Root Cause", _TORCHRUN_ROOT_CAUSE + _TORCHRUN_ROW, "rank {}", True),
     _Format("failed (exitcode", r"failed \(exitcode: {code}\)(?: local_rank: {rank})?", "local rank {}", True),
     _Format("terminated with", _SPAWN, "process {}", True),
     _Format("terminated with", r"Process {rank} terminated with the following (?P<words>error)", "process {}", True),
@@ -126,4 +130,5 @@ def find_exits(window: LogWindow) -> Iterator[tuple[int, ProcessExit]]:
             rank = int(fields["rank"]) if fields.get("rank") else None
             label = "a rank" if rank is None and "{}" in form.label else form.label
             if fields.get("code") != "0":
-                yield position, ProcessExit(_signal_name(fields), fields.get("tasks") or label, rank, form.failed_first)
+                label, place = fields.get("tasks") or label, (fields.get("host"), fields.get("minute"))
+                yield position, ProcessExit(_signal_name(fields), label, rank, form.failed_first, *place)

@@ -38,6 +38,12 @@ _LAST_WORDS = re.compile(
     r"(?: (?:at|on|in)\b.*)?[^\w\n]{0,40}$"
 )
 _LAST_LINES = 3
+_AFTER_ANY_ENDING = re.compile(r"(?i)wandb: |\b(?:job|script)\b|(?:finished|done|completed?) (?:at|on)\b")
+
+
+def is_printed_after_any_ending(finish_line: str) -> bool:
+    """Return True for a line that a batch script or wandb may print even if the job has failed."""
+    return bool(_AFTER_ANY_ENDING.search(finish_line))
 
 
 def looks_like_step(text: str) -> bool:

@@ -17,13 +17,19 @@ _WARNING = re.compile(r"[a-z]Warning: |\bWARNING\b|\bWarning\b|\[W\]")
 _CONTEXT_CHARS = 200
 
 
+def _is_entry_point(frame: re.Match[str], rank: int | None) -> bool:
+    """Return False for a frame in the middle of a stack, such as that of a package that catches its own error."""
+    is_import = "packages" in frame[0] and frame.string.startswith("module", frame.end())
+    return bool(_ENTRY_POINT.match(frame.string, frame.end())) and not (is_import and rank is None)
+
+
 def _was_caught(window: LogWindow, error: LoggedError) -> bool:
     """Return True if the program printed the exception's traceback itself, or if the exception ended only a thread."""
     traceback = window.traceback_at(error.position)
     if "HYDRAFULLERROR" in traceback.text:  # Hydra prints an uncaught exception without its first frames
         return False
-    functions = [frame.end() for frame in _FIRST_FRAME.finditer(traceback.text)]
-    if functions and not any(_ENTRY_POINT.match(traceback.text, start) for start in functions):
+    first_frames = list(_FIRST_FRAME.finditer(traceback.text))
+    if first_frames and not any(_is_entry_point(frame, window.line_at(error.position).rank) for frame in first_frames):
         return True
     if not window.has_traceback_header(error.position):
         return False

@@ -14,6 +14,7 @@ _LINE_NUMBER = r" \d{1,6}[ \u2502]{4,80}"  # in the middle of a line, if the new
 _STRING_OPERAND = re.compile(rf"(?:{_OPERATOR}|{_LINE_NUMBER})[rf]?{_QUOTE}{_NO_QUOTES}$")
 # IPython and rich put a line number before each line of source code. pytest and Python indent it.
 _SOURCE_LINE = re.compile(rf"(?:[-> \u2502\u2771]*\d+[ \u2502]+| {{4,}})(?:#|[rf]?{_QUOTE}(?!\w+{_QUOTE}: ))")
+_SHELL_TRACE = re.compile(r"\++ \w[^|]*['\"]")  # a quoted argument of a command that `set -x` prints
 # Python prints only the first line of a call to warn(), so its bracket may never be closed.
 _WARNING_CALL = re.compile(r"^  (?:warnings\.)?warn\(.*\n", re.MULTILINE)
 
@@ -26,4 +27,6 @@ def is_quoted_source(text: str, index: int) -> bool:
     if any(call.count("(") > call.count(")") for call in calls):
         return True
     line = before.rpartition("\n")[2]
+    if _SHELL_TRACE.match(line):
+        return True
     return bool(_STRING_OPERAND.search(since_output) or (_SOURCE_LINE.match(line) and not _OUTPUT_START.search(line)))

@@ -16,6 +16,7 @@ from ddprepro.diagnose.timeline.survived_errors import Progress
 
 _Start = tuple[int, int]  # the offset and the number of a launch's first line
 _MAX_PLACES_OF_ONE_LAUNCH = 2
+_SUMMARY_TAIL_LINES = 3  # the lines after the exit code in torchrun's summary
 
 
 @dataclass
@@ -161,6 +162,16 @@ class _FileTimeline:
             if following.where.quote.line < min(summaries) and any(error.where.location for error in between):
                 yield report.offset + 1, report.where.quote.line + 1
 
+    def _starts_after_summaries(self, start: int, end: int) -> Iterator[_Start]:
+        """Yield a start between two summaries of torchrun from one host. A launch has one summary for each node."""
+        fatal = self._fatal_errors(start, end)
+        summaries = [(index, error.exit) for index, error in enumerate(fatal) if error.exit and error.exit.host]
+        for (index, summary), (stop, following) in pairwise(summaries):
+            if summary.host == following.host and summary.minute != following.minute:
+                last_line = fatal[index].where.quote.line + _SUMMARY_TAIL_LINES
+                last = [error for error in fatal[index:stop] if error.where.quote.line <= last_line][-1]
+                yield last.offset + 1, last_line + 1
+
     def _starts_between_tracebacks(self, start: int, end: int) -> Iterator[_Start]:
         """Split a part of the log that has only tracebacks to go by, as a file with standard error alone may have.
 
@@ -180,7 +191,12 @@ class _FileTimeline:
 
     def launches(self, source: str) -> list[Launch]:
         starts = [(0, 1), *self._marked_starts(), (maxsize, self._events.last_line)]
-        for find_more in (self._unmarked_starts, self._restarts, self._starts_between_tracebacks):
+        for find_more in (
+            self._unmarked_starts,
+            self._starts_after_summaries,
+            self._restarts,
+            self._starts_between_tracebacks,
+        ):
             more = [found for (start, _), (end, _) in pairwise(starts) for found in find_more(start, end)]
             starts = sorted({*starts, *more})
         launches = [self._launch(source, start, end) for start, end in pairwise(starts)]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from ddprepro.catalog.signature_phrase_matching import letters_only
 from ddprepro.diagnose.events import ErrorEvent, Severity
 from ddprepro.diagnose.model import Quote
+from ddprepro.diagnose.parsers.progress import is_printed_after_any_ending
 
 _MIN_LATER_STEPS = 2
 # Another process may print steps after a fatal error, because Python buffers up to 8 KiB of standard output.
@@ -24,8 +25,10 @@ class Progress:
         self._steps = steps
         self._errors = errors
         self._finish = finish
+        self._has_succeeded = finish is not None and not is_printed_after_any_ending(finish.text)
         self._steps_after_reports = {self._steps_after(error.offset) for error in errors if error.ends_launch}
-        at_end = [error for error in errors if error.severity <= Severity.FATAL and self._is_at_end(error)]
+        fatal = [error for error in errors if error.severity <= Severity.FATAL and not self._is_cleanup(error)]
+        at_end = [error for error in fatal if self._is_at_end(error)]
         self._has_failed = bool(at_end)
         self._failure_line = min((error.where.quote.line for error in at_end), default=last_line)
         self._last_new_failure = max((error.offset for error in errors if error.is_new_failure), default=-1)
@@ -38,9 +41,14 @@ class Progress:
     def _is_at_end(self, error: ErrorEvent) -> bool:
         return self._steps_after(error.offset) < _MIN_LATER_STEPS
 
+    def _is_cleanup(self, error: ErrorEvent) -> bool:
+        """Return True if a job that has finished stops one of its own processes."""
+        is_after_finish = self._finish is not None and self._finish.offset < error.offset
+        return bool(is_after_finish and error.exit and error.exit.signal == "SIGTERM" and not error.is_outside_stop)
+
     def reached_another_ending(self, error: ErrorEvent) -> bool:
         """Return True if the job trained after an error, and then finished or failed for another reason."""
-        if self._finish and not self._has_failed:
+        if self._has_succeeded and not self._has_failed:
             return not self._is_at_end(error)
         return self._steps_after(error.offset) - self._steps_after(self._last_new_failure) >= _MIN_LATER_STEPS
 
@@ -59,14 +67,16 @@ class Progress:
 
     def _continued_after(self, error: ErrorEvent) -> bool:
         if error.severity <= Severity.FATAL:
-            return self._continued_after_fatal(error)
+            return self._is_cleanup(error) or self._continued_after_fatal(error)
         if not self._is_at_end(error):
             return True
         is_minor = error.severity >= Severity.WARNING
         is_confident = error.kind == "cause" and error.confidence != "possible"
         if self._finish and self._steps and not self._has_failed:
-            is_at_shutdown = self._finish.offset < error.offset
-            return is_minor or (is_at_shutdown and not (error.is_independent and error.severity == Severity.PRINTED))
+            is_message = error.severity == Severity.PRINTED
+            if error.offset < self._finish.offset:
+                return is_minor or (is_message and self._has_succeeded)
+            return not (is_message and error.is_independent)
         later_lines = self._failure_line - error.where.quote.line
         if is_minor:
             return later_lines > (_MAX_LINES_AFTER_MESSAGE if error.item or self._has_failed else _MAX_LINES_AFTER_HINT)
