@@ -105,9 +105,22 @@ def test_tracebacks_from_many_places_in_a_file_of_standard_error_are_separate_la
         GREETING + UNUSED + GREETING + steps(3) + PEER_GONE,
         GREETING + UNUSED + GREETING + failed(1),
         UNUSED + failed(1) + steps(2000),
+        UNUSED
+        + DEEPSPEED
+        + steps(3)
+        + "[ERROR] [launch.py:325:sigkill_handler] ['python'] exits with return code = 1\n",
+        UNUSED + "****\nSetting OMP_NUM_THREADS environment variable for each process to be 1 in default\n****\n",
         steps(3) + from_rank(1, UNUSED) + steps(100, first=3) + from_rank(0, PEER_GONE),
     ],
-    ids=["two nodes", "buffered output", "slow rank", "stdout after stderr", "steps from a peer"],
+    ids=[
+        "two nodes",
+        "buffered output",
+        "slow rank",
+        "stdout after stderr",
+        "banner in stdout",
+        "buffered banner",
+        "steps from a peer",
+    ],
 )
 def test_late_output_is_neither_a_new_launch_nor_proof_that_the_job_survived(text):
     diagnosis = diagnosed(text)
@@ -421,6 +434,7 @@ def test_a_secret_in_the_error_of_an_earlier_launch_is_masked():
 @quick
 def test_the_last_line_of_a_batch_script_does_not_show_that_the_job_survived():
     assert matched_ids(traceback(OOM) + steps(8) + "Job finished at noon\n") == ["cuda_oom"]
+    assert diagnosed(traceback(OOM) + steps(80) + "Job finished at noon\n").ending == "unknown"
 
 
 @quick

@@ -17,7 +17,9 @@ MAX_LARGE_LOG_SECONDS = 60
 MAX_MEMORY_MEGABYTES = 200
 SHORT_LOG_RUNS = 9
 EXPECTED_CASE = "unused_parameters"
-LAUNCH = "Setting OMP_NUM_THREADS environment variable for each process to be 1 in default "
+LAUNCH = (
+    "WARNING:torch.distributed.run: Setting OMP_NUM_THREADS environment variable for each process to be 1 in default "
+)
 FAILURE = (
     '[rank1]: Traceback (most recent call last):\n[rank1]:   File "train.py", line 31, in main\n'
     "[rank1]:     outputs = model(inputs)\n"

@@ -30,7 +30,9 @@ _ERROR_LINE = re.compile(
 )
 # This matches a metric named "error", as in `val error: 0.03, loss 0.4`. No sentence follows its number.
 _METRIC = re.compile(r"\[?[Ee]rror[]:] +\d{1,3}\.\d+(?:e-\d+)? ?%?(?:[ \t]*(?:$|[,;|(\[])|[ \t]+\w+[:= ] ?\d)", re.M)
-_HARMLESS = re.compile(r"Unable to register cu\w+ factory|pip's dependency resolver|ld\.so: object")
+_HARMLESS = re.compile(
+    r"Unable to register cu\w+ factory|pip's dependency resolver|ld\.so: object|died, exit code: -15"
+)
 _METRIC_CLASS = re.compile(r"\w+: \d+\.\d")  # such as `MeanSquaredError: 0.3`
 _DOTTED_NAME = re.compile(r" ?[\w.]+")
 _WARNING_OR_TABLE = re.compile(r"[a-z]Warning: (?!.*(?:File |Traceback))|^ ?\d+ +\| [^:]*$")

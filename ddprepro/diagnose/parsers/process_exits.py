@@ -70,7 +70,10 @@ _FORMATS = [
     _Format("mpirun detected", r"mpirun detected that one or more processes (?P<words>exited)", "a rank", True),
     _Format("terminated with", _LIGHTNING, "rank {}", True),
     _Format("exits with return code", r"exits with return code (?:= )?{code}", "a rank", True),
-    _Format("died, exit code", r"died, exit code: {code}", "a worker", True),
+    _Format(
+        "--local_rank=", r"'--local_rank=\d+'[^\n]{{0,4000}}? returned non-zero exit status {code}", "a rank", True
+    ),
+    _Format("died, exit code", r"died, exit code: (?!-15){code}", "a worker", True),  # vLLM stops its own with SIGTERM
     _Format("died with <", r"died with <Signals\.{name}", failed_first=True),
     _Format("exited on signal", _MPIRUN, "rank {}", True),
     _Format("killed by signal", r"is killed by signal: {words}", "a DataLoader worker", True),

@@ -12,10 +12,13 @@ from ahocorasick_rs import AhoCorasick
 from ddprepro.catalog.signature import JobLauncher
 from ddprepro.diagnose.reading.prefilter import RawWindow
 
+_OMP_BANNER = "Setting OMP_NUM_THREADS environment variable for each process"
+_LOGGED = re.compile(r"WARNING|run\.py|distributed\.run")
+_CONTEXT_CHARS = 200
 # These are printed before any rank starts.
 _LAUNCHER_BANNERS = (
     "nohup: ",
-    "Setting OMP_NUM_THREADS environment variable for each process",
+    _OMP_BANNER,
     "The module torch.distributed.launch is deprecated",
     "Starting elastic_operator with launch configs",
     "(Re)starting worker group",
@@ -94,7 +97,14 @@ class LaunchMarkers:
         if text in _LAUNCHER_BANNERS + _SETUP_MESSAGES and len(self.markers) < _MAX_MARKERS:
             previous = (self.markers[-1].offset if self.markers else 0) - raw.offset
             follows_output = previous < 0 or bool(_JOB_OUTPUT.search(raw.text, previous, index))
-            self.markers.append(LaunchMarker(offset, raw.line_number(index), text, follows_output))
+            if not (follows_output and self._is_buffered(raw, index, text)):
+                self.markers.append(LaunchMarker(offset, raw.line_number(index), text, follows_output))
+
+    def _is_buffered(self, raw: RawWindow, index: int, text: str) -> bool:
+        """Return True for a banner that an old torch.distributed.launch printed to a buffer, and wrote as it exited."""
+        if text != _OMP_BANNER or _LOGGED.search(raw.text, max(0, index - _CONTEXT_CHARS), index):
+            return False
+        return not (self.markers and self.markers[0].text == _OMP_BANNER)
 
 
 def _first_line(text: str) -> tuple[str, int]:

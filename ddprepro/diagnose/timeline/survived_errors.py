@@ -24,8 +24,8 @@ class Progress:
     def __init__(self, steps: list[int], errors: Sequence[ErrorEvent], finish: Quote | None, last_line: int) -> None:
         self._steps = steps
         self._errors = errors
-        self._finish = finish
-        self._has_succeeded = finish is not None and not is_printed_after_any_ending(finish.text)
+        self.finish = finish
+        self.has_succeeded = finish is not None and not is_printed_after_any_ending(finish.text)
         self._steps_after_reports = {self._steps_after(error.offset) for error in errors if error.ends_launch}
         fatal = [error for error in errors if error.severity <= Severity.FATAL and not self._is_cleanup(error)]
         at_end = [error for error in fatal if self._is_at_end(error)]
@@ -43,12 +43,12 @@ class Progress:
 
     def _is_cleanup(self, error: ErrorEvent) -> bool:
         """Return True if a job that has finished stops one of its own processes."""
-        is_after_finish = self._finish is not None and self._finish.offset < error.offset
+        is_after_finish = self.finish is not None and self.finish.offset < error.offset
         return bool(is_after_finish and error.exit and error.exit.signal == "SIGTERM" and not error.is_outside_stop)
 
     def reached_another_ending(self, error: ErrorEvent) -> bool:
         """Return True if the job trained after an error, and then finished or failed for another reason."""
-        if self._has_succeeded and not self._has_failed:
+        if self.has_succeeded and not self._has_failed:
             return not self._is_at_end(error)
         return self._steps_after(error.offset) - self._steps_after(self._last_new_failure) >= _MIN_LATER_STEPS
 
@@ -72,10 +72,10 @@ class Progress:
             return True
         is_minor = error.severity >= Severity.WARNING
         is_confident = error.kind == "cause" and error.confidence != "possible"
-        if self._finish and self._steps and not self._has_failed:
+        if self.finish and self._steps and not self._has_failed:
             is_message = error.severity == Severity.PRINTED
-            if error.offset < self._finish.offset:
-                return is_minor or (is_message and self._has_succeeded)
+            if error.offset < self.finish.offset:
+                return is_minor or (is_message and self.has_succeeded)
             return not (is_message and error.is_independent)
         later_lines = self._failure_line - error.where.quote.line
         if is_minor:
