@@ -8,10 +8,11 @@ import pytest
 
 from ddprepro import api
 from ddprepro.catalog.selection import all_catalog_items
-from ddprepro.diagnose.next_steps_text import has_several_causes
+from ddprepro.diagnose.next_steps_text import causes_and_fixes, has_several_causes, numbered_causes
 
 pytestmark = pytest.mark.quick
 
+WITH_RULES = [item for item in all_catalog_items() if item.record.signature and item.record.signature.rules]
 WITH_SEVERAL_CAUSES = [item for item in all_catalog_items() if has_several_causes(item)]
 GLOO_SIZE_CHECK = """\
 terminate called after throwing an instance of 'gloo::EnforceNotMet'
@@ -86,3 +87,18 @@ def test_a_printed_setting_is_no_evidence_of_tensor_parallelism():
     error = "RuntimeError: shape '[1, 1, 8, 4]' is invalid for input of size 8"
     log = "tensor_parallel_size=1, tp_plan=None\n" + raised("q = q.view(1, 1, self.num_heads, 4)", error)
     assert answer(log) == [("tp_head_count", "possible", [])]
+
+
+@pytest.mark.parametrize("item", WITH_RULES, ids=lambda item: item.id)
+def test_a_printed_cause_or_fix_does_not_describe_the_scripts_of_the_case(item):
+    causes, fixes = causes_and_fixes(item, list(range(1, len(numbered_causes(item)) + 1)), None)
+    assert not re.search(r"(?i)this case's|scripts of this case|(broken|fixed\w*)\.py", " ".join(causes + fixes))
+
+
+@pytest.mark.parametrize(
+    ("earlier_output", "expected"),
+    [("", ["checkpoint_corrupt"]), ("Saving the model to last.pt\n", ["checkpoint_race", "checkpoint_corrupt"])],
+)
+def test_an_incomplete_checkpoint_suggests_a_race_only_if_the_job_saves(earlier_output, expected):
+    error = raised("state = torch.load(path)", "RuntimeError: PytorchStreamReader failed reading zip archive")
+    assert [case for case, _, _ in answer(earlier_output + error)] == expected
