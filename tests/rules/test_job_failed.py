@@ -17,7 +17,7 @@ from rule_tools import (
 
 from ddprepro import api
 from ddprepro.catalog.selection import find_catalog_item
-from ddprepro.diagnose.next_steps_text import how_to_confirm
+from ddprepro.diagnose.next_steps_text import causes_and_fixes, how_to_confirm
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.probe.protocol import ChildExited, CudaUsed, StepLimitReached, UncaughtException
 
@@ -40,8 +40,16 @@ def test_a_case_that_is_only_likely_says_so():
 
 
 @pytest.mark.quick
-def test_each_cause_of_a_known_error_has_its_fix_on_a_separate_line():
+def test_only_the_cause_that_the_error_shows_is_given_with_its_fix():
     error = UncaughtException("AssertionError", "Loading a checkpoint for MP=2 but world size is 1", [at(8)])
+    (finding,) = findings(recording((0, error), returncode=1))
+    (cause,) = [line for line in finding.evidence if line.startswith("Cause")]
+    assert "model-parallel rank" in cause and "batch" not in finding.fix and "\n" not in finding.fix
+
+
+@pytest.mark.quick
+def test_each_cause_of_a_known_error_has_its_fix_on_a_separate_line():
+    error = UncaughtException("RuntimeError", "CUDA error: an illegal memory access was encountered", [at(8)])
     (finding,) = findings(recording((0, error), returncode=1))
     causes = [line.split()[1] for line in finding.evidence if line.startswith("Cause ")]
     assert len(causes) > 1
@@ -134,7 +142,8 @@ def test_case_and_details_agree_with_diagnose(message):
     matches = api.diagnose(text=f'File "train.py", line 8, in main\nRuntimeError: {message}').matches
     assert finding.case == (None if matches[0].confidence == "possible" else matches[0].case.id)
     for match in matches:
-        assert all(text in " ".join(finding.evidence) for text in [*match.facts, how_to_confirm(match.case)])
+        causes = causes_and_fixes(match.case, match.causes, None)[0] if match.causes else [how_to_confirm(match.case)]
+        assert all(text in " ".join(finding.evidence) for text in [*match.facts, *causes])
 
 
 def test_killed_rank_in_a_real_job_gets_its_case_and_no_location_from_another_rank(tmp_path):
