@@ -49,7 +49,7 @@ def test_only_the_cause_that_the_error_shows_is_given_with_its_fix():
 
 @pytest.mark.quick
 def test_each_cause_of_a_known_error_has_its_fix_on_a_separate_line():
-    error = UncaughtException("RuntimeError", "CUDA error: an illegal memory access was encountered", [at(8)])
+    error = UncaughtException("RuntimeError", "CUDA error: all CUDA-capable devices are busy", [at(8)])
     (finding,) = findings(recording((0, error), returncode=1))
     causes = [line.split()[1] for line in finding.evidence if line.startswith("Cause ")]
     assert len(causes) > 1
