@@ -104,7 +104,7 @@ def test_tracebacks_from_many_places_in_a_file_of_standard_error_are_separate_la
         OMP + "loading the tokenizer\n" + OMP + steps(3) + UNUSED + failed(1),
         GREETING + UNUSED + GREETING + steps(3) + PEER_GONE,
         GREETING + UNUSED + GREETING + failed(1),
-        UNUSED + failed(1) + steps(2000),
+        UNUSED + failed(1) + steps(200),
         UNUSED
         + DEEPSPEED
         + steps(3)
@@ -468,3 +468,21 @@ def test_two_summaries_from_one_host_are_two_launches(host, runs, first):
 )  # fmt: skip
 def test_cleanup_after_training_is_no_failure(after):
     assert_healthy(steps(3) + "Training complete\n" + after, "finished")
+
+
+@quick
+@pytest.mark.parametrize("stop", [UNUSED + failed(1), "Terminated\n"])
+def test_long_training_after_the_end_of_a_launch_is_another_launch(stop):
+    assert_healthy(stop + steps(2000), "unknown")
+    assert diagnosed(stop + steps(2000)).runs == diagnosed(steps(3) + stop + steps(20)).runs == 2
+
+
+@quick
+def test_a_port_error_that_was_only_logged_is_the_cause_only_if_the_process_group_is_then_missing():
+    logged = (
+        "The server socket has failed to listen on any local network address. Binding failed: Address already in use\n"
+    )
+    no_group = traceback("ValueError: Default process group has not been initialized, please make sure to call it")
+    assert matched_ids(logged + no_group) == ["port_in_use", "group_not_initialized"]
+    diagnosis = diagnosed(logged + USER_BUG)
+    assert (diagnosis.matches, [note.kind for note in diagnosis.notes]) == ([], ["unknown_error", "earlier_error"])

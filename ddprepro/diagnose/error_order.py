@@ -76,7 +76,8 @@ def _with_caught_startup_errors(errors: list[ErrorEvent]) -> list[ErrorEvent]:
 def without_handled_errors(errors: list[ErrorEvent]) -> tuple[list[ErrorEvent], ErrorEvent | None]:
     """Leave out the errors that did not end a process, if there is an independent error or a signal that did.
 
-    Also return the first of them that has a traceback and comes before that error, because it may be related.
+    A certain match stays even without a traceback. Native code prints such messages just before the exception.
+    Also return the first of the errors that were left out, because it may be related.
     """
     errors = _with_caught_startup_errors(errors)
     fatal = [error for error in errors if error.is_new_failure and error.kind != "interrupt"]
@@ -88,8 +89,12 @@ def without_handled_errors(errors: list[ErrorEvent]) -> tuple[list[ErrorEvent], 
     handled: list[ErrorEvent] = []
     for error in errors:
         is_copy = error.item and error.item.id in fatal_ids
-        is_handled = error.severity in (Severity.CAUGHT, Severity.WARNING) and error.kind in ("cause", "unknown")
+        is_doubtful = error.severity == Severity.PRINTED and error.confidence != "certain" and precedes(error, fatal[0])
+        is_handled = (is_doubtful or error.severity in (Severity.CAUGHT, Severity.WARNING)) and error.kind in (
+            "cause",
+            "unknown",
+        )
         (handled if is_handled and not is_copy else kept).append(error)
     texts = {error.where.quote.text for error in fatal}
-    earlier = [error for error in handled if error.severity == Severity.CAUGHT and precedes(error, fatal[0])]
+    earlier = [error for error in handled if error.severity != Severity.WARNING and precedes(error, fatal[0])]
     return kept, first_of(error for error in earlier if error.where.quote.text not in texts)

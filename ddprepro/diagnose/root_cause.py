@@ -33,11 +33,6 @@ def _details(item: CatalogItem | None) -> str | None:
     return item.record.signature.details if item and item.record.signature else None
 
 
-def _primary_order(group: MatchGroup) -> tuple[bool, tuple[int, int]]:
-    """Return a key for the order of the log, in which a doubtful message without a traceback comes last."""
-    return group.severity != Severity.FATAL and group.confidence != "certain", group.best.error_id
-
-
 def _replaces(specific: MatchGroup, general: MatchGroup) -> bool:
     """Return True if both match one error, and the first one's signature says that it is the more specific answer."""
     signature = specific.item.record.signature
@@ -146,7 +141,9 @@ class RootCause:
             highest = {group.best.error_id: group.confidence for group in reversed(primary)}
             causes = [group for group in primary if group.confidence == highest[group.best.error_id]]
             causes = [group for group in causes if not any(_replaces(other, group) for other in causes)]
-            return sorted(causes, key=_primary_order), [group for group in confident if group.may_follow]
+            return sorted(causes, key=lambda group: group.best.error_id), [
+                group for group in confident if group.may_follow
+            ]
         unknown = self.unknown if self.unknown and self.unknown.severity <= Severity.PRINTED else None
         failures = [error.where for error in (unknown, self.timeout, self.interrupt) if error]
         failures += [group.best for group in groups if group.best.location and not group.may_follow]

@@ -21,7 +21,8 @@ _NOT_A_STEP = re.compile(r"[a-z]Error|Warning|File |wandb: |srun: |slurmstepd|NC
 _SHAPE_LETTERS = 24
 _MAX_LINE_CHARS = 400
 _LIBRARY_FINISHED = re.compile(
-    r"Training (?:time:?|took) \d|Total training time|`Trainer.fit` stopped|'train_runtime'|\*\*\* \w+ metrics \*\*\*"
+    r"Training (?:time:?|took) \d|Total (?:pre)?training time|`Trainer.fit` stopped|'train_runtime'"
+    r"|\*\*\* \w+ metrics \*\*\*"
     r"|\[after training is done\]|Final validation metrics|wandb: (?:Run summary|Find logs at|.*\(success\))"
     r"|worker group successfully finished|Process finished with exit code 0|in cluster <[^\n]{1,80}> Done"
     r"|exits successfully(?=[\s\S]{0,2000}exits successfully)"  # DeepSpeed prints this for each rank

@@ -77,8 +77,8 @@ def _is_another_launch(timeline: FileTimeline, start: int, end: int, reports: li
 def _after_failures(timeline: FileTimeline, start: int, end: int) -> Iterator[Start]:
     """Yield the start of each launch that follows a failed one, and that prints the file's first line again.
 
-    Without that line, a launch is known by its steps after a launcher's report, if it has an ending of its own. The
-    ranks of a job that was stopped from outside may go on until they are killed, so such steps do not count.
+    Without that line, a launch is known by its steps after a launcher's report, but not by steps after a scheduler's
+    signal. The ranks may then go on until they are killed.
     """
     progress = timeline.progress(start, end, 0)
     fatal = timeline.fatal_errors(start, end)
@@ -86,11 +86,11 @@ def _after_failures(timeline: FileTimeline, start: int, end: int) -> Iterator[St
     for error, following in zip(fatal, [*(error.offset for error in fatal[1:]), end], strict=False):
         reports += [error] if error.exit else []
         repeats = timeline.first_line_repeats(error.offset + 1, following)
-        has_trained = timeline.has_steps(error.offset, following) and progress.reached_another_ending(error)
+        has_trained = timeline.has_steps(error.offset, following) and progress.trained_again_after(error)
         if repeats and _is_another_launch(timeline, repeats[0][0], end, reports):
             yield Start(*repeats[0])
             reports = []
-        elif has_trained and reports and not any(report.is_outside_stop for report in reports):
+        elif has_trained and reports and not any("CANCELLED" in report.where.quote.text for report in reports):
             yield Start(timeline.steps(error.offset, following)[0], _after(error).line)
             reports = []
 

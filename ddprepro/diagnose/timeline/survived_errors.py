@@ -46,11 +46,22 @@ class Progress:
         is_after_finish = self.finish is not None and self.finish.offset < error.offset
         return bool(is_after_finish and error.exit and error.exit.signal == "SIGTERM" and not error.is_outside_stop)
 
-    def reached_another_ending(self, error: ErrorEvent) -> bool:
+    def _reached_another_ending(self, error: ErrorEvent) -> bool:
         """Return True if the job trained after an error, and then finished or failed for another reason."""
         if self.has_succeeded and not self._has_failed:
             return not self._is_at_end(error)
         return self._steps_after(error.offset) - self._steps_after(self._last_new_failure) >= _MIN_LATER_STEPS
+
+    def _trained_long_after(self, error: ErrorEvent) -> bool:
+        """Return True if more steps follow an error than the buffer of another process can have held."""
+        return not self._is_at_end(error) and self._steps[-1] - error.offset > _MAX_BUFFERED_CHARS
+
+    def trained_again_after(self, report: ErrorEvent) -> bool:
+        """Return True if the steps after the report of a failure cannot be late output of the launch that failed."""
+        has_many_steps_and_earlier_ones = _MAX_BUFFERED_STEPS < self._steps_after(report.offset) < len(self._steps)
+        return (
+            has_many_steps_and_earlier_ones or self._trained_long_after(report) or self._reached_another_ending(report)
+        )
 
     def _continued_after_fatal(self, error: ErrorEvent) -> bool:
         """Return True if the job trained for longer than buffered output can explain. It had lost only a helper.
@@ -60,10 +71,9 @@ class Progress:
         later_steps = self._steps_after(error.offset)
         if self._is_at_end(error) or self._steps_after_reports & {later_steps, later_steps - 1}:
             return False
-        is_beyond_buffer = self._steps[-1] - error.offset > _MAX_BUFFERED_CHARS
         is_between_steps = later_steps < len(self._steps) and error.where.rank is None
         is_still_training = (is_between_steps or later_steps > _MAX_BUFFERED_STEPS) and not self._has_failed
-        return is_beyond_buffer or is_still_training or self.reached_another_ending(error)
+        return self._trained_long_after(error) or is_still_training or self._reached_another_ending(error)
 
     def _continued_after(self, error: ErrorEvent) -> bool:
         if error.severity <= Severity.FATAL:
