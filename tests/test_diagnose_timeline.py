@@ -105,6 +105,7 @@ def test_tracebacks_from_many_places_in_a_file_of_standard_error_are_separate_la
         GREETING + UNUSED + GREETING + steps(3) + PEER_GONE,
         GREETING + UNUSED + GREETING + failed(1),
         UNUSED + failed(1) + steps(200),
+        "| distributed init (rank 0)\n" + UNUSED + OMP + failed(1),
         UNUSED
         + DEEPSPEED
         + steps(3)
@@ -117,6 +118,7 @@ def test_tracebacks_from_many_places_in_a_file_of_standard_error_are_separate_la
         "buffered output",
         "slow rank",
         "stdout after stderr",
+        "banner before the report",
         "banner in stdout",
         "buffered banner",
         "steps from a peer",
@@ -158,6 +160,7 @@ NOISE = [
     USER_BUG + "skipping this sample\n",
     "Exception in thread Thread-3:\n" + USER_BUG.replace("in main", "in _bootstrap_inner"),
     f"{OOM}\n",
+    USER_BUG.replace("in main", "in _bootstrap_inner").replace("last):\n", "last):\nException in thread Thread-2:\n"),
     "/bin/bash: line 4: module: command not found\n",
     "[W101 10:00:00.1 socket.cpp:7] [c10d] The IPv6 network addresses of (n1, 80) cannot be retrieved\n",
     "(Worker pid=7) *** SIGTERM received at time=1700000000 on cpu 3 ***\n",
@@ -212,7 +215,7 @@ def test_noise_at_shutdown_is_ignored_but_an_exception_after_training_is_not():
 
 @quick
 def test_a_known_warning_in_a_job_that_has_not_failed_is_no_match():
-    diagnosis = diagnosed(OMP + NOISE[7])
+    diagnosis = diagnosed(OMP + NOISE[8])
     assert (diagnosis.ending, diagnosis.matches, diagnosis.notes[0].kind) == ("unknown", [], "warning")
 
 
@@ -273,6 +276,7 @@ PIN_THREAD = (
         PIN_THREAD + "Detected KeyboardInterrupt, attempting graceful shutdown ...\n",
         "Received 2 death signal, shutting down workers\n" + USER_BUG + TIMEOUT,
         INTERRUPT + PEER_GONE + failed(-2),
+        "[INFO] [launch.py:315:sigkill_handler] Killing subprocess 8\n[INFO] Main process received SIGINT, exiting\n",
     ],
 )
 def test_ctrl_c_is_no_cause_and_neither_are_the_errors_that_it_causes(text):

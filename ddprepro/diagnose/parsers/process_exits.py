@@ -59,8 +59,8 @@ _SHELL = r"(?:^ ?|(?:/s|/it|\d)\]|line \d+: +\d+ +){words}(?: \(core dumped\)|  
 _CTRL_C = r"(?<!except )(?<!raise )(?<!, )(?<![(`'\"])(?P<words>Keyboard ?[Ii]nterrupt)"
 _BY_EVENT = {
     **dict.fromkeys(("Cancelled", "Terminated"), "SIGTERM"),
-    **dict.fromkeys(("Keyboardinterrupt", "Keyboard interrupt", "^c"), "SIGINT"),
-    **dict.fromkeys(("Exited", "Error")),
+    **dict.fromkeys(("Keyboardinterrupt", "Keyboard interrupt", "^c", "Ctrl-c", "Control-c"), "SIGINT"),
+    **dict.fromkeys(("Exited", "Error", "Killing")),
 }
 _FORMATS = [
     _Format("Root Cause", _TORCHRUN_ROOT_CAUSE + _TORCHRUN_ROW, "rank {}", True),
@@ -80,6 +80,11 @@ _FORMATS = [
     _Format("<Signals.", r"<Signals\.{name}: \d"),
     _Format("death signal", r"Received (?:Signals\.{name}|{number}) death signal", "the launcher", True),
     _Format("got signal", r"SignalException: Process \d+ got signal: {number}", "the launcher", True),
+    _Format("Main process received", r"Main process received {name}", "the launcher", True),
+    _Format("closing signal", r"closing signal (?=SIGINT){name}", "the launcher", True),
+    _Format("control-C", r"program aborting due to (?P<words>control-C)", failed_first=True),
+    _Format("Ctrl-C", r"srun: sending (?P<words>Ctrl-C)", failed_first=True),
+    _Format("Killing subprocess", r"sigkill_handler\] (?P<words>Killing) subprocess", "a rank"),
     _Format("Keyboard", _CTRL_C, failed_first=True),
     _Format("^C", r"(?:^|\] ?)(?P<words>\^C)", failed_first=True),
     _Format("exitcode", _TORCHRUN_ROW, "rank {}"),

@@ -9,7 +9,7 @@ from ddprepro.diagnose.reading.log_window import LogWindow
 
 # An exception that nothing catches has passed through every frame, so its traceback starts at one of these functions.
 # The pattern is for normalized text.
-_FIRST_FRAME = re.compile(r"calllast\)File[^,]{1,400},line\d+,in")
+_FIRST_FRAME = re.compile(r"calllast\).{0,200}?File[^,]{1,400},line\d+,in")
 _ENTRY_POINT = re.compile(r"module|runmoduleasmain|main|wrap(?!pe[dr])|bootstrap(?!inner)")
 _LOGGED_TRACEBACK = re.compile(r"(?:ERROR|WARNING|Error).{0,200}Traceback \(most")
 _HANDLED = re.compile(r"(?i)retrying|skipp(?:ing|ed)|recover|fall(?:ing)? back|continuing")

@@ -16,6 +16,8 @@ class FileTimeline:
         self.markers = markers
         self._errors = sorted(events.errors, key=attrgetter("offset"))
         self._error_offsets = [error.offset for error in self._errors]
+        self._fatal = [error for error in self._errors if error.severity <= Severity.FATAL]
+        self._fatal_offsets = [error.offset for error in self._fatal]
         self._steps = sorted(events.steps)
         first_line = markers.first_line_number
         early = (error for error in self._errors if error.where.quote.line <= first_line)
@@ -27,7 +29,7 @@ class FileTimeline:
         return self._errors[bisect_left(self._error_offsets, start) : bisect_left(self._error_offsets, end)]
 
     def fatal_errors(self, start: int, end: int) -> list[ErrorEvent]:
-        return [error for error in self.errors(start, end) if error.severity <= Severity.FATAL]
+        return self._fatal[bisect_left(self._fatal_offsets, start) : bisect_left(self._fatal_offsets, end)]
 
     def steps(self, start: int, end: int) -> list[int]:
         return self._steps[bisect_left(self._steps, start) : bisect_left(self._steps, end)]

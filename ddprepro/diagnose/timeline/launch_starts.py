@@ -5,11 +5,12 @@ A launcher's banner is the best evidence. The parts between the banners are then
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from sys import maxsize
 from typing import NamedTuple
 
 from ddprepro.diagnose.events import ErrorEvent, Severity
+from ddprepro.diagnose.reading.launch_markers import LaunchMarker
 from ddprepro.diagnose.timeline.file_timeline import FileTimeline
 
 _MAX_PLACES_OF_ONE_LAUNCH = 2
@@ -27,33 +28,35 @@ def _after(error: ErrorEvent) -> Start:
     return Start(error.offset + 1, error.where.quote.line + 1)
 
 
-def _report_earlier_failure(errors: list[ErrorEvent]) -> bool:
-    """Return True if some errors are only the results of a failure before them, or a launcher's report of it."""
-    has_exit_status = any(error.exit and not error.exit.signal for error in errors)
-    return has_exit_status or errors[0].kind in ("after_effect", "timeout")
+def _is_before_own_report(timeline: FileTimeline, marker: LaunchMarker) -> bool:
+    """Return True if a marker stands between an exception and the launcher's report of it.
+
+    The marker was then written late. An old Python buffers the launcher's output, or two files were joined.
+    """
+    earlier, after = timeline.fatal_errors(0, marker.offset), timeline.fatal_errors(marker.offset, maxsize)
+    if not (earlier and earlier[-1].severity == Severity.FATAL and after and after[0].severity == Severity.REPORTED):
+        return False
+    reports = list(takewhile(lambda error: not error.is_new_failure, after))
+    has_exit_status = any(error.exit and error.exit.failed_first and not error.exit.signal for error in reports)
+    return has_exit_status and (
+        marker is timeline.markers.markers[0] or not timeline.has_steps(marker.offset, after[0].offset)
+    )
 
 
 def _at_markers(timeline: FileTimeline) -> Iterator[Start]:
     """Yield each marker that begins a new launch.
 
-    Each node prints a launcher's banner, so a second copy counts only after some output of the job. In a file that has
-    standard error before standard output, the only banner follows the error that the launcher then reports.
+    Each node prints a launcher's banner, so a second copy counts only after some output of the job.
     """
-    markers = timeline.markers.markers
     seen: set[str] = set()
     previous_offset, has_output = 0, False
-    for marker in markers:
+    for marker in timeline.markers.markers:
         worst = min((error.severity for error in timeline.errors(previous_offset, marker.offset)), default=None)
         has_output |= marker.follows_output or worst in (Severity.REPORTED, Severity.FATAL)
         has_ended = worst == Severity.REPORTED or (worst == Severity.FATAL and marker.is_from_launcher)
-        if (
-            worst == Severity.FATAL
-            and marker is markers[0]
-            and (later := timeline.fatal_errors(marker.offset, maxsize))
-        ):
-            has_ended &= any(error.is_new_failure for error in later) or not _report_earlier_failure(later)
         if has_ended or (has_output and marker.text in seen):
-            yield Start(marker.offset, marker.line)
+            if not _is_before_own_report(timeline, marker):
+                yield Start(marker.offset, marker.line)
             seen = set()
         has_output &= marker.text in seen
         seen.add(marker.text)
@@ -71,7 +74,8 @@ def _is_another_launch(timeline: FileTimeline, start: int, end: int, reports: li
         return timeline.has_steps(start, end) or (end == maxsize and any(report.ends_launch for report in reports))
     if reports:
         return any(not error.exit or error.exit.failed_first or error.exit.signal for error in later)
-    return not _report_earlier_failure(later)
+    has_exit_status = any(error.exit and not error.exit.signal for error in later)
+    return not (has_exit_status or later[0].kind in ("after_effect", "timeout"))
 
 
 def _after_failures(timeline: FileTimeline, start: int, end: int) -> Iterator[Start]:
