@@ -5,7 +5,7 @@ import json
 import re
 import textwrap
 
-NOISE = ["epoch 3 step 1200 loss 0.4312 lr 0.0003", "Saved checkpoint to runs/3.pt", "NCCL INFO Channel 00/02 : 0 1"]
+NOISE = ["epoch 3 step 1200 loss 0.4312 lr 0.0003", "Wrote a sample to runs/3.png", "NCCL INFO Channel 00/02 : 0 1"]
 PREFIXES = [
     "[rank3]: ",
     "[default0]:",

@@ -76,7 +76,7 @@ def _with_caught_startup_errors(errors: list[ErrorEvent]) -> list[ErrorEvent]:
 def without_handled_errors(errors: list[ErrorEvent]) -> tuple[list[ErrorEvent], ErrorEvent | None]:
     """Leave out the errors that did not end a process, if there is an independent error or a signal that did.
 
-    A certain match stays even without a traceback. Native code prints such messages just before the exception.
+    A message without a traceback stays if it is a certain match, or comes before a signal. Native code prints these.
     Also return the first of the errors that were left out, because it may be related.
     """
     errors = _with_caught_startup_errors(errors)
@@ -89,7 +89,8 @@ def without_handled_errors(errors: list[ErrorEvent]) -> tuple[list[ErrorEvent], 
     handled: list[ErrorEvent] = []
     for error in errors:
         is_copy = error.item and error.item.id in fatal_ids
-        is_doubtful = error.severity == Severity.PRINTED and error.confidence != "certain" and precedes(error, fatal[0])
+        is_doubtful = error.severity == Severity.PRINTED and error.confidence != "certain"
+        is_doubtful &= not fatal[0].exit and precedes(error, fatal[0])
         is_handled = (is_doubtful or error.severity in (Severity.CAUGHT, Severity.WARNING)) and error.kind in (
             "cause",
             "unknown",

@@ -16,7 +16,9 @@ _BY_LAYOUT = re.compile(
     r"\1(?P<name>(?:\w+\.)+\w+(?=: )|(?:\w+\.)*[A-Z][a-z]+[A-Z]\w+(?=: |$)|(?:\w+\.)+[A-Z]\w+$)",
     re.MULTILINE,
 )
-_CPP_EXCEPTION = re.compile(r"what\(\): |terminate called (?:without an active|after throwing (?![^\n]*\s*what\(\): ))")
+_CPP_EXCEPTION = re.compile(
+    r"what\(\): |terminate called (?:without an active|after throwing (?!(?s:.{0,300})what\(\): ))"
+)
 _ARGPARSE_ERROR = re.compile(r"\.py: error: ")
 _ERROR_LINE = re.compile(
     r"(?<![=\"'])(?:ERROR|FATAL|CRITICAL)\b(?<!_level: ERROR)|(?:[Ee]rror|[Ff]atal)(?::| #| in | while | executing )"

@@ -110,5 +110,5 @@ class Progress:
         return ending, survived
 
 
-def _identity(error: ErrorEvent) -> tuple[bytes, str | None]:
-    return letters_only(error.where.quote.text), error.where.location
+def _identity(error: ErrorEvent) -> tuple[bytes, str | None, int | None]:
+    return letters_only(error.where.quote.text), error.where.location, error.where.rank
