@@ -45,7 +45,7 @@ _NUMBER = re.compile(r"[\d.,]+(e[-+]?\d+)?[a-z/]{0,4}\W*$")
 _IDENTIFIER = re.compile(r"[A-Za-z_.]+\W*$")
 # The fields of events, recordings and reports that hold text from the job. The others hold names and checksums.
 _TEXT_FIELDS = {
-    *("message", "source", "problem", "path", "key", "stderr", "command"),
+    *("message", "source", "problem", "path", "key", "keys", "stderr", "command"),
     *("evidence", "text", "facts", "recovered_from", "last_places", "left_open"),
 }
 
@@ -146,6 +146,8 @@ class Masker:
             masked = self.text(value) if is_text else value
         elif isinstance(value, list) and value and not isinstance(value[0], int):
             masked = [self.fields(item, is_text) for item in value]
+        elif is_text and type(value) is tuple:
+            masked = tuple(self.fields(item, is_text) for item in value)
         elif isinstance(value, dict):
             masked = {key: self.fields(item) for key, item in value.items()}
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):

@@ -9,6 +9,7 @@ import pytest
 from builders import ROOT, job
 
 from ddprepro import api
+from ddprepro.evidence.collectives import CollectiveTable, DictKeys
 from ddprepro.masking import Masker
 
 pytestmark = pytest.mark.quick
@@ -119,3 +120,8 @@ def test_a_diagnosis_quotes_no_secret(ddprepro, tmp_path):
 
 def test_a_long_value_is_masked_to_its_end():
     assert Masker().text("--password=" + "x1" * 400 + " next") == "--password=*** next"
+
+
+def test_the_recorded_keys_of_a_dict_are_masked():
+    table = CollectiveTable(dicts=[DictKeys("sums", True, ("'loss'", f"'{HF}'"))])
+    assert Masker().fields(table).dicts == [DictKeys("sums", True, ("'loss'", "'***'"))]
