@@ -146,7 +146,7 @@ class Masker:
             masked = self.text(value) if is_text else value
         elif isinstance(value, list) and value and not isinstance(value[0], int):
             masked = [self.fields(item, is_text) for item in value]
-        elif is_text and type(value) is tuple:
+        elif is_text and isinstance(value, tuple):
             masked = tuple(self.fields(item, is_text) for item in value)
         elif isinstance(value, dict):
             masked = {key: self.fields(item) for key, item in value.items()}
