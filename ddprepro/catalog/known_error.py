@@ -20,8 +20,7 @@ class KnownError(CatalogFolder):
     def advice(self, launcher: JobLauncher | None = None) -> str:
         """Return the text to show when a log contains this error but not its root cause."""
         signature = self.record.signature
-        launcher_fix = signature.launcher_fix.get(launcher, "") if launcher else ""
-        return " ".join(f"{signature.tell_apart} {launcher_fix}".split()) or self.record.title
+        return " ".join(f"{signature.tell_apart} {signature.fix_for(launcher)}".split()) or self.record.title
 
 
 def load_known_error(folder: Path, trusted: bool = False) -> KnownError:

@@ -117,3 +117,7 @@ class Signature(TomlTable):
     details: Literal["devices", "gpu_memory", "collectives", "shape", "first_collective"] | None = None
     must_match: ExampleLogs
     must_not_match: ExampleLogs
+
+    def fix_for(self, launcher: JobLauncher | None) -> str:
+        """Return the fix for one launcher as one line, or an empty string if that launcher has no fix of its own."""
+        return " ".join(self.launcher_fix.get(launcher, "").split()) if launcher else ""

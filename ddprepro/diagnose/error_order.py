@@ -67,7 +67,7 @@ def _with_caught_startup_errors(errors: list[ErrorEvent]) -> list[ErrorEvent]:
 
     def was_caught(error: ErrorEvent) -> bool:
         is_in_script = "in <module>" in error.where.frames_text and "in spawn_main" not in error.where.frames_text
-        is_unlabelled = error.kind in ("cause", "unknown") and error.where.rank is None
+        is_unlabelled = error.may_be_cause and error.where.rank is None
         return bool(first and is_in_script and is_unlabelled and precedes(error, first))
 
     return [replace(error, severity=Severity.CAUGHT) if was_caught(error) else error for error in errors]
@@ -91,10 +91,7 @@ def without_handled_errors(errors: list[ErrorEvent]) -> tuple[list[ErrorEvent], 
         is_copy = error.item and error.item.id in fatal_ids
         is_doubtful = error.severity == Severity.PRINTED and error.confidence != "certain"
         is_doubtful &= not fatal[0].exit and precedes(error, fatal[0])
-        is_handled = (is_doubtful or error.severity in (Severity.CAUGHT, Severity.WARNING)) and error.kind in (
-            "cause",
-            "unknown",
-        )
+        is_handled = error.may_be_cause and (is_doubtful or error.severity in (Severity.CAUGHT, Severity.WARNING))
         (handled if is_handled and not is_copy else kept).append(error)
     texts = {error.where.quote.text for error in fatal}
     earlier = [error for error in handled if error.severity != Severity.WARNING and precedes(error, fatal[0])]

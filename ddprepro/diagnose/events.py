@@ -48,9 +48,14 @@ class ErrorEvent:
         return self.item.record.kind if isinstance(self.item, KnownError) else "cause"
 
     @property
+    def may_be_cause(self) -> bool:
+        """Return True for a matched cause or an unknown error, and False for a symptom or a process exit."""
+        return self.kind in ("cause", "unknown")
+
+    @property
     def is_independent(self) -> bool:
         """Return True unless the error is of a type that another failure can cause."""
-        return self.kind in ("cause", "unknown") and not self.may_follow
+        return self.may_be_cause and not self.may_follow
 
     @property
     def is_new_failure(self) -> bool:

@@ -53,8 +53,7 @@ def numbered_causes(item: CatalogItem) -> list[str]:
 
 def launcher_fix(item: CatalogItem, launcher: JobLauncher | None) -> str:
     """Return the item's fix for one launcher, or an empty string if the fix on its page applies."""
-    signature = item.record.signature
-    return " ".join(signature.launcher_fix.get(launcher, "").split()) if signature and launcher else ""
+    return item.record.signature.fix_for(launcher) if item.record.signature else ""
 
 
 def _short_form(section: str, numbers: list[int]) -> list[str]:

@@ -175,8 +175,7 @@ class _LaunchNotes:
         return [*self._found.exits.facts.values(), *named]
 
     def _survived_errors(self) -> Iterator[Note]:
-        errors = [error for error in self._launch.survived if error.kind in ("cause", "unknown")]
-        errors = [error for error in errors if error.severity <= Severity.PRINTED]
+        errors = [error for error in self._launch.survived if error.may_be_cause and error.severity <= Severity.PRINTED]
         if last := max(errors, key=lambda error: (error.where.error_id, error.item is not None), default=None):
             count = len({error.where.error_id for error in errors})
             verb = "continued, or was launched again," if last.severity <= Severity.FATAL else "continued"

@@ -141,9 +141,8 @@ class RootCause:
             highest = {group.best.error_id: group.confidence for group in reversed(primary)}
             causes = [group for group in primary if group.confidence == highest[group.best.error_id]]
             causes = [group for group in causes if not any(_replaces(other, group) for other in causes)]
-            return sorted(causes, key=lambda group: group.best.error_id), [
-                group for group in confident if group.may_follow
-            ]
+            causes.sort(key=lambda group: group.best.error_id)
+            return causes, [group for group in confident if group.may_follow]
         unknown = self.unknown if self.unknown and self.unknown.severity <= Severity.PRINTED else None
         failures = [error.where for error in (unknown, self.timeout, self.interrupt) if error]
         failures += [group.best for group in groups if group.best.location and not group.may_follow]

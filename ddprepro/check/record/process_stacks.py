@@ -17,7 +17,7 @@ from ddprepro.errors import UsageError
 from ddprepro.evidence.recording import ProcessStack
 from ddprepro.masking import Masker
 from ddprepro.probe.library_frames import is_idle_worker
-from ddprepro.text import one_line, printable
+from ddprepro.text import one_line
 
 _MAX_PROCESSES = 64
 _MAX_SECONDS = 15.0
@@ -41,7 +41,7 @@ def read_process_stacks(
         if len(stacks) == _MAX_PROCESSES:
             break
         with contextlib.suppress(psutil.Error):
-            command = printable(one_line(" ".join(masker.command(process.cmdline())), 120))
+            command = one_line(" ".join(masker.command(process.cmdline())), 120)
             if process in pythons and time.monotonic() < deadline:
                 stack = _read_python(process.pid, command, base)
                 if not is_idle_worker([frame.function for frame in stack.frames]):
