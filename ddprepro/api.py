@@ -24,12 +24,13 @@ if TYPE_CHECKING:
     from ddprepro.compare.report import CompareReport as CompareReport
     from ddprepro.diagnose import Diagnosis as Diagnosis
     from ddprepro.evidence.recording import Recording
+    from ddprepro.reduce.report import ReduceReport as ReduceReport
     from ddprepro.reproduce.progress_listener import Listener as Listener
     from ddprepro.reproduce.results.model import RunReport as RunReport
 
 __all__ = [
-    *("run", "check", "check_recordings", "attach", "compare", "diagnose"),
-    *("RunReport", "CheckReport", "CompareReport", "Finding", "Diagnosis", "Listener", "UsageError"),
+    *("run", "check", "check_recordings", "attach", "compare", "reduce", "diagnose"),
+    *("RunReport", "CheckReport", "CompareReport", "ReduceReport", "Finding", "Diagnosis", "Listener", "UsageError"),
 ]
 _LAZY_CLASSES = {  # these classes are imported when they are first used
     "CheckReport": "ddprepro.check.report",
@@ -37,6 +38,7 @@ _LAZY_CLASSES = {  # these classes are imported when they are first used
     "Finding": "ddprepro.check.report",
     "Diagnosis": "ddprepro.diagnose",
     "Listener": "ddprepro.reproduce.progress_listener",
+    "ReduceReport": "ddprepro.reduce.report",
     "RunReport": "ddprepro.reproduce.results.model",
 }
 
@@ -229,6 +231,35 @@ def compare(
     variables = dict(os.environ if env is None else env)
     options = CompareOptions.parse(_strings(command), steps, against, resumed, timeout, _path(cwd), variables)
     return compare(options, notify, functools.cache(lambda: _analyser((), False, None)))
+
+
+@validate_arguments
+def reduce(
+    command: Sequence[StrOrPath],
+    *,
+    out: StrOrPath,
+    budget: float = 600,
+    steps: int | None = None,
+    ignore: StrOrPaths = (),
+    allow_unconfined: bool = False,
+    cwd: StrOrPath | None = None,
+    env: Mapping[str, str] | None = None,
+    notify: Callable[[str], None] = lambda _: None,
+) -> ReduceReport:
+    """Shrink a failing command to a small case in the folder `out`, and return a report about it.
+
+    The arguments from `out` to `allow_unconfined` are the options of `ddprepro reduce`. `notify` is called with each
+    line of progress. After Ctrl-C, the best case so far is written before KeyboardInterrupt is raised.
+    """
+    require_linux()
+    from ddprepro.reduce.options import ReduceOptions
+    from ddprepro.reduce.reduction import reduce
+
+    variables = dict(os.environ if env is None else env)
+    options = ReduceOptions(
+        _strings(command), Path(out), budget, steps, _strings(ignore), allow_unconfined, _path(cwd), variables
+    )
+    return reduce(options, notify)
 
 
 @validate_arguments

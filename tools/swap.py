@@ -20,7 +20,7 @@ from ddprepro.reproduce.execution import PeerNodes, ScriptLimits, execute_script
 from ddprepro.reproduce.interpreters.inspection import inspect_interpreter
 from ddprepro.reproduce.launch.command_line import LaunchPlan
 from ddprepro.reproduce.launch.placement import missing_requirement
-from ddprepro.reproduce.launch.warm_server import WarmServer
+from ddprepro.reproduce.launch.warm_server import WarmServer, modules_to_import
 from ddprepro.reproduce.verdicts.judge import accepted_behaviours, judge_script
 
 RANKS = 2
@@ -41,7 +41,10 @@ def main() -> int:
         if runnable and all(accepted_behaviours(broken).values()):
             plans += [with_script_name(fixed, "broken"), with_script_name(broken, "fixed")]
 
-    with tempfile.TemporaryDirectory() as logs, contextlib.closing(WarmServer(sys.executable, plans)) as server:
+    with (
+        tempfile.TemporaryDirectory() as logs,
+        contextlib.closing(WarmServer(sys.executable, modules_to_import(plans))) as server,
+    ):
 
         def still_passes(plan: LaunchPlan) -> bool:
             limits = ScriptLimits(timeout=180, deadlock_after=2, stop=threading.Event())

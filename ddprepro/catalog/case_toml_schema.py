@@ -2,6 +2,7 @@
 
 import re
 import signal
+from pathlib import PurePosixPath
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field, model_validator
@@ -31,12 +32,21 @@ def _validate_signal(name: str) -> str:
     return name
 
 
+def _validate_inner_path(path: str) -> str:
+    if not PurePosixPath(path).parts or path.startswith("/") or ".." in PurePosixPath(path).parts:
+        raise ValueError(f"'{path}' is not a path inside the case's folder")
+    return path
+
+
 Regex = Annotated[str, Field(min_length=1), slow_check(_check_regex)]
 VersionRange = Annotated[str, slow_check(_check_version_range)]
 Names = Annotated[list[str], STRING_OR_LIST, Field(min_length=1)]
 Launcher = Literal["python", "torchrun", "torch.distributed.launch", "notebook"]
 Role = Literal["launcher", "rank", "worker"]
 ShmSize = Annotated[str, Field(pattern=r"^[1-9][0-9]*[kmg]$")]
+Ranks = Annotated[int, Field(ge=1, le=64)]
+Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Variables = dict[Annotated[str, Field(pattern=r"^[^=\x00]+$")], Word]
 
 
 class Citation(TomlTable):
@@ -53,6 +63,7 @@ class Requirements(TomlTable):
     gpu_per_rank: bool = False
     shared_gpu: bool = False
     modules: list[str] = Field(default_factory=list)
+    files: list[Annotated[str, AfterValidator(_validate_inner_path)]] = Field(default_factory=list)
     torch: VersionRange = ""
     python: VersionRange = ""
     min_ranks: int = Field(default=1, ge=1)
@@ -84,7 +95,7 @@ class ExpectExit(ExpectationScope):
     kind: Literal["exit"]
     status: int | None = Field(default=None, ge=1, le=255)
     signal: Annotated[str, AfterValidator(_validate_signal)] | None = None
-    stderr: Regex
+    stderr: Regex | None = None
     role: Role
 
     @model_validator(mode="after")
@@ -126,7 +137,14 @@ class ExpectWrongResult(ExpectationScope):
         return meets_min and (self.healthy_max is None or value <= self.healthy_max)
 
 
-Expectation = ExpectError | ExpectExit | ExpectHang | ExpectWrongResult
+class ExpectFinding(ExpectationScope):
+    """A rule of `check` is expected to have a finding in the broken script."""
+
+    kind: Literal["finding"]
+    rule: str = Field(min_length=1)
+
+
+Expectation = ExpectError | ExpectExit | ExpectHang | ExpectWrongResult | ExpectFinding
 
 
 class ScriptOptions(TomlTable):
@@ -137,7 +155,9 @@ class ScriptOptions(TomlTable):
     launcher: Launcher | None = None
     cells: list[str] | None = None
     shm_size: ShmSize | None = None
-    ranks: int | None = Field(default=None, ge=1, le=64)
+    ranks: Ranks | None = None
+    args: list[Word] | None = None
+    env: Variables | None = None
     requires: Requirements = Field(default_factory=Requirements)
 
 
@@ -155,12 +175,17 @@ class CaseRecord(CommonRecord):
 
     launcher: Launcher
     cells: list[str] | None = None
+    args: list[Word] = Field(default_factory=list)
+    env: Variables = Field(default_factory=dict)
+    ranks: Ranks | None = None
+    steps: int | None = Field(default=None, ge=1)
     device: Literal["any", "cpu"] = "any"
     why_cpu: str = ""
     visible_gpus: int | None = Field(default=None, ge=1)
     shm_size: ShmSize | None = None
     rendezvous_env: bool = True
     trains: bool = True
+    process_group: bool = True
     cold: bool = False
     one_host: bool = False
     requires: Requirements = Field(default_factory=Requirements)

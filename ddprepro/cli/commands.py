@@ -24,6 +24,7 @@ _COMMANDS = {  # the module in this package, and the function in it, for each co
     "check": ("check", "check"),
     "attach": ("check", "attach"),
     "compare": ("compare", "compare"),
+    "reduce": ("reduce", "reduce"),
     "matrix": ("run", "matrix"),
     "bisect": ("bisect", "bisect"),
     "merge": ("run", "merge"),
@@ -61,8 +62,10 @@ def build_app(requested: str = "") -> typer.Typer:
     for name in [requested] if requested in _COMMANDS else _COMMANDS:
         module, function = _COMMANDS[name]
         command = getattr(importlib.import_module(f"ddprepro.cli.{module}"), function)
-        # In `check` and `compare`, every word after the start of the user's command belongs to that command.
-        app.command(name, context_settings={"allow_interspersed_args": name not in ("check", "compare")})(command)
+        # In `check`, `compare` and `reduce`, every word after the start of the user's command belongs to that command.
+        app.command(name, context_settings={"allow_interspersed_args": name not in ("check", "compare", "reduce")})(
+            command
+        )
     return app
 
 

@@ -18,7 +18,7 @@ from ddprepro.compare.run_log import RunLog
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe import import_without_gc
 from ddprepro.probe.replay.formats import COPIED, COPY_SUFFIX, DONE_SUFFIX, GIVEN_UP, PROGRESS_SUFFIX, Plan
-from ddprepro.process.sandbox import Sandbox, Sandboxes
+from ddprepro.process.sandbox import TRACKERS_OFF, Sandbox, Sandboxes
 from ddprepro.text import counted
 
 Analyser = Callable[[], Callable[[Recording], CheckReport]]  # It loads the rules when it is first called.
@@ -26,15 +26,7 @@ _SECONDS_FOR_OTHER_RANKS = 30.0
 _SECONDS_BETWEEN_NOTICES = 15.0
 # A run is short, so much of its time goes to imports, and to the page faults of new tensors on the CPU.
 _FASTER_RUNS = {import_without_gc.VARIABLE: "torch torch._dynamo", "THP_MEM_ALLOC_ENABLE": "1"}
-_TRACKERS_OFF = {
-    "WANDB_MODE": "disabled",
-    "SWANLAB_MODE": "disabled",
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-    "COMET_START_ONLINE": "0",
-    "COMET_AUTO_LOG_DISABLE": "1",
-    "MLFLOW_ALLOW_FILE_STORE": "true",  # The probe makes MLflow log to a folder of the run.
-}
+_TRACKERS_OFF = TRACKERS_OFF | {"MLFLOW_ALLOW_FILE_STORE": "true"}  # The probe makes MLflow log to a folder.
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from . import (
 from .callbacks import install_observers
 from .error_topics import Topic
 from .probe_state import probe_state
-from .protocol import CHECK_VARIABLE, PLAN_VARIABLE
+from .protocol import CHECK_OF_A_CASE, CHECK_VARIABLE, PLAN_VARIABLE, SOURCE_LOG_VARIABLE
 from .wrapping import when_imported
 
 
@@ -77,7 +77,11 @@ def install() -> None:
             from .replay import install as replay
 
             replay.install()
-    else:
+        if os.environ.get(SOURCE_LOG_VARIABLE):
+            from .reduction import source_log
+
+            source_log.install()
+    if os.environ.get(CHECK_VARIABLE) in (None, "", CHECK_OF_A_CASE):
         from . import verify_training
 
         verify_training.install()

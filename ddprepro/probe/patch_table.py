@@ -162,6 +162,7 @@ PICKLE_DUMP = Patch("multiprocessing.reduction", "dump")
 SUBPROCESS_EXIT = Patch("subprocess", "Popen._handle_exitstatus")
 THREAD_START = Patch("threading", "Thread.start")
 CELL_TRACEBACK = Patch("IPython.core.interactiveshell", "InteractiveShell.showtraceback")
+RUN_CELL = Patch("IPython.core.interactiveshell", "InteractiveShell.run_cell")
 CELL_CACHE = Patch("IPython.core.compilerop", "CachingCompiler.cache")
 SAFETENSORS_SAVE = Patch("safetensors.torch", "save_file")
 LIGHTNING_ON_EXCEPTION = [

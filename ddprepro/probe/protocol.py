@@ -13,8 +13,10 @@ FORMAT = 1
 
 FOLDER_VARIABLE = "DDPREPRO_EVIDENCE"
 CHECK_VARIABLE = "DDPREPRO_CHECK"
+CHECK_OF_A_CASE = "case"  # With this value of CHECK_VARIABLE, the probe also does what it does under `run`.
 STEPS_VARIABLE = "DDPREPRO_STEPS"
 PLAN_VARIABLE = "DDPREPRO_PLAN"  # Only `compare` sets it.
+SOURCE_LOG_VARIABLE = "DDPREPRO_SOURCE_LOG"  # Only `reduce` sets it, for the run of the user's own command.
 LOOPBACK_VARIABLE = "DDPREPRO_LOOPBACK"
 RECORDING_VARIABLE = "DDPREPRO_RECORDING"
 # The logs in that folder. A line is {"event": a key of EVENT_CLASSES, "pid", "time", "facts": that class's fields}.

@@ -15,11 +15,13 @@ from .callbacks import Callbacks, call_safely
 from .event_log import publish
 from .library_frames import AUTOGRAD_FILES, PROBE_FOLDER, is_unnamed_thread
 from .probe_state import probe_state
-from .protocol import CHECK_VARIABLE, Progress, StackSnapshot
+from .protocol import CHECK_OF_A_CASE, CHECK_VARIABLE, Progress, StackSnapshot
 
 _INTERVAL_SECONDS = 0.2
 # A snapshot takes a millisecond from a rank, and so from the other ranks too. A user's job should seldom pay that.
-_INTERVAL_SECONDS_WHILE_ACTIVE = 1.0 if os.environ.get(CHECK_VARIABLE) else _INTERVAL_SECONDS
+_INTERVAL_SECONDS_WHILE_ACTIVE = (
+    _INTERVAL_SECONDS if os.environ.get(CHECK_VARIABLE) in (None, "", CHECK_OF_A_CASE) else 1.0
+)
 _MAX_GAP_SECONDS = 5.0  # After a longer gap between snapshots, as when the job was suspended, nothing is known.
 # These two are shares of one core. A blocked thread uses no CPU at all, apart from a spurious wake-up.
 _MAX_CPU_OF_IDLE_THREAD = 0.0025

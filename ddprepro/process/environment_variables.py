@@ -1,6 +1,7 @@
 """The environment variables with which ddprepro starts a case or a user's command."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 
 PROBE_FOLDER = Path(__file__).resolve().parent.parent / "probe" / "boot"
@@ -22,11 +23,11 @@ def with_probe(variables: dict[str, str]) -> dict[str, str]:
     return variables | {"PYTHONPATH": f"{PROBE_FOLDER}{os.pathsep}{inherited}" if inherited else str(PROBE_FOLDER)}
 
 
-def case_variables() -> dict[str, str]:
-    """Return the environment for a case's script: the current one, cleaned up, and with the probe."""
+def case_variables(inherited: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Return the environment for a case's script: `inherited` or the current one, cleaned up, and with the probe."""
     kept = {
         name: value
-        for name, value in os.environ.items()
+        for name, value in (os.environ if inherited is None else inherited).items()
         if name not in _CLEARED_NAMES and not name.startswith(_CLEARED_PREFIXES)
     }
     # A case runs in a scratch copy of its folder, where a relative entry would mean something else.

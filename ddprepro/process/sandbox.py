@@ -11,13 +11,26 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ddprepro.errors import UsageError
+from ddprepro.errors import UsageError, describe_os_error
 from ddprepro.probe.programs.write_guard import CREATED, REFUSED, read_journal
 from ddprepro.process.start_probe_program import program_command
 from ddprepro.text import one_line
+
+TRACKERS_OFF = {  # These variables keep experiment trackers from uploading a run.
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+    "COMET_START_ONLINE": "0",
+    "COMET_AUTO_LOG_DISABLE": "1",
+}
+
+
+class NoSandbox(UsageError):
+    """The kernel allows no kind of sandbox."""
 
 
 def _copy(*arguments: str | Path) -> None:
@@ -34,16 +47,28 @@ class Sandbox:
     folder: Path
     has_overlay: bool
     shared: Path  # the only folder that the command can really write to
+    is_isolated: bool = False  # True if the command cannot signal other processes, where the kernel can prevent that
+    has_private_network: bool = False  # True if the command has no network but its own loopback interface
 
     @property
     def _changes(self) -> Path:
         return self.folder / "changes"
 
     @property
+    def settings(self) -> dict[str, object]:
+        """The arguments with which a process enters the sandbox."""
+        return {
+            "changes": str(self._changes),
+            "mounts": str(self.folder / "mounts") if self.has_overlay else None,
+            "shared": [str(self.shared)],
+            "isolated": self.is_isolated,
+            "private_network": self.has_private_network,
+        }
+
+    @property
     def wrapper(self) -> list[str]:
         """The words to put before a command."""
-        mounts = str(self.folder / "mounts") if self.has_overlay else None
-        return program_command("sandbox", changes=str(self._changes), mounts=mounts, shared=[str(self.shared)])
+        return program_command("sandbox", **self.settings)
 
     def _journal(self, kind: bytes) -> list[str]:
         return [] if self.has_overlay else list(dict.fromkeys(read_journal(self._changes.read_bytes(), kind)))
@@ -109,11 +134,16 @@ class Sandboxes:
     parent: Path
     has_overlay: bool
     shared: Path
+    is_isolated: bool = False
+    has_private_network: bool = False
 
     @contextlib.contextmanager
-    def new(self) -> Iterator[Sandbox]:
+    def new(self, shared: Path | None = None) -> Iterator[Sandbox]:
+        """Make a sandbox. `shared` replaces the writable folder that the sandboxes otherwise have in common."""
         with tempfile.TemporaryDirectory(prefix="ddp", dir=self.parent, ignore_cleanup_errors=True) as name:
-            sandbox = Sandbox(Path(name), self.has_overlay, self.shared)
+            sandbox = Sandbox(
+                Path(name), self.has_overlay, shared or self.shared, self.is_isolated, self.has_private_network
+            )
             (sandbox.folder / "mounts").mkdir()
             sandbox._changes.mkdir() if self.has_overlay else sandbox._changes.touch()
             try:
@@ -121,21 +151,34 @@ class Sandboxes:
             finally:
                 sandbox.remove_new_files()
 
-    @classmethod
-    def choose(cls, scratch: Path, shared: Path, cwd: Path | None) -> "Sandboxes":
-        """Try each kind with a real command. Raise UsageError if none works.
-
-        The disk of a container is often an overlay itself, which cannot hold another one, but /dev/shm can.
-        """
-        errors = []
-        for parent, has_overlay in ((scratch, True), (Path("/dev/shm"), True), (scratch, False)):
-            with contextlib.suppress(OSError), (sandboxes := cls(parent, has_overlay, shared)).new() as sandbox:
-                command = [*sandbox.wrapper, shutil.which("touch") or "touch", str(shared)]
+    def _problem(self, cwd: Path | None) -> str | None:
+        """Run a real command in a sandbox of this kind, and return why it failed, or None if it worked."""
+        try:
+            with self.new() as sandbox:
+                command = [*sandbox.wrapper, shutil.which("touch") or "touch", str(self.shared)]
                 result = subprocess.run(
                     command, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, errors="replace"
                 )
-                if not result.returncode:
-                    return sandboxes
-                errors.append(one_line(result.stderr.rpartition("your files:")[2]))
-        reasons = "; ".join(dict.fromkeys(errors))
-        raise UsageError(f"your files cannot be protected here, since neither an overlay nor seccomp works ({reasons})")
+        except OSError as error:
+            return describe_os_error(error)
+        return one_line(result.stderr.rpartition("your files:")[2]) if result.returncode else None
+
+    def isolated(self, cwd: Path | None) -> "Sandboxes":
+        """Return sandboxes that also keep a command from other processes and from the network, as far as that works."""
+        offline = replace(self, is_isolated=True, has_private_network=True)
+        return offline if offline._problem(cwd) is None else replace(self, is_isolated=True)
+
+    @classmethod
+    def choose(cls, scratch: Path, shared: Path, cwd: Path | None) -> "Sandboxes":
+        """Try each kind with a real command. Raise NoSandbox if none works.
+
+        The disk of a container is often an overlay itself, which cannot hold another one, but /dev/shm can.
+        """
+        problems = []
+        for parent, has_overlay in ((scratch, True), (Path("/dev/shm"), True), (scratch, False)):
+            sandboxes = cls(parent, has_overlay, shared)
+            if (problem := sandboxes._problem(cwd)) is None:
+                return sandboxes
+            problems.append(problem)
+        reasons = "; ".join(dict.fromkeys(problems))
+        raise NoSandbox(f"your files cannot be protected here, since neither an overlay nor seccomp works ({reasons})")

@@ -21,7 +21,9 @@ def program_command(name: str, **arguments: object) -> list[str]:
     return [*ISOLATED_PYTHON, "-c", program_code(name, **arguments)]
 
 
-def start_program(python: str, name: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
+def start_program(
+    python: str, name: str, *arguments: object, variables: dict[str, str] | None = None, **options: Any
+) -> subprocess.Popen[bytes]:
     """Start the named program on the Python under test. It sees no GPU, and Ctrl-C at the terminal does not reach it.
 
     `options` are passed to Popen. A standard stream that they do not set is connected to /dev/null.
@@ -29,7 +31,7 @@ def start_program(python: str, name: str, *arguments: object, **options: Any) ->
     defaults: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     return subprocess.Popen(
         [python, "-m", f"ddprepro_probe.programs.{name}", *map(str, arguments)],
-        env=case_variables() | {"CUDA_VISIBLE_DEVICES": ""},
+        env=(variables or case_variables()) | {"CUDA_VISIBLE_DEVICES": ""},
         cwd=PROBE_FOLDER,
         start_new_session=True,
         **defaults | options,

@@ -5,20 +5,23 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ddprepro.catalog.case import Script
 from ddprepro.catalog.case_toml_schema import ExpectExit
 from ddprepro.errors import Interrupted
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import is_deadlock, read_rank_states
+from ddprepro.probe.protocol import BLOCKED_MARK
 from ddprepro.process.job import SupervisedJob
 from ddprepro.reproduce.launch.command_line import LaunchPlan, Rendezvous
 from ddprepro.reproduce.launch.ports import reserved_port
 from ddprepro.reproduce.launch.warm_server import WarmServer
 from ddprepro.reproduce.results.model import RunReport
 from ddprepro.reproduce.script_evidence import Ending, ScriptEvidence, read_processes
+from ddprepro.reproduce.script_findings import apply_rules, read_recording
 from ddprepro.reproduce.script_output import log_files, read_output
 
 _POLL_SECONDS = 0.1
@@ -64,37 +67,47 @@ class PeerNodes:
 
 
 def execute_script(
-    plan: LaunchPlan, stem: Path, limits: ScriptLimits, peers: PeerNodes, server: WarmServer | None = None
+    plan: LaunchPlan,
+    stem: Path,
+    limits: ScriptLimits,
+    peers: PeerNodes,
+    server: WarmServer | None = None,
+    wrapper: Sequence[str] = (),
 ) -> ScriptEvidence:
     """Run a script in a copy of its case's folder, with a warm start if a server is given. Return the evidence.
 
-    The logs are written to the path `stem` with the suffixes .stdout and .stderr.
+    The logs are written to the path `stem` with the suffixes .stdout and .stderr. `wrapper` is a program that runs
+    the script in a cold start, such as a sandbox.
     """
     stdout, stderr = log_files(stem)
     stem.parent.mkdir(parents=True, exist_ok=True)
     for path in (stdout, stderr):
         path.write_bytes(b"")
-    with _scratch_copy(plan.case.folder) as scratch, peers.rendezvous() as rendezvous:
+    with _scratch_copy(plan.case.folder, plan.script) as scratch, peers.rendezvous() as rendezvous:
         supervisor = server.fork_supervisor(limits.stop) if server else None
         started = time.monotonic()
         with SupervisedJob(
-            plan.command(rendezvous),
+            [*wrapper, *plan.command(rendezvous)],
             plan.variables(rendezvous, scratch),
             scratch / "case",
             stdout,
             stderr,
             scratch=scratch,
             warm_supervisor=supervisor,
-            script=plan.script.path.name,
+            arguments=[plan.script.path.name, *plan.script.args],
             shm_size=plan.script.shm_size,
             launcher=plan.script.launcher,
             ranks=plan.placement.local_ranks,
         ) as job:
-            ending, rank_states = _monitor(job, scratch, [stdout, stderr], limits, peers)
+            ending, rank_states = monitor_script(job, scratch, [stdout, stderr], limits, peers)
             # Read this before any node kills its processes, because the signals cause secondary errors.
             processes = read_processes(scratch / "evidence", job.returncode, base=scratch / "case")
+            recording = (
+                read_recording(scratch, ending, job.returncode, rank_states) if plan.case.expected_rules else None
+            )
             peers.wait_for_others(limits.stop)
-        patterns = [expected.stderr for expected in plan.case.record.expect if isinstance(expected, ExpectExit)]
+        exits = [expected for expected in plan.case.record.expect if isinstance(expected, ExpectExit)]
+        patterns = [expected.stderr for expected in exits if expected.stderr]
         evidence = ScriptEvidence(
             ending=ending,
             returncode=job.returncode,
@@ -104,24 +117,46 @@ def execute_script(
             waits=rank_states,
             output=read_output(stdout, stderr, [expected.measure for expected in plan.case.measures], patterns),
         )
+    if recording:
+        findings, unchecked_rules = apply_rules(recording, plan.case.expected_rules)
+        evidence = replace(evidence, findings=findings, unchecked_rules=unchecked_rules)
     return peers.merge_evidence(evidence)
 
 
 @contextlib.contextmanager
-def _scratch_copy(folder: Path) -> Iterator[Path]:
+def _scratch_copy(folder: Path, script: Script) -> Iterator[Path]:
     """Make a temporary folder that holds a copy of the case's folder and an empty folder for the evidence.
 
-    Its name is short because sockets are created in it, and the path of a socket is limited to 107 bytes.
+    Its name is short because sockets are created in it, and the path of a socket is limited to 107 bytes. The data
+    files that the script requires are linked, because they may be large.
     """
     with tempfile.TemporaryDirectory(prefix="ddp", ignore_cleanup_errors=True) as name:
         scratch = Path(name).resolve()
-        shutil.copytree(folder, scratch / "case", ignore=shutil.ignore_patterns(".*", "__pycache__"))
+        linked = {folder / name for name in script.requires.files}
+
+        def ignore(parent: str, names: list[str]) -> list[str]:
+            return [name for name in names if name[0] == "." or name == "__pycache__" or Path(parent, name) in linked]
+
+        for source in filter(None, (folder, script.changed_files)):
+            shutil.copytree(source, scratch / "case", ignore=ignore, copy_function=_copy_over, dirs_exist_ok=True)
         (scratch / "case").chmod(0o700)  # the original may be read-only
+        for path in sorted(linked):
+            link = scratch / "case" / path.relative_to(folder)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            if not link.exists():
+                link.symlink_to(path.resolve())
         (scratch / "evidence").mkdir()
+        (scratch / "evidence" / "intact").touch()
         yield scratch
 
 
-def _monitor(
+def _copy_over(source: str, destination: str) -> None:
+    """Copy a file, even over a read-only one."""
+    Path(destination).unlink(missing_ok=True)
+    shutil.copy2(source, destination)
+
+
+def monitor_script(
     job: SupervisedJob, scratch: Path, logs: list[Path], limits: ScriptLimits, peers: PeerNodes
 ) -> tuple[Ending, list[RankState]]:
     """Poll the job until it exits or reaches a limit. Return how it ended and the last state of every rank."""
@@ -133,7 +168,9 @@ def _monitor(
             ending = "exit"
         else:
             rank_states = read_rank_states(scratch / "evidence", base=scratch / "case")
-            if time.monotonic() > deadline:
+            if any((scratch / "evidence").glob(f"*.{BLOCKED_MARK}")):
+                ending = "steps"
+            elif time.monotonic() > deadline:
                 ending = "timeout"
             elif sum(path.stat().st_size for path in logs) > _MAX_OUTPUT_BYTES:
                 ending = "flood"

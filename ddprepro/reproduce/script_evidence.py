@@ -6,11 +6,12 @@ from time import time
 from typing import Literal
 
 from ddprepro.evidence.events import EventLog, read_json_file, validate_as
+from ddprepro.evidence.finding import Finding
 from ddprepro.evidence.model import Process, RankState
 from ddprepro.evidence.process_roles import processes_in
 from ddprepro.probe.protocol import EVENTS, TrainingVerification
 
-Ending = Literal["exit", "timeout", "deadlock", "flood"]  # "flood": the script printed too much
+Ending = Literal["exit", "steps", "timeout", "deadlock", "flood"]  # "flood": the script printed too much
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,8 @@ class ScriptEvidence:
     processes: list[Process] = field(default_factory=list)
     waits: list[RankState] = field(default_factory=list)
     output: ScriptOutput = field(default_factory=ScriptOutput)
+    findings: list[Finding] = field(default_factory=list)  # of the rules that the case names
+    unchecked_rules: list[str] = field(default_factory=list)  # those of its rules that did not have enough data
 
 
 def read_processes(folder: Path, returncode: int | None, base: Path) -> list[Process]:

@@ -51,6 +51,7 @@ def _job_environment(options: RecordOptions, scratch: Path) -> dict[str, str]:
         protocol.CHECK_VARIABLE: "1",
         protocol.STEPS_VARIABLE: str(options.steps or ""),
         protocol.PLAN_VARIABLE: str(options.plan_file or ""),
+        protocol.SOURCE_LOG_VARIABLE: str(options.source_log or ""),
         protocol.RECORDING_VARIABLE: "1" if options.record_folder else "",
         "DDPREPRO_NO_PYTHONPATH": "" if options.variables.get("PYTHONPATH") else "1",
     }

@@ -25,6 +25,7 @@ class RecordOptions:
     output: OutputMode
     foreground: bool  # True if the command gets this process's standard input, file descriptors and signals
     plan_file: Path | None = None  # the plan by which `compare` alters the job
+    source_log: Path | None = None  # the file in which the probe lists the user's modules, for `reduce`
     wrapper: Sequence[str] = ()  # a program that runs the command, such as a sandbox
     # For a job whose files will be thrown away: once this returns True, the job is killed at once.
     is_finished: Callable[[], bool] | None = None

@@ -8,19 +8,20 @@ import signal
 import sys
 import tempfile
 import threading
-from typing import NoReturn
+from typing import Any
 
 from ..protocol import FOLDER_VARIABLE
-from . import overlay_root, process_tree
+from . import isolation, overlay_root, process_tree
 from .command_supervisor import exec_command
 from .write_guard import WriteGuard
 
 
-def _run_guarded(command: list[str], journal: str, shared: list[str]) -> NoReturn:
+def _enter_write_guard(journal: str, shared: list[str]) -> None:
+    """Fork, and return only in the child. The parent answers the guard's notifications, and exits as the child does."""
     guard = WriteGuard(open(journal, "r+b", buffering=0), shared)  # noqa: SIM115
     pid = os.fork()
     if not pid:
-        exec_command(command, [], [])
+        return
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=guard.serve, daemon=True).start()
     returncode = process_tree.returncode_of(os.waitpid(pid, 0)[1])
@@ -31,17 +32,31 @@ def _run_guarded(command: list[str], journal: str, shared: list[str]) -> NoRetur
     os._exit(returncode)
 
 
-def main(changes: str, mounts: str | None, shared: list[str]) -> None:
-    """Run the command in `sys.argv[1:]`. Without `mounts`, `changes` is the journal of the write guard."""
-    command = sys.argv[1:]
+def enter(
+    command: list[str], changes: str, mounts: str | None, shared: list[str], isolated: bool, private_network: bool
+) -> None:
+    """Confine this process, which must have only one thread. Exit if the kernel does not allow that.
+
+    Without `mounts`, `changes` is the journal of the write guard. An `isolated` process cannot signal others.
+    """
     shared = [*shared, *filter(None, [os.environ.get(FOLDER_VARIABLE)])]
     try:
+        if mounts:
+            named = [os.path.dirname(word.rpartition("=")[2]) for word in command]
+            job_folders = [".", os.path.expanduser("~"), tempfile.gettempdir(), "/tmp", "/var/tmp", *named]
+            overlay_root.enter(changes, mounts, shared, job_folders)
+        if private_network:
+            isolation.enter_private_network()
         if not mounts:
-            _run_guarded(command, changes, shared)
-        named = [os.path.dirname(word.rpartition("=")[2]) for word in command]
-        overlay_root.enter(
-            changes, mounts, shared, [".", os.path.expanduser("~"), tempfile.gettempdir(), "/var/tmp", *named]
-        )
+            _enter_write_guard(changes, shared)
+        if isolated:
+            isolation.protect_other_processes()
     except OSError as error:
-        sys.exit(f"ddprepro: cannot protect your files: {error.strerror or error}")
-    exec_command(command, [], [])
+        print(f"ddprepro: cannot protect your files: {error.strerror or error}", file=sys.stderr, flush=True)
+        os._exit(1)
+
+
+def main(**settings: Any) -> None:
+    """Run the command in `sys.argv[1:]`."""
+    enter(sys.argv[1:], **settings)
+    exec_command(sys.argv[1:], [], [])

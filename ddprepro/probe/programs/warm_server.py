@@ -14,6 +14,7 @@ import socket
 import sys
 from multiprocessing.reduction import recvfds
 from pathlib import Path
+from typing import Callable
 
 from .. import import_without_gc, install
 from . import case_supervisor, system_calls, warm_start
@@ -35,7 +36,8 @@ def _move_heap_to_huge_pages() -> None:
                 system_calls.call("madvise", start, end - start, _MADV_COLLAPSE)
 
 
-def main() -> None:
+def main(run: Callable[..., None] = warm_start.run) -> None:
+    """Serve requests. `run` starts a job in its own process."""
     requests = socket.socket(fileno=int(sys.argv[1]))
     modules = ["torch", *sys.argv[2:]]
     install.install()
@@ -56,7 +58,7 @@ def main() -> None:
                 try:
                     requests.close()
                     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-                    case_supervisor.supervise(control, functools.partial(warm_start.run, preloaded=modules))
+                    case_supervisor.supervise(control, functools.partial(run, preloaded=modules))
                 finally:
                     os._exit(0)
             control.close()

@@ -26,7 +26,7 @@ def _torchrun_variables(rank: int, world_size: int) -> dict[str, str]:
     }
 
 
-def _emulate_torchrun(script: str, world_size: int) -> NoReturn:
+def emulate_torchrun(arguments: list[str], world_size: int) -> NoReturn:
     """Fork the ranks and host their TCPStore. When one rank fails, send SIGTERM to the others, as torchrun does.
 
     The store starts threads, so it is created after the forks. The ranks block on a pipe until it exists.
@@ -42,7 +42,7 @@ def _emulate_torchrun(script: str, world_size: int) -> NoReturn:
             os.close(write_end)
             os.read(read_end, 1)
             os.close(read_end)
-            emulate_python.run([script])
+            emulate_python.run(arguments)
         running_pids.add(pid)
     dist = sys.modules["torch.distributed"]
     _store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), 1, True, wait_for_workers=False)
@@ -82,10 +82,10 @@ def _fork_notebook_kernel(job: case_supervisor.JobSpec) -> list[str]:
 def run(job: case_supervisor.JobSpec, preloaded: list[str]) -> None:
     """Run the job's script as its launcher would. `preloaded` names the modules that the server has imported."""
     os.environ[import_without_gc.VARIABLE] = " ".join(preloaded)
-    arguments = _fork_notebook_kernel(job) if job["launcher"] == "notebook" else [job["script"]]
+    arguments = _fork_notebook_kernel(job) if job["launcher"] == "notebook" else job["arguments"]
     if job["shm_size"]:
         private_shm.mount(job["shm_size"])
     if job["launcher"] == "torchrun":
-        _emulate_torchrun(job["script"], job["ranks"])
+        emulate_torchrun(arguments, job["ranks"])
     spawn_forkserver.install()
     emulate_python.run(arguments)

@@ -47,13 +47,15 @@ def locate_python(path: str | None) -> str:
     return os.path.abspath(executable)  # resolving the symlink would leave the virtual environment
 
 
-def inspect_interpreter(executable: str, cases: Iterable[Case], *, hide_gpus: bool = False) -> Interpreter:
+def inspect_interpreter(
+    executable: str, cases: Iterable[Case], *, hide_gpus: bool = False, variables: dict[str, str] | None = None
+) -> Interpreter:
     """Run an interpreter to learn its versions, its working GPUs, and which of the cases' modules it has."""
     modules = {"ipykernel"} | {name for case in cases for script in case.scripts for name in script.requires.modules}
     try:
         result = subprocess.run(
             [executable, "-m", "ddprepro_probe.programs.describe_interpreter", *sorted(modules)],
-            env=case_variables() | ({"CUDA_VISIBLE_DEVICES": ""} if hide_gpus else {}),
+            env=case_variables(variables) | ({"CUDA_VISIBLE_DEVICES": ""} if hide_gpus else {}),
             cwd=PROBE_FOLDER,
             stdin=subprocess.DEVNULL,
             capture_output=True,

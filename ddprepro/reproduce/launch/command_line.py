@@ -9,13 +9,27 @@ from pathlib import Path
 
 from ddprepro.catalog.case import Case, Script
 from ddprepro.catalog.versions import in_range
-from ddprepro.probe.protocol import FOLDER_VARIABLE, LOOPBACK_VARIABLE
-from ddprepro.process.environment_variables import case_variables
+from ddprepro.probe.protocol import CHECK_OF_A_CASE, CHECK_VARIABLE, FOLDER_VARIABLE, LOOPBACK_VARIABLE, STEPS_VARIABLE
+from ddprepro.process.environment_variables import case_variables, with_probe
 from ddprepro.process.machine import private_shm_prefix
 from ddprepro.reproduce.interpreters.inspection import Interpreter
 from ddprepro.reproduce.launch.placement import Placement, place_ranks
 
 _NOTEBOOK_DRIVER = Path(__file__).resolve().with_name("notebook.py")
+
+
+def split_into_cells(source: str) -> list[str]:
+    return re.split(r"(?m)^# %%.*\n", source)
+
+
+def fill_in_cells(cells: list[str], path: str, args: list[str], python: str) -> list[str]:
+    """Replace {script} with the script's file and arguments, and {python} with the interpreter."""
+
+    def quoted(word: str) -> str:  # IPython's %run understands double quotes only
+        return word if word == shlex.quote(word) else f'"{word}"'
+
+    script = " ".join(map(quoted, [path, *args]))
+    return [cell.replace("{script}", script).replace("{python}", quoted(python)) for cell in cells]
 
 
 @dataclass(frozen=True)
@@ -36,6 +50,7 @@ class LaunchPlan:
     script: Script
     interpreter: Interpreter
     placement: Placement
+    inherited_variables: dict[str, str] | None = None  # by default, the environment of this process
 
     @classmethod
     def for_script(
@@ -45,7 +60,9 @@ class LaunchPlan:
 
     @property
     def can_start_warm(self) -> bool:
-        if self.case.record.cold or self.placement.gpus or self.placement.nodes > 1:
+        if self.case.record.cold or self.case.runs_under_check or self.script.env:
+            return False
+        if self.placement.gpus or self.placement.nodes > 1:
             return False
         if self.script.launcher == "torchrun":
             return self._has_torchrun and self.case.record.rendezvous_env
@@ -56,7 +73,7 @@ class LaunchPlan:
         return in_range(self.interpreter.torch, ">=1.10")
 
     def variables(self, rendezvous: Rendezvous, scratch: Path) -> dict[str, str]:
-        variables = case_variables() | {
+        variables = case_variables(self.inherited_variables) | {
             "CUDA_VISIBLE_DEVICES": ",".join(self.placement.gpus),
             "GLOO_SOCKET_IFNAME": rendezvous.interface,
             "NCCL_SOCKET_IFNAME": rendezvous.interface,
@@ -68,7 +85,10 @@ class LaunchPlan:
             variables["WORLD_SIZE"] = str(self.placement.world_size)
             variables["MASTER_ADDR"] = rendezvous.address
             variables["MASTER_PORT"] = str(rendezvous.port)
-        return variables
+        if self.case.runs_under_check:
+            variables |= {CHECK_VARIABLE: CHECK_OF_A_CASE, STEPS_VARIABLE: str(self.case.record.steps or "")}
+        variables |= self.script.env
+        return with_probe(variables) if "PYTHONPATH" in self.script.env else variables
 
     def command(self, rendezvous: Rendezvous) -> list[str]:
         """Return the command that runs the script. Its working directory must be a copy of the case's folder."""
@@ -78,7 +98,7 @@ class LaunchPlan:
             shell_script = f'{FOLDER_VARIABLE}= exec "$@" "{FOLDER_VARIABLE}=${FOLDER_VARIABLE}"'
             cells = json.dumps(self._notebook_cells(self.script.path.name))
             return self._with_private_shm(["sh", "-c", shell_script, "sh", *driver, cells])
-        return self._with_private_shm([*self._launcher_command(rendezvous), self.script.path.name])
+        return self._with_private_shm([*self._launcher_command(rendezvous), self.script.path.name, *self.script.args])
 
     def shell_command(self) -> str:
         """Return a shell command with which a user can run the script in the same way without ddprepro."""
@@ -87,29 +107,31 @@ class LaunchPlan:
             variables["WORLD_SIZE"] = str(self.placement.world_size)
         if list(self.interpreter.gpus) != self.placement.gpus:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(self.placement.gpus)
+        variables |= self.script.env
         path = str(self.script.path)
         if self.script.launcher != "notebook":
-            line = shlex.join(self._with_private_shm([*self._launcher_command(None), path]))
+            line = shlex.join(self._with_private_shm([*self._launcher_command(None), path, *self.script.args]))
         elif self.script.cells:
             source = "\n".join(self._notebook_cells(path))
             line = shlex.join([self.interpreter.executable, "-m", "IPython", "-c", source])
             line = re.sub(r"'[^']*\n[^']*'", lambda quoted: "$" + quoted[0].replace("\n", r"\n"), line)
         else:
             line = f'{shlex.quote(self.interpreter.executable)} -m IPython -c "$(cat {shlex.quote(path)})"'
-        return " ".join([*(f"{name}={shlex.quote(value)}" for name, value in variables.items()), line])
+        line = " ".join([*(f"{name}={shlex.quote(value)}" for name, value in variables.items()), line])
+        if changed := self.script.changed_files:  # The fix exists only in a copy of the case's folder.
+            sources = shlex.join([f"{self.case.folder}/.", f"{changed}/."])
+            line = line.replace(shlex.quote(path), shlex.quote(self.script.path.name))
+            return f'(cd "$(mktemp -d)" && cp -RH {sources} . && {line})'
+        needs_folder = self.script.args or self.script.requires.files
+        return f"(cd {shlex.quote(str(self.case.folder))} && {line})" if needs_folder else line
 
     def _with_private_shm(self, command: list[str]) -> list[str]:
         return private_shm_prefix(self.script.shm_size) + command if self.script.shm_size else command
 
     def _notebook_cells(self, path: str) -> list[str]:
         if not self.script.cells:
-            return re.split(r"(?m)^# %%.*\n", self.script.source())
-
-        def quoted(word: str) -> str:  # IPython's %run understands double quotes only
-            return word if word == shlex.quote(word) else f'"{word}"'
-
-        python = quoted(self.interpreter.executable)
-        return [cell.replace("{script}", quoted(path)).replace("{python}", python) for cell in self.script.cells]
+            return split_into_cells(self.script.source())
+        return fill_in_cells(self.script.cells, path, self.script.args, self.interpreter.executable)
 
     def _launcher_command(self, rendezvous: Rendezvous | None) -> list[str]:
         python = self.interpreter.executable

@@ -70,8 +70,11 @@ def missing_requirement(
 def missing_on_this_machine(case: Case, script: Script, placement: Placement) -> MissingRequirement | None:
     """Return a requirement that the nodes, ranks, GPUs or permissions do not meet, or None."""
     needs = script.requires
-    if placement.nodes > 1 and (case.record.one_host or any(s.launcher != "torchrun" for s in case.scripts)):
+    needs_one_host = case.record.one_host or case.runs_under_check
+    if placement.nodes > 1 and (needs_one_host or any(s.launcher != "torchrun" for s in case.scripts)):
         return MissingRequirement("needs all ranks on one node")
+    if absent := [name for name in needs.files if not (case.folder / name).exists()]:
+        return MissingRequirement(f"needs {', '.join(absent)} in the case's folder", fails_strict=True)
     if placement.world_size < needs.min_ranks:
         return MissingRequirement(f"needs at least {needs.min_ranks} ranks")
     if needs.max_ranks and placement.world_size > needs.max_ranks:

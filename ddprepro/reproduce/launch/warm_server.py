@@ -14,16 +14,28 @@ _ALWAYS_IMPORTED = ["torch.distributed", "torch.multiprocessing", "torch._dynamo
 _IMPORTED_IF_REQUIRED = {"torchvision": "torchvision", "tensorboard": "torch.utils.tensorboard"}
 
 
-class WarmServer:
-    """A handle to a running warm-start server that has imported the modules that the given scripts need."""
+def modules_to_import(plans: Iterable[LaunchPlan]) -> list[str]:
+    """Return the slow modules that the scripts need, apart from those that the server always imports."""
+    required = {name for plan in plans for name in plan.script.requires.modules}
+    return [module for name, module in _IMPORTED_IF_REQUIRED.items() if name in required]
 
-    def __init__(self, executable: str, plans: Iterable[LaunchPlan]) -> None:
-        required = {name for plan in plans for name in plan.script.requires.modules}
-        modules = _ALWAYS_IMPORTED + [module for name, module in _IMPORTED_IF_REQUIRED.items() if name in required]
+
+class WarmServer:
+    """A handle to a running warm-start server, which has imported torch and `modules`."""
+
+    def __init__(
+        self, executable: str, modules: list[str], program: str = "warm_server", variables: dict[str, str] | None = None
+    ) -> None:
         self._requests, remote = socket.socketpair()
         with remote:
             self._process = start_program(
-                executable, "warm_server", remote.fileno(), *modules, pass_fds=[remote.fileno()]
+                executable,
+                program,
+                remote.fileno(),
+                *_ALWAYS_IMPORTED,
+                *modules,
+                variables=variables,
+                pass_fds=[remote.fileno()],
             )
         self._lock = threading.Lock()
         self._ready = False

@@ -13,7 +13,7 @@ from ddprepro.process import machine
 from ddprepro.reproduce.interpreters.inspection import Interpreter, inspect_interpreter
 from ddprepro.reproduce.launch.command_line import LaunchPlan
 from ddprepro.reproduce.launch.placement import missing_requirement, place_ranks
-from ddprepro.reproduce.launch.warm_server import WarmServer
+from ddprepro.reproduce.launch.warm_server import WarmServer, modules_to_import
 from ddprepro.reproduce.options import RunOptions
 from ddprepro.reproduce.progress_listener import Listener
 from ddprepro.reproduce.results.model import CaseResult, Environment, RunReport
@@ -98,7 +98,9 @@ def start_warm_server(cases: list[Case], interpreter: Interpreter, options: RunO
         for plan in _make_plans(cases, interpreter, options)
         if plan.can_start_warm and not missing_requirement(plan.case, plan.script, plan.interpreter, plan.placement)
     ]
-    return WarmServer(interpreter.executable, warm_plans) if warm_plans and not options.cold else None
+    return (
+        WarmServer(interpreter.executable, modules_to_import(warm_plans)) if warm_plans and not options.cold else None
+    )
 
 
 def _run_plans(

@@ -1,7 +1,14 @@
 """Checks whether the evidence from a script shows the failure that its case declares, or a success."""
 
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.case_toml_schema import Expectation, ExpectError, ExpectExit, ExpectHang, ExpectWrongResult
+from ddprepro.catalog.case_toml_schema import (
+    Expectation,
+    ExpectError,
+    ExpectExit,
+    ExpectFinding,
+    ExpectHang,
+    ExpectWrongResult,
+)
 from ddprepro.evidence.failure_order import Failure, sorted_failures
 from ddprepro.evidence.model import describe_returncode
 from ddprepro.evidence.rank_states import describe_rank_states
@@ -22,7 +29,10 @@ def describe_expectation(expected: Expectation | None) -> str:
             return f"{' or '.join(expected.type)} in {_ROLES[expected.role]} matching /{expected.message}/{through}"
         case ExpectExit():
             ending = describe_returncode(expected.returncode)
-            return f"{_ROLES[expected.role]} exits with {ending}, and stderr matches /{expected.stderr}/"
+            stderr = f", and stderr matches /{expected.stderr}/" if expected.stderr else ""
+            return f"{_ROLES[expected.role]} exits with {ending}{stderr}"
+        case ExpectFinding():
+            return f"check has a finding of the rule {expected.rule}"
         case ExpectHang():
             return f"deadlock, with the ranks blocked in {' and '.join(expected.calls)}"
         case ExpectWrongResult():
@@ -75,11 +85,25 @@ def describe_bad_measurement(case: Case, evidence: ScriptEvidence) -> str | None
     return None
 
 
+def describe_finding(evidence: ScriptEvidence) -> str | None:
+    """Describe the first finding of a rule that the case names, or return None."""
+    for finding in evidence.findings:
+        return f"{finding.rule}{f' at {finding.location}' if finding.location else ''}: {one_line(finding.message)}"
+    return None
+
+
+def _describe_unchecked_rule(evidence: ScriptEvidence) -> str | None:
+    rules = evidence.unchecked_rules
+    return f"no error, but the script did too little for the rule {rules[0]} to check it" if rules else None
+
+
 def describe_failure(case: Case, world_size: int, evidence: ScriptEvidence) -> str | None:
     """Return the reason why a script did not succeed, or None if it succeeded."""
     return (
         describe_crash(evidence)
         or training_checks.describe_thread_failure(evidence)
+        or describe_finding(evidence)
+        or _describe_unchecked_rule(evidence)
         or training_checks.describe_unfinished_work(case, world_size, evidence)
         or describe_bad_measurement(case, evidence)
         or training_checks.describe_invalid_training(case, world_size, evidence)
@@ -110,7 +134,10 @@ def behaviour_key(case: Case, world_size: int, evidence: ScriptEvidence) -> str:
 
 
 def describe_success(case: Case, world_size: int, evidence: ScriptEvidence) -> str:
-    steps = min(process.steps for process in evidence.processes if process.world_size == world_size or process.steps)
+    ranks = [process for process in evidence.processes if process.world_size == world_size or process.steps]
+    if not ranks:
+        return "it finished without an error"
+    steps = min(process.steps for process in ranks)
     work = f"took {counted(steps, 'optimizer step')}" if steps else "finished"
     measured = [f"{expected.measure} = {decisive_measurement(expected, evidence):.3g}" for expected in case.measures]
     return ", ".join([f"{counted(world_size, 'rank')} {work}", *measured])
@@ -142,7 +169,7 @@ def declared_failure(expected: ExpectError | ExpectExit, evidence: ScriptEvidenc
 def is_met(expected: Expectation, case: Case, world_size: int, evidence: ScriptEvidence) -> bool:
     """Return True if the evidence shows the expected failure."""
     match expected:
-        case ExpectExit() if expected.stderr not in evidence.output.stderr_matches:
+        case ExpectExit() if expected.stderr and expected.stderr not in evidence.output.stderr_matches:
             return False
         case ExpectError() | ExpectExit():
             crashed = evidence.ending == "exit" and bool(evidence.returncode)
@@ -150,6 +177,8 @@ def is_met(expected: Expectation, case: Case, world_size: int, evidence: ScriptE
         case ExpectHang():
             in_declared_calls = {state.call for state in evidence.waits} == set(expected.calls)
             return evidence.ending == "deadlock" and not sorted_failures(evidence.processes) and in_declared_calls
+        case ExpectFinding():
+            return any(finding.rule == expected.rule for finding in evidence.findings)
         case ExpectWrongResult():
             value = decisive_measurement(expected, evidence)
             problem = describe_crash(evidence) or training_checks.describe_unfinished_work(case, world_size, evidence)

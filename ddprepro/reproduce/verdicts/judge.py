@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from ddprepro.catalog import versions
 from ddprepro.catalog.case import Case
-from ddprepro.catalog.case_toml_schema import Expectation, ExpectError, ExpectExit
+from ddprepro.catalog.case_toml_schema import Expectation, ExpectError, ExpectExit, ExpectFinding
 from ddprepro.catalog.selection import command_line_name
 from ddprepro.evidence.failure_order import sorted_failures
 from ddprepro.reproduce.launch.command_line import LaunchPlan
@@ -99,6 +99,8 @@ def _judge_against(
         if isinstance(expected, ExpectError | ExpectExit):
             cause = expectations.declared_failure(expected, evidence)
             seen = cause.describe() if cause and cause.raised else seen
+        elif isinstance(expected, ExpectFinding):
+            seen = expectations.describe_finding(evidence) or seen
     elif expected and not crashed and not expectations.describe_bad_measurement(case, evidence):
         verdict, reason = Verdict.NOT_REPRODUCED, "the broken script did not fail"
     elif not expected and not problem:
@@ -163,8 +165,11 @@ def judge_case(plan: LaunchPlan, scripts: list[JudgedScript], strict: bool) -> C
     by_severity += [Verdict.SKIPPED, Verdict.UNAFFECTED, Verdict.REPRODUCED]
     verdict, decisive = next((worst, script) for worst in by_severity for script in scripts if script.verdict is worst)
     results = [script.result for script in scripts]
-    measured = _compare_measurements(results[0], results[1]) if verdict is Verdict.REPRODUCED else ""
-    reason = measured or decisive.reason
+    reason = decisive.reason
+    if plan.case.recommended_fix and verdict is Verdict.REPRODUCED:
+        reason = _compare_measurements(results[0], results[1]) or reason
+    elif verdict is Verdict.REPRODUCED:
+        reason += "; the case has no fix yet, so no fix was checked"
     if verdict is Verdict.SKIPPED and scripts[0].verdict is Verdict.REPRODUCED:
         reason = f"{scripts[0].reason}, but {decisive.result.name} was not run: it {reason}"
     return CaseResult(

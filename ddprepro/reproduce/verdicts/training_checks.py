@@ -1,5 +1,6 @@
 """Checks that a script that exited cleanly finished its work and did real data-parallel training."""
 
+import re
 from collections import Counter, defaultdict
 
 from ddprepro.catalog.case import Case
@@ -8,6 +9,8 @@ from ddprepro.evidence.model import Process, last_user_frame
 from ddprepro.probe.protocol import Replica
 from ddprepro.reproduce.script_evidence import ScriptEvidence
 from ddprepro.text import format_ranks
+
+_RANK_DONE_IN_SOURCE = re.compile(r"""["']rank (\{[^{}]*\}|%[ds]) done""")
 
 
 def _joined_ranks(world_size: int, evidence: ScriptEvidence) -> list[Process]:
@@ -33,14 +36,23 @@ def describe_thread_failure(evidence: ScriptEvidence) -> str | None:
     return f"exit status 0, but a thread crashed with {failure.describe()}" if failure else None
 
 
+def _prints_rank_done(case: Case) -> bool:
+    """Return True if a script of the case has the line with which a rank reports that it has finished."""
+    return any(_RANK_DONE_IN_SOURCE.search(script.source()) for script in case.scripts)
+
+
 def describe_unfinished_work(case: Case, world_size: int, evidence: ScriptEvidence) -> str | None:
     """Describe the first thing that every rank must do and some rank did not do, or return None."""
     processes = _joined_ranks(world_size, evidence)
-    ranks_by_action = {f"joined a process group of size {world_size}": {process.rank for process in processes}}
+    ranks_by_action = {}
+    if case.record.process_group:
+        ranks_by_action[f"joined a process group of size {world_size}"] = {process.rank for process in processes}
     if case.record.trains:
         ranks_by_action["built a DDP model or took a step"] = {p.rank for p in processes if p.built_ddp or p.steps}
         ranks_by_action["took an optimizer step"] = {process.rank for process in processes if process.steps}
-    ranks_by_action["printed 'rank N done'"] = set(evidence.output.done_ranks)
+    is_stopped = evidence.ending == "steps"
+    if not is_stopped and (evidence.output.done_ranks or _prints_rank_done(case)):
+        ranks_by_action["printed 'rank N done'"] = set(evidence.output.done_ranks)
     for action, ranks in ranks_by_action.items():
         if missing := [rank for rank in range(world_size) if rank not in ranks]:
             return f"exit status 0, but {format_ranks(missing)} never {action}"

@@ -1,0 +1,1 @@
+"""Reduces a failing command to a small case. See docs/reduce.md."""

@@ -1,0 +1,93 @@
+"""The order of the passes. Those that delete much at once, or that make each trial quicker, come first."""
+
+from collections.abc import Callable
+
+from ddprepro.reduce.layout import tidy
+from ddprepro.reduce.passes import expressions, functions, launch, merge, statements, unused, values
+from ddprepro.reduce.program import Program
+from ddprepro.reduce.search import Search
+
+Pass = Callable[[Search], None]
+Stage = tuple[str, list[Pass]]  # The text is shown as progress.
+_RUNS_AFTER_A_STAGE = 2
+_CONFIRMATIONS_AFTER_A_LOSS = 3
+
+
+def tidied(program: Program) -> Program:
+    return program.with_files({path: tidy(text) for path, text in program.files.items()})
+
+
+_CLEAN_UP: list[Pass] = [unused.delete_unused, functions.delete_parameters, unused.delete_unused, unused.delete_files]
+_ONCE: list[Stage] = [
+    (
+        "Finding the files and ranks that it needs",
+        [launch.drop_links, launch.drop_variables, launch.use_fewer_ranks, launch.drop_cell_lines],
+    ),
+    (
+        "Deleting code that did not run",
+        [statements.delete_not_run, expressions.delete_annotations, statements.delete_output, unused.delete_unused],
+    ),
+    ("Putting in the values of settings", [values.put_in_values, launch.drop_arguments, *_CLEAN_UP]),
+    ("Merging the modules", [merge.merge_modules]),
+    ("Shrinking sizes", [expressions.shrink_sizes, launch.shrink_arguments, launch.drop_step_limit]),
+    ("Generating the data", [values.generate_data, *_CLEAN_UP]),
+]
+_REPEATED: list[Stage] = [
+    ("Deleting statements", [statements.delete_statements, *_CLEAN_UP, launch.drop_links, merge.merge_modules]),
+    ("Removing conditions and loops", [statements.unwrap_blocks, statements.delete_not_run, *_CLEAN_UP]),
+    (
+        "Simplifying expressions",
+        [
+            values.put_in_values,
+            launch.drop_arguments,
+            expressions.simplify_expressions,
+            values.generate_data,
+            *_CLEAN_UP,
+        ],
+    ),
+    (
+        "Inlining short functions",
+        [
+            functions.inline_functions,
+            expressions.drop_unused_targets,
+            expressions.shrink_sizes,
+            launch.drop_step_limit,
+            launch.drop_variables,
+            launch.drop_links,
+        ],
+    ),
+]
+
+
+def _run_stage(search: Search, passes: list[Pass]) -> None:
+    """Run the passes. If the failure has begun to come and go, as when a seed is deleted, undo them and be stricter."""
+    start = len(search.history)
+    for run_pass in passes:
+        run_pass(search)
+    if len(search.history) == start:
+        return
+    search.history[-1] = tidied(search.best)
+    if search.failure_rate < 1 or all(
+        trial.symptom_of(search.target) for trial in search.run([search.best] * _RUNS_AFTER_A_STAGE)
+    ):
+        return
+    del search.history[start:]
+    search.forget_results()
+    if search.confirmations == 1:
+        search.confirmations = _CONFIRMATIONS_AFTER_A_LOSS
+        _run_stage(search, passes)
+
+
+def _size(program: Program) -> tuple[int, int]:
+    return program.line_count, sum(map(len, program.files.values())) + len(program.args) + len(program.links)
+
+
+def reduce_fully(search: Search, announce: Callable[[str], None]) -> None:
+    """Run the stages until a whole round makes the program no smaller. Raise OutOfTime at the deadline."""
+    stages, size = _ONCE + _REPEATED, None
+    while size is None or _size(search.best) < size:
+        size = _size(search.best)
+        for title, passes in stages:
+            announce(title)
+            _run_stage(search, passes)
+        stages = _REPEATED
