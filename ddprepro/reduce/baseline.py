@@ -82,8 +82,8 @@ def establish_baseline(search: Search, run: FirstRun, scrubber: Scrubber) -> Rel
         trials = _find_failing_variant(search, run, _MORE_RUNS_IF_UNSTEADY)
         if not any(trial.symptom_of(search.target) for trial in trials):
             raise UsageError(
-                f"the failure did not come back when the script was started alone; {instead}. Either it is rare, or the "
-                "script needs the network, or something that another part of the command does first"
+                f"the failure did not come back when the script was started alone ({instead}). Either it is rare, "
+                "or the script needs the network, or something that another part of the command does first"
             )
     program = trials[0].program
     search.history[:] = [program]

@@ -97,7 +97,8 @@ class CaseDraft:
         record |= {} if self.joins_process_group else {"process_group": False}
         requires = {"modules": self.modules, "files": sorted(program.links), "gpus": int(program.uses_gpus)}
         record |= {"requires": needed} if (needed := {key: value for key, value in requires.items() if value}) else {}
-        return f"{tomli_w.dumps(record)}\n[[expect]]\n{tomli_w.dumps(expectation(self.symptom, self.target, self.scrubber))}"
+        expect = tomli_w.dumps(expectation(self.symptom, self.target, self.scrubber))
+        return f"{tomli_w.dumps(record)}\n[[expect]]\n{expect}"
 
     def write(self, folder: Path, with_links: bool = False) -> None:
         """Write the case without its page. A link would reveal the user's paths, so only a temporary copy has them."""

@@ -17,7 +17,7 @@ _MAX_MESSAGE_CHARACTERS = 240
 
 def launch_keys(program: Program) -> dict[str, Any]:
     """Return the keys that say how the program is started."""
-    keys = {
+    keys: dict[str, Any] = {
         "launcher": program.launcher,
         "ranks": program.ranks,
         "cells": program.cells,

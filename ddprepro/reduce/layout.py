@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import libcst as cst
 
 from ddprepro.reduce.marks import CELL_START, MARK, logical_lines
-from ddprepro.reduce.syntax import Change, only_statement, parse, remove
+from ddprepro.reduce.syntax import Change, Definition, only_statement, parse, remove
 
 _MAX_LINE_LENGTH = 110
 
@@ -29,10 +30,6 @@ def without_comments(text: str) -> str:
     return tree.edited(changes)
 
 
-def _is_definition(statement: cst.CSTNode) -> bool:
-    return isinstance(statement, cst.FunctionDef | cst.ClassDef)
-
-
 def _spaced(statements: Sequence[Any], around_definitions: int) -> list[Any]:
     """Return the statements with the usual blank lines, and without a `pass` that is not needed."""
     kept = [statement for statement in statements if not isinstance(only_statement(statement), cst.Pass)]
@@ -40,7 +37,7 @@ def _spaced(statements: Sequence[Any], around_definitions: int) -> list[Any]:
     for index, statement in enumerate(kept):
         comments = [line for line in statement.leading_lines if line.comment][-1:]
         blanks = int(any(not line.comment for line in statement.leading_lines))
-        if _is_definition(statement) or _is_definition(kept[index - 1]):
+        if isinstance(statement, Definition) or isinstance(kept[index - 1], Definition):
             blanks = around_definitions
         lines = [cst.EmptyLine(indent=False) for _ in range(blanks if index else 0)]
         spaced.append(statement.with_changes(leading_lines=[*lines, *comments]))
@@ -70,6 +67,7 @@ def _with_short_statements_joined(text: str) -> str:
     return text
 
 
+@functools.lru_cache(64)
 def tidy(text: str) -> str:
     tree = parse(text)
     changes: dict[cst.CSTNode, Change] = {

@@ -14,6 +14,7 @@ from ddprepro.reduce.search import Search
 from ddprepro.reduce.syntax import Change, Tree, code_of, statements_in, trees_of
 
 _LOGGER = '__import__("ddprepro_probe.reduction.values").reduction.values'
+_LOG_VALUE = cst.parse_expression(f"{_LOGGER}.value")
 _EXPRESSIONS = cst.Name | cst.Attribute | cst.Subscript | cst.Call | cst.FormattedString
 _NEVER_WRAPPED_IN = cst.Annotation | cst.Decorator | cst.MatchPattern | cst.FormattedString | cst.ConcatenatedString
 _SLOWDOWN = 3
@@ -38,13 +39,14 @@ class Observation:
         seen = self._values(node)
         return seen[0][1] if len(seen) == 1 and seen[0][0] == values.LITERAL else None
 
-    def generated(self, node: cst.CSTNode) -> str | None:
+    def generated(self, node: cst.CSTNode, with_activations: bool = False) -> str | None:
         """Return the code that generates data of the same shapes as the expression gave, if it gave data."""
         seen = self._values(node)
-        return seen[-1][1] if seen and all(kind == values.GENERATED for kind, _ in seen) else None
+        kinds = (values.DATA, values.ACTIVATION) if with_activations else (values.DATA,)
+        return seen[-1][1] if seen and all(kind in kinds for kind, _ in seen) else None
 
     def is_tensor(self, node: cst.CSTNode) -> bool:
-        return any(kind in (values.GENERATED, values.TENSOR) for kind, _ in self._values(node))
+        return any(kind in (values.DATA, values.ACTIVATION, values.TENSOR) for kind, _ in self._values(node))
 
 
 def _is_wrapped(tree: Tree, node: cst.CSTNode) -> bool:
@@ -72,9 +74,8 @@ def _instrumented(tree: Tree, numbered: list[cst.CSTNode]) -> str:
     def log_value(node: cst.CSTNode) -> Change:
         numbered.append(node)
         number = cst.Arg(cst.Integer(str(len(numbered) - 1)))
-        return lambda updated: cst.Call(function, [number, cst.Arg(updated)])
+        return lambda updated: cst.Call(_LOG_VALUE, [number, cst.Arg(updated)])
 
-    function = cst.parse_expression(f"{_LOGGER}.value")
     future = [node for node in tree.find(cst.ImportFrom) if node.module and code_of(node.module) == "__future__"]
     statements = tree.statements()  # Nothing may be put before an import from __future__.
     first = statements.index(tree.parent(future[-1])) + 1 if future else 0  # type: ignore[arg-type]

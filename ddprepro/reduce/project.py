@@ -48,7 +48,8 @@ class Project:
 
 def _find_start(sources: list[SourceRun]) -> tuple[SourceRun, Start]:
     """Return the last script that the command started, or else the last cell of its notebook."""
-    for entry in sorted(reversed(sources), key=lambda entry: entry.path is None):
+    scripts = [entry for entry in sources if entry.path and entry.start]
+    for entry in reversed(scripts or sources):
         if entry.start:
             return entry, entry.start
     raise UsageError("the command runs no Python script or notebook of yours, so there is no source to reduce")
@@ -91,7 +92,7 @@ def _adapted_to_new_path(text: str, entry: SourceRun, new_path: str, cwd: Path) 
 
 def _links(folder: Path, cwd: Path, sources: set[Path], out: Path) -> dict[str, str]:
     """Return links that make a folder look as it does to the user's job, without the source files."""
-    links = {}
+    links: dict[str, str] = {}
     for path in sorted(folder.iterdir()):
         if any(path in source.parents for source in sources):
             links |= _links(path, cwd, sources, out)

@@ -81,7 +81,7 @@ class Result:
         return False
 
     def confirm(self, notify: Callable[[str], None]) -> None:
-        """Confirm the best program cold. If a warm start has hidden something, go back to the last version that holds."""
+        """Confirm the best program cold. If a warm start has hidden something, go back to a version that holds."""
         search = self.search
         search.deadline = math.inf
         program = self._measure(search.best)

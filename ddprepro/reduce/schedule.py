@@ -1,11 +1,24 @@
 """The order of the passes. Those that delete much at once, or that make each trial quicker, come first."""
 
+import contextlib
 from collections.abc import Callable
 
 from ddprepro.reduce.layout import tidy
-from ddprepro.reduce.passes import expressions, functions, launch, merge, statements, unused, values
+from ddprepro.reduce.passes import (
+    data,
+    expressions,
+    inlining,
+    launch,
+    merge,
+    parameters,
+    settings,
+    sizes,
+    statements,
+    unused,
+)
 from ddprepro.reduce.program import Program
 from ddprepro.reduce.search import Search
+from ddprepro.reduce.syntax import INVALID_EDIT
 
 Pass = Callable[[Search], None]
 Stage = tuple[str, list[Pass]]  # The text is shown as progress.
@@ -17,45 +30,23 @@ def tidied(program: Program) -> Program:
     return program.with_files({path: tidy(text) for path, text in program.files.items()})
 
 
-_CLEAN_UP: list[Pass] = [unused.delete_unused, functions.delete_parameters, unused.delete_unused, unused.delete_files]
+_CLEAN_UP: list[Pass] = [unused.delete_unused, parameters.delete_parameters, unused.delete_unused, unused.delete_files]
+_LAUNCH: list[Pass] = [launch.drop_links, launch.drop_variables, launch.drop_cell_lines, launch.drop_step_limit]
 _ONCE: list[Stage] = [
-    (
-        "Finding the files and ranks that it needs",
-        [launch.drop_links, launch.drop_variables, launch.use_fewer_ranks, launch.drop_cell_lines],
-    ),
-    (
-        "Deleting code that did not run",
-        [statements.delete_not_run, expressions.delete_annotations, statements.delete_output, unused.delete_unused],
-    ),
-    ("Putting in the values of settings", [values.put_in_values, launch.drop_arguments, *_CLEAN_UP]),
+    ("Finding the files and ranks that it needs", [*_LAUNCH, launch.use_fewer_ranks]),
+    ("Deleting code that did not run", [statements.delete_not_run, expressions.delete_annotations]),
+    ("Deleting output and unused code", [statements.delete_output, unused.delete_unused]),
+    ("Putting in the values of settings", [settings.put_in_values, launch.drop_arguments, *_CLEAN_UP]),
     ("Merging the modules", [merge.merge_modules]),
-    ("Shrinking sizes", [expressions.shrink_sizes, launch.shrink_arguments, launch.drop_step_limit]),
-    ("Generating the data", [values.generate_data, *_CLEAN_UP]),
+    ("Shrinking sizes", [sizes.shrink_sizes, sizes.shrink_arguments, launch.drop_step_limit]),
+    ("Generating the data", [data.generate_data, *_CLEAN_UP]),
 ]
 _REPEATED: list[Stage] = [
-    ("Deleting statements", [statements.delete_statements, *_CLEAN_UP, launch.drop_links, merge.merge_modules]),
+    ("Deleting statements", [statements.delete_statements, *_CLEAN_UP, merge.merge_modules]),
     ("Removing conditions and loops", [statements.unwrap_blocks, statements.delete_not_run, *_CLEAN_UP]),
-    (
-        "Simplifying expressions",
-        [
-            values.put_in_values,
-            launch.drop_arguments,
-            expressions.simplify_expressions,
-            values.generate_data,
-            *_CLEAN_UP,
-        ],
-    ),
-    (
-        "Inlining short functions",
-        [
-            functions.inline_functions,
-            expressions.drop_unused_targets,
-            expressions.shrink_sizes,
-            launch.drop_step_limit,
-            launch.drop_variables,
-            launch.drop_links,
-        ],
-    ),
+    ("Putting in values", [settings.put_in_values, launch.drop_arguments, data.generate_inputs, *_CLEAN_UP]),
+    ("Simplifying expressions", [expressions.simplify_expressions, *_CLEAN_UP, sizes.shrink_sizes, *_LAUNCH]),
+    ("Inlining", [inlining.inline, expressions.drop_unused_targets]),
 ]
 
 
@@ -63,7 +54,8 @@ def _run_stage(search: Search, passes: list[Pass]) -> None:
     """Run the passes. If the failure has begun to come and go, as when a seed is deleted, undo them and be stricter."""
     start = len(search.history)
     for run_pass in passes:
-        run_pass(search)
+        with contextlib.suppress(*INVALID_EDIT):
+            run_pass(search)
     if len(search.history) == start:
         return
     search.history[-1] = tidied(search.best)

@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 from ddprepro.reduce.program import Program
 from ddprepro.reduce.static_checks import is_worth_a_trial
 from ddprepro.reduce.symptom import Target
+from ddprepro.reduce.syntax import INVALID_EDIT
 from ddprepro.reduce.trials import Trial, TrialRunner
 
 T = TypeVar("T")
@@ -119,9 +120,16 @@ class Search(contextlib.AbstractContextManager["Search"]):
                 if time.monotonic() > self.deadline:
                     raise OutOfTime
                 group = [item for item in groups.popleft() if not choices.is_needless(item, self.best)]
-                if not group or (candidate := choices.apply(kept + group)) == self.best:
+                candidate = None
+                with contextlib.suppress(*INVALID_EDIT):
+                    candidate = choices.apply(kept + group) if group else self.best
+                if candidate == self.best:
                     continue
-                if self._results.get(candidate.key, True) and is_worth_a_trial(candidate, self.best, self.target):
+                if (
+                    candidate
+                    and self._results.get(candidate.key, True)
+                    and is_worth_a_trial(candidate, self.best, self.target)
+                ):
                     batch.append((group, candidate))
                 else:
                     groups.extendleft(reversed(split(group)))

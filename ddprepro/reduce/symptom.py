@@ -26,8 +26,12 @@ _CATALOG = BuiltInCatalog()
 _TRACEBACK_LINE = re.compile(r'File "([^"]+)", line (\d+)')
 _LAUNCHER_OUTPUT = re.compile(r"(?m)^Traceback|^.*torch/distributed/elastic")
 # These parts of a message change from run to run, or when the script moves.
-VOLATILE = r"0x[0-9a-f]{6,}|[\w.~-]*/(?:[\w.~+-]+/)*|\btmp\w{8}\b|(?<=[Rr]ank )\d+|(?<=process )\d+|(?<=pid )\d+|\[?[\d.]{7,15}\]?:\d+"
-NUMBERS = r"-?\d[\d.]*(?:e[-+]?\d+)?(?:(?:, |-| | and )\d[\d.]*)*"
+_VOLATILE = (
+    r"0x[0-9a-f]{6,}|\btmp\w{8}\b|\[?[\d.]{7,15}\]?:\d+"  # an address, a temporary name, or an IP address with a port
+    r"|(?<![\w.~-])[\w.~-]*/(?:[\w.~+-]+/)*"  # the folders of a path
+    r"|(?<=[Rr]ank )\d+|(?<=process )\d+|(?<=pid )\d+"
+)
+_NUMBERS = r"-?\d[\d.]*(?:e[-+]?\d+)?(?:(?:, |-| | and )\d[\d.]*)*"
 _PARAMETER_NAMES = r"(?:\w+\.)*(?:weight|bias)\b(?:(?:, | and )(?:\w+\.)*(?:weight|bias)\b)*(?: and \d+ more)?"
 
 
@@ -92,7 +96,7 @@ def _symptom_of_hang(waits: list[RankState], report: CheckReport) -> Symptom:
 
 
 def _with_proved_deadlock(recording: Recording) -> Recording:
-    """Count ranks that were all blocked at the time limit as deadlocked, as `run` does. `check` proves none on a GPU."""
+    """Count ranks that were all blocked at the time limit as deadlocked. `check` proves no deadlock on a GPU."""
     node = recording.deciding_node
     if node.ending == "timeout" and not node.deadlock and is_deadlock(node.waits, _SECONDS_BLOCKED):
         return Recording([replace(node, ending="deadlock", deadlock=node.waits)], recording.events)
@@ -150,9 +154,9 @@ class Target:
     def variable_text(self) -> re.Pattern[str]:
         """A pattern for the parts of the message that may differ between runs of the same failure."""
         modules = "|".join(map(re.escape, sorted(["__main__", "__mp_main__", *self.modules], key=len, reverse=True)))
-        patterns = [VOLATILE, rf"(?<![\w.])(?:{modules})\.(?=\w)"]
+        patterns = [_VOLATILE, rf"(?<![\w.])(?:{modules})\.(?=\w)"]
         patterns += [_PARAMETER_NAMES] if self.symptom.kind == "finding" else []
-        return re.compile("|".join(patterns + ([NUMBERS] if self.numbers_vary else [])))
+        return re.compile("|".join(patterns + ([_NUMBERS] if self.numbers_vary else [])))
 
     def _words(self, message: str) -> list[str]:
         text = self.variable_text.sub("", message)

@@ -12,9 +12,10 @@ from ddprepro.reduce.program import Program
 
 Node = TypeVar("Node", bound=cst.CSTNode)
 Statement = cst.SimpleStatementLine | cst.BaseCompoundStatement
+Definition = cst.FunctionDef | cst.ClassDef
 # A change gets a node in which the other changes have been made, and returns what replaces it.
 Change = Callable[[Any], Any]
-_LIST_FIELDS = {  # the comma-separated items of each kind of node
+_LIST_FIELDS: dict[type, str] = {  # the comma-separated items of each kind of node
     cst.Call: "args",
     cst.List: "elements",
     cst.Tuple: "elements",
@@ -24,6 +25,8 @@ _LIST_FIELDS = {  # the comma-separated items of each kind of node
     cst.Import: "names",
     cst.ImportFrom: "names",
 }
+_ATOMS = cst.Name | cst.Attribute | cst.Call | cst.Subscript | cst.BaseNumber | cst.BaseString | cst.BaseList | cst.Dict
+INVALID_EDIT = (cst.CSTValidationError, cst.ParserSyntaxError)  # LibCST raises these if an edit gives no valid code.
 _EMPTY_MODULE = cst.Module([])
 
 
@@ -45,6 +48,20 @@ def statements_in(block: cst.BaseSuite) -> list[Any]:
     if isinstance(block, cst.SimpleStatementSuite):
         return [cst.SimpleStatementLine(block.body, trailing_whitespace=block.trailing_whitespace)]
     return list(block.body)
+
+
+def in_place_of(statement: Any, replacement: list[Any]) -> Any:
+    """Return what a change gives to replace a statement with several. They take over its blank lines."""
+    if not replacement:
+        return cst.RemoveFromParent()
+    return cst.FlattenSentinel([replacement[0].with_changes(leading_lines=statement.leading_lines), *replacement[1:]])
+
+
+def argument_for(call: cst.Call, position: int, name: str) -> cst.Arg | None:
+    """Return the argument that a call passes for a parameter, by its keyword or by its position."""
+    by_keyword = [argument for argument in call.args if argument.keyword and argument.keyword.value == name]
+    by_position = [argument for argument in call.args[position : position + 1] if not argument.keyword]
+    return next(iter(by_keyword + by_position), None)
 
 
 def only_statement(node: cst.CSTNode) -> cst.BaseSmallStatement | None:
@@ -137,6 +154,11 @@ class Tree:
     def is_inside(self, node: cst.CSTNode, kind: Any) -> bool:
         return any(isinstance(ancestor, kind) for ancestor in self.ancestors(node))
 
+    def class_of(self, function: cst.FunctionDef) -> cst.ClassDef | None:
+        """Return the class of which a function is a method."""
+        owner = next((node for node in self.ancestors(function) if isinstance(node, Definition)), None)
+        return owner if isinstance(owner, cst.ClassDef) else None
+
     def statements(self, under: cst.CSTNode | None = None) -> list[Statement]:
         """Return the statements that are in a block or in the module. An `elif` is a part of its `if`."""
         nodes: list[Statement] = self.find(Statement, under)
@@ -163,6 +185,17 @@ class Tree:
 
 
 parse = functools.lru_cache(512)(Tree)
+
+
+def substitute(tree: Tree, old: cst.CSTNode, value: cst.BaseExpression) -> Change:
+    """Return the change that puts a value in the place of an expression, in parentheses if it needs them there."""
+    parent = tree.parent(old)
+    is_whole = isinstance(parent, cst.BaseSmallStatement) or (
+        isinstance(parent, cst.Arg | cst.Element) and not isinstance(value, cst.Tuple)
+    )
+    is_atom = isinstance(value, _ATOMS) and not (isinstance(value, cst.Integer) and isinstance(parent, cst.Attribute))
+    is_bare = is_whole or is_atom or value.lpar
+    return lambda _: value if is_bare else value.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
 
 
 def trees_of(program: Program) -> dict[str, Tree]:

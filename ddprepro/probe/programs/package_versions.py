@@ -16,5 +16,5 @@ def _describe(module: str, packages: dict[str, list[str]]) -> str:
 
 
 if __name__ == "__main__":
-    by_module = getattr(metadata, "packages_distributions", dict)()  # It is new in Python 3.10.
+    by_module: dict[str, list[str]] = getattr(metadata, "packages_distributions", dict)()  # It is new in Python 3.10.
     print("\n" + json.dumps([_describe(module, by_module) for module in sys.argv[1:]]))

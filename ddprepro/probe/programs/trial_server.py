@@ -20,7 +20,8 @@ def run_cells(cells: list[str]) -> int:
     """Run cells in IPython's shell until one fails, and return the exit status. A Jupyter kernel starts slower."""
     config = importlib.import_module("traitlets.config").Config(HistoryManager={"enabled": False})
     shell = importlib.import_module("IPython.core.interactiveshell").InteractiveShell.instance(config=config)
-    return int(not all(shell.run_cell(cell, store_history=True).success for cell in cells))
+    has_failed = not all(shell.run_cell(cell, store_history=True).success for cell in cells)
+    return int(has_failed or hasattr(sys, "last_value"))  # %run shows a script's error, and its cell still succeeds.
 
 
 def _refuse_to_run(original_files: set[str]) -> None:

@@ -66,14 +66,16 @@ def _audit_hook(event: str, args: tuple[Any, ...]) -> None:
         call_safely(_log_file, args[0].co_filename)
 
 
-def _before_cell(
-    _: Any, raw_cell: str, store_history: bool = False, silent: bool = False, *__: Any, **___: Any
-) -> None:
-    if raw_cell.strip() and not (_open_cells or silent):  # A magic command can run a cell inside a cell.
+def _before_cell(_: Any, raw_cell: str, *__: Any, **___: Any) -> None:
+    if raw_cell.strip() and not _open_cells:  # A magic command can run a cell inside a cell.
         append_json(_log_path, SourceRun(os.getpid(), cell=raw_cell, start=_describe_start()))
     _open_cells.append(raw_cell)
 
 
+def _after_cell(*_: Any, **__: Any) -> None:
+    _open_cells.pop()
+
+
 def install() -> None:
     sys.addaudithook(_audit_hook)
-    patch_table.RUN_CELL.observe(before=_before_cell, after=lambda *_, **__: _open_cells.pop())
+    patch_table.RUN_CELL.observe(before=_before_cell, after=_after_cell, failed=_after_cell)

@@ -15,7 +15,9 @@ from typing import Any
 from ..event_log import append_json, scratch_file
 
 LOG = "values"  # Each line is a list of the node's number, one of the kinds below, and source code.
-RAN, LITERAL, GENERATED, TENSOR, OTHER = "ran", "literal", "generated", "tensor", "other"
+RAN, LITERAL, OTHER = "ran", "literal", "other"
+# An activation is a tensor that requires a gradient. TENSOR is one that cannot be generated.
+DATA, ACTIVATION, TENSOR = "data", "activation", "tensor"
 _MAX_EVALUATIONS = 200
 _MAX_ITEMS = 12
 _MAX_LITERAL_CHARACTERS = 80
@@ -49,7 +51,7 @@ def _literal(item: Any) -> str:
 def _random_tensor(tensor: Any) -> str:
     """Return the code of a random tensor that has the same shape and dtype, and a similar range of values."""
     torch = sys.modules["torch"]
-    if tensor.requires_grad or not tensor.numel() or tensor.dtype.is_complex:
+    if not tensor.numel() or tensor.dtype.is_complex:
         raise _NoSource
     shape = _literal(tuple(tensor.shape))
     options = "" if tensor.dtype in (torch.float32, torch.int64) else f", dtype={tensor.dtype}"
@@ -62,13 +64,15 @@ def _random_tensor(tensor: Any) -> str:
 
 def _generated(item: Any, in_dataset: bool = False) -> str:
     torch = sys.modules["torch"]
-    if type(item) is torch.Tensor:
+    if type(item) is torch.Tensor and not item.requires_grad:
         return _random_tensor(item)
     if in_dataset and type(item) in (int, float):
         return f"{type(item)(0)}"
     if isinstance(item, torch.utils.data.Dataset) and not in_dataset:
         return f"[{_generated(item[0], in_dataset=True)} for _ in range({min(len(item), _MAX_SAMPLES)})]"
-    return _container(item, lambda entry: _generated(entry, in_dataset))
+    if not item:
+        raise _NoSource
+    return _container(tuple(item) if type(item) is list else item, lambda entry: _generated(entry, in_dataset))
 
 
 def _describe(item: Any) -> tuple[str, str]:
@@ -76,7 +80,9 @@ def _describe(item: Any) -> tuple[str, str]:
         code = _literal(item)
         return (LITERAL, code) if len(code) <= _MAX_LITERAL_CHARACTERS else (OTHER, "")
     with contextlib.suppress(Exception):  # A dataset runs the user's code, which may raise anything.
-        return GENERATED, _generated(item)
+        if type(item) is sys.modules["torch"].Tensor and item.requires_grad:
+            return ACTIVATION, _random_tensor(item.detach())
+        return DATA, _generated(item)
     return TENSOR if "torch" in sys.modules and sys.modules["torch"].is_tensor(item) else OTHER, ""
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import libcst as cst
 
+from ddprepro.reduce.passes.offer import until_unchanged
 from ddprepro.reduce.program import Program
 from ddprepro.reduce.project import READ_AT_IMPORT
 from ddprepro.reduce.search import Choices, Search
@@ -13,8 +14,8 @@ from ddprepro.reduce.syntax import Edit, apply_edits, code_of, replace_with, tre
 
 # These keywords and variables give the number of ranks in torch, Lightning and Accelerate.
 RANK_COUNT_NAMES = ("nprocs", "world_size", "devices", "num_processes")
-_MAX_ENTRIES_TO_TRY = 32
-_SMALL_SIZES = (2, 8)
+_MAX_ENTRIES_TO_TRY = 8
+_MAX_DEPTH = 3
 
 
 def with_ranks(program: Program, ranks: int) -> Program:
@@ -59,26 +60,6 @@ def drop_arguments(search: Search) -> None:
     search.choose(Choices(_options(program.args), without, together=True))
 
 
-def shrink_arguments(search: Search) -> None:
-    """Replace large whole numbers in the arguments with small ones."""
-    program = search.best
-    numbers = {
-        index: match for index, word in enumerate(program.args) if (match := re.fullmatch(r"(.*=|)(\d{1,12})", word))
-    }
-    sizes = [
-        (index, size)
-        for size in _SMALL_SIZES
-        for index, match in numbers.items()
-        if int(match[2]) > 4 * size and not re.search("port|seed|timeout", match[1] or program.args[index - 1])
-    ]
-
-    def smaller(chosen: list[tuple[int, int]]) -> Program:
-        words = {index: f"{numbers[index][1]}{size}" for index, size in reversed(chosen)}
-        return replace(program, args=[words.get(index, word) for index, word in enumerate(program.args)])
-
-    search.choose(Choices(sizes, smaller))
-
-
 def without_variables(program: Program, names: list[str]) -> Program:
     return replace(program, env={name: value for name, value in program.env.items() if name not in names})
 
@@ -109,25 +90,22 @@ def drop_step_limit(search: Search) -> None:
         search.try_candidate(replace(search.best, steps=None))
 
 
+def _drop_needless_links(search: Search) -> None:
+    program = search.best
+
+    def without(dropped: list[str]) -> Program:
+        return replace(program, links={name: path for name, path in program.links.items() if name not in dropped})
+
+    search.choose(Choices(list(program.links), without, together=True))
+
+
+@until_unchanged
 def drop_links(search: Search) -> None:
     """Find out which of the user's other files the program needs. In a small folder, each file is tried."""
-    expanded = dict(search.best.links)
-    while expanded:
-        program = replace(search.best, links=expanded)
-        search.choose(
-            Choices(
-                list(expanded),
-                lambda dropped, program=program: replace(
-                    program, links={name: path for name, path in program.links.items() if name not in dropped}
-                ),
-                together=True,
-            )
-        )  # type: ignore[misc]
-        needed = search.best.links if search.best.links.keys() <= expanded.keys() else {}
-        expanded = {}
-        for name, path in needed.items():
-            entries = sorted(os.listdir(path)) if os.path.isdir(path) and os.access(path, os.R_OK) else []
-            is_small = 0 < len(entries) <= _MAX_ENTRIES_TO_TRY
-            expanded |= {f"{name}/{entry}": f"{path}/{entry}" for entry in entries} if is_small else {name: path}
-        if expanded == needed or not search.try_candidate(replace(search.best, links=expanded)):
-            return
+    _drop_needless_links(search)
+    links: dict[str, str] = {}
+    for name, path in search.best.links.items():
+        entries = sorted(os.listdir(path)) if os.path.isdir(path) and os.access(path, os.R_OK) else []
+        is_small = 0 < len(entries) <= _MAX_ENTRIES_TO_TRY and name.count("/") < _MAX_DEPTH
+        links |= {f"{name}/{entry}": f"{path}/{entry}" for entry in entries} if is_small else {name: path}
+    search.try_candidate(replace(search.best, links=links))

@@ -1,5 +1,6 @@
 """Offers edits of the source to the search."""
 
+import functools
 from collections.abc import Callable, Iterable
 
 from ddprepro.reduce.program import Program
@@ -20,3 +21,16 @@ def offer_edits(
 
 def offer_in_each_file(search: Search, find: Callable[[str, Tree], Iterable[Edit]], together: bool = False) -> None:
     offer_edits(search, [edit for path, tree in trees_of(search.best).items() for edit in find(path, tree)], together)
+
+
+def until_unchanged(run_pass: Callable[[Search], None]) -> Callable[[Search], None]:
+    """Decorate a pass so that it is repeated for as long as it changes the program."""
+
+    @functools.wraps(run_pass)
+    def repeated(search: Search) -> None:
+        before = None
+        while before != search.best:
+            before = search.best
+            run_pass(search)
+
+    return repeated

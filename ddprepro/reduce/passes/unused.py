@@ -8,7 +8,7 @@ from dataclasses import replace
 import libcst as cst
 
 from ddprepro.reduce.imports import imported_names
-from ddprepro.reduce.passes.offer import offer_edits
+from ddprepro.reduce.passes.offer import offer_in_each_file, until_unchanged
 from ddprepro.reduce.program import Program
 from ddprepro.reduce.search import Choices, Search
 from ddprepro.reduce.syntax import Edit, Tree, code_of, only_statement, remove, statements_in, trees_of
@@ -85,13 +85,12 @@ def _unused_statements(path: str, tree: Tree, uses: Counter[str]) -> Iterator[Ed
             yield Edit.of(path, statement, remove)
 
 
+@until_unchanged
 def delete_unused(search: Search) -> None:
-    before = None
-    while before != search.best:
-        before, uses, edits = search.best, _count_uses(search.best), list[Edit]()
-        for path, tree in trees_of(before).items():
-            edits += [*_unused_imports(path, tree), *_unused_statements(path, tree, uses)]
-        offer_edits(search, edits, together=True)
+    uses = _count_uses(search.best)
+    offer_in_each_file(
+        search, lambda path, tree: [*_unused_imports(path, tree), *_unused_statements(path, tree, uses)], together=True
+    )
 
 
 def delete_files(search: Search) -> None:
