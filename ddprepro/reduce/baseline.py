@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ddprepro.errors import UsageError
 from ddprepro.probe.protocol import CudaUsed
 from ddprepro.reduce.first_run import FirstRun
-from ddprepro.reduce.privacy import Scrubber
+from ddprepro.reduce.passes.launch import drop_links
 from ddprepro.reduce.program import Program
 from ddprepro.reduce.search import Search
 from ddprepro.reduce.trials import Trial
@@ -74,7 +74,7 @@ def _find_failing_variant(search: Search, run: FirstRun, runs_each: int) -> list
     return trials
 
 
-def establish_baseline(search: Search, run: FirstRun, scrubber: Scrubber) -> Reliability:
+def establish_baseline(search: Search, run: FirstRun) -> Reliability:
     """Make the best program one that fails in a trial, and measure how often. Raise UsageError if none does."""
     trials = _find_failing_variant(search, run, search.workers)
     if not any(trial.symptom_of(search.target) for trial in trials):
@@ -94,5 +94,6 @@ def establish_baseline(search: Search, run: FirstRun, scrubber: Scrubber) -> Rel
     failures = sum(bool(trial.symptom_of(search.target)) for trial in trials)
     reliability = Reliability(failures + 1, len(trials) + run.attempts)
     search.failure_rate = reliability.failures / reliability.runs
-    search.try_candidate(scrubber.program(program))
+    search.try_candidate(search.scrubber.with_links_to_home(search.scrubber.program(program)))
+    drop_links(search)
     return reliability

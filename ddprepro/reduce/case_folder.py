@@ -8,6 +8,7 @@ from pathlib import Path
 import libcst as cst
 import tomli_w
 
+from ddprepro.masking import MASK
 from ddprepro.reduce import marks
 from ddprepro.reduce.case_record import expectation, launch_keys
 from ddprepro.reduce.imports import library_imports
@@ -40,7 +41,11 @@ class CaseDraft:
         for name, path in program.links.items():
             is_small = os.path.isfile(path) and os.path.getsize(path) <= _MAX_CONFIGURATION_BYTES
             if is_small and name.endswith(_CONFIGURATION_SUFFIXES) and not re.search(r"(^|/)\.|^home/", name):
-                configuration[name] = scrubber.text(Path(path).read_text(errors="replace"))
+                text = Path(path).read_text(errors="replace")
+                # In YAML, a value cannot start with the usual mask.
+                configuration[name] = (
+                    scrubber.text(text) if MASK in text else scrubber.text(text).replace(MASK, "masked")
+                )
         links = {name: path for name, path in program.links.items() if name not in configuration}
         return cls(replace(program, links=links), configuration, symptom, target, scrubber, joins)
 
@@ -58,14 +63,9 @@ class CaseDraft:
     @property
     def modules(self) -> list[str]:
         """The top-level modules that the program imports from packages other than torch."""
-        return sorted(
-            {name.module.partition(".")[0] for name in library_imports(self.program)} - {"torch"}
-            | (
-                {"tensorboard"}
-                if any("tensorboard" in name.full_name for name in library_imports(self.program))
-                else set()
-            )
-        )
+        names = [name.full_name for name in library_imports(self.program)]
+        modules = {name.partition(".")[0] for name in names} - {"torch"}
+        return sorted(modules | {"tensorboard" for name in names if name.startswith("torch.utils.tensorboard")})
 
     @property
     def outside_paths(self) -> list[str]:

@@ -19,7 +19,8 @@ from ddprepro.reduce.options import ReduceOptions
 from ddprepro.reduce.symptom import Symptom, describe_unusable_failure, read_symptoms
 
 _ATTEMPTS = 3
-SHARE_OF_BUDGET = 1 / 3
+_SHARE_OF_BUDGET = 1 / 3
+_MIN_SECONDS = 90.0
 ADDED_VARIABLES = TRACKERS_OFF | {import_without_gc.VARIABLE: "torch torch._dynamo"}
 
 
@@ -67,7 +68,7 @@ def run_until_it_fails(
     options: ReduceOptions, sandboxes: Sandboxes | None, shared: Path, notify: Callable[[str], None]
 ) -> FirstRun:
     """Run the command, and again if it does not fail. Raise UsageError if there is no failure to reduce."""
-    deadline = time.monotonic() + options.budget * SHARE_OF_BUDGET
+    deadline = time.monotonic() + max(options.budget * _SHARE_OF_BUDGET, _MIN_SECONDS)
     for attempt in range(1, _ATTEMPTS + 1):
         started, log = time.monotonic(), shared / f"sources-{attempt}"
         log.touch()
@@ -80,8 +81,8 @@ def run_until_it_fails(
             raise UsageError(problem)
         if recording.deciding_node.ending == "timeout" and attempt == 1:
             raise UsageError(
-                f"the command did not fail within {seconds:.0f} s, which is a third of --budget; "
-                "give a larger --budget, or make the job fail sooner"
+                f"the command did not fail within {seconds:.0f} s; make the job fail sooner, or give a --budget "
+                "of more than three times what it needs"
             )
         if attempt == _ATTEMPTS or time.monotonic() + seconds > deadline:
             break

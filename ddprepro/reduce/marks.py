@@ -14,6 +14,7 @@ from ddprepro.reduce.program import SCRIPT, Program
 
 MARK = re.compile(r"# ddprepro mark (\d+)")
 CELL_START = "# %%"
+SCRATCH_FOLDER = re.compile(r"[^\s\"']*/ddp\w{8}/(?:case/)?")  # A traceback inside a message has whole paths.
 _NO_CODE = (tokenize.NL, tokenize.COMMENT, tokenize.INDENT, tokenize.DEDENT, tokenize.ENDMARKER)
 
 
@@ -34,6 +35,7 @@ def logical_lines(text: str) -> list[range]:
 
 def _statement_end(program: Program, file: str, line: int) -> tuple[str, int] | None:
     """Return the file and the index of the last line of the statement at a location, if it is in the program."""
+    file = SCRATCH_FOLDER.sub("", file)
     if file.startswith(NOTEBOOK_CELL_PREFIX) and not program.cells:
         lines = program.files[SCRIPT].split("\n")
         starts = [0, *(number for number, text in enumerate(lines, 1) if text.startswith(CELL_START))]

@@ -74,7 +74,7 @@ def _instrumented(tree: Tree, numbered: list[cst.CSTNode]) -> str:
     def log_value(node: cst.CSTNode) -> Change:
         numbered.append(node)
         number = cst.Arg(cst.Integer(str(len(numbered) - 1)))
-        return lambda updated: cst.Call(_LOG_VALUE, [number, cst.Arg(updated)])
+        return lambda updated: cst.Call(_LOG_VALUE, [number, cst.Arg(updated)], updated.lpar, updated.rpar)
 
     future = [node for node in tree.find(cst.ImportFrom) if node.module and code_of(node.module) == "__future__"]
     statements = tree.statements()  # Nothing may be put before an import from __future__.
@@ -96,4 +96,6 @@ def observe(search: Search) -> Observation:
         with contextlib.suppress(ValueError):  # A process may have been killed while it wrote.
             number, kind, code = json.loads(line)
             facts[numbered[number]].append((kind, code))
+            if kind == values.LITERAL and code.startswith('"'):
+                search.scrubber.learn(code_of(numbered[number]), code[1:-1])
     return Observation(program, trees, dict(facts))

@@ -4,6 +4,7 @@ import re
 import shlex
 
 from ddprepro.reduce.case_folder import CaseDraft
+from ddprepro.reduce.marks import SCRATCH_FOLDER
 from ddprepro.reduce.program import SCRIPT
 from ddprepro.reproduce.launch.command_line import fill_in_cells
 from ddprepro.text import printable
@@ -11,7 +12,6 @@ from ddprepro.text import printable
 _LIBRARY_FOLDER = re.compile(
     r"[^\s\"']*/(?:(?:site|dist)-packages|lib(?:64)?/python3[\d.]*t?(?!\d|\.\d|/(?:site|dist)-))/"
 )
-_SCRATCH_FOLDER = re.compile(r"[^\s\"']*/ddp\w{8}/(?:case/)?")
 
 
 def _fence(text: str, shortest: int) -> str:
@@ -51,7 +51,7 @@ def _how_to_run(draft: CaseDraft) -> list[str]:
 
 def render_page(draft: CaseDraft, failure: str, versions: list[str], needs: list[str], notes: list[str]) -> str:
     """Return the page. Text from the user's job is only ever inside code spans and code blocks."""
-    failure = _SCRATCH_FOLDER.sub("", _LIBRARY_FOLDER.sub("", failure))
+    failure = SCRATCH_FOLDER.sub("", _LIBRARY_FOLDER.sub("", failure))
     failure = re.sub(
         r"(?m)  # (?:ddprepro mark \d+|a rank hangs here.*|\w+ is raised here|check reports \w+ here)", "", failure
     )

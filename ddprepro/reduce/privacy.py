@@ -1,6 +1,5 @@
 """Removes tokens, home paths and the host name from everything that goes into a case."""
 
-import json
 import os
 import re
 import socket
@@ -11,89 +10,95 @@ import libcst as cst
 
 from ddprepro.masking import MASK, Masker
 from ddprepro.reduce.program import Program
-from ddprepro.reduce.syntax import Change, code_of, parse
+from ddprepro.reduce.syntax import Change, Tree, code_of, parse
 
-HOME_FOLDER = "home"  # A path under the user's home becomes a path under this folder of the case.
-_OTHER_HOMES = r"/(?:home|Users)/[^/\s'\"]+"
+_HOME_FOLDER = "home"  # A path under the user's home becomes a path under this folder of the case.
+_ANY_HOME = r"/(?:home|Users)/[^/\s'\"]+"
+_MIN_SECRET_CHARACTERS = 4
+
+
+def _name_of_value(tree: Tree, string: cst.CSTNode) -> str:
+    """Return the variable, parameter, key or option to which a string is given, or "" if there is none."""
+    parent = tree.parent(string)
+    if isinstance(parent, cst.Arg):
+        first = tree.parent(parent).args[0]  # type: ignore[attr-defined]
+        is_default = not parent.keyword or parent.keyword.value == "default"  # as in getenv() and add_argument()
+        if is_default and first is not parent and isinstance(first.value, cst.SimpleString):
+            return first.value.raw_value
+    names = [getattr(parent, field, None) for field in ("keyword", "target", "key", "name")]
+    names += [target.target for target in getattr(parent, "targets", [])]
+    return next((code_of(name) for name in names if isinstance(name, cst.CSTNode) and name is not string), "")
 
 
 class Scrubber:
-    """Rewrites text so that it can be published."""
+    """Rewrites text so that it can be published.
+
+    Rewriting can move a secret away from the name that gives it away. So each secret that is seen once is remembered.
+    """
 
     def __init__(self, command: list[str], variables: dict[str, str], cwd: Path) -> None:
         self._masker = Masker(command, variables)
-        self._home = variables.get("HOME") or os.path.expanduser("~")
-        folders = {str(cwd): ".", self._home.rstrip("/"): HOME_FOLDER}
+        self._secrets: set[str] = set()
+        self._home = (variables.get("HOME") or os.path.expanduser("~")).rstrip("/")
+        folders = [(re.escape(path), new) for path, new in ((str(cwd), "."), (self._home, _HOME_FOLDER)) if path[1:]]
         hosts = sorted({socket.gethostname(), socket.gethostname().partition(".")[0]} - {"localhost", ""}, reverse=True)
         self._replacements = [
-            *((rf"(?<![\w/.-]){re.escape(path)}(?![\w.-])", new) for path, new in folders.items() if len(path) > 1),
-            (rf"(?<![\w/.-]){_OTHER_HOMES}", HOME_FOLDER),
+            *((rf"(?<![\w.-]){path}(?![\w.-])", new) for path, new in [*folders, (_ANY_HOME, _HOME_FOLDER)]),
             *((rf"(?<![^\W_]){re.escape(host)}(?![^\W_])", "localhost") for host in hosts),
         ]
 
+    def learn(self, name: str, value: str) -> None:
+        """Remember a value if its name shows that it is a secret."""
+        assignment = f'{name.lstrip("-")} = "{value}"'
+        if len(value) >= _MIN_SECRET_CHARACTERS and self._masker.text(assignment).endswith(f'"{MASK}"'):
+            self._secrets.add(value)
+
+    def learn_from(self, program: Program) -> None:
+        for tree in map(parse, program.files.values()):
+            for string in tree.find(cst.SimpleString):
+                self.learn(_name_of_value(tree, string), string.raw_value)
+        pairs = [*program.env.items(), *(word.partition("=")[::2] for word in program.args)]
+        pairs += [pair for pair in zip(program.args, program.args[1:], strict=False) if not pair[1].startswith("-")]
+        for name, value in pairs:
+            self.learn(name, value)
+
     def text(self, text: str, replacement: str | None = None) -> str:
         """Return the text without its private parts. By default, a path or a host name stays a usable one."""
+        for secret in sorted(self._secrets, key=len, reverse=True):
+            text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, text)
         text = self._masker.text(text)
         for pattern, usable in self._replacements:
             text = re.sub(pattern, replacement or usable, text)
         return text
 
-    def _value(self, value: str, context: str) -> str:
-        """Scrub a value, which the text around it may show to be a secret."""
-        is_secret = value and value in context and value not in self._masker.text(context)
-        return MASK if is_secret and self._masker.text(value) == value else self.text(value)
-
-    def source(self, text: str) -> str:
+    def _source(self, text: str) -> str:
         """Scrub the strings of a source file."""
-        tree = parse(text)
-        changes: dict[cst.CSTNode, Change] = {}
-        strings: list[cst.SimpleString | cst.FormattedStringText] = tree.find(
-            cst.SimpleString | cst.FormattedStringText
-        )
-        for string in strings:
-            holder = next(
-                node
-                for node in tree.ancestors(string)
-                if isinstance(node, cst.BaseSmallStatement | cst.Param | cst.BaseStatement | cst.Decorator)
-            )
-            old = string.raw_value if isinstance(string, cst.SimpleString) else string.value
-            new = self._value(old, self._context(old, holder)) if len(old) > 3 else self.text(old)
-            if new != old:
-                changes[string] = lambda node, old=old, new=new: node.with_changes(value=node.value.replace(old, new))  # type: ignore[misc]
-        return tree.edited(changes) if changes else text
 
-    @staticmethod
-    def _context(value: str, holder: cst.CSTNode) -> str:
-        """Return the code around a string, and the string as the value of each name that it may be the default for."""
-        code = code_of(holder)
-        named = re.search(
-            r"""(?:\(["']-*([\w-]+)["'],.*?|\b(\w+): *[\w\[\]| ]+= *)["']""" + re.escape(value) + "[\"']",
-            code,
-            re.DOTALL,
+        def scrubbed(string: cst.SimpleString | cst.FormattedStringText) -> cst.CSTNode:
+            if isinstance(string, cst.FormattedStringText):
+                return string.with_changes(value=self.text(string.value))
+            return cst.SimpleString(f"{string.prefix}{string.quote}{self.text(string.raw_value)}{string.quote}")
+
+        tree = parse(text)
+        changes: dict[cst.CSTNode, Change] = dict.fromkeys(
+            tree.find(cst.SimpleString | cst.FormattedStringText), scrubbed
         )
-        is_default = named and not re.search(r"(help|dest|action|metavar)=$", code[: named.end() - len(value) - 2])
-        return f"{named[1] or named[2]} = {json.dumps(value)}" if named and is_default else code
+        return tree.edited(changes)
 
     def program(self, program: Program) -> Program:
-        """Scrub a program. The paths that were under the user's home get links, so that it still runs."""
-        scrubbed = replace(
+        self.learn_from(program)
+        return replace(
             program,
-            files={path: self.source(text) for path, text in program.files.items()},
-            args=list(map(self.text, self._masker.command(program.args))),
-            env={name: self._value(value, f"{name}={value}") for name, value in program.env.items()},
+            files={path: self._source(text) for path, text in program.files.items()},
+            args=list(map(self.text, program.args)),
+            env={name: self.text(value) for name, value in program.env.items()},
             cells=program.cells and list(map(self.text, program.cells)),
         )
-        words = "\n".join([*scrubbed.files.values(), *scrubbed.args, *scrubbed.env.values()])
-        names = set(re.findall(rf"(?<![\w/.-]){HOME_FOLDER}/([^/\s'\"]+)", words)) if scrubbed != program else set()
-        links = {f"{HOME_FOLDER}/{name}": os.path.join(self._home, name) for name in sorted(names)}
-        is_covered = {
-            name: any(
-                f"{old}/".startswith((f"{name}/", f"{HOME_FOLDER}//")) or old == HOME_FOLDER for old in program.links
-            )
-            for name in links
-        }
+
+    def with_links_to_home(self, scrubbed: Program) -> Program:
+        """Add the links through which a scrubbed program finds the files that it names in the user's home."""
+        names = sorted(set(re.findall(rf"(?<![\w/.-]){_HOME_FOLDER}/([^/\s'\"]+)", scrubbed.text)))
+        links = {f"{_HOME_FOLDER}/{name}": f"{self._home}/{name}" for name in names}
         return replace(
-            scrubbed,
-            links=program.links
-            | {name: path for name, path in links.items() if os.path.exists(path) and not is_covered[name]},
+            scrubbed, links={name: path for name, path in links.items() if os.path.exists(path)} | scrubbed.links
         )

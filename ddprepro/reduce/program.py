@@ -30,6 +30,11 @@ class Program:
         return json.dumps(asdict(self), sort_keys=True)
 
     @property
+    def text(self) -> str:
+        """The source, the cells, the arguments and the values of the variables, for searching."""
+        return "\n".join([*self.files.values(), *(self.cells or []), *self.args, *self.env.values()])
+
+    @property
     def line_count(self) -> int:
         return sum(len(text.splitlines()) for text in self.files.values())
 
@@ -55,7 +60,12 @@ class Program:
         for name, text in self.files.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).write_text(text, encoding="utf-8")
-        for name, original in self.links.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            if not (folder / name).exists():
-                (folder / name).symlink_to(original)
+        linked: list[Path] = []
+        for name, original in sorted(self.links.items()):
+            link = folder / name
+            if (
+                not any(parent in linked for parent in link.parents) and not link.exists()
+            ):  # Never write through a link.
+                link.parent.mkdir(parents=True, exist_ok=True)
+                link.symlink_to(original)
+                linked.append(link)

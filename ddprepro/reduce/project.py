@@ -23,6 +23,7 @@ from ddprepro.reduce.syntax import Change, code_of, parse, remove, replace_with
 from ddprepro.text import one_line
 
 MAX_LINES = 20_000
+_MAX_RANKS = 64
 # torch reads these when it is imported or when it starts a backend, so a warm start cannot show that one is needed.
 READ_AT_IMPORT = re.compile(r"(TORCH|PYTORCH|NCCL|GLOO|CUBLAS|CUDA_LAUNCH)")
 _SET_BY_LAUNCHER = re.compile(r"((LOCAL|GROUP|NODE|ROLE)_)?(RANK|WORLD_SIZE|NAME)$|MASTER_|TORCHELASTIC_|DDPREPRO_")
@@ -142,10 +143,13 @@ def _with_local_rank_argument(program: Program, start: Start) -> Program:
     return program.with_files({SCRIPT: head + code + rest})
 
 
-def _count_ranks(run: FirstRun, start: Start) -> int:
+def _count_ranks(run: FirstRun, start: Start, text: str) -> int:
     sizes = [process.world_size or 0 for process in run.recording.processes]
     launched = start.variables.get("WORLD_SIZE", "")
-    return max(sizes, default=0) or (int(launched) if launched.isdecimal() else 2)
+    ranks = max(sizes, default=0) or (int(launched) if launched.isdecimal() else 1 + ("spawn" in text))
+    if ranks > _MAX_RANKS:
+        raise UsageError(f"the job has {ranks} ranks, and a case can have at most {_MAX_RANKS}; start it with fewer")
+    return ranks
 
 
 def _require_parsable(files: dict[str, str], names: dict[str, str]) -> None:
@@ -179,10 +183,11 @@ def read_project(run: FirstRun, options: ReduceOptions) -> Project:
         files[SCRIPT] = f"\n{marks.CELL_START}\n".join(python_cells) + "\n"
     _require_parsable(files, {path: str(entry.path) for path, entry in entries.items()})
 
-    env, inherited = _split_variables(start, options, "\n".join([*files.values(), *cells]))
+    text = "\n".join([*files.values(), *cells])
+    env, inherited = _split_variables(start, options, text)
     originals = {Path(str(entry.path)) for entry in entries.values()}
     links = _links(cwd, cwd, originals, options.out.resolve())
-    program = Program(files, "python", _count_ranks(run, start), env=env, links=links)
+    program = Program(files, "python", _count_ranks(run, start, text), env=env, links=links)
     program = _with_launcher(program, script, start, cells)
     new_paths = {os.path.realpath(str(entry.path)): path for path, entry in entries.items()}
 

@@ -1,6 +1,5 @@
 """The top-level steps of `reduce`."""
 
-import contextlib
 import os
 import platform
 import shlex
@@ -8,6 +7,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddprepro.check.record.scratch_and_sources import scratch_folder
@@ -30,10 +30,20 @@ from ddprepro.text import counted, one_line
 Notify = Callable[[str], None]
 _MAX_WORKERS = 8
 _ONE_RANK = {
-    True: "It also fails in this way on one rank.",
-    False: "It does not fail in this way on one rank.",
-    None: "Whether it also fails on one rank could not be tested.",
+    True: "This script also fails in this way on one rank.",
+    False: "This script does not fail in this way on one rank.",
+    None: "ddprepro could not tell whether this script also fails on one rank.",
 }
+
+
+@dataclass
+class _State:
+    """How far a reduction has come."""
+
+    started: float
+    ending: Ending = "interrupted"
+    original: Reliability | None = None  # of the unreduced program
+    result: Result | None = None
 
 
 def _choose_sandboxes(scratch: Path, options: ReduceOptions, notify: Notify) -> Sandboxes | None:
@@ -85,16 +95,13 @@ def _write_case(result: Result, out: Path, notes: list[str], packages: list[str]
     (out / "README.md").write_text(render_page(draft, failure, versions, needs, notes), encoding="utf-8")
 
 
-def _finish(
-    options: ReduceOptions,
-    project: Project,
-    run: FirstRun,
-    result: Result,
-    original: Reliability | None,
-    ending: Ending,
-    started: float,
-) -> ReduceReport:
+def _finish(options: ReduceOptions, project: Project, run: FirstRun, search: Search, state: _State) -> ReduceReport:
     """Write the case, and return the report."""
+    if not (original := state.original):  # No trial has shown yet which of the user's other files are needed.
+        best = search.best
+        named = {name: path for name, path in best.links.items() if os.path.basename(name) in best.text}
+        search.history.append(replace(best, links=named))
+    result = state.result or Result(search, cold_timeout=0)
     draft, trial_seconds = result.draft, result.search.runner.seconds
     notes, packages = _notes(result, original), result.package_versions()
     needs = sorted(draft.program.links) + draft.outside_paths
@@ -103,7 +110,7 @@ def _finish(
     problem = result.cold_run.problem if result.cold_run else None
     return ReduceReport(
         folder=str(options.out),
-        ending=ending,
+        ending=state.ending,
         failure={"kind": draft.symptom.kind, "rule": draft.symptom.rule, "summary": draft.title},
         confirmed=problem is None if result.cold_run else None,
         not_confirmed_because=problem and one_line(draft.scrubber.text(problem)),
@@ -117,7 +124,7 @@ def _finish(
         needs_files=needs,
         needs_packages=packages,
         trials=len(trial_seconds),
-        seconds=round(time.monotonic() - started, 1),
+        seconds=round(time.monotonic() - state.started, 1),
         seconds_per_trial=round(statistics.mean(trial_seconds), 2) if trial_seconds else None,
         seconds_of_first_run=round(run.seconds, 1),
         notes=notes,
@@ -125,54 +132,56 @@ def _finish(
     )
 
 
+def _reduce_and_confirm(search: Search, options: ReduceOptions, run: FirstRun, state: _State, notify: Notify) -> None:
+    state.original = original = establish_baseline(search, run)
+    if original.failures < original.runs:
+        notify(f"The failure comes and goes: it showed in {original.failures} of {original.runs} runs.")
+    seconds_to_confirm = min(2 * run.seconds, options.budget / 5)
+    search.deadline = state.started + options.budget - seconds_to_confirm
+    progress = Progress(search, notify, state.started)
+    search.on_trial = progress.update
+    ending: Ending = "finished"
+    try:
+        reduce_fully(search, progress.begin)
+    except OutOfTime:
+        ending = "budget"
+    search.on_trial = lambda: None
+    state.result = Result(search, cold_timeout=3 * run.seconds + 30)
+    state.result.confirm(notify)
+    state.ending = ending
+
+
 def reduce(options: ReduceOptions, notify: Notify) -> ReduceReport:
-    """Reduce a command, and write its case. After an interruption, write the best case so far."""
-    started = time.monotonic()
-    with scratch_folder() as scratch, contextlib.ExitStack() as stack:
+    """Reduce a command, and write its case. After an interruption or an internal error, write the best case so far."""
+    state = _State(time.monotonic())
+    with scratch_folder() as scratch:
         (scratch / "shared").mkdir()
         sandboxes = _choose_sandboxes(scratch, options, notify)
-        notify(
-            "Running the command under check. Nothing that it writes is kept."
-            if sandboxes
-            else "Running the command under check."
-        )
+        notify(f"Running the command under check.{' Nothing that it writes is kept.' if sandboxes else ''}")
         run = run_until_it_fails(options, sandboxes, scratch / "shared", notify)
         project = read_project(run, options)
-        scrubber = Scrubber(options.command, options.variables | project.program.env, project.cwd)
+        scrubber = Scrubber(options.command, options.variables | project.inherited_variables, project.cwd)
+        scrubber.learn_from(project.program)
         notify(f"The failure to keep is: {one_line(run.symptom.summary, 400)}")
         notify(
-            f"The job runs {counted(project.line_count, 'line')} of your own, in {counted(project.file_count, 'file')}."
+            f"The job runs {counted(project.line_count, 'line')} of yours, in {counted(project.file_count, 'file')}."
         )
         sandboxes = sandboxes and sandboxes.isolated(options.cwd)
         if sandboxes and not sandboxes.has_private_network:
             notify("This machine allows no network namespace, so the trials can reach the network.")
-        runner = stack.enter_context(TrialRunner(project, sandboxes, options.ignore))
-        deadline = started + options.budget - min(2 * run.seconds, options.budget / 5)  # The rest is for the cold run.
-        search = stack.enter_context(
-            Search(runner, project.target, project.program, deadline, _count_workers(project, sandboxes))
-        )
-        search.recent_seconds.append(run.seconds)
-        progress = Progress(search, notify, started)
-        search.on_trial = progress.update
-        ending: Ending = "finished"
-        original = result = None
-        try:
+        with (
+            TrialRunner(project, sandboxes, options.ignore) as runner,
+            Search(runner, project, scrubber, _count_workers(project, sandboxes)) as search,
+        ):
+            search.recent_seconds.append(run.seconds)
             try:
-                original = establish_baseline(search, run, scrubber)
-                if original.failures < original.runs:
-                    notify(f"The failure comes and goes: it showed in {original.failures} of {original.runs} runs.")
-                reduce_fully(search, progress.begin)
-            except OutOfTime:
-                ending = "budget"
-            search.on_trial = lambda: None
-            result = Result(search, scrubber, cold_timeout=3 * run.seconds + 30)
-            result.confirm(notify)
-        except (Interrupted, KeyboardInterrupt) as interruption:
-            runner.stop.set()
-            report = _finish(
-                options, project, run, result or Result(search, scrubber, 0), original, "interrupted", started
-            )
-            if isinstance(interruption, KeyboardInterrupt):
+                _reduce_and_confirm(search, options, run, state, notify)
+            except UsageError:
                 raise
-            return report
-        return _finish(options, project, run, result, original, ending, started)
+            except BaseException as error:
+                runner.stop.set()
+                report = _finish(options, project, run, search, state)
+                if not isinstance(error, Interrupted):
+                    raise
+                return report
+            return _finish(options, project, run, search, state)

@@ -13,7 +13,6 @@ from ddprepro.reduce.baseline import Reliability
 from ddprepro.reduce.case_folder import CaseDraft
 from ddprepro.reduce.confirmation import ColdRun, run_cold
 from ddprepro.reduce.passes.launch import with_ranks, without_variables
-from ddprepro.reduce.privacy import Scrubber
 from ddprepro.reduce.program import Program
 from ddprepro.reduce.search import Search
 from ddprepro.reduce.symptom import Symptom
@@ -28,7 +27,6 @@ class Result:
     """The case that will be written. Each step of `confirm` improves it, so it is valid after an interruption."""
 
     search: Search
-    scrubber: Scrubber
     cold_timeout: float
     cold_run: ColdRun | None = None
     fails_on_one_rank: bool | None = None
@@ -38,10 +36,11 @@ class Result:
     def __post_init__(self) -> None:
         self._symptom: Symptom = self.search.target.symptom
         self._joins = True
+        self._program = self.search.best
         self.draft = self._draft_of(self.search.best)
 
     def _draft_of(self, program: Program) -> CaseDraft:
-        return CaseDraft.of(program, self._symptom, self.search.target, self.scrubber, self._joins)
+        return CaseDraft.of(program, self._symptom, self.search.target, self.search.scrubber, self._joins)
 
     def _measure(self, program: Program) -> Program:
         """Run the program a few more times. Return it without the rendezvous variables, if it has no use for them."""
@@ -60,12 +59,14 @@ class Result:
     def _try_one_rank(self, program: Program) -> None:
         """Leave the answer open if the trial may have had more ranks, or failed in another way."""
         single = with_ranks(program, 1)
-        if program.launcher != "torchrun" and single.files == program.files and program.ranks > 1 and not self._joins:
+        if program.launcher != "torchrun" and single.files == program.files and "spawn" in program.text:
             return
         (trial,) = self.search.run([single])
-        if trial.world_size <= 1 and trial.symptom_of(self.search.target):
+        if trial.world_size > 1 or sum(process.role == "rank" for process in trial.recording.processes) > 1:
+            return
+        if trial.symptom_of(self.search.target):
             self.fails_on_one_rank = True
-        elif trial.world_size <= 1 and not trial.has_timed_out and self.search.failure_rate == 1:
+        elif not trial.has_timed_out and self.search.failure_rate == 1:
             is_other_error = any(symptom.kind in ("error", "exit") for symptom in trial.symptoms)
             self.fails_on_one_rank = None if is_other_error else False
 
@@ -75,7 +76,7 @@ class Result:
         for _ in range(1 if self.search.failure_rate == 1 else _COLD_RUNS_IF_UNSTEADY):
             cold_run = run_cold(draft, self.search.runner, self.cold_timeout)
             if cold_run.problem is None or self.cold_run is None:
-                self.draft, self.cold_run = draft, cold_run
+                self._program, self.draft, self.cold_run = program, draft, cold_run
             if cold_run.problem is None:
                 return True
         return False
@@ -95,13 +96,7 @@ class Result:
                 return
             self.notes.append("A smaller version failed only in a warm start, so this is an earlier one.")
             self.reliability = None
-        self._try_one_rank(
-            replace(
-                self.draft.program,
-                links=search.history[0].links | self.draft.program.links,
-                files=self.draft.program.files,
-            )
-        )
+        self._try_one_rank(self._program)
 
     def package_versions(self) -> list[str]:
         """Return the name and the version of each package that the case imports, apart from torch."""

@@ -31,9 +31,9 @@ def tidied(program: Program) -> Program:
 
 
 _CLEAN_UP: list[Pass] = [unused.delete_unused, parameters.delete_parameters, unused.delete_unused, unused.delete_files]
-_LAUNCH: list[Pass] = [launch.drop_links, launch.drop_variables, launch.drop_cell_lines, launch.drop_step_limit]
+_LAUNCH: list[Pass] = [launch.drop_variables, launch.drop_cell_lines, launch.drop_step_limit]
 _ONCE: list[Stage] = [
-    ("Finding the files and ranks that it needs", [*_LAUNCH, launch.use_fewer_ranks]),
+    ("Finding the variables and ranks that it needs", [*_LAUNCH, launch.use_fewer_ranks]),
     ("Deleting code that did not run", [statements.delete_not_run, expressions.delete_annotations]),
     ("Deleting output and unused code", [statements.delete_output, unused.delete_unused]),
     ("Putting in the values of settings", [settings.put_in_values, launch.drop_arguments, *_CLEAN_UP]),
@@ -45,7 +45,8 @@ _REPEATED: list[Stage] = [
     ("Deleting statements", [statements.delete_statements, *_CLEAN_UP, merge.merge_modules]),
     ("Removing conditions and loops", [statements.unwrap_blocks, statements.delete_not_run, *_CLEAN_UP]),
     ("Putting in values", [settings.put_in_values, launch.drop_arguments, data.generate_inputs, *_CLEAN_UP]),
-    ("Simplifying expressions", [expressions.simplify_expressions, *_CLEAN_UP, sizes.shrink_sizes, *_LAUNCH]),
+    ("Simplifying expressions", [expressions.simplify_expressions, *_CLEAN_UP, sizes.shrink_sizes]),
+    ("Finding the files that it still needs", [launch.drop_links, *_LAUNCH]),
     ("Inlining", [inlining.inline, expressions.drop_unused_targets]),
 ]
 

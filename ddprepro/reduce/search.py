@@ -9,9 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from ddprepro.reduce.privacy import Scrubber
 from ddprepro.reduce.program import Program
+from ddprepro.reduce.project import Project
 from ddprepro.reduce.static_checks import is_worth_a_trial
-from ddprepro.reduce.symptom import Target
 from ddprepro.reduce.syntax import INVALID_EDIT
 from ddprepro.reduce.trials import Trial, TrialRunner
 
@@ -39,9 +40,10 @@ class Choices(Generic[T]):
 class Search(contextlib.AbstractContextManager["Search"]):
     """The state of a reduction. Its methods raise OutOfTime at the deadline, and `best` is valid at any time."""
 
-    def __init__(self, runner: TrialRunner, target: Target, start: Program, deadline: float, workers: int) -> None:
-        self.runner, self.target, self.deadline, self.workers = runner, target, deadline, workers
-        self.history = [start]  # each version that was the best, the latest last
+    def __init__(self, runner: TrialRunner, project: Project, scrubber: Scrubber, workers: int) -> None:
+        self.runner, self.target, self.scrubber, self.workers = runner, project.target, scrubber, workers
+        self.deadline = math.inf
+        self.history = [project.program]  # each version that was the best, the latest last
         self.on_trial: Callable[[], None] = lambda: None
         self.failure_rate = 1.0  # the share of runs in which the user's own program fails
         self.confirmations = 1  # how many trials of a candidate must all fail

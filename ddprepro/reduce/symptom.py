@@ -23,7 +23,7 @@ RAISED_AT, REPORTED_AT = "raised", "reported"  # the labels of places; a hang's 
 _GENERAL_RULE = "job_failed"
 _SECONDS_BLOCKED = 5.0
 _CATALOG = BuiltInCatalog()
-_TRACEBACK_LINE = re.compile(r'File "([^"]+)", line (\d+)')
+_TRACEBACK_LINE = re.compile(r'File "([^"]+\.py)", line (\d+)')
 _LAUNCHER_OUTPUT = re.compile(r"(?m)^Traceback|^.*torch/distributed/elastic")
 # These parts of a message change from run to run, or when the script moves.
 _VOLATILE = (
@@ -58,9 +58,9 @@ def _places_of(finding: Finding | None) -> list[tuple[str, Location]]:
     return [(REPORTED_AT, (location[1], int(location[2])))] if location else []
 
 
-def last_message(message: str) -> str:
+def _last_message(message: str) -> str:
     """Return the message of an exception, without the traceback that a DataLoader or a launcher has put in it."""
-    return re.sub(r"(?s)^.*Traceback \(most recent call last\):\n(?: [^\n]*\n)*", "", message).strip()
+    return re.sub(r"(?s)^.*Traceback \(most recent call last\):\n(?: [^\n]*\n)*(?:[\w.]+: )?", "", message).strip()
 
 
 def _symptom_of_failure(failure: Failure, finding: Finding | None, stderr: str) -> Symptom:
@@ -77,7 +77,7 @@ def _symptom_of_failure(failure: Failure, finding: Finding | None, stderr: str) 
     places = [(RAISED_AT, location) for location in locations + inner[-1:]] + symptom.places
     innermost = raised.frames[-1] if raised.frames and raised.frames[-1] is not frame else None
     raised_in = f"{innermost.file.rpartition('/')[2]}:{innermost.function}" if innermost else ""
-    message = last_message(raised.message)
+    message = _last_message(raised.message)
     return replace(symptom, kind="error", name=raised.type, message=message, raised_in=raised_in, places=places)
 
 

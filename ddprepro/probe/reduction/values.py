@@ -22,6 +22,7 @@ _MAX_EVALUATIONS = 200
 _MAX_ITEMS = 12
 _MAX_LITERAL_CHARACTERS = 80
 _MAX_SAMPLES = 4096
+_MAX_ELEMENTS = 10**7
 _evaluations: Counter[int] = Counter()
 _logged: set[tuple[int, str, str]] = set()
 _non_literals: set[int] = set()
@@ -57,7 +58,7 @@ def _random_tensor(tensor: Any) -> str:
     options = "" if tensor.dtype in (torch.float32, torch.int64) else f", dtype={tensor.dtype}"
     options += "" if tensor.device.type == "cpu" else f', device="{tensor.device.type}"'
     if not tensor.is_floating_point():
-        return f"torch.randint({max(int(tensor.long().max()) + 1, 2)}, {shape}{options})"
+        return f"torch.randint({max(int(tensor.to(torch.int64).max()) + 1, 2)}, {shape}{options})"
     function = "rand" if tensor.min() >= 0 and tensor.max() <= 1 else "randn"
     return f"torch.{function}({shape.strip('(,)') or '()'}{options})"
 
@@ -68,7 +69,10 @@ def _generated(item: Any, in_dataset: bool = False) -> str:
         return _random_tensor(item)
     if in_dataset and type(item) in (int, float):
         return f"{type(item)(0)}"
-    if isinstance(item, torch.utils.data.Dataset) and not in_dataset:
+    if type(item).__name__ in ("ndarray", "memmap") and item.size <= _MAX_ELEMENTS:
+        return f"{_random_tensor(torch.from_numpy(item.copy()))}.numpy()"
+    is_long_list = type(item) is list and len(item) > _MAX_ITEMS and type(item[0]) not in (int, float)
+    if (isinstance(item, torch.utils.data.Dataset) or is_long_list) and not in_dataset:
         return f"[{_generated(item[0], in_dataset=True)} for _ in range({min(len(item), _MAX_SAMPLES)})]"
     if not item:
         raise _NoSource

@@ -37,14 +37,18 @@ def _data_edits(path: str, tree: Tree, seen: Observation, with_activations: bool
     for loop in tree.find(cst.For):
         if (batch := seen.generated(loop)) and not _MADE_BY_TORCH.match(code_of(loop.iter)):
             yield from (Edit.of(path, loop, _loop_over_batches(batch, count)) for count in _BATCH_COUNTS)
-    for call in tree.find(cst.Call):
-        code, parent = seen.generated(call, with_activations), tree.parent(call)
-        if not code or _MADE_BY_TORCH.match(code_of(call)):
+    for node in tree.find(cst.Call | cst.Subscript):
+        code, parent = seen.generated(node, with_activations), tree.parent(node)
+        if (
+            not code
+            or (isinstance(node, cst.Subscript) and " for _ in " not in code)
+            or _MADE_BY_TORCH.match(code_of(node))
+        ):
             continue
         if isinstance(parent, cst.Assign | cst.Return):
-            yield Edit.of(path, call, replace_with(_without_parentheses(code)))
+            yield Edit.of(path, node, replace_with(_without_parentheses(code)))
         elif isinstance(parent, cst.Arg) and (with_activations or " for _ in " in code):
-            yield Edit.of(path, call, replace_with(code))
+            yield Edit.of(path, node, replace_with(code))
 
 
 def _with_torch_imported(program: Program) -> Program:
