@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddprepro.errors import UsageError, describe_os_error
+from ddprepro.probe.programs.overlay_root import LOWER_PATH_FILE
 from ddprepro.probe.programs.write_guard import CREATED, REFUSED, read_journal
 from ddprepro.process.start_probe_program import program_command
 from ddprepro.text import one_line
@@ -76,6 +77,16 @@ class Sandbox:
     def refused_file(self) -> str | None:
         """Return the first existing file that the command tried to change, if there is no overlay."""
         return next(iter(self._journal(REFUSED)), None)
+
+    def changed_files(self) -> set[str]:
+        """Return the existing files and folders that the command has changed or deleted, or has tried to."""
+        changed = set(self._journal(REFUSED))
+        for name in self._changes.glob(f"*/{LOWER_PATH_FILE}") if self.has_overlay else ():
+            lower, upper = os.fsdecode(name.read_bytes()), name.with_name("upper")
+            for folder, _, files in os.walk(upper):  # An overlay marks what is deleted with a special file.
+                paths = (os.path.normpath(os.path.join(lower, os.path.relpath(folder, upper), file)) for file in files)
+                changed.update(filter(os.path.lexists, paths))
+        return changed
 
     def _new_paths(self) -> list[str]:
         """Return the paths that the command has created, without those that are inside one of the others."""

@@ -91,6 +91,7 @@ def establish_baseline(search: Search, run: FirstRun) -> Reliability:
     _allow_for_noise(search, trials)
     if run.attempts > 1 or not all(trial.symptom_of(search.target) for trial in trials):
         trials += search.run([program] * _MORE_RUNS_IF_UNSTEADY)
+    search.changed_files = set().union(*(trial.changed_files for trial in trials))
     failures = sum(bool(trial.symptom_of(search.target)) for trial in trials)
     reliability = Reliability(failures + 1, len(trials) + run.attempts)
     search.failure_rate = reliability.failures / reliability.runs

@@ -19,7 +19,7 @@ def without_comments(text: str) -> str:
     """Remove the comments, which describe code that will be gone. Marks and the starts of cells stay."""
     tree = parse(text)
     changes: dict[cst.CSTNode, Change] = {}
-    for header in tree.find(cst.If | cst.While):  # In `if(x):`, the parentheses are part of what may be replaced.
+    for header in tree.find(cst.If):  # In `if(x):`, the parentheses are part of what may be replaced.
         changes[header] = lambda node: node.with_changes(whitespace_before_test=cst.SimpleWhitespace(" "))
     for comment in tree.find(cst.Comment):
         line = tree.parent(comment)

@@ -48,6 +48,8 @@ class Search(contextlib.AbstractContextManager["Search"]):
         self.failure_rate = 1.0  # the share of runs in which the user's own program fails
         self.confirmations = 1  # how many trials of a candidate must all fail
         self.recent_seconds: deque[float] = deque(maxlen=4)  # the durations of the latest trials that had the failure
+        # The result will run without a sandbox, so it may change only the files that the unreduced program changes.
+        self.changed_files: set[str] = set()
         self._results: dict[str, bool] = {}
         self._pool = ThreadPoolExecutor(workers)
 
@@ -90,7 +92,7 @@ class Search(contextlib.AbstractContextManager["Search"]):
         while undecided:
             for trial in self.run(list(undecided.values())):
                 seen = outcomes[trial.program.key]
-                seen.append(bool(trial.symptom_of(self.target)))
+                seen.append(bool(trial.symptom_of(self.target)) and trial.changed_files <= self.changed_files)
                 if seen.count(True) == self.confirmations or seen.count(False) == attempts:
                     self._results[trial.program.key] = seen[-1]
                     del undecided[trial.program.key]

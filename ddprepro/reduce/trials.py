@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import tempfile
 import threading
 import time
@@ -41,6 +42,7 @@ class Trial:
     recording: Recording
     symptoms: list[Symptom]
     seconds: float
+    changed_files: set[str]  # the existing files that it would have changed or deleted without its sandbox
     value_log: bytes  # what an instrumented program has logged
 
     @property
@@ -91,12 +93,12 @@ class TrialRunner(contextlib.AbstractContextManager["TrialRunner"]):
             yield sandbox
 
     @contextlib.contextmanager
-    def _start(self, program: Program, scratch: Path) -> Iterator[SupervisedJob]:
+    def _start(self, program: Program, scratch: Path, sandbox: Sandbox | None) -> Iterator[SupervisedJob]:
         case = as_case(program, scratch / "case")
         plan = LaunchPlan.for_script(case, case.scripts[0], self.interpreter, program.ranks)
         plan = replace(plan, inherited_variables=self.variables)
         cells = fill_in_cells(program.cells, SCRIPT, program.args, self._project.python) if program.cells else None
-        with self.sandbox(scratch) as sandbox, PeerNodes().rendezvous() as rendezvous:
+        with PeerNodes().rendezvous() as rendezvous:
             supervisor = self._server.fork_supervisor(self.stop) if self.is_warm else None
             with SupervisedJob(
                 [*(sandbox.wrapper if sandbox else []), *plan.command(rendezvous)],
@@ -128,15 +130,20 @@ class TrialRunner(contextlib.AbstractContextManager["TrialRunner"]):
             (scratch / "evidence").mkdir()
             (scratch / "evidence" / "intact").touch()
             (scratch / "stderr").touch()
-            with self._start(program, scratch) as job:
-                started = time.monotonic()
-                ending, states = monitor_script(job, scratch, [scratch / "stderr"], limits, PeerNodes())
-                seconds = time.monotonic() - started
-                recording = read_recording(scratch, ending, job.returncode, states)
+            with self.sandbox(scratch) as sandbox:
+                with self._start(program, scratch, sandbox) as job:
+                    started = time.monotonic()
+                    ending, states = monitor_script(job, scratch, [scratch / "stderr"], limits, PeerNodes())
+                    seconds = time.monotonic() - started
+                    recording = read_recording(scratch, ending, job.returncode, states)
+                changed = sandbox.changed_files() if sandbox else set()
+            changed |= {
+                path for path in (*program.files, *program.links) if not os.path.lexists(scratch / "case" / path)
+            }
             stderr, value_log = "", b""
             with contextlib.suppress(OSError):  # The trial may have deleted its own files.
                 stderr = read_tail(scratch / "stderr")
                 value_log = (scratch / "evidence" / values.LOG).read_bytes()
         self.seconds.append(seconds)
         recording = Recording([replace(recording.nodes[0], stderr=stderr)], recording.events)
-        return Trial(program, recording, read_symptoms(recording, self._ignored_rules), seconds, value_log)
+        return Trial(program, recording, read_symptoms(recording, self._ignored_rules), seconds, changed, value_log)

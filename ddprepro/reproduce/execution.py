@@ -172,7 +172,7 @@ def monitor_script(
                 ending = "steps"
             elif time.monotonic() > deadline:
                 ending = "timeout"
-            elif sum(path.stat().st_size for path in logs) > _MAX_OUTPUT_BYTES:
+            elif sum(path.stat().st_size for path in logs if path.exists()) > _MAX_OUTPUT_BYTES:
                 ending = "flood"
         if limits.stop.is_set():
             raise Interrupted

@@ -16,6 +16,7 @@ from .system_calls import call, enter_mount_namespace
 
 _READ_ONLY, _REMOUNT, _BIND, _RECURSIVE, _PRIVATE = 0x1, 0x20, 0x1000, 0x4000, 0x40000
 _LOCKED_FLAGS = os.ST_NOSUID | os.ST_NODEV | os.ST_NOEXEC  # statvfs and mount use the same bits for these
+LOWER_PATH_FILE = "lower"  # It is beside each upper layer, and has the path of the folder that the layer covers.
 _DETACH = 2
 _KERNEL_FOLDERS = ("/proc", "/sys", "/dev")
 _SHARED_MEMORY = "/dev/shm"
@@ -59,6 +60,7 @@ class _RootBuilder:
         layer = f"{parent}/{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}"
         for name in ("upper", "work"):
             os.makedirs(f"{layer}/{name}", exist_ok=True)
+        Path(layer, LOWER_PATH_FILE).write_bytes(os.fsencode(path))
         status = os.stat(path)
         os.chmod(f"{layer}/upper", status.st_mode | 0o700)
         with contextlib.suppress(OSError):  # Only root can give a folder to another user.
