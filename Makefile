@@ -64,6 +64,7 @@ benchmark: $(READY)
 	$(BIN)/python -m tools.benchmark_diagnose
 	$(BIN)/python -m tools.benchmark_check
 	$(BIN)/python -m tools.benchmark_compare
+	$(BIN)/python -m tools.benchmark_reduce
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv $(VENV)

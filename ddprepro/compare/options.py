@@ -53,12 +53,12 @@ class CompareOptions:
         if steps is not None and steps < 1:
             raise UsageError(f"--steps must be at least 1, or 'all', not {steps}")
         first = RecordOptions(command, variables, cwd, None, timeout, _STALL_SECONDS, "end", None, "hidden", False)
-        require_runnable(first, "compare")
+        require_runnable(first.command, variables, cwd, "compare")
         mode: Mode = "against" if against is not None else "resumed" if resumed is not None else "one_rank"
         other = against if against is not None else resumed
         second_command, words = (command, command) if other is None else _parse_second(f"--{mode}", other)
         second = replace(first, command=second_command)
-        require_runnable(second, "compare")
+        require_runnable(second.command, variables, cwd, "compare")
         return cls(mode, first, second, words, steps)
 
     @property

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ddprepro.check.record.launch import launch, require_runnable
+from ddprepro.check.record.launch import launch
 from ddprepro.check.record.options import RecordOptions
 from ddprepro.errors import UsageError
 from ddprepro.evidence.events import validate_as
@@ -54,7 +54,6 @@ def _run_once(options: ReduceOptions, sandboxes: Sandboxes | None, log: Path, ti
             source_log=log,
             wrapper=sandbox.wrapper if sandbox else (),
         )
-        require_runnable(request, "reduce --out DIR")
         recording = launch(request, lambda _: None, lambda _: []).recording
         if sandbox and (refused := sandbox.refused_file()):
             raise UsageError(

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from ddprepro.check.record.launch import require_runnable
 from ddprepro.check.rules import find_rule
 from ddprepro.errors import UsageError, check_seconds
 
@@ -23,10 +24,13 @@ class ReduceOptions:
 
     def __post_init__(self) -> None:
         check_seconds("--budget", self.budget)
+        if self.steps is not None and self.steps < 1:
+            raise UsageError(f"--steps must be at least 1, not {self.steps}")
         if not self.command:
             raise UsageError("give a command, as in: ddprepro reduce --out my_case -- python train.py")
         if self.cwd and not self.cwd.is_dir():
             raise UsageError(f"the working directory {self.cwd} is not a folder")
+        require_runnable(self.command, self.variables, self.cwd, "reduce --out DIR")
         self.ignore[:] = [find_rule(name).id for name in self.ignore]
         out = self.out.resolve()
         if out.exists() and (not out.is_dir() or any(out.iterdir())):

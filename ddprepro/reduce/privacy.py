@@ -13,7 +13,7 @@ from ddprepro.reduce.program import Program
 from ddprepro.reduce.syntax import Change, Tree, code_of, parse
 
 _HOME_FOLDER = "home"  # A path under the user's home becomes a path under this folder of the case.
-_ANY_HOME = r"/(?:home|Users)/[^/\s'\"]+"
+_ANY_HOME = r"(?:/home/|/Users/|[A-Z]:[\\/]+Users[\\/]+)[^\\/\s'\"]+"
 _MIN_SECRET_CHARACTERS = 4
 
 

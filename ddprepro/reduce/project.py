@@ -167,6 +167,8 @@ def _require_parsable(files: dict[str, str], names: dict[str, str]) -> None:
 
 def read_project(run: FirstRun, options: ReduceOptions) -> Project:
     """Read the files that the command ran, and mark the places of its failure in them."""
+    if run.symptom.name in ("SyntaxError", "IndentationError", "TabError"):
+        raise UsageError(f"your source does not compile, so there is nothing to reduce: {run.symptom.message}")
     script, start = _find_start(run.sources)
     cwd, base = Path(start.cwd), (options.cwd or Path.cwd()).resolve()
     cells = [entry.cell for entry in run.sources if entry.cell and entry.pid == script.pid]

@@ -1,4 +1,7 @@
-"""Runs a command as a container does that allows no namespaces: a seccomp filter makes `unshare` fail."""
+"""Runs a command as a container does that allows no namespaces: a seccomp filter makes `unshare` fail.
+
+With --no-seccomp as its first argument, the command cannot add a seccomp filter of its own either.
+"""
 
 import ctypes
 import errno
@@ -7,8 +10,13 @@ import platform
 import struct
 import sys
 
-UNSHARE = {"x86_64": 272, "aarch64": 97}[platform.machine()]
-program = [(0x20, 0, 0, 0), (0x15, 0, 1, UNSHARE), (0x06, 0, 0, 0x50000 | errno.EPERM), (0x06, 0, 0, 0x7FFF0000)]
+UNSHARE, SECCOMP = {"x86_64": (272, 317), "aarch64": (97, 277)}[platform.machine()]
+refused = [UNSHARE]
+if sys.argv[1] == "--no-seccomp":
+    refused.append(SECCOMP)
+    del sys.argv[1]
+refusals = [step for number in refused for step in ((0x15, 0, 1, number), (0x06, 0, 0, 0x50000 | errno.EPERM))]
+program = [(0x20, 0, 0, 0), *refusals, (0x06, 0, 0, 0x7FFF0000)]
 code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
 libc = ctypes.CDLL(None)
 assert libc.prctl(38, 1, 0, 0, 0) == 0

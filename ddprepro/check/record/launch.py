@@ -37,10 +37,12 @@ class LaunchResult:
     recording_problem: str | None  # why the --record folder could not be written to the end
 
 
-def require_runnable(options: RecordOptions, subcommand: str = "check") -> None:
-    name = options.command[0]
-    path = os.path.join(options.cwd, name) if options.cwd and "/" in name else name
-    if not shutil.which(path, path=options.variables.get("PATH")):
+def require_runnable(
+    command: list[str], variables: dict[str, str], cwd: Path | None, subcommand: str = "check"
+) -> None:
+    name = command[0]
+    path = os.path.join(cwd, name) if cwd and "/" in name else name
+    if not shutil.which(path, path=variables.get("PATH")):
         hint = f"; to run a script, write: ddprepro {subcommand} -- python FILE" if name.endswith(".py") else ""
         raise UsageError(f"the command '{name}' was not found or is not executable{hint}")
 
@@ -70,7 +72,7 @@ def launch(
     options: RecordOptions, notify: Callable[[str], None], likely_cause: Callable[[Recording], list[str]]
 ) -> LaunchResult:
     """Run the command and record it. `notify` prints a notice, and `likely_cause` explains a hang in that notice."""
-    require_runnable(options)
+    require_runnable(options.command, options.variables, options.cwd)
     # Unlike Path.cwd(), this link can still be read after the working directory was removed.
     base = options.cwd.resolve() if options.cwd else Path("/proc/self/cwd").readlink()
     masker = Masker(options.command, options.variables)
