@@ -136,6 +136,25 @@ model.generate(first_call_is_over)
     assert "generate(first_call_is_over)  # AttributeError is raised here" in result.source
 
 
+def test_an_unused_parameter_is_not_replaced_by_one_that_a_deletion_leaves_unused(reduce):
+    source = f"""{JOIN}
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = torch.nn.Linear(2, 2)
+        self.forgotten = torch.nn.Linear(2, 2)
+        self.last = torch.nn.Linear(2, 2)
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(x)
+model = torch.nn.parallel.DistributedDataParallel(Net())
+for step in range(2):
+    model(torch.ones(2)).sum().backward()
+"""
+    result = reduce({"train.py": source}, *TORCHRUN, "train.py")
+    assert "self.forgotten" in result.source and result.source.count("Linear(") == 2
+
+
 def test_the_case_holds_no_secret_home_path_or_host_name_and_names_what_it_needs(reduce, tmp_path):
     home, host = tmp_path / "someone", socket.gethostname()
     write(home, {"corpus/words.bin": "a word " * 30})
@@ -144,8 +163,8 @@ import json, os, packaging.version
 password = "open-sesame-77"
 key = json.load(open("account.json"))["api_key"]
 assert packaging.version.Version("1") and os.environ["MY_TOKEN"] and os.environ["MODE"]
-size = len(open("{home}/corpus/words.bin").read() + "")
-raise ValueError(("```", password, key, "{TOKEN}", os.environ["MY_TOKEN"], "{host}", os.path.getsize("{home}/corpus/words.bin")))
+corpus = "{home}/corpus/words.bin"
+raise ValueError(("```", password, key, "{TOKEN}", os.environ["MY_TOKEN"], "{host}", os.path.getsize(corpus)))
 """
     files = {"train.py": source, "account.json": '{"api_key": "not-for-a-forum"}', "notes.json": "{}"}
     result = reduce(files, *PYTHON, env={"HOME": str(home), "MY_TOKEN": "from-the-shell", "MODE": "1"})
@@ -199,12 +218,7 @@ def test_an_interrupt_leaves_the_best_result_so_far(ddprepro, tmp_path):
 
 def test_the_api_prints_nothing_and_keeps_a_variable_that_the_failure_needs(tmp_path, capfd):
     write(tmp_path, {"run.sh": f"MODE=fast OTHER=1 {sys.executable} train.py"})
-    write(
-        tmp_path,
-        {
-            "train.py": "import os, sys\nif 'MODE' in os.environ:\n    os._exit(len(str(os.getpid()) * 0 + os.popen('echo $MODE').read()))\n"
-        },
-    )
+    write(tmp_path, {"train.py": "import os\nos._exit(len(os.popen('echo $MODE').read()))\n"})
     report = api.reduce(["sh", "run.sh"], out=tmp_path / "case", cwd=tmp_path)
     record = tomli.loads((tmp_path / "case" / "case.toml").read_text())
     assert isinstance(report, api.ReduceReport) and report.confirmed

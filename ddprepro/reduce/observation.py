@@ -51,7 +51,7 @@ class Observation:
 
 def _is_wrapped(tree: Tree, node: cst.CSTNode) -> bool:
     parent = tree.parent(node)
-    is_callee = isinstance(parent, cst.Call) and parent.func is node
+    is_callee = isinstance(parent, cst.Call) and parent.func is node and isinstance(node, cst.Name | cst.Attribute)
     return tree.is_read(node) and not is_callee and not tree.is_inside(node, _NEVER_WRAPPED_IN)
 
 

@@ -20,6 +20,7 @@ from ddprepro.text import one_line
 
 Location = tuple[str, int]  # a file and a line
 RAISED_AT, REPORTED_AT = "raised", "reported"  # the labels of places; a hang's places have the names of its calls
+_STANDARD_ATTRIBUTES = {"weight", "bias", "module", "args"}
 _GENERAL_RULE = "job_failed"
 _SECONDS_BLOCKED = 5.0
 _CATALOG = BuiltInCatalog()
@@ -48,6 +49,7 @@ class Symptom:
     message: str | None = ""  # None in a target that accepts any message
     raised_in: str = ""  # the library function that raised the exception
     places: list[tuple[str, Location]] = field(default_factory=list)
+    objects: frozenset[str] = frozenset()  # the attributes in the paths that its finding gives, as in "encoder.fc.bias"
     other_rules: frozenset[str] = frozenset()  # the rules of the run's other silent findings
     failure: Failure | None = None
     waits: list[RankState] = field(default_factory=list)
@@ -56,6 +58,13 @@ class Symptom:
 def _places_of(finding: Finding | None) -> list[tuple[str, Location]]:
     location = re.fullmatch(r"(.*?)(?::|, line )(\d+)", finding.location or "") if finding else None
     return [(REPORTED_AT, (location[1], int(location[2])))] if location else []
+
+
+def _objects_of(finding: Finding) -> frozenset[str]:
+    """Lines of the evidence that quote source code are left out, because any rewriting changes them."""
+    lines = [finding.message, *(re.sub(r"\.py:\d+: .*", "", line) for line in finding.evidence)]
+    paths = re.findall(r"[A-Za-z_][\w\[\]]*(?:\.[\w\[\]]+)+(?![\w\[\](])", re.sub(r"\S+\.py\b", "", "\n".join(lines)))
+    return frozenset(re.findall(r"[A-Za-z_]\w*", " ".join(paths)))
 
 
 def _last_message(message: str) -> str:
@@ -67,7 +76,7 @@ def _symptom_of_failure(failure: Failure, finding: Finding | None, stderr: str) 
     rule = finding.rule if finding else _GENERAL_RULE
     symptom = Symptom("exit", failure.describe(), rule, role=failure.process.role, failure=failure)
     if finding and rule != _GENERAL_RULE:
-        symptom = replace(symptom, case=finding.case, places=_places_of(finding))
+        symptom = replace(symptom, case=finding.case, places=_places_of(finding), objects=_objects_of(finding))
     if not (raised := failure.raised):
         lines = _LAUNCHER_OUTPUT.split(stderr)[0].strip().splitlines()
         return replace(symptom, name=describe_returncode(failure.process.returncode or 0), message="".join(lines[-1:]))
@@ -83,7 +92,9 @@ def _symptom_of_failure(failure: Failure, finding: Finding | None, stderr: str) 
 
 def _symptom_of_finding(finding: Finding, others: Collection[Finding] = ()) -> Symptom:
     summary = f"{finding.rule}{f' at {finding.location}' if finding.location else ''}: {one_line(finding.message)}"
-    symptom = Symptom("finding", summary, finding.rule, finding.case, message=finding.message)
+    symptom = Symptom(
+        "finding", summary, finding.rule, finding.case, message=finding.message, objects=_objects_of(finding)
+    )
     return replace(symptom, places=_places_of(finding), other_rules=frozenset(other.rule for other in others))
 
 
@@ -163,13 +174,17 @@ class Target:
         return [word.removesuffix("s") for word in re.findall(r"\w+", text)] if self.numbers_vary else text.split()
 
     def is_shown_by(self, other: Symptom, mark_at: Callable[[str, int], int | None]) -> bool:
-        """Return True if another run's symptom has the same rule or type, the same places and the same message."""
+        """Return True if another run's symptom has the same rule or type, the same places and the same message.
+
+        Its finding may name no new object. Deleting the call of a layer leaves that layer unused, which is a new bug.
+        """
         own = self.symptom
         fields = ("kind", "rule", "case", "name", "role", "raised_in")
         return (
             all(getattr(own, name) == getattr(other, name) for name in fields)
             and self.marks == _marks_of(other, mark_at)
             and (own.message is None or self._words(own.message) == self._words(other.message or ""))
+            and other.objects <= own.objects | _STANDARD_ATTRIBUTES
             and other.other_rules <= own.other_rules
         )
 

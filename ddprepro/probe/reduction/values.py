@@ -10,6 +10,7 @@ import json
 import math
 import sys
 from collections import Counter
+from types import FunctionType
 from typing import Any
 
 from ..event_log import append_json, scratch_file
@@ -19,8 +20,8 @@ RAN, LITERAL, OTHER = "ran", "literal", "other"
 # An activation is a tensor that requires a gradient. TENSOR is one that cannot be generated.
 DATA, ACTIVATION, TENSOR = "data", "activation", "tensor"
 _MAX_EVALUATIONS = 200
-_MAX_ITEMS = 12
-_MAX_LITERAL_CHARACTERS = 80
+_MAX_ITEMS = 24
+_MAX_LITERAL_CHARACTERS = 600
 _MAX_SAMPLES = 4096
 _MAX_ELEMENTS = 10**7
 _evaluations: Counter[int] = Counter()
@@ -80,6 +81,8 @@ def _generated(item: Any, in_dataset: bool = False) -> str:
 
 
 def _describe(item: Any) -> tuple[str, str]:
+    if type(item) in (type, FunctionType) and item.__module__ in ("__main__", "__mp_main__"):
+        return (LITERAL, item.__name__) if item.__name__ == item.__qualname__ else (OTHER, "")  # as from a registry
     with contextlib.suppress(Exception):
         code = _literal(item)
         return (LITERAL, code) if len(code) <= _MAX_LITERAL_CHARACTERS else (OTHER, "")

@@ -16,11 +16,11 @@ _CONVERSIONS = ("to", "cuda", "cpu", "float", "detach", "contiguous")
 
 
 def _has_optional_items(tree: Tree, collection: Any) -> bool:
-    """Return False for a shape, for a tuple that is unpacked, and for the `args` that spawn passes to a function."""
+    """Return False for a shape, for a tuple that is unpacked, and for a tuple in a call, such as spawn's `args`."""
     parent = tree.parent(collection)
     is_shape = all(isinstance(element.value, cst.Integer) for element in collection.elements)
     is_unpacked = isinstance(parent, cst.Assign) and isinstance(parent.targets[0].target, cst.Tuple)
-    is_spawned = isinstance(parent, cst.Arg) and parent.keyword is not None and parent.keyword.value == "args"
+    is_spawned = isinstance(parent, cst.Arg) and isinstance(collection, cst.Tuple)
     is_fixed = not isinstance(collection, cst.Dict) and (is_shape or is_unpacked or is_spawned)
     return len(collection.elements) > 1 and tree.is_read(collection) and not is_fixed
 

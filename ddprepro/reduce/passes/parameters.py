@@ -23,14 +23,14 @@ def _arguments_passed(call: cst.Call, function: str, position: int, name: str) -
     """Return the nodes that pass a parameter in a call, or None if the call does not call or spawn the function."""
     if called_name(call) == function:
         return list(filter(None, [argument_for(call, position, name)]))
-    keywords = {argument.keyword.value: argument for argument in call.args if argument.keyword}
-    target = keywords.get("target") or next(iter(call.args), None)
-    if not target or code_of(target.value).rpartition(".")[2] != function or "args" not in keywords:
+    is_spawn = called_name(call) in ("spawn", "start_processes")  # These pass the rank as the first argument.
+    target = argument_for(call, 0, "fn") if is_spawn else argument_for(call, 1, "target")
+    passed = argument_for(call, 1 if is_spawn else 3, "args")
+    if not (target and passed and isinstance(passed.value, cst.Tuple)) or position < is_spawn:
         return None
-    values, position = keywords["args"].value, position - ("target" not in keywords)  # spawn passes the rank first
-    if not isinstance(values, cst.Tuple) or position < 0:
+    if code_of(target.value).rpartition(".")[2] != function:
         return None
-    return [keywords["args"]] if len(values.elements) == 1 else list(values.elements[position : position + 1])
+    return [passed] if len(passed.value.elements) == 1 else list(passed.value.elements[position - is_spawn :][:1])
 
 
 def _unused(tree: Tree, attributes: set[str]) -> Iterator[tuple[cst.CSTNode, str, int, str]]:

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 import libcst as cst
 
@@ -10,9 +11,10 @@ from ddprepro.reduce.imports import imported_names
 from ddprepro.reduce.observation import Observation, observe
 from ddprepro.reduce.passes.offer import offer_in_each_file
 from ddprepro.reduce.search import Search
-from ddprepro.reduce.syntax import Edit, Tree, code_of, substitute
+from ddprepro.reduce.syntax import Change, Edit, Tree, code_of, substitute
 
 _SETTINGS_OF_LIBRARIES = re.compile(r"os\.(environ|getenv|path\.join)\b|sys\.argv\b")
+_MAX_LITERAL_CHARACTERS = 80
 _SET_BY_LAUNCHER = re.compile(r"(?i)world|rank|master")
 
 
@@ -29,10 +31,23 @@ def _is_setting(node: cst.CSTNode, constant: str, tree: Tree, seen: Observation,
     if code_of(chain[-1]) in libraries and not (_SETTINGS_OF_LIBRARIES.match(code) or constant.startswith("{")):
         return False
     is_assigned = isinstance(tree.parent(node), cst.Assign | cst.AnnAssign)
-    if isinstance(node, cst.Call) and (constant == "None" or not (is_assigned or len(chain) > 2)):
+    if isinstance(node, cst.Call) and (
+        constant == "None" or not (is_assigned or len(chain) > 2 or code.startswith("getattr("))
+    ):
         return False
     is_from_launcher = _SET_BY_LAUNCHER.search(code) and (seen.program.launcher == "torchrun" or "environ" in code)
     return not is_from_launcher and not any(map(seen.is_tensor, chain))
+
+
+def _as_keywords(settings: Any) -> Change:
+    """Return the change that turns `**settings` into one keyword argument for each item."""
+
+    def change(argument: cst.Arg) -> Any:
+        keywords = ", ".join(f"{code_of(item.key)[1:-1]}={code_of(item.value)}" for item in settings.elements)
+        *first, last = cst.ensure_type(cst.parse_expression(f"f({keywords})"), cst.Call).args or [None]
+        return cst.FlattenSentinel([*first, last.with_changes(comma=argument.comma)] if last else [])
+
+    return change
 
 
 def _lookups(path: str, tree: Tree, seen: Observation) -> Iterator[Edit]:
@@ -43,8 +58,13 @@ def _lookups(path: str, tree: Tree, seen: Observation) -> Iterator[Edit]:
     for node in tree.find(cst.Attribute | cst.Subscript | cst.Call | cst.FormattedString):
         constant = seen.constant(node)
         if constant and found.isdisjoint(tree.ancestors(node)) and _is_setting(node, constant, tree, seen, libraries):
-            found.add(node)
-            yield Edit.of(path, node, substitute(tree, node, cst.parse_expression(constant)))
+            value, parent = cst.parse_expression(constant), tree.parent(node)
+            if isinstance(parent, cst.Arg) and parent.star == "**" and isinstance(value, cst.Dict):
+                found.add(node)
+                yield Edit.of(path, parent, _as_keywords(value))
+            elif len(constant) <= _MAX_LITERAL_CHARACTERS:
+                found.add(node)
+                yield Edit.of(path, node, substitute(tree, node, value))
 
 
 def _overridden_defaults(path: str, tree: Tree, seen: Observation) -> Iterator[Edit]:
@@ -58,7 +78,13 @@ def _overridden_defaults(path: str, tree: Tree, seen: Observation) -> Iterator[E
             constants = reads.pop(target.value, set())
             constant = constants.pop() if len(constants) == 1 else None
             is_new = constant != code_of(assignment.value).replace("'", '"')
-            if constant and is_new and not _SET_BY_LAUNCHER.search(code_of(assignment)):
+            if (
+                constant
+                and len(constant) <= _MAX_LITERAL_CHARACTERS
+                and is_new
+                and constant != target.value
+                and not _SET_BY_LAUNCHER.search(code_of(assignment))
+            ):
                 yield Edit.of(
                     path, assignment.value, substitute(tree, assignment.value, cst.parse_expression(constant))
                 )

@@ -27,7 +27,9 @@ _OUTPUT_CALLS = {"print", "debug", "info", "warning", "log", "add_scalar", "set_
 
 def _keep_body(statement: Any) -> Any:
     final = statements_in(statement.finalbody.body) if getattr(statement, "finalbody", None) else []
-    return in_place_of(statement, statements_in(statement.body) + final)
+    body = [inner for inner in statements_in(statement.body) if not isinstance(only_statement(inner), cst.Break)]
+    is_loop = isinstance(statement, cst.For | cst.While)
+    return in_place_of(statement, body if is_loop else statements_in(statement.body) + final)
 
 
 def _keep_else(statement: cst.If) -> Any:
