@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from ddprepro.errors import UsageError
 from ddprepro.probe.protocol import CudaUsed
 from ddprepro.reduce.first_run import FirstRun
-from ddprepro.reduce.passes.launch import drop_links
+from ddprepro.reduce.passes.launch import drop_unnamed_links
 from ddprepro.reduce.program import Program
 from ddprepro.reduce.search import Search
 from ddprepro.reduce.trials import Trial
@@ -87,14 +87,14 @@ def establish_baseline(search: Search, run: FirstRun) -> Reliability:
             )
     program = trials[0].program
     search.history[:] = [program]
-    trials += search.run([program] * (_RUNS - len(trials)))
+    trials += search.measure(program, max(_RUNS - len(trials), 1))
     _allow_for_noise(search, trials)
     if run.attempts > 1 or not all(trial.symptom_of(search.target) for trial in trials):
-        trials += search.run([program] * _MORE_RUNS_IF_UNSTEADY)
+        trials += search.measure(program, _MORE_RUNS_IF_UNSTEADY)
     search.changed_files = set().union(*(trial.changed_files for trial in trials))
     failures = sum(bool(trial.symptom_of(search.target)) for trial in trials)
     reliability = Reliability(failures + 1, len(trials) + run.attempts)
     search.failure_rate = reliability.failures / reliability.runs
     search.try_candidate(search.scrubber.with_links_to_home(search.scrubber.program(program)))
-    drop_links(search)
+    drop_unnamed_links(search)
     return reliability

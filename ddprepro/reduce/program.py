@@ -35,6 +35,11 @@ class Program:
         return "\n".join([*self.files.values(), *(self.cells or []), *self.args, *self.env.values()])
 
     @property
+    def named_links(self) -> dict[str, str]:
+        """The links whose file names occur in the program."""
+        return {name: path for name, path in self.links.items() if Path(name).name in self.text}
+
+    @property
     def line_count(self) -> int:
         return sum(len(text.splitlines()) for text in self.files.values())
 

@@ -98,9 +98,7 @@ def _write_case(result: Result, out: Path, notes: list[str], packages: list[str]
 def _finish(options: ReduceOptions, project: Project, run: FirstRun, search: Search, state: _State) -> ReduceReport:
     """Write the case, and return the report."""
     if not (original := state.original):  # No trial has shown yet which of the user's other files are needed.
-        best = search.best
-        named = {name: path for name, path in best.links.items() if os.path.basename(name) in best.text}
-        search.history.append(replace(best, links=named))
+        search.history.append(replace(search.best, links=search.best.named_links))
     result = state.result or Result(search, cold_timeout=0)
     draft, trial_seconds = result.draft, result.search.runner.seconds
     notes, packages = _notes(result, original), result.package_versions()
@@ -173,7 +171,7 @@ def reduce(options: ReduceOptions, notify: Notify) -> ReduceReport:
             TrialRunner(project, sandboxes, options.ignore) as runner,
             Search(runner, project, scrubber, _count_workers(project, sandboxes)) as search,
         ):
-            search.recent_seconds.append(run.seconds)
+            search.usual_seconds = run.seconds
             try:
                 _reduce_and_confirm(search, options, run, state, notify)
             except UsageError:

@@ -5,6 +5,7 @@ import contextlib
 import json
 import math
 import subprocess
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -12,9 +13,9 @@ from ddprepro.process.start_probe_program import start_program
 from ddprepro.reduce.baseline import Reliability
 from ddprepro.reduce.case_folder import CaseDraft
 from ddprepro.reduce.confirmation import ColdRun, run_cold
-from ddprepro.reduce.passes.launch import with_ranks, without_variables
+from ddprepro.reduce.passes.launch import drop_links, with_ranks, without_variables
 from ddprepro.reduce.program import Program
-from ddprepro.reduce.search import Search
+from ddprepro.reduce.search import OutOfTime, Search
 from ddprepro.reduce.symptom import Symptom
 
 _RUNS_OF_THE_RESULT = 4
@@ -45,8 +46,8 @@ class Result:
     def _measure(self, program: Program) -> Program:
         """Run the program a few more times. Return it without the rendezvous variables, if it has no use for them."""
         search = self.search
-        is_quick = max(search.recent_seconds) * _RUNS_OF_THE_RESULT < _MAX_SECONDS_FOR_LAST_TRIALS
-        trials = search.run([program] * (_RUNS_OF_THE_RESULT if is_quick else 1))
+        is_quick = search.usual_seconds * _RUNS_OF_THE_RESULT < _MAX_SECONDS_FOR_LAST_TRIALS
+        trials = search.measure(program, _RUNS_OF_THE_RESULT if is_quick else 1)
         failed = [(trial, symptom) for trial in trials if (symptom := trial.symptom_of(search.target))]
         self.reliability = Reliability(len(failed), len(trials))
         if failed:
@@ -84,6 +85,9 @@ class Result:
     def confirm(self, notify: Callable[[str], None]) -> None:
         """Confirm the best program cold. If a warm start has hidden something, go back to a version that holds."""
         search = self.search
+        search.deadline = time.monotonic() + _MAX_SECONDS_FOR_LAST_TRIALS
+        with contextlib.suppress(OutOfTime):  # After the end of the budget, this may not have been done.
+            drop_links(search)
         search.deadline = math.inf
         program = self._measure(search.best)
         self.draft = self._draft_of(program)

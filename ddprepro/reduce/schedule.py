@@ -39,7 +39,7 @@ _ONCE: list[Stage] = [
     ("Putting in the values of settings", [settings.put_in_values, launch.drop_arguments, *_CLEAN_UP]),
     ("Merging the modules", [merge.merge_modules]),
     ("Shrinking sizes", [sizes.shrink_sizes, sizes.shrink_arguments, launch.drop_step_limit]),
-    ("Generating the data", [data.generate_data, *_CLEAN_UP]),
+    ("Generating the data", [data.generate_data, *_CLEAN_UP, launch.drop_links]),
 ]
 _REPEATED: list[Stage] = [
     ("Deleting statements", [statements.delete_statements, *_CLEAN_UP, merge.merge_modules]),
@@ -53,16 +53,16 @@ _REPEATED: list[Stage] = [
 
 def _run_stage(search: Search, passes: list[Pass]) -> None:
     """Run the passes. If the failure has begun to come and go, as when a seed is deleted, undo them and be stricter."""
-    start = len(search.history)
+    start, timeouts = len(search.history), search.timeouts
     for run_pass in passes:
         with contextlib.suppress(*INVALID_EDIT):
             run_pass(search)
-    if len(search.history) == start:
+    if len(search.history) > start:
+        search.history[-1] = tidied(search.best)
+    elif search.timeouts == timeouts:
         return
-    search.history[-1] = tidied(search.best)
-    if search.failure_rate < 1 or all(
-        trial.symptom_of(search.target) for trial in search.run([search.best] * _RUNS_AFTER_A_STAGE)
-    ):
+    trials = search.measure(search.best, _RUNS_AFTER_A_STAGE)
+    if search.failure_rate < 1 or all(trial.symptom_of(search.target) for trial in trials):
         return
     del search.history[start:]
     search.forget_results()

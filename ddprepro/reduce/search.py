@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import statistics
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -17,10 +18,11 @@ from ddprepro.reduce.syntax import INVALID_EDIT
 from ddprepro.reduce.trials import Trial, TrialRunner
 
 T = TypeVar("T")
-_SLOWDOWN_ALLOWED = 2.5
+_SLOWDOWN_ALLOWED = 2.0
 _SECONDS_ALLOWED_IN_ADDITION = 1.5
 _CHANCE_TO_MISS = 0.1  # of a failure that comes and goes, in all the attempts for one candidate
 _MAX_ATTEMPTS = 8
+_SLOWDOWN_WHILE_MEASURING = 3  # The machine may have become busy.
 
 
 class OutOfTime(Exception):
@@ -47,7 +49,8 @@ class Search(contextlib.AbstractContextManager["Search"]):
         self.on_trial: Callable[[], None] = lambda: None
         self.failure_rate = 1.0  # the share of runs in which the user's own program fails
         self.confirmations = 1  # how many trials of a candidate must all fail
-        self.recent_seconds: deque[float] = deque(maxlen=4)  # the durations of the latest trials that had the failure
+        self.usual_seconds = 0.0  # how long the best program took when it was last measured
+        self.timeouts = 0
         # The result will run without a sandbox, so it may change only the files that the unreduced program changes.
         self.changed_files: set[str] = set()
         self._results: dict[str, bool] = {}
@@ -63,7 +66,7 @@ class Search(contextlib.AbstractContextManager["Search"]):
 
     @property
     def time_limit(self) -> float:
-        return _SLOWDOWN_ALLOWED * max(self.recent_seconds) + _SECONDS_ALLOWED_IN_ADDITION
+        return _SLOWDOWN_ALLOWED * self.usual_seconds + _SECONDS_ALLOWED_IN_ADDITION
 
     def run(self, programs: Sequence[Program], timeout: float | None = None) -> list[Trial]:
         """Run each program once, several at a time."""
@@ -80,7 +83,17 @@ class Search(contextlib.AbstractContextManager["Search"]):
         for start in range(0, len(programs), self.workers):
             trials += self._pool.map(run_one, programs[start : start + self.workers])
             self.on_trial()
-        self.recent_seconds.extend(trial.seconds for trial in trials if trial.symptom_of(self.target))
+        self.timeouts += sum(trial.has_timed_out for trial in trials)
+        return trials
+
+    def measure(self, program: Program, runs: int) -> list[Trial]:
+        """Run a program that has the failure, and set the time limit from it.
+
+        The limit does not follow every accepted trial, because slower and slower versions would then be accepted.
+        """
+        trials = self.run([program] * runs, _SLOWDOWN_WHILE_MEASURING * self.time_limit)
+        seconds = [trial.seconds for trial in trials if trial.symptom_of(self.target)]
+        self.usual_seconds = statistics.median(seconds or [self.usual_seconds])
         return trials
 
     def _still_fail(self, programs: list[Program]) -> list[bool]:

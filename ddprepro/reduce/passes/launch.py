@@ -90,19 +90,24 @@ def drop_step_limit(search: Search) -> None:
         search.try_candidate(replace(search.best, steps=None))
 
 
-def _drop_needless_links(search: Search) -> None:
+def _drop_needless_links(search: Search, names: list[str]) -> None:
     program = search.best
 
     def without(dropped: list[str]) -> Program:
         return replace(program, links={name: path for name, path in program.links.items() if name not in dropped})
 
-    search.choose(Choices(list(program.links), without, together=True))
+    search.choose(Choices(names, without, together=True))
+
+
+def drop_unnamed_links(search: Search) -> None:
+    """Drop the files that the program does not name. Without one that it names, it might use slower defaults."""
+    _drop_needless_links(search, [name for name in search.best.links if name not in search.best.named_links])
 
 
 @until_unchanged
 def drop_links(search: Search) -> None:
     """Find out which of the user's other files the program needs. In a small folder, each file is tried."""
-    _drop_needless_links(search)
+    _drop_needless_links(search, list(search.best.links))
     links: dict[str, str] = {}
     for name, path in search.best.links.items():
         entries = sorted(os.listdir(path)) if os.path.isdir(path) and os.access(path, os.R_OK) else []

@@ -44,8 +44,10 @@ def _as_keywords(settings: Any) -> Change:
 
     def change(argument: cst.Arg) -> Any:
         keywords = ", ".join(f"{code_of(item.key)[1:-1]}={code_of(item.value)}" for item in settings.elements)
-        *first, last = cst.ensure_type(cst.parse_expression(f"f({keywords})"), cst.Call).args or [None]
-        return cst.FlattenSentinel([*first, last.with_changes(comma=argument.comma)] if last else [])
+        arguments = cst.ensure_type(cst.parse_expression(f"f({keywords})"), cst.Call).args
+        return cst.FlattenSentinel(
+            [*arguments[:-1], *(last.with_changes(comma=argument.comma) for last in arguments[-1:])]
+        )
 
     return change
 

@@ -11,7 +11,7 @@ from ddprepro.reduce.program import Program
 from ddprepro.reduce.search import Choices, Search
 from ddprepro.reduce.syntax import Edit, Tree, code_of, replace_with, trees_of
 
-_SMALL_SIZES = (2, 8, 32)
+_SMALL_SIZES = (2, 8, 32, 256)
 _LEAST_GAIN = 4  # A number is replaced only if it is more than this many times as large.
 _NOT_A_SIZE = re.compile(r"(?i)port\b|timeout|timedelta|seed|sleep")
 
