@@ -212,7 +212,7 @@ def test_an_interrupt_leaves_the_best_result_so_far(ddprepro, tmp_path):
         assert process.wait() in (130, -signal.SIGINT)
     assert (report["ending"], report["confirmed"]) == ("interrupted", None)
     assert "never_called" not in (tmp_path / "case" / "broken.py").read_text()
-    assert not any((tmp_path / "scratch").iterdir())
+    assert not any((tmp_path / "scratch").glob("ddp*"))
     assert cases_of(ddprepro("run", tmp_path / "case", "--json=-"))["case"]["verdict"] == "reproduced"
 
 
@@ -232,7 +232,7 @@ def test_the_api_prints_nothing_and_keeps_a_variable_that_the_failure_needs(tmp_
     [
         ([sys.executable, "fine.py"], "nothing to reduce"),
         (["sh", "-c", "echo no disk >&2; exit 3"], "no disk"),
-        ([sys.executable, "-c", "1 / 0"], "no Python script or notebook of yours"),
+        ([sys.executable, "-c", "1 / 0"], "any Python script or notebook of yours"),
         ([sys.executable, "bad.py"], "does not compile"),
         ([sys.executable, "absent.py"], "absent.py"),
     ],

@@ -11,6 +11,7 @@ from pathlib import Path
 import libcst as cst
 
 from ddprepro.errors import UsageError
+from ddprepro.masking import Masker
 from ddprepro.probe.reduction.source_log import SourceRun, Start
 from ddprepro.process.environment_variables import PROBE_FOLDER
 from ddprepro.reduce import marks
@@ -42,18 +43,20 @@ class Project:
     python: str
     cwd: Path
     inherited_variables: dict[str, str]  # those of the job's variables that a case does not set
+    masker: Masker  # It masks what the first run has masked, so that messages can be compared.
     original_files: list[str]
     line_count: int
     file_count: int
 
 
-def _find_start(sources: list[SourceRun]) -> tuple[SourceRun, Start]:
+def _find_start(run: FirstRun) -> tuple[SourceRun, Start]:
     """Return the last script that the command started, or else the last cell of its notebook."""
-    scripts = [entry for entry in sources if entry.path and entry.start]
-    for entry in reversed(scripts or sources):
+    scripts = [entry for entry in run.sources if entry.path and entry.start]
+    for entry in reversed(scripts or run.sources):
         if entry.start:
             return entry, entry.start
-    raise UsageError("the command runs no Python script or notebook of yours, so there is no source to reduce")
+    last_line = one_line(run.recording.deciding_node.stderr.strip().rpartition("\n")[2])
+    raise UsageError(f"the command failed before it ran any Python script or notebook of yours: {last_line}")
 
 
 def _read_source(path: str) -> str:
@@ -169,7 +172,7 @@ def read_project(run: FirstRun, options: ReduceOptions) -> Project:
     """Read the files that the command ran, and mark the places of its failure in them."""
     if run.symptom.name in ("SyntaxError", "IndentationError", "TabError"):
         raise UsageError(f"your source does not compile, so there is nothing to reduce: {run.symptom.message}")
-    script, start = _find_start(run.sources)
+    script, start = _find_start(run)
     cwd, base = Path(start.cwd), (options.cwd or Path.cwd()).resolve()
     cells = [entry.cell for entry in run.sources if entry.cell and entry.pid == script.pid]
     modules = [entry for entry in run.sources if entry.path and entry.path.endswith(".py") and not entry.start]
@@ -208,6 +211,7 @@ def read_project(run: FirstRun, options: ReduceOptions) -> Project:
         start.python,
         cwd,
         inherited,
+        Masker(options.command, options.variables),
         sorted(map(str, originals)),
         program.line_count,
         len(files),

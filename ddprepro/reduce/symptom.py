@@ -20,7 +20,8 @@ from ddprepro.text import one_line
 
 Location = tuple[str, int]  # a file and a line
 RAISED_AT, REPORTED_AT = "raised", "reported"  # the labels of places; a hang's places have the names of its calls
-_STANDARD_ATTRIBUTES = {"weight", "bias", "module", "args"}
+_STANDARD_NAMES = {"weight", "bias", "module", "args"}
+_PICKLING_RULE = "unpicklable_object"  # Its case identifies the object, whose path changes with the code.
 _GENERAL_RULE = "job_failed"
 _SECONDS_BLOCKED = 5.0
 _CATALOG = BuiltInCatalog()
@@ -49,7 +50,7 @@ class Symptom:
     message: str | None = ""  # None in a target that accepts any message
     raised_in: str = ""  # the library function that raised the exception
     places: list[tuple[str, Location]] = field(default_factory=list)
-    objects: frozenset[str] = frozenset()  # the attributes in the paths that its finding gives, as in "encoder.fc.bias"
+    objects: frozenset[str] = frozenset()  # what its finding names, such as fc for the parameter encoder.fc.bias
     other_rules: frozenset[str] = frozenset()  # the rules of the run's other silent findings
     failure: Failure | None = None
     waits: list[RankState] = field(default_factory=list)
@@ -64,7 +65,8 @@ def _objects_of(finding: Finding) -> frozenset[str]:
     """Lines of the evidence that quote source code are left out, because any rewriting changes them."""
     lines = [finding.message, *(re.sub(r"\.py:\d+: .*", "", line) for line in finding.evidence)]
     paths = re.findall(r"[A-Za-z_][\w\[\]]*(?:\.[\w\[\]]+)+(?![\w\[\](])", re.sub(r"\S+\.py\b", "", "\n".join(lines)))
-    return frozenset(re.findall(r"[A-Za-z_]\w*", " ".join(paths)))
+    names = ([name for name in re.findall(r"[A-Za-z_]\w*", path) if name not in _STANDARD_NAMES] for path in paths)
+    return frozenset(parts[-1] for parts in names if parts)
 
 
 def _last_message(message: str) -> str:
@@ -176,7 +178,8 @@ class Target:
     def is_shown_by(self, other: Symptom, mark_at: Callable[[str, int], int | None]) -> bool:
         """Return True if another run's symptom has the same rule or type, the same places and the same message.
 
-        Its finding may name no new object. Deleting the call of a layer leaves that layer unused, which is a new bug.
+        Its finding must still name one of the same layers. Deleting the call of a layer leaves that layer unused too,
+        and the error would then remain without the user's own unused layer.
         """
         own = self.symptom
         fields = ("kind", "rule", "case", "name", "role", "raised_in")
@@ -184,7 +187,12 @@ class Target:
             all(getattr(own, name) == getattr(other, name) for name in fields)
             and self.marks == _marks_of(other, mark_at)
             and (own.message is None or self._words(own.message) == self._words(other.message or ""))
-            and other.objects <= own.objects | _STANDARD_ATTRIBUTES
+            and (
+                not other.objects
+                or not own.objects
+                or not own.objects.isdisjoint(other.objects)
+                or own.rule == _PICKLING_RULE
+            )
             and other.other_rules <= own.other_rules
         )
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddprepro.evidence.recording import Recording
-from ddprepro.probe.protocol import CHECK_OF_A_CASE, CHECK_VARIABLE
+from ddprepro.probe.protocol import CHECK_OF_A_CASE, CHECK_VARIABLE, STEPS_VARIABLE
 from ddprepro.probe.reduction import values
 from ddprepro.process.environment_variables import case_variables
 from ddprepro.process.job import SupervisedJob
@@ -76,7 +76,11 @@ class TrialRunner(contextlib.AbstractContextManager["TrialRunner"]):
         self.seconds: list[float] = []  # the duration of each trial so far
         modules = [name.full_name for name in library_imports(project.program)]
         modules += ["IPython.core.interactiveshell"] if project.program.launcher == "notebook" else []
-        self.server_variables = case_variables(self.variables) | project.program.env | {CHECK_VARIABLE: CHECK_OF_A_CASE}
+        self.server_variables = (
+            case_variables(self.variables)
+            | project.program.env
+            | {CHECK_VARIABLE: CHECK_OF_A_CASE, STEPS_VARIABLE: "1"}
+        )
         self._server = WarmServer(project.python, list(dict.fromkeys(modules)), "trial_server", self.server_variables)
         try:
             self.interpreter = inspect_interpreter(project.python, [], variables=self.variables)
@@ -135,14 +139,14 @@ class TrialRunner(contextlib.AbstractContextManager["TrialRunner"]):
                     started = time.monotonic()
                     ending, states = monitor_script(job, scratch, [scratch / "stderr"], limits, PeerNodes())
                     seconds = time.monotonic() - started
-                    recording = read_recording(scratch, ending, job.returncode, states)
+                    recording = read_recording(scratch, ending, job.returncode, states, self._project.masker)
                 changed = sandbox.changed_files() if sandbox else set()
             changed |= {
                 path for path in (*program.files, *program.links) if not os.path.lexists(scratch / "case" / path)
             }
             stderr, value_log = "", b""
             with contextlib.suppress(OSError):  # The trial may have deleted its own files.
-                stderr = read_tail(scratch / "stderr")
+                stderr = self._project.masker.text(read_tail(scratch / "stderr"))
                 value_log = (scratch / "evidence" / values.LOG).read_bytes()
         self.seconds.append(seconds)
         recording = Recording([replace(recording.nodes[0], stderr=stderr)], recording.events)

@@ -14,6 +14,7 @@ from ddprepro.catalog.case_toml_schema import ExpectExit
 from ddprepro.errors import Interrupted
 from ddprepro.evidence.model import RankState
 from ddprepro.evidence.rank_states import is_deadlock, read_rank_states
+from ddprepro.masking import Masker
 from ddprepro.probe.protocol import BLOCKED_MARK
 from ddprepro.process.job import SupervisedJob
 from ddprepro.reproduce.launch.command_line import LaunchPlan, Rendezvous
@@ -103,7 +104,9 @@ def execute_script(
             # Read this before any node kills its processes, because the signals cause secondary errors.
             processes = read_processes(scratch / "evidence", job.returncode, base=scratch / "case")
             recording = (
-                read_recording(scratch, ending, job.returncode, rank_states) if plan.case.expected_rules else None
+                read_recording(scratch, ending, job.returncode, rank_states, Masker())
+                if plan.case.expected_rules
+                else None
             )
             peers.wait_for_others(limits.stop)
         exits = [expected for expected in plan.case.record.expect if isinstance(expected, ExpectExit)]

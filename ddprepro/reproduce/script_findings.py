@@ -16,7 +16,9 @@ from ddprepro.masking import Masker
 from ddprepro.reproduce.script_evidence import Ending
 
 
-def read_recording(scratch: Path, ending: Ending, returncode: int | None, states: list[RankState]) -> Recording:
+def read_recording(
+    scratch: Path, ending: Ending, returncode: int | None, states: list[RankState], masker: Masker
+) -> Recording:
     """Read what the probe has written. Call this before the script's processes are killed."""
     from ddprepro.check.record.recorder import Recorder
     from ddprepro.check.record.scratch_and_sources import JobFiles
@@ -31,7 +33,7 @@ def read_recording(scratch: Path, ending: Ending, returncode: int | None, states
         deadlock=states if ending == "deadlock" else [],
         evidence_lost=files.why_evidence_was_lost(),
     )
-    return Recorder(files, None, Masker(), lambda _: None).read_all(node)
+    return Recorder(files, None, masker, lambda _: None).read_all(node)
 
 
 def apply_rules(recording: Recording, names: list[str]) -> tuple[list[Finding], list[str]]:

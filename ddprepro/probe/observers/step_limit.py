@@ -73,7 +73,7 @@ def _flush_then_kill_process() -> None:
 
 
 def _after_step(_: Any, steps: int) -> None:
-    if steps < int(os.environ[STEPS_VARIABLE]):
+    if steps < float(os.environ.get(STEPS_VARIABLE) or "inf"):  # A warm start sets the limit after `install`.
         return
     call_safely(deferred_reads.read_remaining)
     # A launcher that loses its peers sends SIGTERM, which must not end a thread that is saving.

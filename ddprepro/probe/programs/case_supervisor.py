@@ -87,7 +87,9 @@ def supervise(control: socket.socket, run: Callable[[JobSpec], None]) -> None:
         control.sendall(json.dumps(returncode).encode() + b"\n")
     except OSError:
         harness_is_gone = True
-    if returncode is None or not process_tree.all_exit_within(_SECONDS_BEFORE_SIGTERM):
+    if job.get("sandbox"):  # Its files will be thrown away, so it has nothing to save or to clean up.
+        process_tree.kill_all()
+    elif returncode is None or not process_tree.all_exit_within(_SECONDS_BEFORE_SIGTERM):
         process_tree.signal_all(signal.SIGTERM)
         if not process_tree.all_exit_within(_SECONDS_BEFORE_SIGKILL):
             process_tree.kill_all()
