@@ -69,7 +69,7 @@ while True:
         {"train.py": source, "rows.txt": str([[0.5, 2.0]] * 40)}, *TORCHRUN, "train.py", flags=["--steps=5"]
     )
     assert result.record["expect"] == [{"kind": "finding", "rule": "hyperparameters_differ"}]
-    assert "rows.txt" not in result.source and "torch.rand" in result.source and result.report["needs_files"] == []
+    assert "rows.txt" not in result.source and result.report["needs_files"] == []
     assert result.verdict() == "reproduced"
 
 
@@ -164,7 +164,7 @@ password = "open-sesame-77"
 key = json.load(open("account.json"))["api_key"]
 assert packaging.version.Version("1") and os.environ["MY_TOKEN"] and os.environ["MODE"]
 corpus = "{home}/corpus/words.bin"
-raise ValueError(("```", password, key, "{TOKEN}", os.environ["MY_TOKEN"], "{host}", os.path.getsize(corpus)))
+raise ValueError(("```", password, key, "{TOKEN}", os.environ["MY_TOKEN"], "{host}", open(corpus, "rb").read(6)))
 """
     files = {"train.py": source, "account.json": '{"api_key": "not-for-a-forum"}', "notes.json": "{}"}
     result = reduce(files, *PYTHON, env={"HOME": str(home), "MY_TOKEN": "from-the-shell", "MODE": "1"})

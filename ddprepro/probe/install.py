@@ -68,7 +68,13 @@ def install() -> None:
     )
     _hide_from_torch_compile()
     import_without_gc.install(os.environ.get(import_without_gc.VARIABLE, "").split())
-    if os.environ.get(CHECK_VARIABLE):
+    if os.environ.get(CHECK_VARIABLE) in (None, "", CHECK_OF_A_CASE):
+        from . import verify_training
+
+        verify_training.install()
+        when_imported(patch_table.TCP_STORE.module, _keep_store_on_loopback)
+        process_failures.observe_threads()
+    if os.environ.get(CHECK_VARIABLE):  # It comes last, because the step limit's callback may never return.
         from . import observers
 
         _hide_from_dispatch_modes()
@@ -81,9 +87,3 @@ def install() -> None:
             from .reduction import source_log
 
             source_log.install()
-    if os.environ.get(CHECK_VARIABLE) in (None, "", CHECK_OF_A_CASE):
-        from . import verify_training
-
-        verify_training.install()
-        when_imported(patch_table.TCP_STORE.module, _keep_store_on_loopback)
-        process_failures.observe_threads()

@@ -36,7 +36,8 @@ class CaseDraft:
 
     @classmethod
     def of(cls, program: Program, symptom: Symptom, target: Target, scrubber: Scrubber, joins: bool) -> "CaseDraft":
-        program = scrubber.program(tidied(program))
+        scrubbed = scrubber.program(program)
+        program = tidied(scrubbed if scrubbed == program else scrubber.with_links_to_home(scrubbed))
         configuration = {}
         for name, path in program.links.items():
             is_small = os.path.isfile(path) and os.path.getsize(path) <= _MAX_CONFIGURATION_BYTES

@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, TypeVar
 
 from ddprepro.reduce.privacy import Scrubber
@@ -43,7 +43,8 @@ class Search(contextlib.AbstractContextManager["Search"]):
     """The state of a reduction. Its methods raise OutOfTime at the deadline, and `best` is valid at any time."""
 
     def __init__(self, runner: TrialRunner, project: Project, scrubber: Scrubber, workers: int) -> None:
-        self.runner, self.target, self.scrubber, self.workers = runner, project.target, scrubber, workers
+        self.runner, self.scrubber, self.workers = runner, scrubber, workers
+        self.target = replace(project.target, scrub=scrubber.text)
         self.deadline = math.inf
         self.history = [project.program]  # each version that was the best, the latest last
         self.on_trial: Callable[[], None] = lambda: None

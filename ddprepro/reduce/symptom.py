@@ -26,6 +26,7 @@ _GENERAL_RULE = "job_failed"
 _SECONDS_BLOCKED = 5.0
 _CATALOG = BuiltInCatalog()
 _TRACEBACK_LINE = re.compile(r'File "([^"]+\.py)", line (\d+)')
+_ATTRIBUTE_PATH = re.compile(r"[A-Za-z_][\w\[\]]*(?:\.[\w\[\]]+)+(?![\w\[\](])")
 _LAUNCHER_OUTPUT = re.compile(r"(?m)^Traceback|^.*torch/distributed/elastic")
 # These parts of a message change from run to run, or when the script moves.
 _VOLATILE = (
@@ -61,12 +62,14 @@ def _places_of(finding: Finding | None) -> list[tuple[str, Location]]:
     return [(REPORTED_AT, (location[1], int(location[2])))] if location else []
 
 
-def _objects_of(finding: Finding) -> frozenset[str]:
-    """Lines of the evidence that quote source code are left out, because any rewriting changes them."""
-    lines = [finding.message, *(re.sub(r"\.py:\d+: .*", "", line) for line in finding.evidence)]
-    paths = re.findall(r"[A-Za-z_][\w\[\]]*(?:\.[\w\[\]]+)+(?![\w\[\](])", re.sub(r"\S+\.py\b", "", "\n".join(lines)))
-    names = ([name for name in re.findall(r"[A-Za-z_]\w*", path) if name not in _STANDARD_NAMES] for path in paths)
-    return frozenset(parts[-1] for parts in names if parts)
+def _objects_in(lines: list[str]) -> frozenset[str]:
+    """Return the last name of each attribute path in the first line that has any. Quoted source code does not count."""
+    for line in lines:
+        paths = _ATTRIBUTE_PATH.findall(re.sub(r"\S+\.py\b(:\d+: .*)?", "", line))
+        names = ([name for name in re.findall(r"[A-Za-z_]\w*", path) if name not in _STANDARD_NAMES] for path in paths)
+        if objects := frozenset(parts[-1] for parts in names if parts and parts[0] not in ("torch", "dist", "DDP")):
+            return objects
+    return frozenset()
 
 
 def _last_message(message: str) -> str:
@@ -78,7 +81,7 @@ def _symptom_of_failure(failure: Failure, finding: Finding | None, stderr: str) 
     rule = finding.rule if finding else _GENERAL_RULE
     symptom = Symptom("exit", failure.describe(), rule, role=failure.process.role, failure=failure)
     if finding and rule != _GENERAL_RULE:
-        symptom = replace(symptom, case=finding.case, places=_places_of(finding), objects=_objects_of(finding))
+        symptom = replace(symptom, case=finding.case, places=_places_of(finding), objects=_objects_in(finding.evidence))
     if not (raised := failure.raised):
         lines = _LAUNCHER_OUTPUT.split(stderr)[0].strip().splitlines()
         return replace(symptom, name=describe_returncode(failure.process.returncode or 0), message="".join(lines[-1:]))
@@ -95,7 +98,12 @@ def _symptom_of_failure(failure: Failure, finding: Finding | None, stderr: str) 
 def _symptom_of_finding(finding: Finding, others: Collection[Finding] = ()) -> Symptom:
     summary = f"{finding.rule}{f' at {finding.location}' if finding.location else ''}: {one_line(finding.message)}"
     symptom = Symptom(
-        "finding", summary, finding.rule, finding.case, message=finding.message, objects=_objects_of(finding)
+        "finding",
+        summary,
+        finding.rule,
+        finding.case,
+        message=finding.message,
+        objects=_objects_in([finding.message, *finding.evidence]),
     )
     return replace(symptom, places=_places_of(finding), other_rules=frozenset(other.rule for other in others))
 
@@ -157,6 +165,7 @@ class Target:
     marks: frozenset[tuple[str, int | None]]  # the label and the mark of each of its places
     modules: list[str]  # the names of the user's modules, which a message no longer has once they are merged
     numbers_vary: bool = False
+    scrub: Callable[[str], str] = str  # Messages are compared without their private parts, which the result will lack.
 
     @classmethod
     def of(cls, symptom: Symptom, mark_at: Callable[[str, int], int | None], modules: list[str]) -> "Target":
@@ -172,7 +181,7 @@ class Target:
         return re.compile("|".join(patterns + ([_NUMBERS] if self.numbers_vary else [])))
 
     def _words(self, message: str) -> list[str]:
-        text = self.variable_text.sub("", message)
+        text = self.variable_text.sub("", self.scrub(message))
         return [word.removesuffix("s") for word in re.findall(r"\w+", text)] if self.numbers_vary else text.split()
 
     def is_shown_by(self, other: Symptom, mark_at: Callable[[str, int], int | None]) -> bool:
