@@ -106,6 +106,13 @@ def test_bisect_follows_the_observed_behaviour_and_not_case_toml(bisect, tmp_pat
     assert re.search(r"change.* 2\.6\.0", result.stderr)
 
 
+def test_bisect_takes_a_case_that_has_arguments_and_no_fix(bisect, tmp_path):
+    broken = f"{READ_VERSION}import sys\nif version < (2, int(sys.argv[1])):\n    {RAISES}\n"
+    case = write_case(tmp_path / "case", broken=broken, top="args = ['6']")
+    (case / "fixed.py").unlink()
+    assert bisect(case, "--torch", "2.4..2.10").answer == (0, "2.5.0", "2.6.0")
+
+
 def test_a_second_change_is_reported_and_a_release_too_old_for_the_script_is_not_built(bisect, tmp_path):
     broken = f"{READ_VERSION}if version < (2, 5):\n    {RAISES}\nassert version > (2, 9, 0)"
     case = write_case(tmp_path / "case", broken=broken, expect=f"{KEY_ERROR}[requires]\ntorch = '>2.4.0'")

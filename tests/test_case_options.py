@@ -1,6 +1,7 @@
 """Cases of real projects: without a fix, with arguments, with a fix in another file, and with a finding of `check`."""
 
 import subprocess
+import sys
 
 import pytest
 from builders import HEALTHY, JOIN, KEY_ERROR, TRAIN, assert_usage_error, cases_of, script
@@ -91,6 +92,11 @@ def test_the_command_that_is_shown_runs_the_script_with_its_arguments_and_files(
     command = script(results["fix_in_module"], name)["command"].replace("--nproc", "--standalone --nproc")
     result = subprocess.run(command, shell=True, cwd=tmp_path, capture_output=True, text=True)
     assert (result.returncode, "no such setting" in result.stderr) == (status, bool(status))
+
+
+def test_the_pytest_plugin_takes_a_case_that_has_no_fix(folder):
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "--ddprepro", "no_fix"]
+    assert "1 passed" in subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
 
 
 @pytest.mark.quick

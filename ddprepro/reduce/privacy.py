@@ -98,7 +98,8 @@ class Scrubber:
     def with_links_to_home(self, scrubbed: Program) -> Program:
         """Add the links through which a scrubbed program finds the files that it names in the user's home."""
         names = sorted(set(re.findall(rf"(?<![\w/.-]){_HOME_FOLDER}/([^/\s'\"]+)", scrubbed.text)))
-        links = {f"{_HOME_FOLDER}/{name}": f"{self._home}/{name}" for name in names}
+        linked = {link.split("/")[1] for link in scrubbed.links if link.startswith(f"{_HOME_FOLDER}/")}
+        links = {f"{_HOME_FOLDER}/{name}": f"{self._home}/{name}" for name in names if name not in linked}
         return replace(
             scrubbed, links={name: path for name, path in links.items() if os.path.exists(path)} | scrubbed.links
         )
