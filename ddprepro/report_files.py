@@ -20,7 +20,14 @@ STDOUT = "-"
 MAX_REPORT_MEGABYTES = 128
 _HEAD_BYTES = 2**14
 # In addition to "schema", a JSON report has one of these sets of keys.
-_JSON_KEYS = ({"cases"}, {"runs", "ddprepro"}, {"matches", "notes"}, {"findings", "checked"}, {"first_difference"})
+_JSON_KEYS = (
+    {"cases"},
+    {"runs", "ddprepro"},
+    {"matches", "notes"},
+    {"findings", "checked"},
+    {"first_difference"},
+    {"fails_on_one_rank"},
+)
 _JUNIT_START = re.compile(rb'(<\?xml[^>]*>)?\s*<testsuites[^>]* name="ddprepro"')
 _MARKDOWN_START = re.compile(rb"# ddprepro\s+(.*\s+\| case \| verdict \| reason \||\| case \|.*\s+\| --- \|)")
 

@@ -48,6 +48,14 @@ def folder(tmp_path_factory):
     reads_data = {"broken.py": "{}[open('data/names').read()]"}
     write(root / "data_missing", needs_data, reads_data, "python")
     write(root / "data_present", needs_data, reads_data | {"data/names": "no such setting"}, "python")
+    in_data = {"broken.py": "open('data/big')\n{'lr': 1}[open('data/names').read()]", "data/big": ""}
+    in_data |= {"data/names": "no such setting", "fixed/data/names": "lr"}
+    write(
+        root / "fix_in_data",
+        f"trains = false\nprocess_group = false\n{needs_data.replace('/names', '')}",
+        in_data,
+        "python",
+    )
     leaves_early = {"broken.py": "{}['no such setting']\n" + HEALTHY, "fixed.py": JOIN + TRAIN + "os._exit(0)"}
     write(root / "done_is_in_the_source", IN_A_RANK, leaves_early)
     unsharded = {"broken.py": TRAINS_ON_DATA.replace("SAMPLER", "None")}
@@ -74,6 +82,7 @@ def results(ddprepro, folder):
         ("fix_in_variable", "reproduced", "finished without an error"),
         ("data_missing", "skipped", "needs data/names in the case's folder"),
         ("data_present", "reproduced", "no such setting"),
+        ("fix_in_data", "reproduced", "finished without an error"),
         ("done_is_in_the_source", "fix_failed", "never printed 'rank N done'"),
         ("finding", "reproduced", "2 ranks took 12 optimizer steps"),
         ("finding_stays", "fix_failed", "same_samples at fixed.py"),

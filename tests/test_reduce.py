@@ -7,11 +7,13 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 import tomli
 from builders import CLI, JOBS, JOIN, TORCHRUN, assert_usage_error, cases_of, started
 
 from ddprepro import api
+from ddprepro.report_files import is_json_report
 
 PYTHON = [sys.executable, "train.py"]
 TOKEN = "hf_" + "a1B2" * 8
@@ -136,6 +138,17 @@ model.generate(first_call_is_over)
     assert "generate(first_call_is_over)  # AttributeError is raised here" in result.source
 
 
+def test_a_message_with_a_slash_keeps_its_first_part_and_no_process_is_left(reduce):
+    source = """\
+import subprocess
+subprocess.Popen(["sleep", "4242.5"])
+for split in ("train", "val"):
+    {"train/loss": 1}[split + "/loss"]
+"""
+    assert reduce({"train.py": source}, *PYTHON).record["expect"][0]["message"] == "'val/loss'"
+    assert not [process for process in psutil.process_iter(["cmdline"]) if "4242.5" in (process.info["cmdline"] or ())]
+
+
 def test_an_unused_parameter_is_not_replaced_by_one_that_a_deletion_leaves_unused(reduce):
     source = f"""{JOIN}
 class Net(torch.nn.Module):
@@ -161,7 +174,7 @@ def test_the_case_holds_no_secret_home_path_or_host_name_and_names_what_it_needs
     source = f"""\
 import json, os, packaging.version
 password = "open-sesame-77"
-key = json.load(open("account.json"))["api_key"]
+key = json.load(open("account.json")).get("api_key")
 assert packaging.version.Version("1") and os.environ["MY_TOKEN"] and os.environ["MODE"]
 corpus = "{home}/corpus/words.bin"
 raise ValueError(("```", password, key, "{TOKEN}", os.environ["MY_TOKEN"], "{host}", open(corpus, "rb").read(6)))
@@ -194,9 +207,11 @@ with open({str(tmp_path / "runs")!r}, "a") as runs:
     assert "unused" not in (tmp_path / "case" / "broken.py").read_text()
 
 
-def test_when_the_budget_runs_out_the_best_result_is_still_confirmed(reduce):
+def test_when_the_budget_runs_out_the_best_result_is_still_confirmed(reduce, tmp_path):
     result = reduce({"train.py": "x = 1\n{}[0]\n"}, *PYTHON, flags=["--budget=0.1"])
     assert (result.returncode, result.report["ending"], result.report["confirmed"]) == (0, "budget", True)
+    (tmp_path / "report.json").write_text(result.stdout)
+    assert is_json_report(tmp_path / "report.json")  # so a later --json may replace it
 
 
 def test_an_interrupt_leaves_the_best_result_so_far(ddprepro, tmp_path):

@@ -68,7 +68,10 @@ def test_merged_modules_keep_their_own_variables_of_the_same_name():
         ('getenv("HF_TOKEN", "opensesame1")', 'getenv("HF_TOKEN", "***")'),
         ('secret: str = "opensesame"', 'secret: str = "***"'),
         ('open("/data/me/project/a"), f"/data/me/{x}"', 'open("./a"), f"home/{x}"'),
-        (r'"/home/other/a", r"C:\Users\other\a"', r'"home/a", r"home\a"'),
+        (r'"/home/other/a", r"C:\Users\other\a"', r'"home/a", "home\\a"'),
+        (r'"a:\n/nfs/home/other -I/home/other/b /data/me."', r'"a:\nhome -Ihome/b home."'),
+        (r'"run \"--password=abc123def\" x"', r'"run \"--password=***\" x"'),
+        ('class Net(Base, name="net"): pass', None),
         ('pad_token = "[PADDING]"; key = "weights"', None),
         ('add_argument("--password", help="Your own")', None),
     ],
@@ -76,3 +79,9 @@ def test_merged_modules_keep_their_own_variables_of_the_same_name():
 def test_scrubbing(line, expected, tmp_path):
     scrubber = Scrubber([], {"HOME": "/data/me"}, type(tmp_path)("/data/me/project"))
     assert scrubber.program(program({SCRIPT: line})).files[SCRIPT] == (expected or line)
+
+
+def test_a_configuration_file_is_scrubbed_although_its_values_have_no_quotes(tmp_path):
+    text = "password = correcthorse\npass: Hunter2pw\ntoken = abcdefghijkl\ntokenizer = byte_level\n"
+    expected = "password = masked\npass: masked\ntoken = masked\ntokenizer = byte_level\n"
+    assert Scrubber([], {}, tmp_path).configuration(text) == expected

@@ -8,7 +8,6 @@ from pathlib import Path
 import libcst as cst
 import tomli_w
 
-from ddprepro.masking import MASK
 from ddprepro.reduce import marks
 from ddprepro.reduce.case_record import expectation, launch_keys
 from ddprepro.reduce.imports import library_imports
@@ -42,11 +41,7 @@ class CaseDraft:
         for name, path in program.links.items():
             is_small = os.path.isfile(path) and os.path.getsize(path) <= _MAX_CONFIGURATION_BYTES
             if is_small and name.endswith(_CONFIGURATION_SUFFIXES) and not re.search(r"(^|/)\.|^home/", name):
-                text = Path(path).read_text(errors="replace")
-                # In YAML, a value cannot start with the usual mask.
-                configuration[name] = (
-                    scrubber.text(text) if MASK in text else scrubber.text(text).replace(MASK, "masked")
-                )
+                configuration[name] = scrubber.configuration(Path(path).read_text(errors="replace"))
         links = {name: path for name, path in program.links.items() if name not in configuration}
         return cls(replace(program, links=links), configuration, symptom, target, scrubber, joins)
 
@@ -75,7 +70,7 @@ class CaseDraft:
             string.raw_value for tree in trees_of(self.program).values() for string in tree.find(cst.SimpleString)
         ]
         words = {word.rpartition("=")[2] for word in (*strings, *self.program.args, *self.program.env.values())}
-        paths = (word for word in words if re.match(r"(/|~/|\.\./)(?!(tmp|dev|proc)\b)\w", word))
+        paths = (word for word in words if re.match(r"(/|~/|\.\./)(?!tmp/?$|(dev|proc)\b)\w", word))
         return sorted(path for path in paths if os.path.exists(os.path.expanduser(path)) or path.startswith(".."))
 
     @property

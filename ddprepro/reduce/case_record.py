@@ -8,11 +8,13 @@ from typing import Any
 from ddprepro.catalog.case import Case, Script
 from ddprepro.catalog.case_toml_schema import CaseRecord, Requirements
 from ddprepro.masking import MASK
+from ddprepro.reduce.marks import SCRATCH_FOLDER
 from ddprepro.reduce.privacy import Scrubber
 from ddprepro.reduce.program import SCRIPT, Program
 from ddprepro.reduce.symptom import Symptom, Target
 
 _MAX_MESSAGE_CHARACTERS = 240
+_ABSOLUTE_FOLDER = re.compile(r"(?<![\w.:/*-])/(?:[\w.~+-]+/)+")  # It is another one on another machine.
 
 
 def launch_keys(program: Program) -> dict[str, Any]:
@@ -54,7 +56,8 @@ def as_case(program: Program, folder: Path) -> Case:
 def _message_pattern(message: str, target: Target, scrubber: Scrubber) -> str:
     """Return a regular expression for the first line of a message, without the parts that change or are private."""
     line = next(iter(message.splitlines()), "")
-    public = scrubber.text(target.variable_text.sub(MASK, scrubber.text(line, MASK)))[:_MAX_MESSAGE_CHARACTERS]
+    line = _ABSOLUTE_FOLDER.sub(MASK, scrubber.text(SCRATCH_FOLDER.sub(MASK, line), MASK))
+    public = target.variable_text.sub(MASK, line)[:_MAX_MESSAGE_CHARACTERS]
     parts = (re.sub(r"([\\.^$*+?{}\[\]|()])", r"\\\1", part) for part in re.split(r"\*{2,}", public))
     return ".*".join(filter(None, parts)) or ".*"
 

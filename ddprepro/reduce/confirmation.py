@@ -1,10 +1,12 @@
 """Runs the finished case cold, with the real launcher, and judges it as `ddprepro run` does."""
 
+import re
 import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ddprepro.catalog.case import load_case
+from ddprepro.errors import UsageError
 from ddprepro.evidence.failure_order import sorted_failures
 from ddprepro.evidence.rank_states import describe_rank_states
 from ddprepro.reduce import marks
@@ -57,6 +59,10 @@ def _has_moved(draft: CaseDraft, evidence: ScriptEvidence) -> bool:
 
 
 def run_cold(draft: CaseDraft, runner: TrialRunner, timeout: float) -> ColdRun:
+    if reserved := [path for path in draft.files if re.fullmatch(r"fixed(\.py|/.*)|(fixed|control)_\w+\.py", path)]:
+        raise UsageError(
+            f"the case is written, but `run` would take your module {reserved[0]} for a fix; rename it there"
+        )
     with tempfile.TemporaryDirectory(prefix="ddp") as name, runner.sandbox() as sandbox:
         draft.write(Path(name, "case"), with_links=True)
         case = load_case(Path(name, "case"))

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from ddprepro.check.record.launch import launch
 from ddprepro.check.record.options import RecordOptions
 from ddprepro.errors import UsageError
@@ -35,6 +37,16 @@ class FirstRun:
     attempts: int  # The earlier attempts did not fail.
 
 
+def _kill_leftovers(recording: Recording) -> None:
+    """Kill the processes that the command has left running. `check` keeps them, but here they have no use."""
+    for leftover in recording.deciding_node.left_running:
+        with contextlib.suppress(psutil.Error):
+            parent = psutil.Process(leftover.pid)
+            for process in (parent, *parent.children(recursive=True)):
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
+
+
 def _run_once(options: ReduceOptions, sandboxes: Sandboxes | None, log: Path, timeout: float) -> Recording:
     variables = options.variables | ADDED_VARIABLES
     if not (sandboxes and sandboxes.has_overlay):
@@ -55,6 +67,7 @@ def _run_once(options: ReduceOptions, sandboxes: Sandboxes | None, log: Path, ti
             wrapper=sandbox.wrapper if sandbox else (),
         )
         recording = launch(request, lambda _: None, lambda _: []).recording
+        _kill_leftovers(recording)
         if sandbox and (refused := sandbox.refused_file()):
             raise UsageError(
                 f"the command tries to change {refused}, and this machine allows no overlay that could take the "

@@ -98,4 +98,9 @@ def observe(search: Search) -> Observation:
             facts[numbered[number]].append((kind, code))
             if kind == values.LITERAL and code.startswith('"'):
                 search.scrubber.learn(code_of(numbered[number]), code[1:-1])
+    for node, found in facts.items():
+        facts[node] = [
+            (values.OTHER, "") if kind == values.LITERAL and search.scrubber.may_be_secret(code) else (kind, code)
+            for kind, code in found
+        ]
     return Observation(program, trees, dict(facts))

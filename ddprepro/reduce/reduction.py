@@ -6,6 +6,7 @@ import shlex
 import statistics
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -152,7 +153,8 @@ def _reduce_and_confirm(search: Search, options: ReduceOptions, run: FirstRun, s
 def reduce(options: ReduceOptions, notify: Notify) -> ReduceReport:
     """Reduce a command, and write its case. After an interruption or an internal error, write the best case so far."""
     state = _State(time.monotonic())
-    with scratch_folder() as scratch:
+    with scratch_folder() as scratch, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module="<unknown>")  # Python warns about the user's source when it is parsed.
         (scratch / "shared").mkdir()
         sandboxes = _choose_sandboxes(scratch, options, notify)
         notify(f"Running the command under check.{' Nothing that it writes is kept.' if sandboxes else ''}")
@@ -174,9 +176,9 @@ def reduce(options: ReduceOptions, notify: Notify) -> ReduceReport:
             search.usual_seconds = run.seconds
             try:
                 _reduce_and_confirm(search, options, run, state, notify)
-            except UsageError:
-                raise
             except BaseException as error:
+                if isinstance(error, UsageError) and not state.original:
+                    raise
                 runner.stop.set()
                 report = _finish(options, project, run, search, state)
                 if not isinstance(error, Interrupted):

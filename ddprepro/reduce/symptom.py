@@ -16,6 +16,7 @@ from ddprepro.evidence.model import RankState, describe_returncode, last_user_fr
 from ddprepro.evidence.rank_states import describe_rank_states, is_deadlock
 from ddprepro.evidence.recording import Recording
 from ddprepro.probe.library_frames import is_library_file
+from ddprepro.reduce.marks import SCRATCH_FOLDER
 from ddprepro.text import one_line
 
 Location = tuple[str, int]  # a file and a line
@@ -31,7 +32,7 @@ _LAUNCHER_OUTPUT = re.compile(r"(?m)^Traceback|^.*torch/distributed/elastic")
 # These parts of a message change from run to run, or when the script moves.
 _VOLATILE = (
     r"0x[0-9a-f]{6,}|\btmp\w{8}\b|\[?[\d.]{7,15}\]?:\d+"  # an address, a temporary name, or an IP address with a port
-    r"|(?<![\w.~-])[\w.~-]*/(?:[\w.~+-]+/)*"  # the folders of a path
+    r"|[^\s\"']*/ddp\w{8}/(?:case/)?|(?<![\w.-])(?:\./|/tmp/)"  # the working folder, or the temporary one
     r"|(?<=[Rr]ank )\d+|(?<=process )\d+|(?<=pid )\d+"
 )
 _NUMBERS = r"-?\d[\d.]*(?:e[-+]?\d+)?(?:(?:, |-| | and )\d[\d.]*)*"
@@ -181,7 +182,7 @@ class Target:
         return re.compile("|".join(patterns + ([_NUMBERS] if self.numbers_vary else [])))
 
     def _words(self, message: str) -> list[str]:
-        text = self.variable_text.sub("", self.scrub(message))
+        text = self.variable_text.sub("", self.scrub(SCRATCH_FOLDER.sub("", message)))
         return [word.removesuffix("s") for word in re.findall(r"\w+", text)] if self.numbers_vary else text.split()
 
     def is_shown_by(self, other: Symptom, mark_at: Callable[[str, int], int | None]) -> bool:

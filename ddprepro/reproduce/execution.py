@@ -144,13 +144,20 @@ def _scratch_copy(folder: Path, script: Script) -> Iterator[Path]:
             shutil.copytree(source, scratch / "case", ignore=ignore, copy_function=_copy_over, dirs_exist_ok=True)
         (scratch / "case").chmod(0o700)  # the original may be read-only
         for path in sorted(linked):
-            link = scratch / "case" / path.relative_to(folder)
-            link.parent.mkdir(parents=True, exist_ok=True)
-            if not link.exists():
-                link.symlink_to(path.resolve())
+            _link(path, scratch / "case" / path.relative_to(folder))
         (scratch / "evidence").mkdir()
         (scratch / "evidence" / "intact").touch()
         yield scratch
+
+
+def _link(original: Path, link: Path) -> None:
+    """Link a file or a folder, apart from the files of it that a fix has replaced."""
+    if not link.exists():
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(original.resolve())
+    elif original.is_dir() and not link.is_symlink():
+        for entry in original.iterdir():
+            _link(entry, link / entry.name)
 
 
 def _copy_over(source: str, destination: str) -> None:

@@ -125,7 +125,7 @@ def _only_instance(path: str, tree: Tree, constructor: cst.FunctionDef, call: cs
     """Return the changes that turn the attributes of a class's only instance into variables."""
     assignment = tree.parent(call)
     body = _body_for_call(tree, constructor, call, statements_in(constructor.body))
-    if not (body and isinstance(assignment, cst.Assign)):
+    if not (body and isinstance(assignment, cst.Assign) and only_statement(tree.parent(assignment))):
         return None
     inlined = parse("".join(map(code_of, body)))
     own = [node for node in inlined.find(cst.Attribute) if code_of(node.value) == "self"]
