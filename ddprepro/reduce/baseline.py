@@ -27,9 +27,8 @@ class Reliability:
 def _variants(program: Program, run: FirstRun) -> Iterator[Program]:
     """Yield ways to start the program, the quickest first."""
     if program.launcher == "python" and program.ranks > 1 and run.recording.processes[0].role == "rank":
-        yield replace(
-            program, launcher="torchrun", rendezvous_env=True
-        )  # It starts the other ranks cold, as Lightning does.
+        # Rank 0 starts the other ranks cold, as under Lightning. Under torchrun, all of them get a warm start.
+        yield replace(program, launcher="torchrun", rendezvous_env=True)
     if not program.rendezvous_env:
         yield replace(program, rendezvous_env=True)  # `run` can then give each script a free port.
     yield program
@@ -45,7 +44,8 @@ def _allow_for_noise(search: Search, trials: list[Trial]) -> None:
     """If the numbers in the message differ between runs of one program, stop comparing them."""
     target = search.target
     loose = replace(target, numbers_vary=True)
-    if any(trial.symptom_of(loose) and not trial.symptom_of(target) for trial in trials):
+    similar = [symptom for trial in trials if (symptom := trial.symptom_of(loose))]
+    if len({target.variable_text.sub("", symptom.message or "") for symptom in similar}) > 1:
         search.target = loose
     if target.symptom.kind == "exit":  # The last line of standard error is seldom about the exit.
         silent = replace(target, symptom=replace(target.symptom, message=None))
@@ -62,10 +62,8 @@ def _find_failing_variant(search: Search, run: FirstRun, runs_each: int) -> list
         search.workers = 1 if with_gpus else search.workers
         for variant in _variants(replace(search.best, uses_gpus=with_gpus), run):
             for steps in _step_limits(run):
-                trials = search.run(
-                    [replace(variant, steps=steps)] * min(runs_each, runs_each if search.runner.is_warm else 1),
-                    _SLOWDOWN * run.seconds,
-                )
+                runs = runs_each if search.runner.is_warm else 1
+                trials = search.run([replace(variant, steps=steps)] * runs, _SLOWDOWN * run.seconds)
                 _allow_for_noise(search, trials)
                 if any(trial.symptom_of(search.target) for trial in trials):
                     return trials
