@@ -104,8 +104,8 @@ def test_a_malformed_case_toml(tmp_path, old, new, words):
 
 def test_a_missing_script_stops_everything_before_it_runs(ddprepro, tmp_path):
     write_case(tmp_path / "a", broken=f"open({str(tmp_path / 'ran')!r}, 'w')")
-    (write_case(tmp_path / "b") / "fixed.py").unlink()
-    assert_usage_error(ddprepro("run-all", "--cases-dir", tmp_path), "fixed.py")
+    (write_case(tmp_path / "b") / "broken.py").unlink()
+    assert_usage_error(ddprepro("run-all", "--cases-dir", tmp_path), "broken.py")
     assert not (tmp_path / "ran").exists()
 
 

@@ -71,7 +71,7 @@ def install() -> None:
     if os.environ.get(CHECK_VARIABLE) in (None, "", CHECK_OF_A_CASE):
         from . import verify_training
 
-        verify_training.install()
+        install_observers((verify_training, Topic.OTHER))
         when_imported(patch_table.TCP_STORE.module, _keep_store_on_loopback)
         process_failures.observe_threads()
     if os.environ.get(CHECK_VARIABLE):  # It comes last, because the step limit's callback may never return.
