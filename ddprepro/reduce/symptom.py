@@ -55,7 +55,6 @@ class Symptom:
     objects: frozenset[str] = frozenset()  # what its finding names, such as fc for the parameter encoder.fc.bias
     other_rules: frozenset[str] = frozenset()  # the rules of the run's other silent findings
     failure: Failure | None = None
-    waits: list[RankState] = field(default_factory=list)
 
 
 def _places_of(finding: Finding | None) -> list[tuple[str, Location]]:
@@ -114,7 +113,7 @@ def _symptom_of_hang(waits: list[RankState], report: CheckReport) -> Symptom:
     places = [(str(state.call), (state.frame.file, state.frame.line)) for state in waits]
     summary = f"deadlock: {'; '.join(describe_rank_states(waits))}"
     rule, case = (finding.rule, finding.case) if finding else ("", None)
-    return Symptom("hang", summary, rule, case, places=places, waits=waits)
+    return Symptom("hang", summary, rule, case, places=places)
 
 
 def _with_proved_deadlock(recording: Recording) -> Recording:
