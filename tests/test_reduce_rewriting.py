@@ -7,6 +7,7 @@ import pytest
 from builders import ROOT
 
 from ddprepro.reduce import marks
+from ddprepro.reduce.case_folder import CaseDraft
 from ddprepro.reduce.layout import tidy, without_comments
 from ddprepro.reduce.passes.merge import merged
 from ddprepro.reduce.privacy import Scrubber
@@ -85,3 +86,10 @@ def test_a_configuration_file_is_scrubbed_although_its_values_have_no_quotes(tmp
     text = "password = correcthorse\npass: Hunter2pw\ntoken = abcdefghijkl\ntokenizer = byte_level\n"
     expected = "password = masked\npass: masked\ntoken = masked\ntokenizer = byte_level\n"
     assert Scrubber([], {}, tmp_path).configuration(text) == expected
+
+
+def test_a_secret_that_only_a_configuration_file_shows_is_masked_in_the_script_too(tmp_path):
+    (tmp_path / "app.ini").write_text("password = correcthorse\n")
+    job = Program({SCRIPT: 'connect("correcthorse")\n'}, "python", 1, links={"app.ini": str(tmp_path / "app.ini")})
+    draft = CaseDraft.of(job, None, None, Scrubber([], {}, tmp_path), joins=False)
+    assert draft.program.files[SCRIPT] == 'connect("***")\n'

@@ -43,7 +43,8 @@ class CaseDraft:
             if is_small and name.endswith(_CONFIGURATION_SUFFIXES) and not re.search(r"(^|/)\.|^home/", name):
                 configuration[name] = scrubber.configuration(Path(path).read_text(errors="replace"))
         links = {name: path for name, path in program.links.items() if name not in configuration}
-        return cls(replace(program, links=links), configuration, symptom, target, scrubber, joins)
+        program = scrubber.program(replace(program, links=links))  # The configuration may have shown more secrets.
+        return cls(program, configuration, symptom, target, scrubber, joins)
 
     @property
     def title(self) -> str:
