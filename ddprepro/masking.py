@@ -116,14 +116,16 @@ class Masker:
             if command[index - 1].startswith("-") and _is_secret_name(command[index - 1]) and not word.startswith("--")
         }
 
-    def text(self, text: str) -> str:
-        """Return the text with its secrets masked."""
+    def text(self, text: str, keep_lines: bool = False) -> str:
+        """Return the text with its secrets masked. With `keep_lines`, each line keeps its number."""
         spans = _secret_spans(text) + [match.span() for match in (self._known.finditer(text) if self._known else ())]
         parts = []
         position = 0
         for start, end in sorted(spans):
             if start >= position:
                 parts += [text[position:start], MASK]
+            if keep_lines:
+                parts.append("\n" * text.count("\n", max(start, position), end))
             position = max(position, end)
         return "".join(parts) + text[position:]
 

@@ -1,4 +1,4 @@
-"""Writes the files of --json, --junit and --markdown without destroying a user's file.
+"""Writes the files of --json, --junit, --markdown and --html without destroying a user's file.
 
 A report replaces only an empty file, or an earlier report in the same format.
 """
@@ -10,7 +10,7 @@ import re
 import stat
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from ddprepro import files
@@ -30,6 +30,7 @@ _JSON_KEYS = (
 )
 _JUNIT_START = re.compile(rb'(<\?xml[^>]*>)?\s*<testsuites[^>]* name="ddprepro"')
 _MARKDOWN_START = re.compile(rb"# ddprepro\s+(.*\s+\| case \| verdict \| reason \||\| case \|.*\s+\| --- \|)")
+_HTML_START = re.compile(rb'<!DOCTYPE html>\s+<html lang="en">\s+<head>\s+<meta name="generator" content="ddprepro ')
 
 
 def _head(path: Path) -> bytes:
@@ -52,6 +53,7 @@ _REPORT_DETECTORS: dict[str, Callable[[Path], object]] = {
     "json": is_json_report,
     "junit": lambda path: _JUNIT_START.match(_head(path)),
     "markdown": lambda path: _MARKDOWN_START.match(_head(path)),
+    "html": lambda path: _HTML_START.match(_head(path)),
 }
 
 
@@ -71,7 +73,7 @@ class ReportFile:
     """The destination of one output option. It is checked before any work starts, and again when it is written."""
 
     def __init__(self, form: str, name: str, inputs: Iterable[str | int | Path] = (), private: bool = False) -> None:
-        """`form` is json, junit or markdown. `inputs` are the paths and file descriptors that the command reads."""
+        """`form` is the name of the option. `inputs` are the paths and file descriptors that the command reads."""
         self.name = name
         self._path = Path(name)
         self._form = form
@@ -142,3 +144,29 @@ class ReportFile:
                 files.replace_file(self._path, text, self._private)
         except OSError as error:
             raise UsageError(f"cannot write {self._option}: {describe_os_error(error, with_path=False)}") from None
+
+
+class ReportFiles:
+    """The destinations of several output options, by format. A format whose name is None is not written."""
+
+    def __init__(
+        self, names: Mapping[str, str | None], inputs: Sequence[str | int | Path] = (), private: bool = False
+    ) -> None:
+        self.files = {form: ReportFile(form, name, inputs, private) for form, name in names.items() if name is not None}
+        if len({os.path.realpath(file.name) for file in self.files.values()}) < len(self.files):
+            raise UsageError(f"{' and '.join(f'--{form}' for form in self.files)} need different destinations")
+
+    @property
+    def use_stdout(self) -> bool:
+        return any(file.is_stdout for file in self.files.values())
+
+    def write(self, render: Callable[[str], str]) -> None:
+        """Write what `render` returns for each format. If one file cannot be written, the others are still written."""
+        problems = []
+        for form, file in self.files.items():
+            try:
+                file.write(render(form))
+            except UsageError as error:
+                problems.append(str(error))
+        if problems:
+            raise UsageError("; ".join(problems))

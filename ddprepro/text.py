@@ -32,8 +32,8 @@ def join_with_limit(names: list[str], most: int = 6, total: int = 0) -> str:
     return ", ".join(names[:most]) + (f" and {rest} more" if rest else "")
 
 
-def format_ranks(ranks: Iterable[int]) -> str:
-    """Return text such as "rank 1" or "ranks 0-3, 6"."""
+def format_ranks(ranks: Iterable[int], limit: int = 100) -> str:
+    """Return text such as "rank 1" or "ranks 0-3, 6", with at most `limit` characters of numbers."""
     distinct = sorted(set(ranks))
     ranges: list[list[int]] = []
     for rank in distinct:
@@ -41,5 +41,5 @@ def format_ranks(ranks: Iterable[int]) -> str:
             ranges[-1].append(rank)
         else:
             ranges.append([rank])
-    numbers = one_line(", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in ranges), 100)
+    numbers = one_line(", ".join(f"{span[0]}-{span[-1]}" if len(span) > 1 else str(span[0]) for span in ranges), limit)
     return f"ranks {numbers}" if len(distinct) > 1 else f"rank {numbers}"

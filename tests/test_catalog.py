@@ -9,9 +9,9 @@ import pytest
 from builders import ROOT, script
 
 from ddprepro.catalog.case import load_case
+from ddprepro.catalog.fix_diff import script_diff
 from ddprepro.catalog.selection import all_cases, find_case
 from ddprepro.catalog.versions import expectation_for
-from ddprepro.cli.screens.explain import script_diff
 from ddprepro.diagnose import diagnose_sources
 from ddprepro.diagnose.reading.open_logs import open_sources
 from ddprepro.reproduce.results.stored_runs import measured_runs

@@ -16,8 +16,9 @@ from ddprepro.check.report import CheckStatus, TableRow
 from ddprepro.check.rule import Rule
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.check.rules import all_rules, find_rule
+from ddprepro.check.summary_text import verdict
 from ddprepro.cli.printer import Printer
-from ddprepro.cli.screens.check import show_report, verdict
+from ddprepro.cli.screens.check import show_report
 from ddprepro.evidence.model import Stall
 from ddprepro.evidence.recording import Node, Recording
 from ddprepro.probe.error_topics import Topic
@@ -64,18 +65,18 @@ def summary(report, command="check"):
 
 
 @pytest.mark.parametrize(
-    ("rules", "text", "colour"),
+    ("rules", "text", "severity"),
     [
-        (passing(4), "no findings in 4 of 4 checks", "green"),
-        ([*passing(3), rule("a", needs=MISSING)], "no findings in 3 of 4 checks; 1 could not run", "green"),
-        ([*passing(2), rule("a", needs=MISSING)], "no findings in 2 of 3 checks; 1 could not run", "yellow"),
-        ([rule("a", needs=MISSING)], "nothing checked; 0 of 1 checks ran", "yellow"),
-        ([*passing(3), rule("a", PROBLEM, kind="advice")], "no findings in 4 of 4 checks; 1 gave advice", "yellow"),
-        ([*passing(1), rule("a", PROBLEM), rule("b", needs=MISSING)], "1 finding; 2 of 3 checks ran", "red"),
+        (passing(4), "no findings in 4 of 4 checks", "passed"),
+        ([*passing(3), rule("a", needs=MISSING)], "no findings in 3 of 4 checks; 1 could not run", "passed"),
+        ([*passing(2), rule("a", needs=MISSING)], "no findings in 2 of 3 checks; 1 could not run", "warning"),
+        ([rule("a", needs=MISSING)], "nothing checked; 0 of 1 checks ran", "warning"),
+        ([*passing(3), rule("a", PROBLEM, kind="advice")], "no findings in 4 of 4 checks; 1 gave advice", "warning"),
+        ([*passing(1), rule("a", PROBLEM), rule("b", needs=MISSING)], "1 finding; 2 of 3 checks ran", "failed"),
     ],
 )
-def test_the_verdict_counts_the_checks(rules, text, colour):
-    assert verdict(report_of(*rules)) == (text, f"bold {colour}")
+def test_the_verdict_counts_the_checks(rules, text, severity):
+    assert verdict(report_of(*rules)) == (text, severity)
 
 
 @pytest.mark.parametrize(
@@ -91,13 +92,13 @@ def test_the_verdict_counts_the_checks(rules, text, colour):
     ],
     ids=["interrupted", "cut off", "timeout", "failed", "evidence lost", "probe error", "missing ranks"],
 )
-def test_the_verdict_is_not_green_if_the_job_or_its_recording_is_incomplete(options):
-    assert verdict(report_of(*passing(4), **options))[1] == "bold yellow"
+def test_the_verdict_is_a_warning_if_the_job_or_its_recording_is_incomplete(options):
+    assert verdict(report_of(*passing(4), **options))[1] == "warning"
 
 
-def test_the_verdict_is_green_after_steps_but_not_if_strict_fails():
+def test_the_verdict_passes_after_steps_but_not_if_strict_fails():
     report = report_of(*passing(3), rule("a", needs=MISSING), ending="steps", returncode=None)
-    assert (verdict(report)[1], verdict(replace(report, strict=True))[1]) == ("bold green", "bold yellow")
+    assert (verdict(report)[1], verdict(replace(report, strict=True))[1]) == ("passed", "warning")
 
 
 def test_checks_that_lack_the_same_data_share_one_row():
@@ -207,13 +208,15 @@ def test_the_table_of_a_stored_recording_is_short_and_complete(names):
     assert shown == sorted(shown, key=get_args(CheckStatus).index)
 
 
-@pytest.mark.parametrize(("is_stuck", "word", "colour"), [(True, "stuck", "red"), (False, "progressing", "green")])
-def test_attach_says_what_it_checked_and_does_not_list_the_checks_that_need_the_probe(is_stuck, word, colour):
+@pytest.mark.parametrize(
+    ("is_stuck", "word", "severity"), [(True, "stuck", "failed"), (False, "progressing", "passed")]
+)
+def test_attach_says_what_it_checked_and_does_not_list_the_checks_that_need_the_probe(is_stuck, word, severity):
     states = [replace(wait(rank, None, 5), world_size=2) for rank in (0, 1)]
     stalls = [Stall(states, 5.0, is_long=True)] if is_stuck else []
     report = analyse(Recording([Node("attached", waits=states, stalls=stalls)]), catalog())
     text, style = verdict(report)
-    assert (text.partition(";")[0], "ranks 0-1" in text, style) == (word, True, f"bold {colour}")
+    assert (text.partition(";")[0], "ranks 0-1" in text, style) == (word, True, severity)
     table = summary(report, "attach").partition("\nChecks:\n")[2]
     assert re.findall(r"(?m)^  (\w+(?: \w+)?)  ", table) == (["failed", "not checked"] if is_stuck else ["not checked"])
     assert find_rule("unpicklable_object").checks not in table

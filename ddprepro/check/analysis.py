@@ -8,6 +8,7 @@ from ddprepro.catalog.selection import CatalogItem, command_line_name
 from ddprepro.check.compare_command import compare_command
 from ddprepro.check.first_failure import probe_error, recovered_from
 from ddprepro.check.hangs.final_stall import find_final_stall
+from ddprepro.check.job_details import job_details
 from ddprepro.check.report import CheckReport, CheckStatus, Finding, TableRow
 from ddprepro.check.required_evidence import coverage_without_probe, describe_probe_errors, describe_snapshot_errors
 from ddprepro.check.result_to_finding import build_finding
@@ -58,14 +59,14 @@ def _status_of(rule: Rule, result: RuleResult) -> CheckStatus:
     return "advice" if result.is_advice or rule.kind == "advice" else "failed"
 
 
-def _findings(enabled: list[_RuleRun], runs: list[_RuleRun], status: CheckStatus) -> list[Finding]:
+def _findings(enabled: list[_RuleRun], runs: list[_RuleRun], status: CheckStatus) -> list[tuple[RuleResult, Finding]]:
     """Return the findings or the advice. A line of code is reported once, even if it affects several models."""
-    by_cause: dict[object, Finding] = {}
+    by_cause: dict[object, tuple[RuleResult, Finding]] = {}
     for run in enabled:
         for result, finding in run.results:
             if _status_of(run.rule, result) == status and _reporting_rule(run.rule, result, runs) is run.rule:
                 cause = finding.rule, finding.location, finding.case, finding.fix
-                by_cause.setdefault(cause if result.subject and finding.location else id(finding), finding)
+                by_cause.setdefault(cause if result.subject and finding.location else id(finding), (result, finding))
     return list(by_cause.values())
 
 
@@ -135,7 +136,8 @@ def analyse(
     rules = all_rules() if rules is None else rules
     runs = [_run_rule(rule, recording, catalog, rules) for rule in rules if rule.needs.applies(recording)]
     enabled = [run for run in runs if run.rule.id not in ignored]
-    findings, advice = (_findings(enabled, runs, status) for status in ("failed", "advice"))
+    failed, advised = (_findings(enabled, runs, status) for status in ("failed", "advice"))
+    findings, advice = ([finding for _, finding in reported] for reported in (failed, advised))
     named_cases = {finding.case for finding in findings + advice}
     node = recording.deciding_node
     is_unfinished = node.ending in ("interrupted", "cut_off", "attached") and not recording.deadlock
@@ -166,4 +168,5 @@ def analyse(
         hang_rules=tuple(rule.id for rule in rules if rule.kind == "hang"),
         compare_command=compare_command(recording),
         stderr="".join(node.stderr for node in recording.nodes),
+        details=job_details(recording, failed + advised),
     )

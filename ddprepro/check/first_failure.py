@@ -59,10 +59,14 @@ def _should_report(failure: Failure, recording: Recording) -> bool:
 
 
 @cached_per_recording
+def reported_failures(recording: Recording) -> list[Failure]:
+    """Return the failures of the job's processes, with the most likely root cause first."""
+    return [failure for failure in sorted_failures(recording.processes) if _should_report(failure, recording)]
+
+
 def first_failure(recording: Recording) -> Failure | None:
     """Return the failure that is most likely to be the root cause, or None if the job did not fail."""
-    failures = sorted_failures(recording.processes)
-    return next((failure for failure in failures if _should_report(failure, recording)), None)
+    return next(iter(reported_failures(recording)), None)
 
 
 def recovered_from(recording: Recording) -> list[str]:

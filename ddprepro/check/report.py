@@ -1,10 +1,11 @@
 """The report of `check` and `attach`: the findings, and what was and was not checked."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal
 
 from ddprepro.evidence.finding import Finding as Finding
 from ddprepro.evidence.recording import JobEnding, LeftoverProcess
+from ddprepro.probe.protocol import Frame
 
 CheckStatus = Literal["failed", "advice", "passed", "ignored", "not checked", "limitation"]
 _JSON_KEYS = (
@@ -23,6 +24,60 @@ class TableRow:
     status: CheckStatus
     explanation: str  # the rule that has the finding, or the reason why something was not checked
     checks: list[str]
+
+
+@dataclass(frozen=True)
+class CollectiveCell:
+    """What one rank did at one collective number."""
+
+    text: str  # the operation and its arguments, or the reason why there is none
+    is_known: bool = False
+    via: str = ""  # the torch function that the user called, if it is not the operation itself
+    location: str = ""
+    is_unfinished: bool = False
+
+
+@dataclass(frozen=True)
+class CollectiveColumn:
+    """The ranks that agree in every row of a grid."""
+
+    ranks: list[int]
+    cells: list[CollectiveCell]
+
+
+@dataclass(frozen=True)
+class CollectiveGrid:
+    """Consecutive collectives of one process group, with a row for each number."""
+
+    title: str
+    numbers: list[int]
+    columns: list[CollectiveColumn]
+    mismatch: int | None  # the number of the row that a finding reports
+    omitted_ranks: list[int]  # the ranks of the columns that are left out
+
+
+@dataclass(frozen=True)
+class RankStack:
+    """A stack or a traceback, with all the ranks that have it."""
+
+    ranks: list[int]
+    process: str  # the words that name a process which is not a rank itself, such as "the launching process"
+    text: str  # what the process was doing, such as "in barrier" or "raised KeyError"
+    frames: list[Frame]
+    message: str = ""  # of the exception, in the first of the ranks that raised it
+
+
+@dataclass(frozen=True)
+class JobDetails:
+    """What only the HTML report shows."""
+
+    command: list[str] = field(default_factory=list)
+    mismatches: list[CollectiveGrid | None] = field(default_factory=list)  # for each finding, and then each advice
+    last_collectives: list[CollectiveGrid] = field(default_factory=list)
+    other_groups: int = 0  # how many process groups are left out
+    stacks: list[RankStack] = field(default_factory=list)
+    other_stacks: int = 0  # how many different stacks are left out
+    frames: list[Frame] = field(default_factory=list)  # the recorded lines of the files of the findings and stacks
 
 
 @dataclass(frozen=True)
@@ -57,6 +112,7 @@ class CheckReport:
     job_status: int | None = None
     died_of_ctrl_c: bool = False
     recording_problem: str | None = None
+    details: JobDetails = field(default_factory=JobDetails, repr=False)
 
     @property
     def failed(self) -> bool:
@@ -72,6 +128,6 @@ class CheckReport:
 
     def as_data(self) -> dict[str, Any]:
         """Return the data that --json writes."""
-        data = asdict(self)
+        data = asdict(replace(self, details=JobDetails()))
         attach_keys = {"stuck": self.is_stuck, "places": self.last_places} if self.ending == "attached" else {}
         return {"schema": 1} | {key: data[key] for key in _JSON_KEYS} | attach_keys

@@ -12,9 +12,9 @@ from ddprepro import api, files
 from ddprepro.cli import options
 from ddprepro.cli.printer import Printer
 from ddprepro.errors import UsageError, require_linux
+from ddprepro.masking import Masker
 from ddprepro.process.signals import stop_the_calling_shell
-from ddprepro.report_files import STDOUT, ReportFile, paths_in
-from ddprepro.text import one_line
+from ddprepro.report_files import ReportFiles, paths_in
 
 if TYPE_CHECKING:
     from ddprepro.check.report import CheckReport
@@ -29,35 +29,40 @@ class OnDeadlock(str, Enum):
     report = "report"
 
 
-def _report_file(json: str | None, recordings: list[Path], command: list[str]) -> ReportFile | None:
-    """Return the destination of --json, which must be neither an input of the command nor part of a recording."""
+def _report_files(json: str | None, html: str | None, recordings: list[Path], command: list[str]) -> ReportFiles:
+    """Return the destinations of the reports, which must be neither inputs of the command nor parts of a recording."""
     from ddprepro.evidence.storage import EVENTS_FILE, SUMMARY_FILE
 
-    if json is None:
-        return None
-    report_file = ReportFile("json", json, [0, *paths_in(command)], private=True)
-    recorded = (os.path.realpath(folder / name) for folder in recordings for name in ("", EVENTS_FILE, SUMMARY_FILE))
-    if not report_file.is_stdout and os.path.realpath(json) in recorded:
-        raise UsageError(f"--json {json} would overwrite the recording; give another name")
-    return report_file
+    reports = ReportFiles({"json": json, "html": html}, [0, *paths_in(command)], private=True)
+    recorded = {os.path.realpath(folder / name) for folder in recordings for name in ("", EVENTS_FILE, SUMMARY_FILE)}
+    for form, file in reports.files.items():
+        if not file.is_stdout and os.path.realpath(file.name) in recorded:
+            raise UsageError(f"--{form} {file.name} would overwrite the recording; give another name")
+    return reports
 
 
-def _show_and_write(report: "CheckReport", report_file: ReportFile | None, command: str = "check") -> int:
-    """Print the summary, write the JSON report, and return the exit status.
+def _show_and_write(
+    report: "CheckReport", reports: ReportFiles, masker: Masker, subcommand: str = "check", folder: Path = Path()
+) -> int:
+    """Print the summary, write the reports, and return the exit status. `folder` is the job's working folder.
 
-    The summary comes first, so that the user still gets it if the report or the recording cannot be written.
+    The summary comes first, so that the user still gets it if a report or the recording cannot be written.
     """
+    from ddprepro.check import summary_text
     from ddprepro.cli.screens.check import show_report
 
+    def render(form: str) -> str:
+        if form == "json":
+            return files.as_json(report.as_data())
+        from ddprepro.html_report.job_page import job_page
+
+        return job_page(report, subcommand, masker, folder)
+
     printer = Printer.lossy_stderr()
-    show_report(printer, report, command)
-    problems = [report.recording_problem] if report.recording_problem else []
-    if report.probe_error:
-        error = one_line(report.probe_error)
-        problems.append(f"an error in ddprepro's probe ended the job; run the job without ddprepro check: {error}")
+    show_report(printer, report, subcommand)
+    problems = summary_text.problems(report)
     try:
-        if report_file:
-            report_file.write(files.as_json(report.as_data()))
+        reports.write(render)
     except UsageError as error:
         problems.append(str(error))
     for problem in problems:
@@ -95,15 +100,17 @@ def check(
     ] = False,
     cases_dir: options.ExtraCasesDir = None,
     json: options.Json = None,
+    html: options.Html = None,
 ) -> None:
     """Run your training job, and find errors, hangs and silent bugs."""
-    report_file = _report_file(json, recordings or ([record] if record else []), command or [])
+    reports = _report_files(json, html, recordings or ([record] if record else []), command or [])
+    masker = Masker(command or [], os.environ)
     printer = Printer.lossy_stderr()
     if recordings:
         if command or record or job_status or steps is not None or timeout is not None:
             raise UsageError("--from runs no job; leave out the command, --record, --steps, --timeout and --job-status")
         report = api.check_recordings(recordings, ignore=ignore or (), strict=strict, cases_dir=cases_dir)
-        raise typer.Exit(_show_and_write(report, report_file))
+        raise typer.Exit(_show_and_write(report, reports, masker))
     if not command:
         raise UsageError("give a command, as in: ddprepro check -- python train.py; or a recording, with --from DIR")
     require_linux()
@@ -120,14 +127,14 @@ def check(
         strict=strict,
         cases_dir=cases_dir,
         env=psutil.Process().environ(),  # not os.environ, to which Python adds LC_CTYPE in the C locale
-        output="on_stderr" if json == STDOUT else "shown",
+        output="on_stderr" if reports.use_stdout else "shown",
         notify=lambda text: printer.print((text, "yellow")),
         foreground=True,
     )
     if report.ending == "steps" and printer.width:
         with contextlib.suppress(OSError):
             os.write(2, _SHOW_CURSOR)  # a progress bar that was killed may have left the cursor hidden
-    status = _show_and_write(report, report_file)
+    status = _show_and_write(report, reports, masker)
     if report.died_of_ctrl_c:
         stop_the_calling_shell()
     raise typer.Exit((report.job_status or 0) if job_status else status)
@@ -137,10 +144,12 @@ def attach(
     pid: Annotated[int, typer.Argument(metavar="PID", help="The process id of the job's launcher or of any rank.")],
     record: Annotated[Path | None, options.folder_option(help="Save a recording in this new folder.")] = None,
     json: options.Json = None,
+    html: options.Html = None,
 ) -> None:
     """Report whether a running job is stuck, and where and why.
 
     The job is not stopped or changed.
     """
-    report_file = _report_file(json, [record] if record else [], [])
-    raise typer.Exit(_show_and_write(api.attach(pid, record=record), report_file, "attach"))
+    reports = _report_files(json, html, [record] if record else [], [])
+    report = api.attach(pid, record=record)
+    raise typer.Exit(_show_and_write(report, reports, Masker([], os.environ), "attach", Path(f"/proc/{pid}/cwd")))

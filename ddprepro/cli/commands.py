@@ -9,30 +9,51 @@ import gc
 import importlib
 import os
 import sys
-from typing import Annotated, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
+from typer.core import TyperGroup
 
 from ddprepro import __version__
 from ddprepro.cli.printer import Printer
 from ddprepro.errors import Interrupted, NodeLost, UsageError, system_errors_as_usage_errors
 
-_COMMANDS = {  # the module in this package, and the function in it, for each command
-    "run": ("run", "run"),
-    "run-all": ("run", "run_all"),
-    "diagnose": ("diagnose", "diagnose"),
-    "check": ("check", "check"),
-    "attach": ("check", "attach"),
-    "compare": ("compare", "compare"),
-    "reduce": ("reduce", "reduce"),
-    "matrix": ("run", "matrix"),
-    "bisect": ("bisect", "bisect"),
-    "merge": ("run", "merge"),
-    "list": ("catalog", "list_cases"),
-    "explain": ("catalog", "explain"),
-    "new": ("catalog", "new"),
-    "env": ("env", "env"),
+_SECTIONS = {  # the headings of --help, with the module in this package and the function in it for each command
+    "Reproduce a known failure": {
+        "run": ("run", "run"),
+        "run-all": ("run", "run_all"),
+        "list": ("catalog", "list_cases"),
+        "explain": ("catalog", "explain"),
+        "env": ("env", "env"),
+    },
+    "Find out what is wrong with your job": {
+        "diagnose": ("diagnose", "diagnose"),
+        "check": ("check", "check"),
+        "attach": ("check", "attach"),
+        "compare": ("compare", "compare"),
+    },
+    "Make a case, and keep it in CI": {
+        "reduce": ("reduce", "reduce"),
+        "new": ("catalog", "new"),
+        "merge": ("run", "merge"),
+    },
+    "Upgrade torch": {
+        "matrix": ("run", "matrix"),
+        "bisect": ("bisect", "bisect"),
+    },
 }
+_COMMANDS = {name: place for section in _SECTIONS.values() for name, place in section.items()}
+
+
+class _GroupWithSections(TyperGroup):
+    """Lists the commands under headings, each with the whole first paragraph of its description."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        width = max(map(len, _COMMANDS))
+        for heading, names in _SECTIONS.items():
+            with formatter.section(heading):
+                summaries = ((name, (self.commands[name].help or "").partition("\n\n")[0]) for name in names)
+                formatter.write_dl([(name.ljust(width), summary) for name, summary in summaries])
 
 
 def _show_version(is_requested: bool) -> None:
@@ -53,6 +74,7 @@ def build_app(requested: str = "") -> typer.Typer:
     """Return the typer app. If `requested` names a command, register only that one, since each parser takes time."""
     app = typer.Typer(
         help="Reproduce PyTorch DDP failures and their fixes, and diagnose your own job.",
+        cls=_GroupWithSections,
         no_args_is_help=True,
         rich_markup_mode=None,  # plain help is faster, and has no colours that CI could force on
         pretty_exceptions_enable=False,

@@ -1,5 +1,6 @@
 """The compare command, which runs a user's job against a reference."""
 
+import os
 import shlex
 from contextlib import suppress
 from typing import Annotated
@@ -10,8 +11,9 @@ from ddprepro import api, files
 from ddprepro.cli import options
 from ddprepro.cli.printer import Printer
 from ddprepro.errors import UsageError
+from ddprepro.masking import Masker
 from ddprepro.process.signals import raise_on_interrupt
-from ddprepro.report_files import ReportFile, paths_in
+from ddprepro.report_files import ReportFiles, paths_in
 
 
 def _parse_steps(text: str) -> int | None:
@@ -37,6 +39,7 @@ def compare(
     ] = None,
     timeout: Annotated[float | None, typer.Option(metavar="S", help="Stop each run after S seconds.")] = None,
     json: options.Json = None,
+    html: options.Html = None,
 ) -> None:
     """Check that your job trains the same on several ranks as on one.
 
@@ -51,13 +54,20 @@ def compare(
     words = list(command)
     with suppress(ValueError):  # api.compare reports it
         words += shlex.split(against or resumed or "")
-    report_file = None if json is None else ReportFile("json", json, [0, *paths_in(words)], private=True)
+    reports = ReportFiles({"json": json, "html": html}, [0, *paths_in(words)], private=True)
     printer = Printer.lossy_stderr()
     raise_on_interrupt()
     report = api.compare(
         command, steps=step_count, against=against, resumed=resumed, timeout=timeout, notify=printer.print
     )
+
+    def render(form: str) -> str:
+        if form == "json":
+            return files.as_json(report.as_data())
+        from ddprepro.html_report.comparison_page import comparison_page
+
+        return comparison_page(report, Masker(words, os.environ))
+
     show_comparison(printer, report)
-    if report_file:
-        report_file.write(files.as_json(report.as_data()))
+    reports.write(render)
     raise typer.Exit(report.exit_status)

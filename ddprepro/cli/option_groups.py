@@ -41,11 +41,12 @@ class TargetFlags:
 
 @dataclass(frozen=True)
 class ReportFlags:
-    """The options that name report files. There is one field for each format in `reproduce.formats`."""
+    """The options that name report files. Each field is a format."""
 
     json: options.Json = None
     junit: options.Junit = None
     markdown: options.Markdown = None
+    html: options.Html = None
 
 
 def expand_option_groups(command: Callable[..., None]) -> Callable[..., None]:

@@ -71,6 +71,7 @@ Python = Annotated[str | None, Option(metavar="PATH", help="Use this Python inte
 Json = Annotated[str | None, Option(metavar="FILE", help="Write a JSON report. Use - for standard output.")]
 Junit = Annotated[str | None, Option(metavar="FILE", help="Write a JUnit XML report.")]
 Markdown = Annotated[str | None, Option(metavar="FILE", help="Write a Markdown report.")]
+Html = Annotated[str | None, Option(metavar="FILE", help="Write an HTML report: one file that opens in a browser.")]
 LogDir = Annotated[Path | None, folder_option(help="Keep the output of every script in this folder.")]
 Tags = Annotated[list[str] | None, Option(metavar="T", help="Select the cases with this tag. Repeat to select more.")]
 Exclude = Annotated[list[str] | None, Option(metavar="CASE", help="Leave out this case.", autocompletion=complete_case)]

@@ -1,9 +1,10 @@
 """The commands that run cases (run, run-all and matrix), and the merge command, which joins their reports."""
 
+import os
 import shlex
 import sys
-from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 
 import typer
@@ -14,22 +15,26 @@ from ddprepro.cli.option_groups import ReportFlags, RunFlags, TargetFlags, expan
 from ddprepro.errors import require_linux
 from ddprepro.masking import Masker
 from ddprepro.process.signals import ignore_interrupts
+from ddprepro.report_files import ReportFiles
 
 if TYPE_CHECKING:
-    from ddprepro.reproduce.formats import ReportDestinations
     from ddprepro.reproduce.results.model import AnyReport
 
 
-def _destinations(reports: ReportFlags, inputs: Sequence[str] = ()) -> "ReportDestinations":
-    from ddprepro.reproduce.formats import ReportDestinations
+def _render(report: "AnyReport", form: str) -> str:
+    if form == "html":
+        from ddprepro.html_report.cases_page import cases_page
 
-    return ReportDestinations(asdict(reports), inputs)
+        return cases_page(report, Masker(sys.argv, os.environ))
+    from ddprepro.reproduce.formats import FORMATS
+
+    return FORMATS[form](report)
 
 
-def _write_and_exit(report: "AnyReport", destinations: "ReportDestinations | None") -> NoReturn:
+def _write_and_exit(report: "AnyReport", destinations: ReportFiles | None) -> NoReturn:
     report.command = shlex.join(Masker().command(["ddprepro", *sys.argv[1:]]))
     if destinations:
-        destinations.write(report)
+        destinations.write(partial(_render, report))
     raise typer.Exit(130 if report.interrupted else int(report.failed))
 
 
@@ -38,7 +43,7 @@ def _run(flags: RunFlags, target: TargetFlags, reports: ReportFlags, **selection
     from ddprepro.cli.screens.run import RunDisplay
     from ddprepro.reproduce.results.model import AFFECTED
 
-    destinations = _destinations(reports)
+    destinations = ReportFiles(asdict(reports))
     show_torch = (target.torch or "").strip().lower() == AFFECTED
     display = RunDisplay(destinations.use_stdout, flags.verbose, brief=bool(target.node_rank), show_torch=show_torch)
     keywords = asdict(flags) | asdict(target)
@@ -107,7 +112,7 @@ def matrix(
     run_options = RunOptions(
         flags.gpus, flags.device.value, cold=True, extras=extras, drop_envs=drop_envs, **same_names
     )
-    destinations = _destinations(reports)
+    destinations = ReportFiles(asdict(reports))
     display = RunDisplay(destinations.use_stdout, flags.verbose, brief=True)
     report = run_matrix(selected, torch, run_options, display)
     display.show_matrix(report)
@@ -123,9 +128,9 @@ def merge(
     from ddprepro.cli.screens.run import show_stored_report
     from ddprepro.reproduce.results.merge import merge_files
 
-    destinations = _destinations(reports, inputs=shards)
+    destinations = ReportFiles(asdict(reports), inputs=shards)
     report = merge_files(shards)
     show_stored_report(report, on_stderr=destinations.use_stdout)
     ignore_interrupts()
-    destinations.write(report)
+    destinations.write(partial(_render, report))
     raise typer.Exit(int(report.failed or report.interrupted))

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ddprepro.compare import inputs, model_matching, obstacles, planning, resume
+from ddprepro.compare.details import compare_details
 from ddprepro.compare.doubts import Unlike
 from ddprepro.compare.first_difference import Difference, Outcome, find_first_difference, is_small
 from ddprepro.compare.gradient_causes import harmless_factor
 from ddprepro.compare.obstacles import NotComparable
 from ddprepro.compare.options import CompareOptions
-from ddprepro.compare.report import CompareReport
+from ddprepro.compare.report import CompareDetails, ComparedRun, CompareReport
 from ddprepro.compare.run_pair import RunPair
 from ddprepro.compare.runner import Analyser, Run, Runner
 from ddprepro.compare.summary import build_report
@@ -169,15 +170,23 @@ def compare(options: CompareOptions, notify: Callable[[str], None], analyser: An
     with Runner.open(options.first.cwd, notify, analyser) as runner:
         try:
             first, pair, outcome = _Comparison(options, runner, notify).run()
-            report = build_report(pair, outcome, analyser()(first.recording))
+            checked_first = analyser()(first.recording)
+            report = build_report(pair, outcome, checked_first)
+            details = compare_details(pair, outcome, report)
+            details = replace(details, frames=details.frames + checked_first.details.frames)
         except NotComparable as error:
             checked = analyser()(error.run.recording) if error.run else None
             findings = checked.findings if checked else []
             report = CompareReport(
                 "not_comparable", findings=findings, not_compared=[str(error)], reason=str(error), failed_run=checked
             )
+            details = CompareDetails(frames=checked.details.frames if checked else [])
     masker = Masker([*options.first.command, *options.second_words], options.first.variables)
-    report = masker.fields(report)
+    runs = [
+        ComparedRun(options.first_name, masker.command(options.first.command)),
+        ComparedRun(options.second_name, [] if options.mode == "one_rank" else masker.command(options.second_words)),
+    ]
+    report = masker.fields(replace(report, details=replace(details, runs=runs)))
     return replace(
         report,
         reason=report.reason and masker.text(report.reason),

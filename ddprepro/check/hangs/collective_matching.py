@@ -215,16 +215,20 @@ def compared_ranks(recording: Recording) -> set[int]:
 
 
 @cached_per_recording
-def collective_matches(recording: Recording) -> list[CollectiveMatch]:
-    """Compare the collectives in every process group that has two or more recorded ranks."""
-    matches = []
+def process_groups(recording: Recording) -> list[list[CollectiveHistory]]:
+    """Return the histories of the members of every process group that has two or more recorded ranks."""
+    groups = []
     for job in _logs_by_job(recording):
         log_of_rank = {log.rank: log for log, _ in job}
         for group_logs in group_by(job, lambda pair: (pair[0].name, *pair[0].members)):
-            histories = list(_member_histories(group_logs, log_of_rank))
-            if len(histories) > 1:
-                matches.append(match_collectives(histories))
-    return matches
+            groups.append(list(_member_histories(group_logs, log_of_rank)))
+    return [histories for histories in groups if len(histories) > 1]
+
+
+@cached_per_recording
+def collective_matches(recording: Recording) -> list[CollectiveMatch]:
+    """Compare the collectives in every process group."""
+    return list(map(match_collectives, process_groups(recording)))
 
 
 def blocking_mismatches(recording: Recording) -> list[Mismatch]:

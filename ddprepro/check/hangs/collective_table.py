@@ -5,6 +5,7 @@ from ddprepro.evidence.collectives import Collective, file_name
 from ddprepro.text import one_line
 
 TABLE_ROW_PREFIX = "| "  # a line of evidence that starts with this is a table row, and its spaces are printed unchanged
+OMITTED_COLUMNS_PREFIX = "Other sets of ranks that differ from these and are not shown: "
 _MAX_COLUMNS = 3
 _MAX_ROWS_BEFORE = 3
 _MAX_ROWS_AFTER = 1
@@ -46,5 +47,5 @@ def format_mismatch_table(mismatch: Mismatch) -> list[str]:
     aligned = ([label.rjust(label_width), *map(str.ljust, cells, widths)] for label, *cells in rows)
     lines = [TABLE_ROW_PREFIX + "  ".join(cells).rstrip() for cells in aligned]
     if omitted := len(mismatch.sides) - len(sides):
-        lines.append(f"Other sets of ranks that differ from these and are not shown: {omitted}")
+        lines.append(f"{OMITTED_COLUMNS_PREFIX}{omitted}")
     return lines

@@ -121,7 +121,8 @@ class Desync:
             [*self.positions, reason, *self.details],
             self.outlying_ranks if suspects is None else suspects,
         )
-        return RuleResult(self.message, known_location, evidence, case, self.subject, fix=fix, suspect_ranks=ranks)
+        result = RuleResult(self.message, known_location, evidence, case, self.subject, fix=fix, suspect_ranks=ranks)
+        return replace(result, mismatch=self.mismatch)
 
     def ranks_in_state(self, state: RankState) -> list[int]:
         """Return all the ranks that are in the same call, from the same lines, as this one."""

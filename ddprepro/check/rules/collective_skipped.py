@@ -289,7 +289,8 @@ def find(recording: Recording) -> Iterator[RuleResult]:
             if mismatch.is_in_new_group_calls:
                 location, reason, case = _explain_new_group(mismatch)
                 message = f"Collective mismatch at {mismatch.name}. It did not stop the job this time."
-                yield RuleResult(message, location, [reason, *format_mismatch_table(mismatch)], case, is_advice=True)
+                evidence = [reason, *format_mismatch_table(mismatch)]
+                yield RuleResult(message, location, evidence, case, is_advice=True, mismatch=mismatch)
 
 
 RULE = Rule(

@@ -219,7 +219,7 @@ def _explain_silent_mismatch(mismatch: Mismatch, pair: _CollectivePair) -> RuleR
     location, evidence = pair.ours.site.frame.location, [reason, *format_mismatch_table(mismatch)]
     calls = ((rank, side.collective.arguments) for side in mismatch.sides if side.collective for rank in side.ranks)
     result = RuleResult(message, location, evidence, None if is_advice else case, subject=location, is_advice=is_advice)
-    return replace(result, fix=fix, suspect_ranks=outside_majority(calls))
+    return replace(result, fix=fix, suspect_ranks=outside_majority(calls), mismatch=mismatch)
 
 
 def _find_silent_mismatches(recording: Recording) -> Iterator[RuleResult]:

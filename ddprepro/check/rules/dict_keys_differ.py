@@ -110,7 +110,8 @@ def _advise_on_silent_mismatches(recording: Recording) -> Iterator[RuleResult]:
         if "reduce" in ours.arguments.operation and is_equally_long and not has_same_key:
             message = f"Collective mismatch at {mismatch.name}. torch raised no error."
             evidence, suspects = [_describe(*pair), *format_mismatch_table(mismatch)], _outlying_ranks(calls)
-            yield RuleResult(message, ours.site.frame.location, evidence, is_advice=True, suspect_ranks=suspects)
+            location = ours.site.frame.location
+            yield RuleResult(message, location, evidence, is_advice=True, suspect_ranks=suspects, mismatch=mismatch)
 
 
 def find(recording: Recording) -> Iterator[RuleResult]:

@@ -101,6 +101,7 @@ class CaseResult(_ReportModel):
     cpu_only: bool = False
     strict_failure: str | None = None
     scripts: list[ScriptResult]
+    fix_diff: list[str] = []  # the lines of the diff from the broken script to the recommended fix
 
     @property
     def failed(self) -> bool:

@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from queue import Empty, SimpleQueue
 
 from ddprepro.catalog.case import Case
+from ddprepro.catalog.fix_diff import reported_diff
 from ddprepro.errors import Interrupted, NodeLost, UsageError
 from ddprepro.process import machine
 from ddprepro.reproduce.interpreters.inspection import Interpreter, inspect_interpreter
@@ -136,4 +137,5 @@ def _run_plans(
         if pending.isdisjoint(scripts):
             result = judge_case(submitted[scripts[0]], [script.result() for script in scripts], runner.options.strict)
             result.elapsed = round(max(times[case.id], default=0.0) - min(times[case.id], default=0.0), 3)
+            result.fix_diff = reported_diff(case)
             yield case, result

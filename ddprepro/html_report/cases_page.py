@@ -1,0 +1,42 @@
+"""The HTML report of `run`, `run-all`, `matrix` and `merge`."""
+
+from ddprepro.html_report.rendering import render_page
+from ddprepro.masking import Masker
+from ddprepro.reproduce.formats import result_text
+from ddprepro.reproduce.results.model import AnyReport, CaseResult, MatrixReport, Verdict
+from ddprepro.reproduce.results.version_changes import compare_versions
+
+
+def _status(case: CaseResult | None) -> str:
+    """Return the style of a verdict, which has a symbol and a colour."""
+    if not case:
+        return "neutral"
+    if case.failed:
+        return "failed"
+    return {Verdict.SKIPPED: "warning", Verdict.UNAFFECTED: "neutral"}.get(case.verdict, "passed")
+
+
+def _overall_status(report: AnyReport) -> str:
+    if report.failed or report.interrupted:
+        return "failed"
+    has_result = any(case.verdict is not Verdict.SKIPPED for run in report.runs for case in run.cases)
+    return "passed" if has_result else "warning"
+
+
+def cases_page(report: AnyReport, masker: Masker) -> str:
+    """Return the page. In a single run, the cases that failed come first."""
+    is_matrix = isinstance(report, MatrixReport)
+    rows = list(result_text.matrix_cells(report).items())
+    if not is_matrix:
+        rows.sort(key=lambda row: _status(row[1][0]) != "failed")
+    return render_page(
+        "cases.html",
+        masker,
+        report=report,
+        is_matrix=is_matrix,
+        rows=rows,
+        overall=_overall_status(report),
+        comparisons=compare_versions(report),
+        status=_status,
+        text=result_text,
+    )
