@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+RUNNABLE := $(VENV)/.runnable
 READY := $(VENV)/.installed
 MATRIX := 1.10.2 1.13.1 2.0.1 2.4.1 2.8.0 2.11.0 2.12.0 2.14.1 latest
 # The other releases on either side of where an upstream case begins or ends.
@@ -13,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-quick test-check lint docs matrix gpu-report swap teardown check-catalog benchmark
 
-run: $(READY)
+run: $(RUNNABLE)
 	$(BIN)/ddprepro run-all --tag forum --torch affected
 
 # A file goes whole to one worker, since its tests share runs.
@@ -48,7 +49,7 @@ matrix: $(READY)
 
 # Installs nothing: a GPU machine may have no network, and has a torch of its own.
 gpu-report:
-	$(if $(wildcard $(READY)),$(BIN)/python,$(PYTHON)) -m tools.gpu_report $(ARGS)
+	$(if $(wildcard $(RUNNABLE)),$(BIN)/python,$(PYTHON)) -m tools.gpu_report $(ARGS)
 
 teardown: $(READY)
 	$(BIN)/python -m tools.teardown cases/unused_parameters/fixed.py
@@ -66,7 +67,14 @@ benchmark: $(READY)
 	$(BIN)/python -m tools.benchmark_compare
 	$(BIN)/python -m tools.benchmark_reduce
 
-$(READY): pyproject.toml
+# The harness is installed first, because it chooses the build of torch that fits this machine.
+$(RUNNABLE): pyproject.toml
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install ./harness
+	$(BIN)/python -m tools.install_torch
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+$(READY): $(RUNNABLE)
 	$(BIN)/python -m pip install --editable '.[dev]'
 	touch $@

@@ -29,7 +29,7 @@ def render_page(template: str, masker: Masker, **values: object) -> str:
 
     def with_code(text: str) -> Markup:
         """Show the parts between backticks as code."""
-        return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", escape(clean(text))))
+        return Markup(re.sub(r"`([^`\n]+)`", r"<code>\1</code>", str(escape(clean(text)))))
 
     def highlight_diff(lines: list[str]) -> Markup:
         return Markup(highlight(str(clean("\n".join(lines))), DiffLexer(), HtmlFormatter(nowrap=True)))

@@ -12,7 +12,7 @@ from ddprepro.text import format_ranks, one_line
 
 _MAX_GROUPS = 16
 _MAX_COLUMNS = 12
-_ROWS_BEFORE = 7
+_ROWS_BEFORE = 5
 _ROWS_AFTER = 2
 
 

@@ -142,18 +142,17 @@ def _user_chose_an_index() -> bool:
     return False
 
 
-def _resolve_with_best_index(requirements: list[str], python: str) -> tuple[list[str], list[str]]:
-    """Return the pinned packages and the index flags with which uv resolved them.
+def resolve_on_pytorch_index(requirements: list[str], python: str) -> tuple[list[str], list[str]] | None:
+    """Return the pinned packages and uv's index flags, or None if the user chose an index or this one fails.
 
-    Unless the user chose an index, PyTorch's own index is tried first. It has a build for each driver and a small CPU
-    build, but it may be unreachable.
+    PyTorch's own index has a build for each driver and a small CPU build, but it may be unreachable.
     """
     if not _user_chose_an_index():
         flags = ["--torch-backend=auto"]
         fail_fast = {**os.environ, "UV_HTTP_RETRIES": "0", "UV_HTTP_TIMEOUT": "10"}
         with contextlib.suppress(UsageError):
             return _resolve_pins(requirements, python, *flags, env=fail_fast), flags
-    return _resolve_pins(requirements, python), []
+    return None
 
 
 def choose_recipe(release: TorchRelease, extras: Extras = ()) -> BuildRecipe:
@@ -168,7 +167,7 @@ def choose_recipe(release: TorchRelease, extras: Extras = ()) -> BuildRecipe:
     first_error = None
     for python in preferred_pythons(release):
         try:
-            pins, flags = _resolve_with_best_index(requirements, python)
+            pins, flags = resolve_on_pytorch_index(requirements, python) or (_resolve_pins(requirements, python), [])
             if extras:
                 # uv keeps a folder's dependencies in its cache when only requirements.txt has changed. --upgrade makes
                 # it read them again, and also works offline, which --refresh does not.
