@@ -19,7 +19,7 @@ run: $(RUNNABLE)
 
 # A file goes whole to one worker, since its tests share runs.
 test: $(READY)
-	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
+	$(BIN)/pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder -rfEs --no-fold-skipped
 
 test-quick: $(READY)
 	$(BIN)/pytest -m quick

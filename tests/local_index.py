@@ -1,7 +1,14 @@
 """Builds a local package index of tiny wheels, whose fake torch has little more than a version number."""
 
+import contextlib
+import functools
 import os
+import ssl
+import threading
 import zipfile
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+
+import trustme
 
 FAKE_TORCH = """
 import os, sys, time, types
@@ -44,3 +51,29 @@ def make_index(tmp_path, monkeypatch):
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
     monkeypatch.setenv("DDPREPRO_CACHE_DIR", str(tmp_path / "my cache"))
     return index
+
+
+@contextlib.contextmanager
+def imitated_indexes(folder):
+    """Yield the variables of an HTTPS proxy that answers every request from a folder, and forwards none."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(folder / "authority.pem")
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_CONNECT(self):
+            self.send_response(200)
+            self.end_headers()
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            authority.issue_cert(self.path.rpartition(":")[0]).configure_cert(context)
+            with context.wrap_socket(self.connection, server_side=True) as connection:
+                SimpleHTTPRequestHandler(connection, self.client_address, self.server, directory=folder)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield {
+                "HTTPS_PROXY": f"http://127.0.0.1:{server.server_port}",
+                "SSL_CERT_FILE": str(folder / "authority.pem"),
+            }
+        finally:
+            server.shutdown()

@@ -2,14 +2,17 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
 
+import pip
 import pytest
 import tomli
 from builders import ROOT, assert_usage_error, cases_of, write_case
+from local_index import imitated_indexes, write_wheel
 
 from ddprepro.catalog.selection import named_cases
 from ddprepro.reproduce.results.stored_runs import HardwareSetup, describe_stored_runs
@@ -87,7 +90,39 @@ def test_the_harness_package_is_small_and_uses_torch_from_another_interpreter(ha
     diagnosis = run_installed("diagnose", "--json", "-", input="RuntimeError: context has already been set")
     assert json.loads(diagnosis.stdout)["matches"][0]["case"] == "start_method_twice"
     script = "import multiprocessing as mp; mp.set_start_method('fork'); mp.set_start_method('fork')"
-    assert "start_method_twice" in run_installed("check", "--", sys.executable, "-c", script).stderr
+    assert "start_method_twice" in run_installed("check", "--html=-", "--", sys.executable, "-c", script).stdout
+
+
+@pytest.mark.parametrize(
+    ("has_pytorch_index", "variables", "installed"),
+    [
+        (True, {}, ["2.5.0+cpu"]),
+        (False, {}, []),
+        (True, {"PIP_INDEX_URL": "http://127.0.0.1:1/simple"}, []),
+        (True, {"UV_DEFAULT_INDEX": "http://127.0.0.1:1/simple"}, []),
+    ],
+)
+def test_make_takes_the_cpu_build_unless_its_index_fails_or_the_user_chose_another(
+    harness_venv, tmp_path, has_pytorch_index, variables, installed
+):
+    if os.path.exists("/proc/driver/nvidia"):
+        pytest.skip("this machine has a GPU driver, so uv would choose a CUDA build")
+    cpu = tmp_path / "indexes" / "whl" / "cpu"
+    cpu.mkdir(parents=True)
+    for name in ("torch", "torchvision") if has_pytorch_index else ():
+        write_wheel(cpu, name, "2.5.0+cpu")
+    (tmp_path / "pip").symlink_to(pip.__path__[0])
+    (packages,) = harness_venv.glob("lib/*/site-packages")
+    with imitated_indexes(tmp_path / "indexes") as proxy_variables:
+        variables = variables | proxy_variables | {"PYTHONPATH": str(tmp_path), "PIP_CONFIG_FILE": os.devnull}
+        variables |= {"UV_NO_CONFIG": "1", "UV_CACHE_DIR": str(tmp_path / "uv")}
+        subprocess.run(
+            [harness_venv / "bin" / "python", "-m", "tools.install_torch"], cwd=ROOT, env=variables, check=True
+        )
+    versions = [path.stem.partition("-")[2] for path in packages.glob("torch-*.dist-info")]
+    for path in packages.glob("torch*"):
+        shutil.rmtree(path)
+    assert versions == installed
 
 
 def test_an_uninstalled_checkout_without_uv_runs_a_notebook(tmp_path):

@@ -7,11 +7,13 @@ import sys
 import venv
 
 import pytest
-from builders import assert_usage_error, cases_of, write_case
+import typer
+from builders import ROOT, assert_usage_error, cases_of, write_case
 
 from ddprepro import __version__
 from ddprepro.catalog.case import load_case
 from ddprepro.catalog.selection import find_case
+from ddprepro.cli.commands import build_app
 from ddprepro.errors import UsageError
 
 
@@ -170,3 +172,12 @@ def test_version_and_completion(ddprepro):
 def test_the_harness_never_imports_torch():
     code = "import sys, ddprepro.reproduce.run_commands, ddprepro.check.analysis; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.quick
+def test_help_groups_every_command_with_its_whole_summary_as_the_docs_show(ddprepro):
+    text = ddprepro("--help", env={"COLUMNS": "80"}).stdout
+    for name, command in typer.main.get_command(build_app()).commands.items():
+        summary = command.help.partition("\n\n")[0]
+        assert f" {name} {summary}" in " ".join(text.split())
+    assert text in (ROOT / "docs" / "commands.md").read_text()
