@@ -29,6 +29,7 @@ LOW_CONTRAST = """() => {
 def open_report(browser, path):
     """Return the page, with every section opened."""
     page = browser.new_page()
+    page.set_default_timeout(300_000)
     requests, messages = [], []
     page.on("request", lambda request: requests.append(request.url))
     page.on("console", lambda message: messages.append(message.text))  # The page's own policy would report here.

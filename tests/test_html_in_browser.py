@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 from browser import CHROMIUM, needs_browser, open_report, texts
-from builders import FORKED, HEALTHY, JOIN, KEY_ERROR, RAISES, TORCHRUN, job, needs_ptrace, running, write_case
+from builders import FORKED, HEALTHY, JOIN, KEY_ERROR, RAISES, ROOT, TORCHRUN, job, needs_ptrace, running, write_case
 from local_index import make_index
 from playwright.sync_api import sync_playwright
 from rule_tools import at, call, calls, recording, wait
@@ -86,6 +86,19 @@ def test_run_and_merge_show_what_was_expected_and_seen_and_the_fix(browser, ddpr
     assert f"+# {MARKUP}" in texts(page, ".diff .gi")
     assert f"-{RAISES}" in texts(page, ".diff .gd")
     assert SECRET not in page.content()
+
+
+def test_many_cases_are_in_a_grid_by_verdict(browser, ddprepro, tmp_path):
+    report = json.loads((ROOT / "tests" / "stored" / "1" / "run.json").read_text())
+    verdicts = ["reproduced", "skipped", "fix_failed", "unaffected"] * 2
+    report["cases"] = [report["cases"][0] | {"id": f"c{n}", "verdict": verdict} for n, verdict in enumerate(verdicts)]
+    (tmp_path / "run.json").write_text(json.dumps(report))
+    ddprepro("merge", "run.json", "--html=run.html", cwd=tmp_path)
+    page = open_report(browser, tmp_path / "run.html")
+    assert texts(page, "main > h3") == ["fix_failed", "reproduced", "skipped", "unaffected"]
+    assert texts(page, ".grid") == ["c2 c6", "c0 c4", "c1 c5", "c3 c7"]
+    symbols = page.locator(".grid .badge").evaluate_all("all => all.map(e => getComputedStyle(e, '::before').content)")
+    assert len(set(symbols)) == 4
 
 
 def test_matrix_has_a_cell_for_each_version_that_leads_to_its_result(browser, ddprepro, tmp_path, monkeypatch):
