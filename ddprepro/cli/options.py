@@ -43,7 +43,7 @@ Gpus = Annotated[
 ]
 DeviceChoice = Annotated[Device, Option(help="The device that the ranks run on.")]
 Strict = Annotated[
-    bool, Option("--strict", help="Fail if there are fewer GPUs than --gpus, or a case lacks a GPU or a module.")
+    bool, Option("--strict", help="Fail if there are fewer GPUs than --gpus, or a case lacks a GPU, module or file.")
 ]
 Timeout = Annotated[
     float | None, Option(metavar="S", help="Stop each script after S seconds. [default: 150, plus 15 for each rank]")
