@@ -33,8 +33,14 @@ _ORDINARY_NAME = re.compile(
     r"(?i)(?:^|[^a-z])(?:(?:pad|eos|bos|unk|sep|cls|mask|start|end|stop|next|last|first|per|special|image)[_-]?token"
     r"|(?:forward|backward|first|second|single|one|two|multi)[_-]pass|(?:use|no|has)[_-][\w-]+)$"
 )
+# What may be between a name and its string in source code: a type, a line break, or the other arguments of a call.
+_BEFORE_LITERAL = (
+    r"(?:['\"],[^()]{0,300}?\bdefault ?=|(?P<lookup>['\"],)|: [\w\[\]|. ]{1,40}=|['\"]?\]?\s{0,40}[=:])"
+    r"\s{0,100}(?:\(\s{0,100})?(?=['\"])"
+)
+_LOOKUP_CALL = re.compile(r"(?:get|getenv|putenv|setdefault)\(\s*['\"][\w.-]*$")
 _NAMED_VALUE = re.compile(
-    rf"(?i:(?P<password>{_PASSWORD})|{_TOKEN})(?P<separator>['\"]?\]?(?: ?[=:] ?| +))"
+    rf"(?i:(?P<password>{_PASSWORD})|{_TOKEN})(?P<separator>{_BEFORE_LITERAL}|['\"]?\]?(?: ?[=:] ?| +))"
     r"(?:(?P<quote>['\"])(?P<quoted>[^\n]{1,500}?)(?P=quote)|(?P<bare>(?![=:-])[^\s'\"]{1,100}))"
 )
 _WORD = re.compile(r"[^\s'\"]+")
@@ -61,10 +67,10 @@ def _is_secret_argument_name(name: str) -> bool:
 
 def _is_secret_value(match: re.Match[str]) -> bool:
     """Return True if a match of _NAMED_VALUE is a secret, and not prose or code such as `token = tokenizer(text)`."""
-    before = match.string[max(0, match.start() - 60) : match.start("separator")]
+    before = match.string[max(0, match.start() - 120) : match.start("separator")]
     name = _NAME_END.findall(before)[0]
     value = match["quoted"] or match["bare"]
-    if _PLACEHOLDER_OR_CODE.match(value):
+    if _PLACEHOLDER_OR_CODE.match(value) or (match["lookup"] and not _LOOKUP_CALL.search(before)):
         return False
     if _RANDOM_STRING.match(value):
         return True
@@ -103,6 +109,7 @@ class Masker:
         pairs = (word.partition("=") for word in command)
         values.update(value for name, _, value in pairs if _is_secret_argument_name(name))
         values.update(word[start:end] for word in command for start, end in _secret_spans(word))
+        values |= {value.replace("'", "'\"'\"'") for value in values}  # as shlex.join writes it
         known = sorted((value for value in values if len(value) >= _MIN_SECRET_CHARACTERS), key=len, reverse=True)
         # A password such as "distributed" must not change the words and paths that contain it.
         self._known = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, known))})(?![\w/])") if known else None

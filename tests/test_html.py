@@ -4,15 +4,17 @@ import json
 import math
 import os
 import re
+import shlex
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from builders import HEALTHY, ROOT, assert_usage_error, write_case
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from rule_tools import call, calls, recording, wait
+from rule_tools import at, call, calls, recording, wait
 
 from ddprepro.catalog.case import load_case
 from ddprepro.catalog.fix_diff import reported_diff
@@ -21,7 +23,7 @@ from ddprepro.check.analysis import analyse
 from ddprepro.html_report.charts import curves
 from ddprepro.html_report.sources import Sources
 from ddprepro.masking import Masker
-from ddprepro.probe.protocol import NOTEBOOK_CELL_PREFIX, Frame
+from ddprepro.probe.protocol import NOTEBOOK_CELL_PREFIX, Frame, UncaughtException
 
 pytestmark = pytest.mark.quick
 
@@ -157,3 +159,30 @@ def test_a_long_diff_is_cut_and_a_script_that_is_not_text_is_no_error(tmp_path):
     assert len(reported_diff(load_case(folder))) == 401
     Path(folder, "fixed.py").write_bytes(b"# coding: latin-1\n# \xe9\n")
     assert len(reported_diff(load_case(folder))) == 1
+
+
+def test_a_secret_in_the_arguments_or_variables_of_a_case_is_masked_everywhere(ddprepro, tmp_path):
+    top = """args = ["--token", "first-value"]\nenv = {MY_TOKEN = "it's-second-value"}"""
+    folder = write_case(tmp_path / "case", top=f"{top}\n[scripts.fixed]\nenv = {{}}")
+    assert "-value" not in json.dumps(reported_diff(load_case(folder)))
+    report = json.loads((STORED / "run.json").read_text())
+    command = shlex.join(["env", "MY_TOKEN=it's-second-value", "python", "broken.py", "--token", "first-value"])
+    seen = "cannot log in with first-value or it's-second-value"
+    report["cases"][0]["scripts"][0] |= {"outcome": "unexpected", "command": command, "seen": seen}
+    (tmp_path / "run.json").write_text(json.dumps(report))
+    page = ddprepro("merge", tmp_path / "run.json", "--html=-").stdout
+    assert ("cannot log in with *** or ***" in page, "-value" in page) == (True, False)
+
+
+def test_ranks_with_the_same_traceback_keep_their_own_messages():
+    events = [(rank, UncaughtException("OSError", f"cannot read shard {rank}", [at(3)])) for rank in (0, 1)]
+    (stack,) = analyse(recording(*events, returncode=1), BuiltInCatalog()).details.stacks
+    assert stack.ranks == [0, 1]
+    assert [(each.ranks, each.message[-1]) for each in stack.messages] == [([0], "0"), ([1], "1")]
+
+
+def test_the_root_in_a_smaller_process_group_is_a_global_rank():
+    table = calls(*[[call(1, "broadcast", root=1)]] * 2)
+    table.logs[:] = [replace(log, rank=2 * log.rank + 1, world_size=4, members=[1, 3]) for log in table.logs]
+    (grid,) = analyse(recording(calls=table), BuiltInCatalog()).details.last_collectives
+    assert grid.columns[0].cells[0].text == "broadcast float32[1] root=3"

@@ -6,7 +6,20 @@ from dataclasses import replace
 
 import pytest
 from browser import CHROMIUM, needs_browser, open_report, texts
-from builders import FORKED, HEALTHY, JOIN, KEY_ERROR, RAISES, ROOT, TORCHRUN, job, needs_ptrace, running, write_case
+from builders import (
+    FORKED,
+    HEALTHY,
+    JOIN,
+    KEY_ERROR,
+    RAISES,
+    ROOT,
+    TORCHRUN,
+    job,
+    needs_ptrace,
+    running,
+    shell_command,
+    write_case,
+)
 from local_index import make_index
 from playwright.sync_api import sync_playwright
 from rule_tools import at, call, calls, recording, wait
@@ -45,11 +58,17 @@ class Model(torch.nn.Module):
 model = torch.nn.parallel.DistributedDataParallel(Model())
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 data = torch.randn(32, 3)
+scaler = torch.amp.GradScaler("cpu") if "scaled" in sys.argv else None
 sampler = torch.utils.data.DistributedSampler(data, shuffle=False)
 for step, batch in enumerate(torch.utils.data.DataLoader(data, 2, sampler=sampler), 1):
     optimizer.zero_grad()
     loss = model(batch).pow(2).mean()  # <b>loss</b>
-    loss.backward()
+    if step >= 2 and "nan" in sys.argv:
+        loss = loss * float("nan")
+    (scaler.scale(loss) if scaler else loss).backward()
+    if scaler:
+        scaler.unscale_(optimizer)
+        scaler.update()
     if step >= 3 and "wrong" in sys.argv:
         model.module.parts["{FOLDER}"].weight.grad *= dist.get_world_size()
     with open(os.environ["VALUES"], "a") if "VALUES" in os.environ and rank == 0 else open(os.devnull, "w") as file:
@@ -229,10 +248,22 @@ def test_compare_marks_the_first_difference_in_the_charts_and_in_the_modules(bro
     assert page.locator("svg").count() == 2
 
 
-def test_runs_that_agree_have_charts_and_no_mark(browser, ddprepro, tmp_path):
-    script = write_script(tmp_path, COMPARED)
-    assert ddprepro("compare", "--html=c.html", "--", *TORCHRUN, script, cwd=tmp_path).returncode == 0
-    page = open_report(browser, tmp_path / "c.html")
+def compare_variant(browser, ddprepro, folder, variant):
+    command = [*FORKED, write_script(folder, COMPARED)]
+    ddprepro("compare", "--html=c.html", "--against", shell_command(*command), "--", *command, variant, cwd=folder)
+    return open_report(browser, folder / "c.html")
+
+
+def test_a_loss_that_is_not_finite_on_every_rank_is_shown_and_is_not_a_missing_all_reduce(browser, ddprepro, tmp_path):
+    page = compare_variant(browser, ddprepro, tmp_path, "nan")
+    assert [heading.split()[1] for heading in texts(page, ".finding h2")] == ["runs_differ", "non_finite"]
+    assert texts(page, "figure p") == ["not finite The curve of the command breaks off at step 2."] * 2
+
+
+def test_runs_that_agree_have_no_mark_and_the_same_loss_even_if_one_has_a_grad_scaler(browser, ddprepro, tmp_path):
+    page = compare_variant(browser, ddprepro, tmp_path, "scaled")
+    losses = [list(map(float, texts(page, f".values td:nth-of-type({column})"))) for column in (1, 2)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
     assert (texts(page, "h1"), texts(page, ".modules tbody .badge")) == (["Same"], ["within", "within"])
     assert (page.locator("svg").count(), page.locator(".marked, .serie-2").count()) == (2, 0)
 

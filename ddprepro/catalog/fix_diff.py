@@ -65,7 +65,7 @@ def reported_diff(case: Case) -> list[str]:
     if not (fix := case.recommended_fix):
         return []
     broken = case.scripts[0]
-    masker = Masker([*broken.args, *fix.args], {**os.environ, **broken.env, **fix.env})
+    masker = Masker([*broken.args, *fix.args, *map("=".join, [*broken.env.items(), *fix.env.items()])], os.environ)
     try:
         lines = [*map(masker.text, launch_diff(broken, fix)), *script_diff(broken, fix, masker)]
     except (UsageError, OSError):  # Python can run a script that is not UTF-8, so this does not fail the case.

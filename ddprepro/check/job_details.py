@@ -1,14 +1,14 @@
 """Collects what an HTML report shows beside the findings: the ranks' stacks, collectives and source lines."""
 
-from collections.abc import Iterator
-from dataclasses import astuple, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from ddprepro.check.first_failure import reported_failures
 from ddprepro.check.grouping import group_by
 from ddprepro.check.hangs.collective_grid import grid_at_mismatch, last_collectives
 from ddprepro.check.hangs.final_stall import find_final_stall
 from ddprepro.check.hangs.timeout_positions import ranks_without_snapshots
-from ddprepro.check.report import Finding, JobDetails, RankStack
+from ddprepro.check.report import Finding, JobDetails, RankMessage, RankStack
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.collectives import UNKNOWN_FRAME
 from ddprepro.evidence.model import RankState
@@ -17,6 +17,7 @@ from ddprepro.evidence.recording import Recording
 from ddprepro.text import one_line
 
 _MAX_STACKS = 32
+_MAX_MESSAGES = 4
 _MAX_MESSAGE_CHARACTERS = 2000
 
 
@@ -32,16 +33,13 @@ def _last_states(recording: Recording) -> list[RankState]:
 
 def _stacks(recording: Recording) -> Iterator[RankStack]:
     """Yield the tracebacks, with the root cause first, and then the stacks. Each is that of one process."""
-    for failure in reported_failures(recording):
-        if raised := failure.raised:
-            process = failure.process
-            rank = process.rank if process.role == "rank" else None
+    for index, failure in enumerate(reported_failures(recording)):
+        process, raised = failure.process, failure.raised
+        if raised and not (index and failure.is_secondary and process.role == "launcher"):  # It only repeats a rank's.
+            ranks = [process.rank] if process.role == "rank" and process.rank is not None else []
             text = f"raised {raised.type}" + (", which is a secondary error" if failure.is_secondary else "")
-            message = raised.message[:_MAX_MESSAGE_CHARACTERS]
-            if rank is None:
-                yield RankStack([], process.name, text, raised.frames, message)
-            else:
-                yield RankStack([rank], "", text, raised.frames, message)
+            message = RankMessage(ranks, raised.message[:_MAX_MESSAGE_CHARACTERS])
+            yield RankStack(ranks, "" if ranks else process.name, text, raised.frames, [message])
     for state in _last_states(recording):
         call = state.call or state.inside
         frames = state.stack or ([] if state.frame == UNKNOWN_FRAME else [state.frame])
@@ -50,16 +48,22 @@ def _stacks(recording: Recording) -> Iterator[RankStack]:
             yield RankStack([state.rank], "a DataLoader worker of", "fetching a batch", worker)
 
 
+def _ranks_of(parts: Sequence[RankStack | RankMessage]) -> list[int]:
+    return sorted({rank for part in parts for rank in part.ranks})
+
+
+def _joined(stacks: list[RankStack]) -> RankStack:
+    """Join equal stacks. Their exceptions may still have different messages."""
+    by_text = group_by((message for stack in stacks for message in stack.messages), lambda each: each.message)
+    messages = [RankMessage(_ranks_of(alike), alike[0].message) for alike in by_text[:_MAX_MESSAGES]]
+    return replace(stacks[0], ranks=_ranks_of(stacks), messages=messages, other_messages=len(by_text) - len(messages))
+
+
 def _folded_stacks(recording: Recording) -> list[RankStack]:
-    """Join the ranks that have the same stack. Their messages may differ, so the first one is kept."""
-
     def key(stack: RankStack) -> tuple[object, ...]:
-        return stack.process, stack.text, *map(astuple, stack.frames)
+        return stack.process, stack.text, *((frame.file, frame.line) for frame in stack.frames)
 
-    return [
-        replace(alike[0], ranks=sorted({rank for stack in alike for rank in stack.ranks}))
-        for alike in group_by(_stacks(recording), key)
-    ]
+    return list(map(_joined, group_by(_stacks(recording), key)))
 
 
 def job_details(recording: Recording, reported: list[tuple[RuleResult, Finding]]) -> JobDetails:

@@ -57,6 +57,14 @@ class CollectiveGrid:
 
 
 @dataclass(frozen=True)
+class RankMessage:
+    """The message of an exception, with all the ranks that have it."""
+
+    ranks: list[int]
+    message: str
+
+
+@dataclass(frozen=True)
 class RankStack:
     """A stack or a traceback, with all the ranks that have it."""
 
@@ -64,7 +72,8 @@ class RankStack:
     process: str  # the words that name a process which is not a rank itself, such as "the launching process"
     text: str  # what the process was doing, such as "in barrier" or "raised KeyError"
     frames: list[Frame]
-    message: str = ""  # of the exception, in the first of the ranks that raised it
+    messages: list[RankMessage] = field(default_factory=list)  # of the exception
+    other_messages: int = 0  # how many different messages are left out
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ def _render(report: "AnyReport", form: str) -> str:
     if form == "html":
         from ddprepro.html_report.cases_page import cases_page
 
-        return cases_page(report, Masker(sys.argv, os.environ))
+        return cases_page(report, os.environ)
     from ddprepro.reproduce.formats import FORMATS
 
     return FORMATS[form](report)

@@ -46,7 +46,7 @@ def _module_errors(pair: RunPair, number: int, kind: str, differing: set[str], f
     for name, measurement in pair.measure(number, kind).items():
         shown = pair.first.display_name(parameter_of(name))
         module = shown if kind == "outputs" else shown.rpartition(".")[0] or shown
-        tensor = " ".join(filter(None, [shown.removeprefix(module).lstrip("."), name.partition("\t")[2]]))
+        tensor = shown.removeprefix(module) + (f" ({key})" if (key := name.partition("\t")[2]) else "")
         totals = Totals.of([measurement])
         figures = totals.relative_error, totals.tolerance, _share_of_tolerance(measurement)
         by_module[module].append(ModuleError(module, tensor, *figures, name in differing, shown == first))

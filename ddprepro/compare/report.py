@@ -50,7 +50,7 @@ class ModuleError:
     """The tensor of a module that is furthest from the reference. A number is None where it is not defined."""
 
     module: str
-    tensor: str
+    tensor: str  # the rest of its name, such as ".weight"
     relative_error: float | None
     tolerance: float | None
     share_of_tolerance: float  # the error divided by the tolerance

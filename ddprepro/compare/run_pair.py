@@ -184,13 +184,18 @@ class RunPair:
         return {name: entry for name, entry in self.measure(number, kind).items() if entry.differs}
 
     def ranks_disagree(self, run: RunLog, number: int, kind: str, measurements: dict[str, Measurement]) -> bool:
-        """Return True if the replicas within one run differ from each other, although those of the other run do not."""
+        """Return True if the replicas within one run differ from each other, although those of the other run do not.
+
+        Two replicas that are both not finite do not show that they differ.
+        """
 
         def has_spread(log: RunLog) -> bool:
             tensors = self.tensors(log, number, kind)
             replicas = ((list(tensors.get(name, {}).values()), entry.limit) for name, entry in measurements.items())
             return any(
-                whole.shapes == found[0].shapes and Gap(whole, found[0]).error > limit
+                whole.shapes == found[0].shapes
+                and (math.isfinite(whole.norm) or math.isfinite(found[0].norm))
+                and Gap(whole, found[0]).error > limit
                 for found, limit in replicas
                 for whole in found[1:]
             )

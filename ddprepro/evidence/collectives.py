@@ -168,6 +168,7 @@ class Collective:
     counters: StepCounters
     is_unfinished: bool
     dict_keys: DictKeys | None = None
+    root: int = -1  # the source or destination as a global rank, which is what the user passes as `src` or `dst`
 
     @property
     def name(self) -> str:
@@ -197,7 +198,8 @@ class CollectiveHistory:
         site, arguments = self.table.sites[self.sites[index]], self.table.arguments[self.arguments[index]]
         counters = StepCounters(*self._cells[index * _INTEGERS_PER_ROW + 4 : (index + 1) * _INTEGERS_PER_ROW])
         is_unfinished = 0 < self.log.unfinished <= number
-        return Collective(number, site, arguments, counters, is_unfinished, self.table.dict_of(arguments))
+        root = self.log.members[arguments.root] if 0 <= arguments.root < len(self.log.members) else arguments.root
+        return Collective(number, site, arguments, counters, is_unfinished, self.table.dict_of(arguments), root)
 
     def between(self, first: int, last: int) -> list[Collective]:
         """Return the collectives that the log holds with numbers from `first` to `last`, inclusive."""

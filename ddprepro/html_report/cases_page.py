@@ -1,5 +1,9 @@
 """The HTML report of `run`, `run-all`, `matrix` and `merge`."""
 
+import contextlib
+import shlex
+from collections.abc import Mapping
+
 from ddprepro.html_report.rendering import render_page
 from ddprepro.masking import Masker
 from ddprepro.reproduce.formats import result_text
@@ -23,15 +27,24 @@ def _overall_status(report: AnyReport) -> str:
     return "passed" if has_result else "warning"
 
 
-def cases_page(report: AnyReport, masker: Masker) -> str:
-    """Return the page. In a single run, the cases that failed come first."""
+def _words_of_commands(report: AnyReport) -> list[str]:
+    """Return the arguments and variables of all scripts, since a script may print one that is a secret."""
+    words = []
+    for script in (script for run in report.runs for case in run.cases for script in case.scripts):
+        with contextlib.suppress(ValueError):  # A stored report may have been edited.
+            words += shlex.split(script.command)
+    return words
+
+
+def cases_page(report: AnyReport, variables: Mapping[str, str]) -> str:
+    """Return the page, with the secrets among `variables` masked. In a single run, the failed cases come first."""
     is_matrix = isinstance(report, MatrixReport)
     rows = list(result_text.matrix_cells(report).items())
     if not is_matrix:
         rows.sort(key=lambda row: _status(row[1][0]) != "failed")
     return render_page(
         "cases.html",
-        masker,
+        Masker(_words_of_commands(report), variables),
         report=report,
         is_matrix=is_matrix,
         rows=rows,

@@ -25,12 +25,17 @@ def _bar_percent(error: ModuleError) -> float:
     return round(min(100, max(0, 100 * decades / (_DECADES_BELOW + _DECADES_ABOVE))), 1)
 
 
+def _first_not_finite(values: dict[int, tuple[float | None, float | None]], run: int) -> int | None:
+    """Return the first step at which a run has a value that a chart cannot show."""
+    return next((step for step, pair in values.items() if not math.isfinite(pair[run] or 0)), None)
+
+
 def comparison_page(report: CompareReport, masker: Masker) -> str:
     details = report.details
     marked_step = report.first_difference.step if report.first_difference else None
-    charts = {
-        "Loss": curves({values.step: values.losses for values in details.steps}, marked_step),
-        "Gradient norm": curves({values.step: values.gradient_norms for values in details.steps}, marked_step),
+    series = {
+        "Loss": {values.step: values.losses for values in details.steps},
+        "Gradient norm": {values.step: values.gradient_norms for values in details.steps},
     }
     return render_page(
         "comparison.html",
@@ -38,7 +43,9 @@ def comparison_page(report: CompareReport, masker: Masker) -> str:
         report=report,
         findings=findings_to_show(report.findings, report.advice, Sources(details.frames, Path(), masker)),
         marked_step=marked_step,
-        charts=charts,
+        series=series,
+        curves=curves,
+        first_not_finite=_first_not_finite,
         kind=_KIND_NAMES.get(details.kind, details.kind),
         bar_percent=_bar_percent,
         tolerance_percent=100 * _DECADES_BELOW / (_DECADES_BELOW + _DECADES_ABOVE),

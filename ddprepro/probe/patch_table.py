@@ -194,6 +194,12 @@ SCALER_INIT = Patch(
     "2.3",
     fallback=Symbol("torch.cuda.amp.grad_scaler", "GradScaler.__init__"),
 )
+SCALER_SCALE = Patch(
+    "torch.amp.grad_scaler",
+    "GradScaler.scale",
+    "2.3",
+    fallback=Symbol("torch.cuda.amp.grad_scaler", "GradScaler.scale"),
+)
 DISABLE_AUTOCAST = Symbol("torch._C", "_DisableAutocast", "2.0")
 FAKE_MODE = Symbol("torch._guards", "detect_fake_mode", "2.1")
 SHARD_OFFSET = Symbol(

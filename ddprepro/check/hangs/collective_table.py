@@ -15,7 +15,7 @@ def describe_arguments(collective: Collective) -> str:
     """Return the operation and its arguments, such as "broadcast int32[3] root=0"."""
     args = collective.arguments
     reduce = "" if args.reduce == "SUM" else args.reduce
-    root = f"root={args.root}" if args.root >= 0 else ""
+    root = f"root={collective.root}" if collective.root >= 0 else ""
     key = repr(args.key) if args.key else ""
     return " ".join(filter(None, [args.operation, args.dtype + args.shape.replace(" ", ""), reduce, root, key]))
 

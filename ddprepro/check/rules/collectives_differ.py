@@ -150,7 +150,7 @@ def _explain_arguments(pair: _CollectivePair) -> _Explanation | None:
     """Explain two collectives that have different arguments."""
     ours, theirs = pair.ours.arguments, pair.theirs.arguments
     if ours.root != theirs.root:
-        return _Explanation(pair.contrast("root", ours.root, theirs.root), fix=_ROOT_FIX)
+        return _Explanation(pair.contrast("root", pair.ours.root, pair.theirs.root), fix=_ROOT_FIX)
     if ours.dtype and theirs.dtype and ours.dtype != theirs.dtype:
         reason = pair.contrast("dtype", ours.dtype, theirs.dtype)
         if pair.ours.site.via in DDP_AND_FSDP_CALLS:

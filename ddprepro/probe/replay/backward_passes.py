@@ -14,6 +14,7 @@ from .shards import shard_of
 
 _MEAN, _SUM = 1, 2  # the values of a loss function's saved `reduction`
 _MAX_DEPTH = 12
+_IS_LOSS_SCALE = "ddprepro_is_loss_scale"  # a key in the metadata of the node that a GradScaler has added
 _TRANSPARENT_NODES = ("Clone", "ToCopy", "View", "Squeeze", "Unsqueeze", "Alias", "Neg", "_DDPSink", "RegisterPost")
 
 
@@ -80,7 +81,10 @@ def _describe(tensor: Any) -> Loss | None:
         loss.is_model_output |= forward_passes.MODEL_OUTPUT in node.metadata
         sources = [source for source, _ in node.next_functions if source is not None]
         if len(sources) == 1 and (divisor := _divisor(node)):
-            loss.divisors.append(divisor)
+            if _IS_LOSS_SCALE in node.metadata:  # The scaler takes this factor out of the gradients again.
+                loss.value *= divisor
+            else:
+                loss.divisors.append(divisor)
         elif len(sources) != 1 or not (node.name().startswith(_TRANSPARENT_NODES) or _reduced_elements(node) == 1):
             _read_reduction(node, loss)
             break
@@ -114,5 +118,13 @@ def _backward(original: Any, *args: Any, **kwargs: Any) -> None:
     batches.after_backward()
 
 
+def _scale(original: Any, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+    scaled = original(scaler, *args, **kwargs)
+    if scaler._enabled and getattr(scaled, "grad_fn", None) is not None:
+        scaled.grad_fn.metadata[_IS_LOSS_SCALE] = True
+    return scaled
+
+
 def install() -> None:
+    replace(patch_table.SCALER_SCALE, _scale)
     replace(patch_table.BACKWARD, _backward)

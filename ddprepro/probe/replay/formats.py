@@ -97,7 +97,10 @@ class Input:
 
 @dataclass
 class Loss:
-    """The tensor that `backward` was called on. Its value is a sum, divided by `count` and by each of `divisors`."""
+    """The tensor that `backward` was called on. Its value is a sum, divided by `count` and by each of `divisors`.
+
+    The factor of a GradScaler is left out.
+    """
 
     value: float
     divisors: list[float]
