@@ -111,6 +111,14 @@ def is_alive(process):
         return False
 
 
+def command_of(process):
+    """Return the words of a process's command, or none if it has just exited."""
+    try:
+        return process.cmdline()
+    except psutil.NoSuchProcess:
+        return []
+
+
 @contextlib.contextmanager
 def started(command, **options):
     """Start a process, and kill it at the end of the `with` block if it is still running."""

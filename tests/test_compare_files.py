@@ -10,7 +10,19 @@ import sys
 
 import psutil
 import pytest
-from builders import CLI, FORKED, JOB_PYTHON, JOBS, can_run, is_alive, job, shell_command, started, wait_until
+from builders import (
+    CLI,
+    FORKED,
+    JOB_PYTHON,
+    JOBS,
+    can_run,
+    command_of,
+    is_alive,
+    job,
+    shell_command,
+    started,
+    wait_until,
+)
 from rule_tools import PRELUDE
 
 NO_NAMESPACES = [sys.executable, JOBS / "without_namespaces.py"]
@@ -94,7 +106,7 @@ def test_an_interrupt_leaves_no_process_and_no_file(project, prefix):
     env = os.environ | {"TMPDIR": str(project.parent / "scratch")}
     with started([*prefix, *CLI, "compare", "sh", "-c", f"{CREATES}; sleep 100"], cwd=project, env=env) as process:
         harness = psutil.Process(process.pid)
-        wait_until(lambda: any(child.cmdline()[:1] == ["sleep"] for child in harness.children(recursive=True)), 30)
+        wait_until(lambda: any(command_of(child)[:1] == ["sleep"] for child in harness.children(recursive=True)), 30)
         children = harness.children(recursive=True)
         process.send_signal(signal.SIGTERM)
         assert process.wait() == 130
