@@ -7,7 +7,7 @@ import re
 import shlex
 import subprocess
 import sys
-from dataclasses import replace
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 
 import pytest
@@ -20,10 +20,13 @@ from ddprepro.catalog.case import load_case
 from ddprepro.catalog.fix_diff import reported_diff
 from ddprepro.catalog.selection import BuiltInCatalog
 from ddprepro.check.analysis import analyse
+from ddprepro.evidence.recorded_frames import _fields_with_frames
 from ddprepro.html_report.charts import curves
 from ddprepro.html_report.sources import Sources
 from ddprepro.masking import Masker
+from ddprepro.probe import protocol
 from ddprepro.probe.protocol import NOTEBOOK_CELL_PREFIX, Frame, UncaughtException
+from ddprepro.probe.replay import formats
 
 pytestmark = pytest.mark.quick
 
@@ -186,3 +189,9 @@ def test_the_root_in_a_smaller_process_group_is_a_global_rank():
     table.logs[:] = [replace(log, rank=2 * log.rank + 1, world_size=4, members=[1, 3]) for log in table.logs]
     (grid,) = analyse(recording(calls=table), BuiltInCatalog()).details.last_collectives
     assert grid.columns[0].cells[0].text == "broadcast float32[1] root=3"
+
+
+def test_frames_are_looked_for_in_every_class_of_event_that_names_them():
+    for record_class in filter(is_dataclass, [*vars(protocol).values(), *vars(formats).values()]):
+        named = {field.name for field in fields(record_class) if "Frame" in str(field.type)}
+        assert named <= set(_fields_with_frames(record_class))

@@ -85,5 +85,5 @@ def job_details(recording: Recording, reported: list[tuple[RuleResult, Finding]]
         other_groups=other_groups,
         stacks=shown,
         other_stacks=len(stacks) - len(shown),
-        frames=frames_in([*recording.nodes, *recording.events], files),
+        frames=frames_in([*recording.nodes, *(logged.event for logged in recording.events)], files),
     )

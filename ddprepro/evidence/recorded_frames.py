@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import is_dataclass
+from functools import cache
+from typing import get_args, get_type_hints
 
 from ddprepro.probe.protocol import Frame
 
@@ -9,6 +11,19 @@ from ddprepro.probe.protocol import Frame
 def file_of(location: str) -> str:
     """Return the file of a location, such as "train.py" for "train.py:27". It is the inverse of `Frame.location`."""
     return location.rstrip("0123456789").removesuffix(":").removesuffix(", line ")
+
+
+def _may_hold_frames(annotation: object) -> bool:
+    if isinstance(annotation, type) and is_dataclass(annotation):
+        return annotation is Frame or bool(_fields_with_frames(annotation))
+    return any(map(_may_hold_frames, get_args(annotation)))
+
+
+@cache
+def _fields_with_frames(record_class: type) -> list[str]:
+    """Return the fields whose types can hold a frame. The others, such as checksums, are most of a recording."""
+    hints = get_type_hints(record_class) if is_dataclass(record_class) else {}
+    return [name for name, annotation in hints.items() if _may_hold_frames(annotation)]
 
 
 def frames_in(records: Iterable[object], files: Collection[str]) -> list[Frame]:
@@ -20,10 +35,9 @@ def frames_in(records: Iterable[object], files: Collection[str]) -> list[Frame]:
         if isinstance(record, Frame):
             if record.file in files:
                 found[record.file, record.line] = record
-        elif isinstance(record, list):
-            pending += [] if record and isinstance(record[0], int | float | str) else record
-        elif isinstance(record, dict):
-            pending += record.values()
-        elif not isinstance(record, int | float | str | None) and is_dataclass(record):
-            pending += vars(record).values()
+        elif isinstance(record, list | dict):
+            pending += record.values() if isinstance(record, dict) else record
+        else:
+            record_class: type = type(record)
+            pending += (getattr(record, name) for name in _fields_with_frames(record_class))
     return [found[key] for key in sorted(found)]
