@@ -2,7 +2,8 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from os.path import commonprefix
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -19,6 +20,7 @@ _PREFIXED_TOKEN = re.compile(
 )
 _SECRET_IN_CONTEXT = re.compile(
     r"://[^\s/:@]{0,200}:(?P<url_password>[^\s/]{1,500})@"
+    r"|://[\w.%-]{0,200}:(?P<shortened_url_password>(?!\d+\.)[^\s/@]{1,500}?)\.\.\."
     r"|://(?P<url_token>[\w-]{20,500})@"
     r"|[?&](?i:[\w-]{0,20}(?:signature|credential|token)|sig|key)=(?P<query>[^\s&'\"]+)"
     r"|(?i:\bbearer|authorization\W{1,4}(?:basic|token)) (?P<header>(?=[\w.~+/-]{0,200}[\d=A-Z])[\w.~+/=-]{8,})"
@@ -113,6 +115,7 @@ class Masker:
         known = sorted((value for value in values if len(value) >= _MIN_SECRET_CHARACTERS), key=len, reverse=True)
         # A password such as "distributed" must not change the words and paths that contain it.
         self._known = re.compile(rf"(?<!\w)(?:{'|'.join(map(re.escape, known))})(?![\w/])") if known else None
+        self._known_values = known
 
     @staticmethod
     def _secret_positions(command: Sequence[str]) -> set[int]:
@@ -123,9 +126,19 @@ class Masker:
             if command[index - 1].startswith("-") and _is_secret_name(command[index - 1]) and not word.startswith("--")
         }
 
+    def _shortened_spans(self, text: str) -> Iterator[tuple[int, int]]:
+        """Yield each start of a known value that the text holds because it was shortened, at its end or at "..."."""
+        for value in self._known_values:
+            start = -1
+            while (start := text.find(value[:_MIN_SECRET_CHARACTERS], start + 1)) >= 0:
+                end = start + len(commonprefix([value, text[start : start + len(value)]]))  # noqa: RUF071 (text, not paths)
+                if end - start < len(value) and text[end : end + 3] in ("", "..."):
+                    yield start, end
+
     def text(self, text: str, keep_lines: bool = False) -> str:
         """Return the text with its secrets masked. With `keep_lines`, each line keeps its number."""
         spans = _secret_spans(text) + [match.span() for match in (self._known.finditer(text) if self._known else ())]
+        spans += self._shortened_spans(text)
         parts = []
         position = 0
         for start, end in sorted(spans):

@@ -134,3 +134,17 @@ def test_a_long_value_is_masked_to_its_end():
 def test_the_recorded_keys_of_a_dict_are_masked():
     table = CollectiveTable(dicts=[DictKeys("sums", True, ("'loss'", f"'{HF}'"))])
     assert Masker().fields(table).dicts == [DictKeys("sums", True, ("'loss'", "'***'"))]
+
+
+@pytest.mark.parametrize("kept", [6, 12, 21])
+def test_the_start_of_a_secret_is_masked_in_text_that_was_shortened(kept):
+    secret = "correct-horse-battery9"
+    masker = Masker(variables={"DB_PASSWORD": secret})
+    assert masker.text(f"denied for {secret[:kept]}") == "denied for ***"
+    assert masker.text(f"denied for {secret[:kept]}... (rank 1)") == "denied for ***... (rank 1)"
+    assert Masker().text(f"postgres://me:{secret[:kept]}...") == "postgres://me:***..."
+
+
+@pytest.mark.parametrize("text", ["correct answers: 3", "tcp://node1:29500...", "tcp://[::1]:29500..."])
+def test_text_that_only_looks_like_a_shortened_secret_is_kept(text):
+    assert Masker(variables={"DB_PASSWORD": "correct-horse-battery9"}).text(text) == text

@@ -12,7 +12,7 @@ from ddprepro.check.report import Finding, JobDetails, RankMessage, RankStack
 from ddprepro.check.rule_result import RuleResult
 from ddprepro.evidence.collectives import UNKNOWN_FRAME
 from ddprepro.evidence.model import RankState
-from ddprepro.evidence.recorded_frames import file_of, frames_in
+from ddprepro.evidence.recorded_frames import frames_in, split_location
 from ddprepro.evidence.recording import Recording
 from ddprepro.text import one_line
 
@@ -76,7 +76,7 @@ def job_details(recording: Recording, reported: list[tuple[RuleResult, Finding]]
     ranked = sorted(stacks[1:], key=lambda stack: (suspects.isdisjoint(stack.ranks), len(stack.ranks) <= 1))
     kept = {id(stack) for stack in [*stacks[:1], *ranked][:_MAX_STACKS]}
     shown = [stack for stack in stacks if id(stack) in kept]
-    files = {file_of(finding.location) for _, finding in reported if finding.location}
+    files = {split_location(finding.location)[0] for _, finding in reported if finding.location}
     files |= {frame.file for stack in shown for frame in stack.frames}
     return JobDetails(
         command=recording.deciding_node.command,

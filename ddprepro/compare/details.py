@@ -9,7 +9,7 @@ from ddprepro.compare.report import CompareDetails, CompareReport, ModuleError, 
 from ddprepro.compare.run_log import RunLog
 from ddprepro.compare.run_pair import Measurement, RunPair, Totals
 from ddprepro.compare.sketch_math import parameter_of
-from ddprepro.evidence.recorded_frames import file_of, frames_in
+from ddprepro.evidence.recorded_frames import frames_in, split_location
 from ddprepro.probe.protocol import Frame
 from ddprepro.probe.replay.formats import Step
 
@@ -62,7 +62,9 @@ def _frames(pair: RunPair, report: CompareReport, numbers: list[int]) -> list[Fr
     processes = pair.first.processes + pair.second.processes
     records: list[object] = [found for log in processes for kind, found in log.entries.items() if kind is not Step]
     records += [log.steps.get(number) for log in processes for number in numbers]
-    return frames_in(records, {file_of(each.location) for each in report.findings + report.advice if each.location})
+    return frames_in(
+        records, {split_location(each.location)[0] for each in report.findings + report.advice if each.location}
+    )
 
 
 def compare_details(pair: RunPair, outcome: Outcome, report: CompareReport) -> CompareDetails:

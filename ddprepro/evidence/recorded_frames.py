@@ -1,5 +1,6 @@
 """Finds the frames in recorded data. Each holds the text that its line had when the job ran."""
 
+import re
 from collections.abc import Collection, Iterable
 from dataclasses import is_dataclass
 from functools import cache
@@ -8,9 +9,10 @@ from typing import get_args, get_type_hints
 from ddprepro.probe.protocol import Frame
 
 
-def file_of(location: str) -> str:
-    """Return the file of a location, such as "train.py" for "train.py:27". It is the inverse of `Frame.location`."""
-    return location.rstrip("0123456789").removesuffix(":").removesuffix(", line ")
+def split_location(location: str) -> tuple[str, int]:
+    """Return the file and the line of a `Frame.location`, such as "train.py:27". The line is 0 if it has none."""
+    match = re.fullmatch(r"(?s)(.*)(?::|, line )([0-9]{1,9})", location)
+    return (match[1], int(match[2])) if match else (location, 0)
 
 
 def _may_hold_frames(annotation: object) -> bool:

@@ -7,17 +7,8 @@ from collections.abc import Mapping
 from ddprepro.html_report.rendering import render_page
 from ddprepro.masking import Masker
 from ddprepro.reproduce.formats import result_text
-from ddprepro.reproduce.results.model import AnyReport, CaseResult, MatrixReport, Verdict
+from ddprepro.reproduce.results.model import AnyReport, MatrixReport, Verdict
 from ddprepro.reproduce.results.version_changes import compare_versions
-
-
-def _status(case: CaseResult | None) -> str:
-    """Return the style of a verdict, which has a symbol and a colour."""
-    if not case:
-        return "neutral"
-    if case.failed:
-        return "failed"
-    return {Verdict.SKIPPED: "warning", Verdict.UNAFFECTED: "neutral"}.get(case.verdict, "passed")
 
 
 def _overall_status(report: AnyReport) -> str:
@@ -41,7 +32,7 @@ def cases_page(report: AnyReport, variables: Mapping[str, str]) -> str:
     is_matrix = isinstance(report, MatrixReport)
     rows = list(result_text.matrix_cells(report).items())
     if not is_matrix:
-        rows.sort(key=lambda row: _status(row[1][0]) != "failed")
+        rows.sort(key=lambda row: result_text.cell_status(row[1][0]) != "failed")
     return render_page(
         "cases.html",
         Masker(_words_of_commands(report), variables),
@@ -50,6 +41,6 @@ def cases_page(report: AnyReport, variables: Mapping[str, str]) -> str:
         rows=rows,
         overall=_overall_status(report),
         comparisons=compare_versions(report),
-        status=_status,
+        status=result_text.cell_status,
         text=result_text,
     )

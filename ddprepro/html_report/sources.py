@@ -15,14 +15,13 @@ from pygments import highlight
 from pygments.formatters import HtmlFormatter
 from pygments.lexers.python import PythonLexer
 
-from ddprepro.evidence.recorded_frames import file_of
+from ddprepro.evidence.recorded_frames import split_location
 from ddprepro.masking import Masker
-from ddprepro.probe.protocol import Frame
+from ddprepro.probe.protocol import MAX_SOURCE_CHARACTERS, Frame
 from ddprepro.text import printable
 
 _LINES_BEFORE = 6
 _LINES_AFTER = 3
-_RECORDED_CHARACTERS = 200
 _MAX_LINE_CHARACTERS = 300
 _MAX_FILE_BYTES = 2_000_000
 
@@ -54,7 +53,7 @@ class Sources:
 
     def _is_unchanged(self, file: str, lines: list[str]) -> bool:
         def normalized(line: str) -> str:
-            return self._masker.text(printable(line.strip()[:_RECORDED_CHARACTERS])).strip()
+            return self._masker.text(printable(line.strip()[:MAX_SOURCE_CHARACTERS])).strip()
 
         return bool(self._recorded[file]) and all(
             0 < number <= len(lines) and normalized(lines[number - 1]) == normalized(source)
@@ -74,10 +73,9 @@ class Sources:
 
     def around(self, location: str | None) -> Excerpt | None:
         """Return the lines around a location such as "train.py:27", or None if not even that line is known."""
-        if not location or not location[-1].isdigit():
+        file, line = split_location(location or "")
+        if not line:
             return None
-        file = file_of(location)
-        line = int(location.removeprefix(file).lstrip(":, line")[:9] or 0)
         if file not in self._files:
             self._files[file] = self._read(file)
         if 0 < line <= len(lines := self._files[file]):

@@ -32,6 +32,7 @@ INHERITED = "inherited"  # PID.inherited lists the descriptor and inode of each 
 ENDING_FILE = "ending"  # The harness creates this file just before it kills the job.
 FLUSH_SIGNAL = 61  # SIGRTMAX - 3 on Linux
 NOTEBOOK_CELL_PREFIX = "Cell In["  # A frame in a notebook has its cell's name in place of a file's.
+MAX_SOURCE_CHARACTERS = 200  # of the line that a frame holds
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from types import CodeType, FrameType, TracebackType
 from typing import Any, Iterator, Tuple
 
 from .library_frames import PROBE_FOLDER, count_parent_frames, is_library_file
-from .protocol import Frame
+from .protocol import MAX_SOURCE_CHARACTERS, Frame
 
 Position = Tuple[CodeType, int]  # a code object and a line. Unlike a frame, it keeps none of the job's objects alive
 _MAX_FRAMES = 80
@@ -18,7 +18,9 @@ cell_names: dict[str, str] = {}  # by the file name that IPython makes up for ea
 
 
 def frame_at(file: str, line: int, function: str) -> Frame:
-    return Frame(cell_names.get(file, file), line, function, linecache.getline(file, line).strip()[:200])
+    return Frame(
+        cell_names.get(file, file), line, function, linecache.getline(file, line).strip()[:MAX_SOURCE_CHARACTERS]
+    )
 
 
 def to_frames(positions: list[Position]) -> list[Frame]:

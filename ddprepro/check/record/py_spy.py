@@ -17,7 +17,7 @@ import psutil
 from ddprepro.errors import UsageError
 from ddprepro.evidence.rank_states import user_frames
 from ddprepro.probe.library_frames import AUTOGRAD_FILES, AUTOGRAD_THREAD_NAME, is_idle_worker, is_unnamed_thread
-from ddprepro.probe.protocol import Frame
+from ddprepro.probe.protocol import MAX_SOURCE_CHARACTERS, Frame
 from ddprepro.text import one_line, printable
 
 _TIMEOUT_SECONDS = 5.0
@@ -58,7 +58,8 @@ def _py_spy_path() -> str:
 def frame_with_source(file: str, line: int, function: str, base: Path) -> Frame:
     """Return a Frame that includes its line of source, if the file exists on this machine."""
     path = os.path.join(base, file)
-    source = linecache.getline(path, line).strip()[:200] if file.endswith(".py") and os.path.isfile(path) else ""
+    text = linecache.getline(path, line) if file.endswith(".py") and os.path.isfile(path) else ""
+    source = text.strip()[:MAX_SOURCE_CHARACTERS]
     name = printable(function.rpartition(".")[2])
     return Frame(printable(file.removeprefix(f"{base}/")), line, name, printable(source))
 

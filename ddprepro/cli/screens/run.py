@@ -22,11 +22,8 @@ def _result_style(failed: bool, verdict: Verdict | None = None) -> str:
 
 
 def _cell_style(case: CaseResult | None) -> str:
-    if not case:
-        return "dim"
-    if case.failed:
-        return "bold red"
-    return {Verdict.UNAFFECTED: "cyan", Verdict.SKIPPED: "yellow"}.get(case.verdict, "green")
+    styles = {"passed": "green", "failed": "bold red", "warning": "yellow", "neutral": "cyan"}
+    return styles[result_text.cell_status(case)] if case else "dim"
 
 
 def _column_blocks(widths: list[int], screen: int | None) -> list[list[int]]:

@@ -17,6 +17,15 @@ def placement_label(case: CaseResult, with_torch: bool = False) -> str:
     return f"{torch}{case.device}/{case.backend}" + (" only" if case.cpu_only else "")
 
 
+def cell_status(case: CaseResult | None) -> str:
+    """Return how a verdict stands out in a table: as "passed", "failed", "warning" or "neutral"."""
+    if not case:
+        return "neutral"
+    if case.failed:
+        return "failed"
+    return {Verdict.SKIPPED: "warning", Verdict.UNAFFECTED: "neutral"}.get(case.verdict, "passed")
+
+
 def seconds_taken(case: CaseResult) -> float:
     """Return the wall-clock time of a case, or the sum of its scripts' times in a report that lacks it."""
     return case.seconds if case.elapsed is None else case.elapsed
