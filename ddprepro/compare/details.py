@@ -62,9 +62,8 @@ def _frames(pair: RunPair, report: CompareReport, numbers: list[int]) -> list[Fr
     processes = pair.first.processes + pair.second.processes
     records: list[object] = [found for log in processes for kind, found in log.entries.items() if kind is not Step]
     records += [log.steps.get(number) for log in processes for number in numbers]
-    return frames_in(
-        records, {split_location(each.location)[0] for each in report.findings + report.advice if each.location}
-    )
+    files = {split_location(each.location)[0] for each in report.findings + report.advice if each.location}
+    return frames_in(records, files)
 
 
 def compare_details(pair: RunPair, outcome: Outcome, report: CompareReport) -> CompareDetails:

@@ -18,9 +18,8 @@ cell_names: dict[str, str] = {}  # by the file name that IPython makes up for ea
 
 
 def frame_at(file: str, line: int, function: str) -> Frame:
-    return Frame(
-        cell_names.get(file, file), line, function, linecache.getline(file, line).strip()[:MAX_SOURCE_CHARACTERS]
-    )
+    source = linecache.getline(file, line).strip()[:MAX_SOURCE_CHARACTERS]
+    return Frame(cell_names.get(file, file), line, function, source)
 
 
 def to_frames(positions: list[Position]) -> list[Frame]:
