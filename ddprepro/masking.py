@@ -20,7 +20,7 @@ _PREFIXED_TOKEN = re.compile(
 )
 _SECRET_IN_CONTEXT = re.compile(
     r"://[^\s/:@]{0,200}:(?P<url_password>[^\s/]{1,500})@"
-    r"|://[\w.%-]{0,200}:(?P<shortened_url_password>(?!\d+\.)[^\s/@]{1,500}?)\.\.\."
+    r"|://[\w.%-]{0,200}:(?P<shortened_url_password>(?!\d+[)\]>'\"]*\.\.\.)[^\s/@]{1,500}?)\.\.\."
     r"|://(?P<url_token>[\w-]{20,500})@"
     r"|[?&](?i:[\w-]{0,20}(?:signature|credential|token)|sig|key)=(?P<query>[^\s&'\"]+)"
     r"|(?i:\bbearer|authorization\W{1,4}(?:basic|token)) (?P<header>(?=[\w.~+/-]{0,200}[\d=A-Z])[\w.~+/=-]{8,})"
@@ -128,9 +128,9 @@ class Masker:
 
     def _shortened_spans(self, text: str) -> Iterator[tuple[int, int]]:
         """Yield each start of a known value that the text holds because it was shortened, at its end or at "..."."""
-        for value in self._known_values:
-            start = -1
-            while (start := text.find(value[:_MIN_SECRET_CHARACTERS], start + 1)) >= 0:
+        for value in (value for value in self._known_values if value[:_MIN_SECRET_CHARACTERS] in text):
+            for match in re.finditer(rf"(?<!\w)(?={re.escape(value[:_MIN_SECRET_CHARACTERS])})", text):
+                start = match.start()
                 end = start + len(commonprefix([value, text[start : start + len(value)]]))  # noqa: RUF071 (text, not paths)
                 if end - start < len(value) and text[end : end + 3] in ("", "..."):
                     yield start, end

@@ -145,6 +145,16 @@ def test_the_start_of_a_secret_is_masked_in_text_that_was_shortened(kept):
     assert Masker().text(f"postgres://me:{secret[:kept]}...") == "postgres://me:***..."
 
 
-@pytest.mark.parametrize("text", ["correct answers: 3", "tcp://node1:29500...", "tcp://[::1]:29500..."])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "correct answers: 3",
+        "tcp://node1:29500...",
+        "tcp://[::1]:29500...",
+        "(tcp://node1:29500)...",
+        "'http://localhost:8080'...",
+        "incorrect",
+    ],
+)
 def test_text_that_only_looks_like_a_shortened_secret_is_kept(text):
     assert Masker(variables={"DB_PASSWORD": "correct-horse-battery9"}).text(text) == text
