@@ -1,6 +1,7 @@
 """Tests of each kind of HTML report in headless Chromium. The user's errors, paths and names contain markup."""
 
 import json
+import os
 import sys
 from dataclasses import replace
 
@@ -206,6 +207,16 @@ def test_attach_reads_the_source_from_the_folder_of_the_job(browser, ddprepro, t
     assert texts(page, "h1")[0].startswith("Stuck")
     assert_shows_the_hang(page)
     assert MARKUP in texts(page, ".finding .source")[0]
+
+
+@needs_ptrace
+def test_attach_masks_the_secrets_of_the_job_in_the_source(browser, ddprepro, tmp_path):
+    script = write_script(tmp_path, HANG.replace("if rank == 0:", "a, b = 'plain-one', 'plain-two'\nif rank == 0:"))
+    variables = os.environ | {"DB_PASSWORD": "plain-two"}
+    with running([*FORKED, script, "--password", "plain-one"], 2, cwd=tmp_path, env=variables) as (launcher, _):
+        assert ddprepro("attach", launcher.pid, "--html", tmp_path / "attach.html").returncode == 1
+    assert "plain-" not in (tmp_path / "attach.html").read_text()
+    assert "a, b = '***', '***'" in texts(open_report(browser, tmp_path / "attach.html"), ".finding .source")[0]
 
 
 def test_an_exception_is_shown_with_its_traceback(browser, ddprepro, tmp_path):

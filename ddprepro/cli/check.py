@@ -151,5 +151,9 @@ def attach(
     The job is not stopped or changed.
     """
     reports = _report_files(json, html, [record] if record else [], [])
+    require_linux()
+    from ddprepro.check.record.attach import job_masker
+
+    masker = job_masker(pid)  # The job may exit before the report is written.
     report = api.attach(pid, record=record)
-    raise typer.Exit(_show_and_write(report, reports, Masker([], os.environ), "attach", Path(f"/proc/{pid}/cwd")))
+    raise typer.Exit(_show_and_write(report, reports, masker, "attach", Path(f"/proc/{pid}/cwd")))

@@ -84,13 +84,20 @@ def _permission_error(pid: int) -> UsageError:
     )
 
 
-def _open_process(pid: int) -> psutil.Process:
+@contextlib.contextmanager
+def _reading_process(pid: int) -> Iterator[psutil.Process]:
+    """Yield a process. Raise a UsageError if it has exited or may not be read, also during the block."""
     if pid <= 0 or pid >= 2**31:
         raise UsageError(f"{pid} is not a process id")
-    process = psutil.Process(pid)
-    if process.status() == psutil.STATUS_ZOMBIE:
-        raise psutil.NoSuchProcess(pid)
-    return process
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            raise psutil.NoSuchProcess(pid)
+        yield process
+    except psutil.NoSuchProcess:
+        raise UsageError(f"there is no process {pid}; it has exited, or is on another node or in a container") from None
+    except (psutil.AccessDenied, PermissionError):
+        raise _permission_error(pid) from None
 
 
 def _connections(ranks: LocalRanks) -> frozenset[TcpConnection]:
@@ -179,13 +186,14 @@ def _observe_job(process: psutil.Process, masker: Masker) -> Node:
             return node
 
 
+def job_masker(pid: int) -> Masker:
+    """Return a Masker that knows the secrets in the command and the environment of a process."""
+    with _reading_process(pid) as process:
+        return Masker(process.cmdline(), process.environ())
+
+
 def attach(pid: int) -> Recording:
     """Record a running job, given the process id of its launcher or of any rank."""
-    try:
-        process = _open_process(pid)
-        masker = Masker(process.cmdline(), process.environ())  # environ() fails early if the process may not be read.
+    masker = job_masker(pid)  # This fails early if the process may not be read.
+    with _reading_process(pid) as process:
         return Recording([masker.fields(_observe_job(process, masker))])
-    except psutil.NoSuchProcess:
-        raise UsageError(f"there is no process {pid}; it has exited, or is on another node or in a container") from None
-    except (psutil.AccessDenied, PermissionError):
-        raise _permission_error(pid) from None
