@@ -64,8 +64,38 @@ while True:
     result = check(sys.executable, job(tmp_path, TRAINING + SLOW_SAVE + source), flags=["--steps=2"])
     assert (result.cases, result.report["ending"], result.report["left_open"]) == ([], "steps", [])
     assert [(tmp_path / name).stat().st_size for name in ("by-process", "first", "second", "by-shell")] == [800] * 4
-    notices = [line for line in result.stderr.splitlines() if line.startswith("ddprepro: ")]
-    assert any("--steps" in notice and str(tmp_path) in notice for notice in notices)
+
+
+@pytest.mark.parametrize("is_open_at_the_limit", [True, False])
+def test_notice_names_the_file_that_delays_the_kill(tmp_path, is_open_at_the_limit):
+    source = """\
+def save():
+    while not os.path.exists("may-open"):
+        time.sleep(0.05)
+    with open("last.pt", "wb", buffering=0) as file:
+        opened.set()
+        while not os.path.exists("may-close"):
+            file.write(bytes(1))
+            time.sleep(0.05)
+step()
+opened = threading.Event()
+threading.Thread(target=save, daemon=True).start()
+if os.path.exists("may-open"):
+    opened.wait()
+while True:
+    step()
+"""
+    if is_open_at_the_limit:
+        (tmp_path / "may-open").touch()
+    command = [*CLI, "check", "--steps=2", "--", sys.executable, job(tmp_path, TRAINING + source)]
+    with started(command, cwd=tmp_path) as harness:
+        notices = (line for line in harness.stderr if line.startswith("ddprepro: The job has reached --steps."))
+        if not is_open_at_the_limit:
+            assert "any files that its threads or subprocesses are saving" in next(notices)
+            (tmp_path / "may-open").touch()
+        assert next(notices, "").endswith(f"it has written {tmp_path / 'last.pt'}.\n")
+        (tmp_path / "may-close").touch()
+        assert (list(notices), harness.wait(timeout=180)) == ([], 0)
 
 
 def test_buffered_output_is_written_once_and_archives_are_valid(check, tmp_path):

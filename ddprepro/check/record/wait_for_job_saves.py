@@ -67,6 +67,7 @@ class PendingWrites:
     _open_counts: Counter[str] = field(default_factory=Counter)
     _activity: object = None  # the files and processes at the last poll
     _has_notified: bool = False
+    _has_named_files: bool = False
 
     def is_out_of_time(self) -> bool:
         if self.is_interrupted():
@@ -118,15 +119,21 @@ class PendingWrites:
         has_helpers = self._waits_for_helpers() and self._has_helpers()
         return quiet_seconds >= (_QUIET_SECONDS_WITH_HELPERS if has_helpers else _QUIET_SECONDS)
 
+    def _notify_if_due(self) -> None:
+        """Tell the user about the wait. If no file is open at that time, name the files as soon as there are some."""
+        if self._has_named_files or time.monotonic() - self._started_at < _SECONDS_BEFORE_NOTICE:
+            return
+        paths = sorted({printable(file.path) for file in self._files})
+        if paths or not self._has_notified:
+            self._has_notified, self._has_named_files = True, bool(paths)
+            files = join_with_limit(paths, 3) if paths else "any files that its threads or subprocesses are saving"
+            self.notify(f"ddprepro: The job has reached --steps. ddprepro waits until it has written {files}.")
+
     def wait(self) -> None:
         """Wait until the job is quiet or the time is up. Tell the user if that takes a while."""
         while not self.is_out_of_time():
             self._poll()
             if self._is_quiet():
                 return
-            if not self._has_notified and time.monotonic() - self._started_at > _SECONDS_BEFORE_NOTICE:
-                self._has_notified = True
-                paths = sorted({printable(file.path) for file in self._files})
-                files = join_with_limit(paths, 3) if paths else "any files that its threads or subprocesses are saving"
-                self.notify(f"ddprepro: The job has reached --steps. ddprepro waits until it has written {files}.")
+            self._notify_if_due()
             time.sleep(POLL_SECONDS)
