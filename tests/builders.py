@@ -104,6 +104,22 @@ def wait_until(condition, seconds=180):
         time.sleep(0.05)
 
 
+def with_time_to_start(run, seconds, *markers):
+    """Return `run(seconds)`, which runs a job with that time limit. The job must create the marker files.
+
+    On a busy machine, the job may not create them before the limit. Only then is it run again, with twice the limit.
+    """
+    while True:
+        latest_start = time.time() + seconds - 2  # The probe needs some time to take a stack snapshot.
+        result = run(seconds)
+        if all(marker.exists() and marker.stat().st_mtime < latest_start for marker in markers):
+            return result
+        assert seconds < 90, "the job did not start in time"
+        seconds *= 2
+        for marker in markers:
+            marker.unlink(missing_ok=True)
+
+
 def is_alive(process):
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE

@@ -9,7 +9,7 @@ import time
 
 import psutil
 import pytest
-from builders import CLI, JOIN, TORCHRUN, is_alive, job, started, wait_until
+from builders import CLI, JOIN, TORCHRUN, is_alive, job, started, wait_until, with_time_to_start
 from rule_tools import numbers_after, ranks_in
 
 DEADLOCK = "dist.recv(torch.ones(1), 1 - rank)"
@@ -97,8 +97,11 @@ def test_failure_that_a_shell_ignores_is_not_a_recovery(check, tmp_path):
 
 
 def test_timeout_signals_a_child_only_after_its_parent_has_exited(check, tmp_path):
-    line = "sleep 600 & trap 'sleep 1; kill -0 $! && echo $! > saved; exit' TERM; wait"
-    assert check("sh", "-c", line, flags=["--timeout=2"]).report["ending"] == "timeout"
+    line = "sleep 600 & trap 'sleep 1; kill -0 $! && echo $! > saved; exit' TERM; : > started; wait"
+    result = with_time_to_start(
+        lambda seconds: check("sh", "-c", line, flags=[f"--timeout={seconds}"]), 5, tmp_path / "started"
+    )
+    assert result.report["ending"] == "timeout"
     assert not psutil.pid_exists(int((tmp_path / "saved").read_text()))
 
 

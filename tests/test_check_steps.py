@@ -7,7 +7,7 @@ import zipfile
 
 import psutil
 import pytest
-from builders import CLI, JOIN, TORCHRUN, is_alive, job, started, wait_until
+from builders import CLI, JOIN, TORCHRUN, is_alive, job, started, wait_until, with_time_to_start
 
 from ddprepro import api
 
@@ -21,9 +21,9 @@ def step():
     optimizer.step()
 """
 SLOW_SAVE = """\
-def save(path):
+def save(path, chunks=8):
     with open(path, "wb", buffering=0) as file:
-        for _ in range(8):
+        for _ in range(chunks):
             time.sleep(0.5)
             file.write(bytes(100))
 """
@@ -149,11 +149,14 @@ def test_rank_that_outlives_ddprepro_does_not_block_forever(tmp_path):
                 rank.kill()
 
 
-@pytest.mark.quick
 def test_timeout_lets_a_save_finish(check, tmp_path):
-    source = "import time\n" + SLOW_SAVE + "save('last.pt')\ntime.sleep(600)"
-    assert check(sys.executable, job(tmp_path, source), flags=["--timeout=2"]).report["ending"] == "timeout"
-    assert (tmp_path / "last.pt").stat().st_size == 800
+    def run(seconds):
+        chunks = 2 * (seconds + 3)  # The save ends 3 s after the time limit, at the earliest.
+        source = f"import time\n{SLOW_SAVE}open('started', 'w').close()\nsave('last.pt', {chunks})\ntime.sleep(600)"
+        return check(sys.executable, job(tmp_path, source), flags=[f"--timeout={seconds}"]), chunks
+
+    result, chunks = with_time_to_start(run, 5, tmp_path / "started")
+    assert (result.report["ending"], (tmp_path / "last.pt").stat().st_size) == ("timeout", 100 * chunks)
 
 
 def test_copy_of_several_files_finishes_and_a_status_file_does_not_delay_the_kill(check, tmp_path):

@@ -6,7 +6,7 @@ import signal
 
 import psutil
 import pytest
-from builders import CLI, KEY_ERROR, cases_of, is_alive, script, started, wait_until, write_case
+from builders import CLI, KEY_ERROR, cases_of, is_alive, script, started, wait_until, with_time_to_start, write_case
 
 # This script starts a DataLoader worker, and a grandchild that detaches, clears its environment and ignores SIGTERM.
 HARD_TO_KILL = """
@@ -87,7 +87,10 @@ def test_a_timeout_is_a_wrong_failure_and_leaves_no_process(ddprepro, tmp_path):
         time.sleep(600)
     """
     case = write_case(tmp_path / "sleeper", broken=broken, expect=KEY_ERROR + "[scripts.fixed.requires]\ntorch = '<1'")
-    result = cases_of(ddprepro("run", case, "--timeout=3", "--cold", "--json", "-"))["sleeper"]
+    run = with_time_to_start(
+        lambda seconds: ddprepro("run", case, f"--timeout={seconds}", "--cold", "--json", "-"), 10, tmp_path / "pid"
+    )
+    result = cases_of(run)["sleeper"]
     assert result["verdict"] == "wrong_failure"
     assert "timed out" in script(result, "broken")["seen"]
     assert not psutil.pid_exists(int((tmp_path / "pid").read_text()))
